@@ -1,0 +1,111 @@
+// Package backends is the contract between the engine and storage.
+//
+// A backend describes storage; the engine locks, records, formats and mounts.
+//
+//   - A pool is a backend with its settings.
+//   - A volume's name is what its users call it.
+//   - Its key is what the storage calls it: see [Key].
+//   - Its labels are what the engine must remember of it. They are kept with
+//     the volume, so that the storage is the only catalogue.
+//   - A source is the volume as one node sees it: a directory or a device.
+//
+// Every call of the driver is its own process, and may be killed at any
+// point. So each method must converge when it is repeated, and may keep
+// nothing in memory. The engine holds the volume's lock on this node around
+// every method that changes something.
+package backends
+
+import "context"
+
+// Backend is what all storage provides.
+type Backend interface {
+	// Create makes the volume, labels included, in one atomic step. If it
+	// exists already, Create returns it, or the error of [Volume.Satisfies].
+	Create(ctx context.Context, s Spec) (Volume, error)
+
+	// Lookup returns ErrNotFound only when the storage says that the volume is
+	// absent, never because the storage could not be asked.
+	Lookup(ctx context.Context, key string) (Volume, error)
+
+	// List returns the pool's volumes. If some cannot be read, it returns the
+	// others together with an error.
+	List(ctx context.Context) ([]Volume, error)
+
+	// Relabel replaces the volume's labels, atomically and durably.
+	Relabel(ctx context.Context, key string, l Labels) error
+
+	// Delete removes the volume and its data. A missing volume is success; one
+	// that is open or attached is ErrInUse.
+	Delete(ctx context.Context, key string) error
+
+	// Open makes the volume reachable on this node. While the volume is in
+	// use, every Open gives the same source. Block storage that several nodes
+	// can reach must return ErrInUse to all but one of them.
+	Open(ctx context.Context, v Volume) (Source, error)
+
+	// Close undoes Open, even a partial one, but not Attach. It gets no
+	// secrets, and succeeds for a volume that is closed or missing.
+	Close(ctx context.Context, key string) error
+}
+
+// Grower is storage whose volumes can be enlarged.
+type Grower interface {
+	// Grow makes the volume at least size bytes, and an open device with it.
+	// It never shrinks one. The engine grows the filesystem.
+	Grow(ctx context.Context, v Volume, size int64) (Volume, error)
+}
+
+// Attacher is block storage whose device can be held on a node between mounts.
+type Attacher interface {
+	// Attach presents the device to node until Detach. While another node has
+	// it, the error is ErrInUse and names that node.
+	Attach(ctx context.Context, v Volume, node string) (device string, err error)
+
+	// AttachedTo names the node that has the volume, or is empty.
+	AttachedTo(ctx context.Context, v Volume) (node string, err error)
+
+	// AwaitDevice returns the device on this node, or ErrNotFound if the
+	// volume is not attached.
+	AwaitDevice(ctx context.Context, v Volume) (device string, err error)
+
+	// Detach undoes Attach, even a partial one.
+	Detach(ctx context.Context, v Volume) error
+}
+
+// Meter is storage that can tell how full it is.
+type Meter interface {
+	// Space measures the pool.
+	Space(ctx context.Context) (Space, error)
+
+	// Used returns the bytes in use in a volume, which need not be open.
+	Used(ctx context.Context, v Volume) (int64, error)
+}
+
+// Sweeper is storage in which a killed Create or Delete leaves debris.
+type Sweeper interface {
+	// Debris returns the keys that may have some.
+	Debris(ctx context.Context) ([]string, error)
+
+	// Sweep removes the debris of one key, and never a volume.
+	Sweep(ctx context.Context, key string) error
+}
+
+// Space is the size of a pool in bytes, and how much new volumes can have.
+type Space struct {
+	Total int64
+	Free  int64
+}
+
+// Source is an open volume. Either Dir or Device is set.
+type Source struct {
+	Dir    string
+	Device string
+
+	// Zeroed promises that the device's unwritten blocks read as zero, so
+	// that a filesystem need not clear them.
+	Zeroed bool
+
+	// Done, if set, is called once this process has finished with the source.
+	// A device that nothing has mounted by then may vanish.
+	Done func()
+}

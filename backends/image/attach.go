@@ -1,0 +1,73 @@
+package image
+
+import (
+	"context"
+	"os"
+
+	"stowage/backends"
+	"stowage/driver/host"
+)
+
+const attachmentFile = "attachment.json"
+
+// attachment outlives a reboot, as a cloud disk's does. The device then comes
+// back at the next AwaitDevice.
+type attachment struct {
+	host.Versioned
+	Node string `json:"node"`
+}
+
+func (b backend) attachedTo(key string) (string, error) {
+	var a attachment
+	err := host.ReadDocument(b.Path(key, attachmentFile), &a)
+	return a.Node, host.IgnoreMissing(err)
+}
+
+func (b backend) AttachedTo(_ context.Context, v backends.Volume) (string, error) {
+	return b.attachedTo(v.Key)
+}
+
+func (b backend) Attach(ctx context.Context, v backends.Volume, node string) (string, error) {
+	switch holder, err := b.attachedTo(v.Key); {
+	case err != nil:
+		return "", err
+	case holder == node:
+		return b.AwaitDevice(ctx, v)
+	case holder != "":
+		return "", backends.ErrInUse.Errorf("volume %q is attached to node %q; detach it there first", v.Labels.Name, holder)
+	}
+	if err := host.WriteDocument(b.Path(v.Key, attachmentFile), &attachment{Node: node}); err != nil {
+		return "", err
+	}
+	device, err := b.AwaitDevice(ctx, v)
+	if err != nil {
+		_ = b.Detach(context.WithoutCancel(ctx), v) // failing that, the caller's detach does it
+	}
+	return device, err
+}
+
+func (b backend) AwaitDevice(ctx context.Context, v backends.Volume) (string, error) {
+	if node, err := b.attachedTo(v.Key); err != nil {
+		return "", err
+	} else if node == "" {
+		return "", backends.ErrNotFound.Errorf("volume %q is not attached; call attach first, on the node that holds it", v.Labels.Name)
+	}
+	image, device, err := b.openImage(ctx, v.Key)
+	if err != nil {
+		return "", err
+	}
+	defer image.Close()
+	defer device.Close()
+	return device.Name(), device.setAutoclear(false)
+}
+
+func (b backend) Detach(ctx context.Context, v backends.Volume) error {
+	if err := b.withImage(v.Key, func(image *os.File) error { return removeLoop(ctx, image) }); err != nil {
+		return err
+	}
+	host.Checkpoint("loop-removed")
+	if err := os.Remove(b.Path(v.Key, attachmentFile)); err != nil {
+		return host.IgnoreMissing(err)
+	}
+	return host.Sync(b.Path(v.Key, ""))
+}

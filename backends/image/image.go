@@ -1,0 +1,236 @@
+// Package image stores each volume as a filesystem in a preallocated file, and
+// opens it through a loop device. That gives a hard size limit on a stock kernel.
+package image
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"os"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+
+	"stowage/backends"
+	"stowage/backends/internal/catalog"
+	"stowage/driver/host"
+)
+
+const (
+	name      = "image"
+	imageFile = "image"
+
+	minExt4Size = 2 * backends.MiB   // the least that has a journal
+	minXFSSize  = 300 * backends.MiB // the least that mkfs.xfs accepts
+)
+
+// Kind describes the backend.
+func Kind() backends.Kind {
+	return backends.Kind{
+		Name:    name,
+		Summary: "A filesystem in a preallocated file on the node, with a hard size limit",
+		Reach:   backends.OwnNode,
+		Block:   true, EnforcesSize: true, InlineByDefault: true,
+		Options: backends.Options{
+			{
+				Name: "keepFree", Scope: backends.PoolScope, Default: "10%", Parse: checkMargin,
+				Help: "Space on the pool's filesystem that volumes never take: a percentage or a size",
+			},
+			{
+				Name: "thin", Scope: backends.PoolScope, Default: "false", Parse: backends.ParseBool,
+				Help: "Reserve no space. Volumes may then add up to more than the disk, and get I/O errors when it fills",
+			},
+			backends.FSTypeOption,
+			backends.ModeOption,
+		},
+		New: func(c backends.Config) (backends.Backend, error) {
+			keepFree, err := parseMargin(c.Settings["keepFree"])
+			return backend{
+				Catalog:  catalog.New(name, c.Dir, removeFiles),
+				keepFree: keepFree,
+				thin:     c.Settings["thin"] == "true",
+			}, err
+		},
+	}
+}
+
+type backend struct {
+	catalog.Catalog
+	keepFree margin
+	thin     bool
+}
+
+func (b backend) Create(ctx context.Context, s backends.Spec) (backends.Volume, error) {
+	return b.Add(ctx, s, func(dir string, e *catalog.Entry) error {
+		e.Labels.FSType = cmp.Or(s.Labels.FSType, backends.FSTypeOption.Default)
+		e.Size = max(roundUp(s.Size), minExt4Size)
+		if e.Labels.FSType == "xfs" && e.Size < minXFSSize {
+			return backends.ErrInvalid.Errorf("xfs needs at least %s, not %s; ask for more, or use ext4",
+				backends.FormatSize(minXFSSize), backends.FormatSize(s.Size))
+		}
+		image, err := host.OpenNoFollow(filepath.Join(dir, imageFile), os.O_RDWR|os.O_CREATE|os.O_EXCL)
+		if err != nil {
+			return err
+		}
+		defer image.Close()
+		if err := b.extend(ctx, image, e.Size); err != nil {
+			return err
+		}
+		e.SectorSize = directIOSectorSize(image)
+		disk := host.Disk{Path: image.Name(), Size: e.Size, SectorSize: e.SectorSize, Zeroed: true}
+		if err := host.Format(ctx, disk, e.Labels.FSType); err != nil {
+			return err
+		}
+		// Some versions of mkfs write zeroes by punching holes.
+		if err := b.fillHoles(image, e.Size); err != nil {
+			return err
+		}
+		return image.Sync()
+	})
+}
+
+func roundUp(size int64) int64 {
+	return (size + backends.MiB - 1) / backends.MiB * backends.MiB
+}
+
+// directIOSectorSize returns the smallest sector with which a loop device can
+// use direct I/O on the file. The filesystem is made for it, so it is for life.
+func directIOSectorSize(image *os.File) int {
+	var stat unix.Statx_t
+	err := unix.Statx(int(image.Fd()), "", unix.AT_EMPTY_PATH, unix.STATX_DIOALIGN, &stat)
+	if err == nil && stat.Dio_offset_align > 512 {
+		return 4096
+	}
+	return 512
+}
+
+func (b backend) Delete(ctx context.Context, key string) error {
+	return b.Remove(ctx, key, func() error {
+		node, err := b.attachedTo(key)
+		if err != nil {
+			return err
+		}
+		if node != "" {
+			return backends.ErrInUse.Errorf("the volume is attached to node %q; detach it first", node)
+		}
+		return b.withImage(key, func(image *os.File) error {
+			if err := lockImage(ctx, image); err != nil {
+				return err
+			}
+			return removeLoop(ctx, image)
+		})
+	})
+}
+
+// removeFiles needs no recursion, and so cannot cross a mount.
+func removeFiles(dir string) error {
+	entries, err := host.ReadDir(dir)
+	if err != nil {
+		return err
+	}
+	for _, entry := range entries {
+		if err := os.Remove(filepath.Join(dir, entry.Name())); err != nil {
+			return err
+		}
+	}
+	return os.Remove(dir)
+}
+
+// withImage gives teardown a volume's image, and succeeds if there is none.
+// It opens it read-only, which works when the pool's filesystem has failed.
+func (b backend) withImage(key string, use func(*os.File) error) error {
+	image, err := host.OpenNoFollow(b.Path(key, imageFile), os.O_RDONLY)
+	if err != nil {
+		return host.IgnoreMissing(err)
+	}
+	defer image.Close()
+	return use(image)
+}
+
+// openImage returns a volume's image, and its loop device with a reference
+// that keeps it alive.
+func (b backend) openImage(ctx context.Context, key string) (image *os.File, device loop, err error) {
+	entry, err := b.Read(key)
+	if err != nil {
+		return nil, device, err
+	}
+	if image, err = host.OpenNoFollow(b.Path(key, imageFile), os.O_RDWR); err != nil {
+		return nil, device, err
+	}
+	if device, err = openLoop(ctx, image, entry.SectorSize); err != nil {
+		image.Close()
+		return nil, device, err
+	}
+	host.Checkpoint("loop-configured")
+	if !b.thin {
+		if err := device.refuseDiscards(); err != nil {
+			device.Close()
+			image.Close()
+			return nil, device, err
+		}
+	}
+	return image, device, nil
+}
+
+func (b backend) Open(ctx context.Context, v backends.Volume) (backends.Source, error) {
+	image, device, err := b.openImage(ctx, v.Key)
+	if err != nil {
+		return backends.Source{}, err
+	}
+	return backends.Source{Device: device.Name(), Zeroed: true, Done: func() {
+		// Growing a filesystem punches holes. A full pool is no reason to
+		// withhold the data, and the next Open tries again.
+		_ = b.fillHoles(image, v.Size)
+		device.Close()
+		image.Close()
+	}}, nil
+}
+
+func (b backend) Close(ctx context.Context, key string) error {
+	if node, err := b.attachedTo(key); node != "" || err != nil {
+		return err
+	}
+	return b.withImage(key, func(image *os.File) error { return removeLoop(ctx, image) })
+}
+
+func (b backend) Grow(ctx context.Context, v backends.Volume, size int64) (backends.Volume, error) {
+	if size <= v.Size {
+		return v, nil
+	}
+	image, err := host.OpenNoFollow(b.Path(v.Key, imageFile), os.O_RDWR)
+	if err != nil {
+		return v, err
+	}
+	defer image.Close()
+	// A Grow that was killed may have left the file longer than the entry says.
+	info, err := image.Stat()
+	if err != nil {
+		return v, err
+	}
+	size = max(roundUp(size), info.Size())
+	if err := b.extend(ctx, image, size); err != nil {
+		return v, err
+	}
+	if err := image.Sync(); err != nil {
+		return v, err
+	}
+	host.Checkpoint("image-extended")
+	if device, err := findLoop(image); err == nil {
+		defer device.Close()
+		if err := device.rereadSize(); err != nil {
+			return v, err
+		}
+	} else if !errors.Is(err, errNoLoop) {
+		return v, err
+	}
+	return b.Resize(v, size)
+}
+
+func (b backend) Used(_ context.Context, v backends.Volume) (used int64, err error) {
+	err = b.withImage(v.Key, func(image *os.File) error {
+		super, err := host.ReadSuperblock(image)
+		used = super.Used
+		return err
+	})
+	return used, err
+}

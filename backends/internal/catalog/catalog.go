@@ -1,0 +1,221 @@
+// Package catalog keeps volumes as directories, for backends whose storage is
+// a filesystem:
+//
+//	volumes/KEY/volume.json   the labels and the size
+//	volumes/KEY/...           the backend's own files
+//	volumes/.KEY/             debris: a volume on its way in or out
+//
+// A volume appears and disappears by one rename, so none is ever seen in part.
+package catalog
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"stowage/backends"
+	"stowage/driver/host"
+)
+
+const entryFile = "volume.json"
+
+// Entry is the content of volume.json.
+type Entry struct {
+	host.Versioned
+	Backend string          `json:"backend"`
+	Size    int64           `json:"size"`
+	Labels  backends.Labels `json:"labels"`
+
+	// SectorSize is that of the device, for a volume that has one.
+	SectorSize int `json:"sectorSize,omitempty"`
+}
+
+// Catalog is the part of a backend that such backends have in common.
+type Catalog struct {
+	// Dir holds the volumes.
+	Dir string
+
+	backend string
+	remove  func(dir string) error
+}
+
+// New returns a pool's catalogue. remove deletes a directory of debris.
+func New(backend, poolDir string, remove func(dir string) error) Catalog {
+	return Catalog{Dir: filepath.Join(poolDir, "volumes"), backend: backend, remove: remove}
+}
+
+// Path returns where a volume keeps the named file.
+func (c Catalog) Path(key, name string) string { return filepath.Join(c.Dir, key, name) }
+
+func (c Catalog) debrisDir(key string) string { return filepath.Join(c.Dir, "."+key) }
+
+// Add implements Create. fill puts the backend's files into a new directory,
+// makes them durable and completes the entry.
+func (c Catalog) Add(ctx context.Context, s backends.Spec, fill func(dir string, e *Entry) error) (backends.Volume, error) {
+	if v, err := c.Lookup(ctx, s.Key); err == nil {
+		return v, v.Satisfies(s)
+	} else if !errors.Is(err, backends.ErrNotFound) {
+		return v, err
+	}
+	if err := host.MakeDir(c.Dir); err != nil {
+		return backends.Volume{}, err
+	}
+	if err := c.Sweep(ctx, s.Key); err != nil {
+		return backends.Volume{}, err
+	}
+	if err := c.build(s, fill); err != nil {
+		_ = c.Sweep(ctx, s.Key) // gc tries again
+		return backends.Volume{}, err
+	}
+	return c.Lookup(ctx, s.Key)
+}
+
+func (c Catalog) build(s backends.Spec, fill func(dir string, e *Entry) error) error {
+	draft := c.debrisDir(s.Key)
+	if err := os.Mkdir(draft, 0o700); err != nil {
+		return err
+	}
+	entry := Entry{Backend: c.backend, Size: s.Size, Labels: s.Labels}
+	entry.Labels.Setup = backends.Formatted
+	if err := fill(draft, &entry); err != nil {
+		return err
+	}
+	if err := write(draft, entry); err != nil {
+		return err
+	}
+	host.Checkpoint("volume-drafted")
+	if err := os.Rename(draft, c.Path(s.Key, "")); err != nil {
+		return err
+	}
+	return host.Sync(c.Dir)
+}
+
+func write(dir string, entry Entry) error {
+	if err := host.WriteDocument(filepath.Join(dir, entryFile), &entry); err != nil {
+		return err
+	}
+	return host.Sync(dir)
+}
+
+// Read returns a volume's entry, having checked that no link leads to it.
+func (c Catalog) Read(key string) (Entry, error) {
+	var entry Entry
+	for _, dir := range []string{c.Dir, c.Path(key, "")} {
+		if err := host.CheckDir(dir); errors.Is(err, fs.ErrNotExist) {
+			return entry, backends.ErrNotFound.Errorf("%s does not exist", dir)
+		} else if err != nil {
+			return entry, err
+		}
+	}
+	if err := host.ReadDocument(c.Path(key, entryFile), &entry); err != nil {
+		return entry, fmt.Errorf("the data in %s is untouched, but its labels cannot be read: %w", c.Path(key, ""), err)
+	}
+	if entry.Backend != c.backend {
+		return entry, backends.ErrConflict.Errorf("volume %q was made by the backend %q, but the pool now names %q; change the pool back",
+			entry.Labels.Name, entry.Backend, c.backend)
+	}
+	return entry, nil
+}
+
+// Update changes a volume's entry, atomically and durably.
+func (c Catalog) Update(key string, change func(*Entry)) error {
+	entry, err := c.Read(key)
+	if err != nil {
+		return err
+	}
+	change(&entry)
+	return write(c.Path(key, ""), entry)
+}
+
+// Resize records that a volume has grown.
+func (c Catalog) Resize(v backends.Volume, size int64) (backends.Volume, error) {
+	v.Size = size
+	return v, c.Update(v.Key, func(e *Entry) { e.Size = size })
+}
+
+// Remove implements Delete. unused fails if the volume is in use.
+func (c Catalog) Remove(ctx context.Context, key string, unused func() error) error {
+	if err := c.Sweep(ctx, key); err != nil {
+		return err
+	}
+	if _, err := c.Read(key); errors.Is(err, backends.ErrNotFound) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	if err := unused(); err != nil {
+		return err
+	}
+	if err := os.Rename(c.Path(key, ""), c.debrisDir(key)); err != nil {
+		return err
+	}
+	// After a crash the volume must be whole or gone.
+	if err := host.Sync(c.Dir); err != nil {
+		return err
+	}
+	host.Checkpoint("volume-withdrawn")
+	return c.Sweep(ctx, key)
+}
+
+// Lookup implements [backends.Backend].
+func (c Catalog) Lookup(_ context.Context, key string) (backends.Volume, error) {
+	entry, err := c.Read(key)
+	return backends.Volume{Key: key, Size: entry.Size, Labels: entry.Labels}, err
+}
+
+// Relabel implements [backends.Backend].
+func (c Catalog) Relabel(_ context.Context, key string, l backends.Labels) error {
+	return c.Update(key, func(e *Entry) { e.Labels = l })
+}
+
+// List implements [backends.Backend].
+func (c Catalog) List(ctx context.Context) ([]backends.Volume, error) {
+	keys, _, err := c.scan()
+	errs := []error{err}
+	var volumes []backends.Volume
+	for _, key := range keys {
+		v, err := c.Lookup(ctx, key)
+		if err == nil {
+			volumes = append(volumes, v)
+		} else if deleted := errors.Is(host.CheckDir(c.Path(key, "")), fs.ErrNotExist); !deleted {
+			errs = append(errs, err)
+		}
+	}
+	return volumes, errors.Join(errs...)
+}
+
+// Debris implements [backends.Sweeper].
+func (c Catalog) Debris(context.Context) ([]string, error) {
+	_, debris, err := c.scan()
+	return debris, err
+}
+
+// Sweep implements [backends.Sweeper].
+func (c Catalog) Sweep(_ context.Context, key string) error {
+	for _, dir := range []string{c.Dir, c.debrisDir(key)} {
+		if err := host.CheckDir(dir); err != nil {
+			return host.IgnoreMissing(err)
+		}
+	}
+	return c.remove(c.debrisDir(key))
+}
+
+// scan passes over names that are not keys, such as the lost+found of a disk
+// that is mounted here.
+func (c Catalog) scan() (volumes, debris []string, err error) {
+	entries, err := host.ReadDir(c.Dir)
+	for _, entry := range entries {
+		switch key, isDebris := strings.CutPrefix(entry.Name(), "."); {
+		case !backends.IsKey(key):
+		case isDebris:
+			debris = append(debris, key)
+		default:
+			volumes = append(volumes, key)
+		}
+	}
+	return volumes, debris, err
+}

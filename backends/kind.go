@@ -1,0 +1,50 @@
+package backends
+
+// Kind describes a backend, and makes one for a pool.
+type Kind struct {
+	Name    string
+	Summary string
+	Options Options
+	Reach   Reach
+
+	// Block is true if volumes are devices that carry a filesystem.
+	Block bool
+
+	// EnforcesSize is true if writes stop at a volume's size.
+	EnforcesSize bool
+
+	// InlineByDefault lets pods create volumes in a pool that has no inline
+	// block. It is safe only where the size is enforced and the space is the
+	// node's own. Such a backend must be a Meter.
+	InlineByDefault bool
+
+	// New must do no I/O, since init calls it.
+	New func(Config) (Backend, error)
+}
+
+// Reach says which nodes can use a volume.
+type Reach string
+
+// The reaches.
+const (
+	OwnNode   Reach = "own-node"   // only the node that created it
+	OneNode   Reach = "one-node"   // any node, one at a time
+	ManyNodes Reach = "many-nodes" // any number at once
+)
+
+// Config is a pool as its backend sees it.
+type Config struct {
+	// Dir is the pool's directory on this node. It may not exist yet.
+	Dir string
+
+	// Settings has passed the checks of the backend's options, and includes
+	// their defaults.
+	Settings Values
+
+	// Secrets came with this call, if any did.
+	Secrets Secrets
+}
+
+// Secrets maps the keys of a Kubernetes Secret to its values. They must reach
+// no error, file or argv.
+type Secrets map[string][]byte

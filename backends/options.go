@@ -1,0 +1,120 @@
+package backends
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/xrash/smetrics"
+)
+
+// Option is one row of the table from which validation, `stowage backends`
+// and the docs all work.
+type Option struct {
+	Name    string `json:"name"`
+	Scope   Scope  `json:"scope"`
+	Default string `json:"default,omitempty"`
+	Help    string `json:"help"`
+
+	// Parse, if set, checks a value and returns its usual spelling.
+	Parse func(string) (string, error) `json:"-"`
+}
+
+// Scope says who may set an option.
+type Scope string
+
+// The scopes.
+const (
+	PoolScope  Scope = "pool"  // under settings in pool.yaml
+	ClassScope Scope = "class" // a StorageClass, a PV or root at a shell
+	PodScope   Scope = "pod"   // those, and the author of an inline volume
+)
+
+// Options is a table of options.
+type Options []Option
+
+// Values holds options by their names as the table spells them.
+type Values map[string]string
+
+// Options that the engine applies for every backend that lists them.
+var (
+	FSTypeOption = Option{
+		Name: "fsType", Scope: PodScope, Default: "ext4", Parse: parseFSType,
+		Help: "The filesystem: ext4 or xfs",
+	}
+	ModeOption = Option{
+		Name: "mode", Scope: PodScope, Default: "0777", Parse: parseMode,
+		Help: "The mode of a new volume's top directory, in octal",
+	}
+)
+
+// Find returns the option that key names, without regard to ASCII case. The
+// error for an unknown key names the nearest valid one.
+func (table Options) Find(key string) (Option, error) {
+	folded := lowerASCII(key)
+	if i := slices.IndexFunc(table, func(o Option) bool { return lowerASCII(o.Name) == folded }); i >= 0 {
+		return table[i], nil
+	}
+	if len(table) == 0 {
+		return Option{}, ErrInvalid.Errorf("unknown key %s; there are no valid keys here", Quote(key))
+	}
+	folded = folded[:min(len(folded), maxQuoted)]
+	distance := func(o Option) int { return smetrics.WagnerFischer(folded, lowerASCII(o.Name), 1, 1, 2) }
+	nearest := slices.MinFunc(table, func(a, b Option) int { return distance(a) - distance(b) })
+	return Option{}, ErrInvalid.Errorf("unknown key %s; the nearest valid one is %q", Quote(key), nearest.Name)
+}
+
+// Set checks text as a value of the option, and stores it.
+func (v Values) Set(o Option, text string) error {
+	if _, twice := v[o.Name]; twice {
+		return ErrInvalid.Errorf("%s is given twice; remove one", o.Name)
+	}
+	if o.Parse != nil {
+		var err error
+		if text, err = o.Parse(text); err != nil {
+			return ErrInvalid.Errorf("%s: %w", o.Name, err)
+		}
+	}
+	v[o.Name] = text
+	return nil
+}
+
+// ParseBool is the Parse of an option that is "true" or "false".
+func ParseBool(text string) (string, error) {
+	switch lowerASCII(text) {
+	case "true", "yes", "on", "1":
+		return "true", nil
+	case "false", "no", "off", "0":
+		return "false", nil
+	}
+	return "", fmt.Errorf("%s is neither true nor false", Quote(text))
+}
+
+func parseFSType(text string) (string, error) {
+	switch fsType := lowerASCII(text); fsType {
+	case "", "ext4", "xfs":
+		return fsType, nil
+	}
+	return "", fmt.Errorf("%s is not a supported filesystem; use ext4 or xfs", Quote(text))
+}
+
+func parseMode(text string) (string, error) {
+	mode, err := strconv.ParseUint(strings.TrimPrefix(text, "0o"), 8, 12)
+	if err != nil || len(text) < len("750") {
+		return "", errors.New(Quote(text) + " is not a mode; use three or four octal digits, such as 0750")
+	}
+	return fmt.Sprintf("%04o", mode), nil
+}
+
+const maxQuoted = 64
+
+// Quote makes a user's text fit for a message: short, and with look-alike and
+// invisible characters spelled out.
+func Quote(text string) string {
+	if len(text) > maxQuoted {
+		return strconv.QuoteToASCII(text[:maxQuoted]) + "..."
+	}
+	return strconv.QuoteToASCII(text)
+}

@@ -1,0 +1,74 @@
+package backends
+
+// Spec asks for a volume.
+type Spec struct {
+	Key  string
+	Size int64
+
+	// Labels are the new volume's. An empty FSType or Mode means the default
+	// for a new volume, and accepts whatever an existing one has.
+	Labels Labels
+}
+
+// Volume is a volume that exists.
+type Volume struct {
+	Key    string
+	Size   int64
+	Labels Labels
+}
+
+// Labels is what the engine remembers of a volume. Stored volumes hold these
+// JSON names, so they never change.
+type Labels struct {
+	Name   string `json:"name"`
+	FSType string `json:"fsType,omitempty"`
+
+	// Mode is the first mode of the volume's top directory, in octal.
+	Mode string `json:"mode,omitempty"`
+
+	// Owner is the namespace that may mount the volume by a plain name.
+	Owner string `json:"owner,omitempty"`
+
+	// Claim is the NAMESPACE/NAME of the claim that the volume was made for.
+	Claim string `json:"claim,omitempty"`
+
+	Setup Setup `json:"setup,omitempty"`
+
+	// Mounted is set once the volume may hold somebody's data.
+	Mounted bool `json:"mounted,omitempty"`
+
+	// Growing is set while the filesystem may be smaller than its device.
+	Growing bool `json:"growing,omitempty"`
+}
+
+// Setup is how far a new volume is from its first use.
+type Setup string
+
+// A volume passes through these in order. Create returns it Blank or Formatted.
+const (
+	Blank      Setup = "blank"      // a device that we have never written to
+	Formatting Setup = "formatting" // our mkfs has begun, and may have been cut short
+	Formatted  Setup = "formatted"  // its top directory has yet to be prepared
+	Ready      Setup = ""
+)
+
+// Satisfies returns ErrConflict unless the volume is all that s asks for.
+func (v Volume) Satisfies(s Spec) error {
+	has, want := v.Labels, s.Labels
+	if v.Size < s.Size {
+		return ErrConflict.Errorf("volume %q exists with size %s, less than the %s asked for; grow it with expandvolume, or use another name",
+			has.Name, FormatSize(v.Size), FormatSize(s.Size))
+	}
+	for _, field := range []struct{ name, has, want string }{
+		{"fsType", has.FSType, want.FSType},
+		{"mode", has.Mode, want.Mode},
+		{"namespace", has.Owner, want.Owner},
+		{"claim", has.Claim, want.Claim},
+	} {
+		if field.want != "" && field.want != field.has {
+			return ErrConflict.Errorf("volume %q exists with %s %q, not %q; ask for what it has, or use another name",
+				has.Name, field.name, field.has, field.want)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,161 @@
+package host
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/moby/sys/mountinfo"
+	"golang.org/x/sys/unix"
+	mountutils "k8s.io/mount-utils"
+
+	"stowage/backends"
+)
+
+const volumeFlags = unix.MS_NODEV | unix.MS_NOSUID
+
+// Check fails unless this process can mount volumes and recognise its mounts.
+func Check() error {
+	if uid := os.Geteuid(); uid != 0 {
+		return backends.ErrDenied.Errorf("this needs root, and is running as uid %d; run it with sudo", uid)
+	}
+	// Without this attribute, a bind mount looks like a plain directory.
+	var stat unix.Statx_t
+	err := unix.Statx(unix.AT_FDCWD, "/", unix.AT_STATX_DONT_SYNC, 0, &stat)
+	if err != nil || stat.Attributes_mask&unix.STATX_ATTR_MOUNT_ROOT == 0 {
+		return backends.ErrUnavailable.Errorf("this kernel's statx does not report mount points; Stowage needs Linux 5.8 or later")
+	}
+	return nil
+}
+
+// IsMountPoint neither reads the mount table nor waits on a dead server.
+func IsMountPoint(path string) (bool, error) {
+	notMounted, err := new(mountutils.Mounter).IsLikelyNotMountPoint(path)
+	switch {
+	case errors.Is(err, fs.ErrNotExist), errors.Is(err, unix.ENOTDIR):
+		return false, nil
+	case mountutils.IsCorruptedMnt(err):
+		return true, nil
+	case err != nil:
+		return false, &fs.PathError{Op: "statx", Path: path, Err: err}
+	}
+	return !notMounted, nil
+}
+
+// IsReadOnly reports whether the mount that holds path refuses writes.
+func IsReadOnly(path string) (bool, error) {
+	flags, err := mountFlags(path)
+	return flags&unix.ST_RDONLY != 0, err
+}
+
+func mountFlags(path string) (int64, error) {
+	var stat unix.Statfs_t
+	if err := unix.Statfs(path, &stat); err != nil {
+		return 0, &fs.PathError{Op: "statfs", Path: path, Err: err}
+	}
+	return stat.Flags, nil
+}
+
+// MountSource mounts an open volume, writable, at dir. Mounts of one device
+// share one filesystem in the kernel, so this is safe while it is in use.
+func MountSource(source backends.Source, fsType, dir string) error {
+	if source.Device == "" {
+		return mount(source.Dir, dir, "", unix.MS_BIND, "")
+	}
+	options := ""
+	if source.Zeroed && fsType == "ext4" {
+		// Zeroing inode tables through a loop device punches holes in its file.
+		options = "noinit_itable"
+	}
+	err := mount(source.Device, dir, fsType, volumeFlags, options)
+	if errors.Is(err, unix.ENODEV) {
+		return backends.ErrUnavailable.Errorf("this kernel has no %[1]s; load it with `modprobe %[1]s`", fsType)
+	}
+	return err
+}
+
+// Publish makes the mount at staging appear at dir too. The flags are set on
+// staging first, so that dir is never seen without them.
+func Publish(staging, dir string, readOnly bool) error {
+	current, err := mountFlags(staging)
+	if err != nil {
+		return err
+	}
+	flags := uintptr(unix.MS_REMOUNT | unix.MS_BIND | volumeFlags)
+	if current&unix.ST_NOEXEC != 0 {
+		flags |= unix.MS_NOEXEC
+	}
+	if readOnly {
+		flags |= unix.MS_RDONLY
+	}
+	if err := mount("", staging, "", flags, ""); err != nil {
+		return err
+	}
+	// Otherwise whatever is later mounted below dir would appear in the pool.
+	if err := mount("", staging, "", unix.MS_PRIVATE, ""); err != nil {
+		return err
+	}
+	return mount(staging, dir, "", unix.MS_BIND, "")
+}
+
+func mount(source, dir, fsType string, flags uintptr, options string) error {
+	if err := unix.Mount(source, dir, fsType, flags, options); err != nil {
+		return fmt.Errorf("mounting %s at %s: %w", source, dir, err)
+	}
+	return nil
+}
+
+// Unmount removes every mount at dir. It never looks inside them, which would
+// hang on a dead server, and never detaches one that is in use.
+func Unmount(dir string) error {
+	for {
+		switch err := unix.Unmount(dir, unix.UMOUNT_NOFOLLOW); {
+		case err == nil:
+		case errors.Is(err, unix.EINVAL), errors.Is(err, unix.ENOENT), errors.Is(err, unix.ENOTDIR):
+			return nil
+		case errors.Is(err, unix.EBUSY):
+			return backends.ErrInUse.Errorf("%[1]s is busy: a process is using it, or something is mounted below it; `fuser -vm %[1]s` lists the processes", dir)
+		default:
+			return fmt.Errorf("unmounting %s: %w", dir, err)
+		}
+	}
+}
+
+// CheckUnmounted returns ErrInUse if anything is mounted in the tree at path,
+// or any part of the tree is mounted elsewhere. It reads the whole mount table.
+func CheckUnmounted(path string) error {
+	path, err := filepath.EvalSymlinks(path)
+	if err != nil {
+		return err
+	}
+	var parent unix.Statx_t
+	if err := unix.Statx(unix.AT_FDCWD, filepath.Dir(path), 0, unix.STATX_MNT_ID, &parent); err != nil {
+		return &fs.PathError{Op: "statx", Path: filepath.Dir(path), Err: err}
+	}
+	mounts, err := mountinfo.GetMounts(nil)
+	if err != nil {
+		return fmt.Errorf("reading the mount table: %w", err)
+	}
+	var holder mountinfo.Info
+	for _, m := range mounts {
+		if uint64(m.ID) == parent.Mnt_id {
+			holder = *m
+		}
+	}
+	inFilesystem := filepath.Join(holder.Root, strings.TrimPrefix(path, holder.Mountpoint))
+	for _, m := range mounts {
+		bound := m.Major == holder.Major && m.Minor == holder.Minor && Contains(inFilesystem, m.Root)
+		if bound || Contains(path, m.Mountpoint) {
+			return backends.ErrInUse.Errorf("the mount at %s involves %s; unmount it first", m.Mountpoint, path)
+		}
+	}
+	return nil
+}
+
+// Contains reports whether path is dir or lies below it. Both must be clean.
+func Contains(dir, path string) bool {
+	return path == dir || strings.HasPrefix(path, strings.TrimSuffix(dir, "/")+"/")
+}

@@ -1,0 +1,68 @@
+package host
+
+import (
+	"encoding/binary"
+	"fmt"
+	"io"
+)
+
+// Superblock is what a filesystem says of itself.
+type Superblock struct {
+	// FSType is "ext4", "xfs", or empty for anything else.
+	FSType    string
+	BlockSize int64
+
+	// Used is as of the last unmount.
+	Used int64
+
+	// NeedsCheck is set for an ext4 that replaying its journal will not mend.
+	NeedsCheck bool
+}
+
+// ReadSuperblock reads the start of a device or an image. It runs no tool,
+// since every mount calls it.
+func ReadSuperblock(disk io.ReaderAt) (Superblock, error) {
+	const ext4Offset = 1024
+	start := make([]byte, 2*ext4Offset)
+	if _, err := disk.ReadAt(start, 0); err != nil {
+		return Superblock{}, fmt.Errorf("reading the superblock: %w", err)
+	}
+	if string(start[:4]) == "XFSB" {
+		return xfsSuperblock(start), nil
+	}
+	return ext4Superblock(start[ext4Offset:]), nil
+}
+
+// The offsets are those of struct xfs_dsb in the kernel's xfs_format.h.
+func xfsSuperblock(b []byte) Superblock {
+	const blockSizeAt, blocksAt, freeBlocksAt = 4, 8, 144
+	be := binary.BigEndian
+	blockSize := int64(be.Uint32(b[blockSizeAt:]))
+	used := int64(be.Uint64(b[blocksAt:]) - be.Uint64(b[freeBlocksAt:]))
+	return Superblock{FSType: "xfs", BlockSize: blockSize, Used: used * blockSize}
+}
+
+// The offsets are those of struct ext4_super_block in the kernel's ext4.h.
+func ext4Superblock(b []byte) Superblock {
+	const (
+		blocksAt, blocksHighAt         = 0x04, 0x150
+		freeBlocksAt, freeBlocksHighAt = 0x0c, 0x158
+		logBlockSizeAt                 = 0x18
+		magicAt, magic                 = 0x38, 0xef53
+		stateAt, clean                 = 0x3a, 1
+		overheadAt                     = 0x248
+		maxLogBlockSize                = 6
+	)
+	le := binary.LittleEndian
+	logBlockSize := le.Uint32(b[logBlockSizeAt:])
+	if le.Uint16(b[magicAt:]) != magic || logBlockSize > maxLogBlockSize {
+		return Superblock{}
+	}
+	count := func(low, high int) int64 { return int64(le.Uint32(b[high:]))<<32 | int64(le.Uint32(b[low:])) }
+	blockSize := int64(1024) << logBlockSize
+	used := count(blocksAt, blocksHighAt) - count(freeBlocksAt, freeBlocksHighAt) - int64(le.Uint32(b[overheadAt:]))
+	return Superblock{
+		FSType: "ext4", BlockSize: blockSize, Used: max(used, 0) * blockSize,
+		NeedsCheck: le.Uint16(b[stateAt:]) != clean,
+	}
+}
