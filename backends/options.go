@@ -66,19 +66,12 @@ func (table Options) Find(key string) (Option, error) {
 	return Option{}, ErrInvalid.Errorf("unknown key %s; the nearest valid one is %q", Quote(key), nearest.Name)
 }
 
-// Set checks text as a value of the option, and stores it.
-func (v Values) Set(o Option, text string) error {
-	if _, twice := v[o.Name]; twice {
-		return ErrInvalid.Errorf("%s is given twice; remove one", o.Name)
+// Check returns a valid value in its usual spelling.
+func (o Option) Check(text string) (string, error) {
+	if o.Parse == nil {
+		return text, nil
 	}
-	if o.Parse != nil {
-		var err error
-		if text, err = o.Parse(text); err != nil {
-			return ErrInvalid.Errorf("%s: %w", o.Name, err)
-		}
-	}
-	v[o.Name] = text
-	return nil
+	return o.Parse(text)
 }
 
 // ParseBool is the Parse of an option that is "true" or "false".

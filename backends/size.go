@@ -38,7 +38,7 @@ func ParseSize(text string) (int64, error) {
 // number means that the unit was forgotten.
 func ParseTypedSize(text string) (int64, error) {
 	size, err := ParseSize(text)
-	if _, hasUnit := strconv.ParseFloat(strings.TrimSpace(text), 64); err == nil && hasUnit == nil && size < MiB {
+	if _, notBare := strconv.ParseFloat(strings.TrimSpace(text), 64); err == nil && notBare == nil && size < MiB {
 		return 0, ErrInvalid.Errorf("%[1]s has no unit, and so means bytes; write %[1]sMi or %[1]sGi", strings.TrimSpace(text))
 	}
 	return size, err

@@ -66,7 +66,7 @@ func ReadDocument(path string, doc Document) error {
 // no reader and no crash finds path half written. The caller must be the only
 // writer, and calls Sync on the directory if the change must survive a crash.
 func ReplaceFile(path string, data []byte, mode fs.FileMode) error {
-	draft := filepath.Join(filepath.Dir(path), "."+filepath.Base(path)+".new")
+	draft := filepath.Join(filepath.Dir(path), DraftName(filepath.Base(path)))
 	f, err := OpenNoFollow(draft, os.O_WRONLY|os.O_CREATE|os.O_TRUNC)
 	if err != nil {
 		return err
@@ -80,6 +80,9 @@ func ReplaceFile(path string, data []byte, mode fs.FileMode) error {
 	}
 	return err
 }
+
+// DraftName is the file that a killed ReplaceFile may leave beside name.
+func DraftName(name string) string { return "." + name + ".new" }
 
 // Sync makes a file, or the entries of a directory, durable.
 func Sync(path string) error {
@@ -138,7 +141,6 @@ func IgnoreMissing(err error) error {
 	}
 	return err
 }
-
 
 // FilesystemSpace measures the filesystem that holds path, or that would.
 // Free leaves out the blocks kept for root, as the kubelet does.

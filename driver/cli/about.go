@@ -1,0 +1,107 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"runtime"
+	"strings"
+
+	"github.com/urfave/cli/v2"
+
+	"stowage/backends"
+	"stowage/backends/all"
+	"stowage/driver/flex"
+)
+
+// version is set by the linker.
+var version = "dev"
+
+type build struct {
+	Version  string   `json:"version"`
+	Platform string   `json:"platform"`
+	Backends []string `json:"backends"`
+}
+
+func (b build) print(w io.Writer) {
+	fmt.Fprintf(w, "stowage %s for %s, with the backends %s\n", b.Version, b.Platform, strings.Join(b.Backends, ", "))
+}
+
+func showVersion(*cli.Context) (report, error) {
+	b := build{Version: version, Platform: runtime.GOOS + "/" + runtime.GOARCH}
+	for _, kind := range all.Kinds() {
+		b.Backends = append(b.Backends, kind.Name)
+	}
+	return b, nil
+}
+
+type backend struct {
+	Name         string           `json:"name"`
+	Summary      string           `json:"summary"`
+	Reach        backends.Reach   `json:"reach"`
+	SizeEnforced bool             `json:"sizeEnforced"`
+	Options      backends.Options `json:"options"`
+}
+
+type backendList []backend
+
+func (list backendList) print(w io.Writer) {
+	for _, b := range list {
+		fmt.Fprintf(w, "%s: %s\n", b.Name, b.Summary)
+		printOptions(w, b.Options)
+	}
+	fmt.Fprintln(w, "Every backend also takes:")
+	printOptions(w, flex.CommonOptions())
+	fmt.Fprintln(w, "Set by: pool is under settings in pool.yaml; class is a StorageClass, a PV or a shell; pod is those or an inline volume.")
+}
+
+func printOptions(w io.Writer, options backends.Options) {
+	fmt.Fprintln(w, "  OPTION\tSET BY\tDEFAULT\tMEANING")
+	for _, o := range options {
+		fmt.Fprintf(w, "  %s\t%s\t%s\t%s\n", o.Name, o.Scope, cmp.Or(o.Default, "-"), o.Help)
+	}
+	fmt.Fprintln(w)
+}
+
+func listBackends(*cli.Context) (report, error) {
+	var list backendList
+	for _, kind := range all.Kinds() {
+		list = append(list, backend{kind.Name, kind.Summary, kind.Reach, kind.EnforcesSize, kind.Options})
+	}
+	return list, nil
+}
+
+type poolReport struct {
+	Name    string         `json:"name"`
+	Backend string         `json:"backend"`
+	Reach   backends.Reach `json:"reach"`
+	Dir     string         `json:"dir"`
+	File    string         `json:"file,omitempty"`
+	Total   *int64         `json:"total,omitempty"`
+	Free    *int64         `json:"free,omitempty"`
+}
+
+func (r poolReport) print(w io.Writer) {
+	fmt.Fprintln(w, "POOL\tBACKEND\tTOTAL\tFREE\tDIRECTORY\tFILE")
+	fmt.Fprintf(w, "%s\t%s\t%s\t%s\t%s\t%s\n", r.Name, r.Backend, sizeIfKnown(r.Total), sizeIfKnown(r.Free), r.Dir, cmp.Or(r.File, "(built in)"))
+}
+
+func sizeIfKnown(bytes *int64) string {
+	if bytes == nil {
+		return "-"
+	}
+	return backends.FormatSize(*bytes)
+}
+
+func describePool(ctx context.Context, t target) (report, error) {
+	r := poolReport{Name: t.pool.Name, Backend: t.pool.Kind.Name, Reach: t.pool.Kind.Reach, Dir: t.pool.Dir(), File: t.pool.File}
+	space, err := t.engine.Space(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if space != nil {
+		r.Total, r.Free = &space.Total, &space.Free
+	}
+	return r, nil
+}

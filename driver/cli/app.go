@@ -1,0 +1,170 @@
+// Package cli is the driver's command line: the protocol's verbs, and commands
+// for people.
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/urfave/cli/v2"
+	"golang.org/x/term"
+
+	"stowage/driver/flex"
+	"stowage/driver/pool"
+	"stowage/install"
+)
+
+const (
+	verbCategory    = "Verbs (each prints one JSON object)"
+	commandCategory = "Commands for people (text, or JSON with -o json)"
+
+	description = `Gives pods and people size-limited volumes, with no daemon. As root:
+
+   stowage provision '{"name": "data", "size": "1Gi"}'
+   stowage mount /mnt/data '{"name": "data"}'
+   stowage expandfs '{"name": "data"}' '' /mnt/data 2Gi 1Gi
+   stowage unmount /mnt/data
+   stowage delete '{"name": "data"}'
+
+JSON is one object, in single quotes. "stowage backends" lists its options.
+The pool is the one named by --pool, or else pool.yaml beside the executable,
+or else "local": image files under /var/lib/stowage, or under $STOWAGE_ROOT.`
+)
+
+// program is one run of the driver.
+type program struct {
+	args           []string
+	stdout, stderr io.Writer
+	status         int
+}
+
+// Run does what args ask, and returns the exit status.
+func Run(ctx context.Context, args []string) int {
+	p := &program{args: args, stdout: os.Stdout, stderr: os.Stderr}
+	app := p.app()
+	if err := app.RunContext(ctx, flagsFirst(app, args)); err != nil {
+		return flex.Refuse(p.stdout, args[1:], fmt.Errorf("%w; see `stowage --help`", err))
+	}
+	return p.status
+}
+
+func (p *program) app() *cli.App {
+	app := &cli.App{
+		Name:        "stowage",
+		Usage:       "a Kubernetes FlexVolume driver",
+		UsageText:   "stowage [--pool FILE|NAME] VERB|COMMAND [ARGUMENT...]",
+		Description: description,
+		Version:     version,
+		Writer:      p.stdout,
+		ErrWriter:   p.stderr,
+		Flags: []cli.Flag{&cli.StringFlag{
+			Name: "pool", EnvVars: []string{"STOWAGE_POOL"}, Usage: "a pool's `FILE`, or the name of an installed pool",
+		}},
+		Commands: p.commands(),
+		Action:   p.unknownVerb,
+		// Left to itself, the library prints errors and usage, and exits.
+		OnUsageError:   func(_ *cli.Context, err error, _ bool) error { return err },
+		ExitErrHandler: func(*cli.Context, error) {},
+	}
+	for _, verb := range flex.Verbs() {
+		app.Commands = append(app.Commands, &cli.Command{
+			Name: verb.Name, ArgsUsage: verb.Args, Category: verbCategory,
+			Usage: strings.TrimPrefix(verb.Args+": "+verb.Summary, ": "),
+			// Otherwise a volume named "-f" would be a flag, and one named "h" a plea for help.
+			SkipFlagParsing: true, HideHelp: true,
+			Action: func(c *cli.Context) error {
+				if slices.Equal(c.Args().Slice(), []string{"--help"}) {
+					_, err := fmt.Fprintf(p.stdout, "%s\n\n   stowage [--pool FILE|NAME] %s %s\n\n%s\n", verb.Summary, verb.Name, verb.Args, description)
+					return err
+				}
+				p.status = flex.Serve(c.Context, verb.Name, c.Args().Slice(), p.search(c).Find)
+				return nil
+			},
+		})
+	}
+	return app
+}
+
+func (p *program) unknownVerb(c *cli.Context) error {
+	switch {
+	case c.Args().Present():
+		p.status = flex.Serve(c.Context, c.Args().First(), c.Args().Tail(), p.search(c).Find)
+		return nil
+	case term.IsTerminal(int(os.Stdout.Fd())):
+		p.status = 1
+		return cli.ShowAppHelp(c)
+	}
+	return errors.New("the verb is missing")
+}
+
+func (p *program) search(c *cli.Context) pool.Search {
+	return pool.Search{
+		Choice:     c.String("pool"),
+		Executable: p.args[0],
+		Root:       os.Getenv("STOWAGE_ROOT"),
+		PluginDir: func() (string, error) {
+			dir, err := pluginDir(c)
+			return dir.Path, err
+		},
+	}
+}
+
+func pluginDir(c *cli.Context) (install.PluginDir, error) {
+	if path := c.String("plugin-dir"); path != "" {
+		return install.PluginDir{Path: path, Reason: "--plugin-dir says so"}, nil
+	}
+	if path := os.Getenv("STOWAGE_PLUGIN_DIR"); path != "" {
+		return install.PluginDir{Path: path, Reason: "STOWAGE_PLUGIN_DIR says so"}, nil
+	}
+	return install.FindPluginDir("/")
+}
+
+// flagsFirst lets people type `describe data -o json`, though the library
+// stops looking for flags at the first argument. Verbs are left as they are.
+func flagsFirst(app *cli.App, args []string) []string {
+	at := 1
+	for at < len(args) && strings.HasPrefix(args[at], "-") {
+		at += flagWidth(args[at])
+	}
+	if at >= len(args) {
+		return args
+	}
+	if command := app.Command(args[at]); command == nil || command.SkipFlagParsing {
+		return args
+	}
+	var global, flags, operands []string
+	for rest := args[at+1:]; len(rest) > 0; {
+		width := min(flagWidth(rest[0]), len(rest))
+		name, _, _ := strings.Cut(strings.TrimLeft(rest[0], "-"), "=")
+		switch {
+		case rest[0] == "--":
+			operands, width = append(operands, rest[1:]...), len(rest)
+		case !strings.HasPrefix(rest[0], "-"):
+			operands, width = append(operands, rest[0]), 1
+		case name == "pool":
+			global = append(global, rest[:width]...)
+		case rest[0] == "-ojson":
+			flags = append(flags, "-o=json")
+		default:
+			flags = append(flags, rest[:width]...)
+		}
+		rest = rest[width:]
+	}
+	if len(operands) > 0 {
+		flags = append(flags, "--")
+	}
+	return slices.Concat(args[:at], global, args[at:at+1], flags, operands)
+}
+
+// flagWidth is the number of arguments that a flag takes up.
+func flagWidth(flag string) int {
+	if slices.Contains([]string{"pool", "plugin-dir", "o", "output"}, strings.TrimLeft(flag, "-")) {
+		return 2
+	}
+	return 1
+}

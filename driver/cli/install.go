@@ -1,0 +1,73 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"path/filepath"
+
+	"github.com/urfave/cli/v2"
+
+	"stowage/driver/pool"
+	"stowage/install"
+)
+
+type installation struct {
+	Driver    string            `json:"driver"`
+	Outcome   install.Outcome   `json:"outcome"`
+	PluginDir install.PluginDir `json:"pluginDir"`
+	DataDir   string            `json:"dataDir"`
+	summary   string
+}
+
+func (i installation) print(w io.Writer) {
+	fmt.Fprintf(w, "The plugin directory is %s: %s.\n%s\n", i.PluginDir.Path, i.PluginDir.Reason, i.summary)
+}
+
+func (p *program) install(c *cli.Context) (report, error) {
+	return p.inPluginDir(c, func(ctx context.Context, chosen pool.Pool, i *installation) (err error) {
+		i.Outcome, err = install.Install(ctx, chosen, "/proc/self/exe", i.PluginDir.Path)
+		i.summary = fmt.Sprintf("Driver %s is %s, with its data in %s.", i.Driver, i.Outcome, i.DataDir)
+		return err
+	})
+}
+
+func (p *program) uninstall(c *cli.Context) (report, error) {
+	return p.inPluginDir(c, func(ctx context.Context, chosen pool.Pool, i *installation) (err error) {
+		i.Outcome, err = install.Uninstall(ctx, chosen.Name, i.PluginDir.Path)
+		i.summary = fmt.Sprintf("Driver %s is uninstalled. Its data stays in %s.", i.Driver, i.DataDir)
+		if i.Outcome == install.Unchanged {
+			i.summary = fmt.Sprintf("Driver %s is not installed there.", i.Driver)
+		}
+		return err
+	})
+}
+
+func (p *program) inPluginDir(c *cli.Context, run func(context.Context, pool.Pool, *installation) error) (report, error) {
+	dir, err := pluginDir(c)
+	if err != nil {
+		return nil, err
+	}
+	if dir.Path, err = filepath.Abs(dir.Path); err != nil {
+		return nil, err
+	}
+	search := p.search(c)
+	chosen, err := search.Find()
+	if err != nil {
+		return nil, err
+	}
+	// A bare `install` upgrades the program. It must not undo edits to the pool.
+	if chosen.File == "" {
+		search.Choice = chosen.Name
+		if chosen, err = search.Find(); err != nil {
+			return nil, err
+		}
+	}
+	ctx, cancel := context.WithTimeout(c.Context, chosen.Timeout)
+	defer cancel()
+	i := installation{Driver: chosen.Driver(), PluginDir: dir, DataDir: chosen.Dir()}
+	if err := run(ctx, chosen, &i); err != nil {
+		return nil, err
+	}
+	return i, nil
+}

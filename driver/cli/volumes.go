@@ -1,0 +1,144 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+
+	"stowage/backends"
+	"stowage/driver/engine"
+	"stowage/driver/flex"
+)
+
+// volume is the report of describe, and a row of ls.
+type volume struct {
+	Name         string  `json:"name"`
+	Pool         string  `json:"pool"`
+	Key          string  `json:"key"`
+	Size         int64   `json:"size"`
+	SizeEnforced bool    `json:"sizeEnforced"`
+	Used         *int64  `json:"used,omitempty"`
+	FSType       string  `json:"fsType,omitempty"`
+	Owner        string  `json:"owner,omitempty"`
+	Claim        string  `json:"claim,omitempty"`
+	Growing      bool    `json:"growing,omitempty"`
+	AttachedTo   string  `json:"attachedTo,omitempty"`
+	Mounts       []mount `json:"mounts"`
+}
+
+type mount struct {
+	Dir      string `json:"dir"`
+	ReadOnly bool   `json:"readOnly"`
+}
+
+func (t target) volume(s engine.Status) volume {
+	v := volume{
+		Name: s.Labels.Name, Pool: t.pool.Name, Key: s.Key, Size: s.Size, SizeEnforced: t.pool.Kind.EnforcesSize,
+		Used: s.Used, FSType: s.Labels.FSType, Owner: s.Labels.Owner, Claim: s.Labels.Claim,
+		Growing: s.Labels.Growing, AttachedTo: s.AttachedTo, Mounts: []mount{},
+	}
+	for _, m := range s.Mounts {
+		v.Mounts = append(v.Mounts, mount(m))
+	}
+	return v
+}
+
+func (v volume) mountedAt() []string {
+	var places []string
+	for _, m := range v.Mounts {
+		if m.ReadOnly {
+			m.Dir += " (read-only)"
+		}
+		places = append(places, m.Dir)
+	}
+	return places
+}
+
+func (v volume) print(w io.Writer) {
+	size := backends.FormatSize(v.Size)
+	if !v.SizeEnforced {
+		size += " (not enforced)"
+	}
+	if v.Growing {
+		size += " (the filesystem grows to this at the next mount)"
+	}
+	for _, row := range [][2]string{
+		{"Name", v.Name}, {"Pool", v.Pool}, {"Key", v.Key}, {"Size", size}, {"Used", sizeIfKnown(v.Used)},
+		{"Filesystem", v.FSType}, {"Owner", v.Owner}, {"Claim", v.Claim}, {"Attached to", v.AttachedTo},
+		{"Mounted at", strings.Join(v.mountedAt(), "\n\t")},
+	} {
+		fmt.Fprintf(w, "%s:\t%s\n", row[0], cmp.Or(row[1], "-"))
+	}
+}
+
+type volumes []volume
+
+func (list volumes) print(w io.Writer) {
+	fmt.Fprintln(w, "NAME\tSIZE\tUSED\tFSTYPE\tOWNER\tCLAIM\tMOUNTED AT")
+	for _, v := range list {
+		fmt.Fprintf(w, "%s\t%s\t%s\t%s\t%s\t%s\t%s\n", v.Name, backends.FormatSize(v.Size), sizeIfKnown(v.Used),
+			cmp.Or(v.FSType, "-"), cmp.Or(v.Owner, "-"), cmp.Or(v.Claim, "-"), cmp.Or(strings.Join(v.mountedAt(), ", "), "-"))
+	}
+}
+
+func list(ctx context.Context, t target) (report, error) {
+	statuses, err := t.engine.List(ctx, true)
+	if len(statuses) == 0 && err != nil {
+		return nil, err
+	}
+	rows := volumes{}
+	for _, s := range statuses {
+		rows = append(rows, t.volume(s))
+	}
+	return rows, err
+}
+
+func describe(ctx context.Context, t target) (report, error) {
+	s, err := t.engine.Describe(ctx, t.args.First(), true)
+	if s.Key == "" {
+		return nil, err
+	}
+	return t.volume(s), err
+}
+
+// remove differs from the verb delete in failing on a missing volume, which
+// from a person is a slip of the finger.
+func remove(ctx context.Context, t target) (report, error) {
+	name := t.args.First()
+	if _, err := t.engine.Describe(ctx, name, false); errors.Is(err, backends.ErrNotFound) {
+		return nil, err
+	}
+	if err := t.engine.Delete(ctx, name); err != nil {
+		return nil, err
+	}
+	return done{flex.Success, fmt.Sprintf("removed volume %q", name)}, nil
+}
+
+func grant(ctx context.Context, t target) (report, error) {
+	name, namespace := t.args.Get(0), t.args.Get(1)
+	if err := t.engine.Grant(ctx, name, namespace); err != nil {
+		return nil, err
+	}
+	return done{flex.Success, fmt.Sprintf("volume %q now belongs to namespace %q", name, namespace)}, nil
+}
+
+type collected struct {
+	Cleaned []string `json:"cleaned"`
+}
+
+func (c collected) print(w io.Writer) {
+	for _, key := range c.Cleaned {
+		fmt.Fprintln(w, "released the leftovers of", key)
+	}
+	if len(c.Cleaned) == 0 {
+		fmt.Fprintln(w, "nothing was released")
+	}
+}
+
+func collect(ctx context.Context, t target) (report, error) {
+	cleaned, err := t.engine.GC(ctx)
+	return collected{append([]string{}, cleaned...)}, err
+}

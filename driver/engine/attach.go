@@ -1,0 +1,90 @@
+package engine
+
+import (
+	"context"
+	"errors"
+
+	"stowage/backends"
+)
+
+// attaching runs op on a volume under its lock.
+func (e *Engine) attaching(ctx context.Context, name string, op func(context.Context, *held, backends.Attacher, backends.Volume) error) error {
+	attacher, ok := e.backend.(backends.Attacher)
+	if !ok {
+		return backends.ErrInvalid.Errorf("the backend %s has no devices to attach", e.pool.Kind.Name)
+	}
+	if err := CheckName(name); err != nil {
+		return err
+	}
+	return e.change(ctx, e.keyOf(name), func(ctx context.Context, h *held) error {
+		v, err := h.lookup(ctx, name)
+		if err != nil {
+			return err
+		}
+		return op(ctx, h, attacher, v)
+	})
+}
+
+// Attach presents a volume's device to a node, until Detach.
+func (e *Engine) Attach(ctx context.Context, name, node string) (device string, err error) {
+	if err := checkNode(node); err != nil {
+		return "", err
+	}
+	err = e.attaching(ctx, name, func(ctx context.Context, _ *held, a backends.Attacher, v backends.Volume) (err error) {
+		device, err = a.Attach(ctx, v, node)
+		return err
+	})
+	return device, err
+}
+
+// AwaitDevice returns the device of a volume that is attached to this node.
+func (e *Engine) AwaitDevice(ctx context.Context, name string) (device string, err error) {
+	err = e.attaching(ctx, name, func(ctx context.Context, _ *held, a backends.Attacher, v backends.Volume) (err error) {
+		device, err = a.AwaitDevice(ctx, v)
+		return err
+	})
+	return device, err
+}
+
+// IsAttached is false for a volume that does not exist.
+func (e *Engine) IsAttached(ctx context.Context, name, node string) (attached bool, err error) {
+	err = e.ifAttached(ctx, name, node, func(context.Context, *held, backends.Attacher, backends.Volume) error {
+		attached = true
+		return nil
+	})
+	return attached, err
+}
+
+// Detach undoes Attach, unless the volume is mounted. A volume that is missing,
+// or is not attached to this node, is success.
+func (e *Engine) Detach(ctx context.Context, name, node string) error {
+	return e.ifAttached(ctx, name, node, func(ctx context.Context, h *held, a backends.Attacher, v backends.Volume) error {
+		if err := h.requireUnused(ctx); err != nil {
+			return err
+		}
+		return a.Detach(ctx, v)
+	})
+}
+
+func (e *Engine) ifAttached(ctx context.Context, name, node string, op func(context.Context, *held, backends.Attacher, backends.Volume) error) error {
+	if err := checkNode(node); err != nil {
+		return err
+	}
+	err := e.attaching(ctx, name, func(ctx context.Context, h *held, a backends.Attacher, v backends.Volume) error {
+		if holder, err := a.AttachedTo(ctx, v); holder != node {
+			return err
+		}
+		return op(ctx, h, a, v)
+	})
+	if errors.Is(err, backends.ErrNotFound) {
+		return nil
+	}
+	return err
+}
+
+func checkNode(node string) error {
+	if CheckName(node) != nil {
+		return backends.ErrInvalid.Errorf("the node's name is missing or malformed; give it as `kubectl get nodes` shows it")
+	}
+	return nil
+}

@@ -1,0 +1,58 @@
+package engine
+
+import (
+	"cmp"
+	"context"
+	"errors"
+
+	"stowage/backends"
+)
+
+// Create makes a volume, or returns the one that is there if it satisfies the request.
+func (e *Engine) Create(ctx context.Context, r Request) (v backends.Volume, err error) {
+	if err := r.check(); err != nil {
+		return v, err
+	}
+	if r.Size == 0 {
+		return v, backends.ErrInvalid.Errorf(`the size is missing; give one, such as "size": "1Gi"`)
+	}
+	if r.ReadOnly || r.Ephemeral {
+		return v, backends.ErrInvalid.Errorf("readOnly and ephemeral are options of a mount, and a new volume would not keep them; remove them here")
+	}
+	err = e.change(ctx, e.keyOf(r.Name), func(ctx context.Context, h *held) error {
+		if v, err = h.lookup(ctx, r.Name); errors.Is(err, backends.ErrNotFound) {
+			v, err = h.create(ctx, r.Name, r)
+		} else if err == nil {
+			err = v.Satisfies(h.spec(r.Name, r))
+		}
+		return err
+	})
+	return v, err
+}
+
+func (h *held) spec(fullName string, r Request) backends.Spec {
+	labels := backends.Labels{Name: fullName, FSType: r.FSType, Mode: r.Mode, Owner: r.Namespace, Claim: r.Claim}
+	return backends.Spec{Key: h.key, Size: r.Size, Labels: labels}
+}
+
+func (h *held) create(ctx context.Context, fullName string, r Request) (backends.Volume, error) {
+	if err := h.reserve(ctx, fullName, r.Size); err != nil {
+		return backends.Volume{}, err
+	}
+	r.Mode = cmp.Or(r.Mode, backends.ModeOption.Default)
+	return h.backend.Create(ctx, h.spec(fullName, r))
+}
+
+// Delete removes a volume and its data, unless it is mounted or attached. A
+// missing volume is success.
+func (e *Engine) Delete(ctx context.Context, fullName string) error {
+	if err := checkFullName(fullName); err != nil {
+		return err
+	}
+	return e.change(ctx, e.keyOf(fullName), func(ctx context.Context, h *held) error {
+		if err := h.requireUnused(ctx); err != nil {
+			return err
+		}
+		return h.backend.Delete(ctx, h.key)
+	})
+}

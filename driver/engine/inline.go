@@ -1,0 +1,99 @@
+package engine
+
+import (
+	"context"
+	"os"
+	"strconv"
+
+	"stowage/backends"
+	"stowage/driver/host"
+)
+
+// defaultInlineShare is the part of a pool, one in so many, that inline
+// volumes may take in all where the pool sets no maxTotal.
+const defaultInlineShare = 10
+
+// reserve checks that the pool's bounds let a volume have this size, if it is
+// an inline one. The size then counts against other calls until the release,
+// so that no lock on the whole pool need be held while the volume is made.
+func (h *held) reserve(ctx context.Context, fullName string, size int64) error {
+	if !isInline(fullName) {
+		return nil
+	}
+	if limit := h.pool.Inline.MaxSize; limit > 0 && size > limit {
+		return backends.ErrDenied.Errorf("%s is more than the %s that pool %q allows an inline volume; ask for less, use a claim, or raise inline.maxSize",
+			backends.FormatSize(size), backends.FormatSize(limit), h.pool.Name)
+	}
+	limit, err := h.inlineTotalLimit(ctx)
+	if limit == 0 || err != nil {
+		return err
+	}
+	if err := host.MakeDir(h.path(inlineDir)); err != nil {
+		return err
+	}
+	lock, err := host.LockDir(ctx, h.path(inlineDir))
+	if err != nil {
+		return err
+	}
+	defer lock.Close()
+
+	others, err := h.otherInlineBytes(ctx)
+	if err != nil {
+		return err
+	}
+	if others+size > limit {
+		return backends.ErrNoSpace.Errorf("%s does not fit: other inline volumes have %s of the %s that pool %q allows them; ask for less, remove one with `stowage rm`, or raise inline.maxTotal",
+			backends.FormatSize(size), backends.FormatSize(others), backends.FormatSize(limit), h.pool.Name)
+	}
+	if err := h.cancelReservation(); err != nil {
+		return err
+	}
+	// A link is a small file that appears whole.
+	return os.Symlink(strconv.FormatInt(size, 10), h.path(inlineDir, h.key))
+}
+
+func (h *held) cancelReservation() error {
+	if err := host.CheckDir(h.path(inlineDir)); err != nil {
+		return host.IgnoreMissing(err)
+	}
+	return host.IgnoreMissing(os.Remove(h.path(inlineDir, h.key)))
+}
+
+// inlineTotalLimit is zero if there is none.
+func (h *held) inlineTotalLimit(ctx context.Context) (int64, error) {
+	meter, ok := h.backend.(backends.Meter)
+	if h.pool.Inline.MaxTotal > 0 || !ok {
+		return h.pool.Inline.MaxTotal, nil
+	}
+	space, err := meter.Space(ctx)
+	return max(space.Total/defaultInlineShare, 1), err
+}
+
+// otherInlineBytes reads the reservations first. One is dropped only after its
+// volume exists, so in this order none is missed.
+func (h *held) otherInlineBytes(ctx context.Context) (total int64, err error) {
+	reservations, err := host.ReadDir(h.path(inlineDir))
+	if err != nil {
+		return 0, err
+	}
+	sizes := map[string]int64{}
+	for _, reservation := range reservations {
+		if text, err := os.Readlink(h.path(inlineDir, reservation.Name())); err == nil {
+			sizes[reservation.Name()], _ = strconv.ParseInt(text, 10, 64)
+		}
+	}
+	volumes, err := h.backend.List(ctx)
+	if err != nil {
+		return 0, err
+	}
+	for _, v := range volumes {
+		if isInline(v.Labels.Name) {
+			sizes[v.Key] = max(sizes[v.Key], v.Size)
+		}
+	}
+	delete(sizes, h.key)
+	for _, size := range sizes {
+		total += size
+	}
+	return total, nil
+}

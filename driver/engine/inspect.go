@@ -1,0 +1,118 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"strings"
+
+	"stowage/backends"
+	"stowage/driver/host"
+)
+
+// Status is a volume as this node sees it now.
+type Status struct {
+	backends.Volume
+
+	// Used is nil where it is not known.
+	Used       *int64
+	AttachedTo string
+	Mounts     []Mount
+}
+
+// Mount is one place where a volume is mounted.
+type Mount struct {
+	Dir      string
+	ReadOnly bool
+}
+
+// List returns the pool's volumes by name. It takes no lock. If some cannot be
+// read, it returns the others together with an error.
+func (e *Engine) List(ctx context.Context, withUse bool) ([]Status, error) {
+	volumes, err := e.backend.List(ctx)
+	slices.SortFunc(volumes, func(a, b backends.Volume) int { return strings.Compare(a.Labels.Name, b.Labels.Name) })
+	errs := []error{err}
+	statuses := make([]Status, len(volumes))
+	for i, v := range volumes {
+		statuses[i], err = e.status(ctx, v, withUse)
+		errs = append(errs, err)
+	}
+	return statuses, errors.Join(errs...)
+}
+
+// Describe returns one volume. It takes no lock.
+func (e *Engine) Describe(ctx context.Context, fullName string, withUse bool) (Status, error) {
+	if err := checkFullName(fullName); err != nil {
+		return Status{}, err
+	}
+	v, err := e.lookup(ctx, fullName)
+	if err != nil {
+		return Status{}, err
+	}
+	return e.status(ctx, v, withUse)
+}
+
+func (e *Engine) status(ctx context.Context, v backends.Volume, withUse bool) (Status, error) {
+	s := Status{Volume: v}
+	uses, err := e.uses(v.Key)
+	errs := []error{err}
+	for _, u := range uses {
+		errs = append(errs, u.doubt)
+		if u.mounted && u.doubt == nil {
+			readOnly, _ := host.IsReadOnly(u.Dir) // unknown in another mount namespace
+			s.Mounts = append(s.Mounts, Mount{Dir: u.Dir, ReadOnly: readOnly})
+		}
+	}
+	slices.SortFunc(s.Mounts, func(a, b Mount) int { return strings.Compare(a.Dir, b.Dir) })
+	if attacher, ok := e.backend.(backends.Attacher); ok {
+		s.AttachedTo, err = attacher.AttachedTo(ctx, v)
+		errs = append(errs, err)
+	}
+	if withUse {
+		s.Used = e.used(ctx, s)
+	}
+	return s, errors.Join(errs...)
+}
+
+// used prefers a mounted filesystem's own count, since its superblock lags.
+func (e *Engine) used(ctx context.Context, s Status) *int64 {
+	for _, m := range s.Mounts {
+		if visible, _ := host.IsMountPoint(m.Dir); visible && e.pool.Kind.Block {
+			if _, used, err := host.FilesystemSpace(m.Dir); err == nil {
+				return &used
+			}
+		}
+	}
+	if meter, ok := e.backend.(backends.Meter); ok {
+		if used, err := meter.Used(ctx, s.Volume); err == nil {
+			return &used
+		}
+	}
+	return nil
+}
+
+// Space measures the pool. It returns nil if the backend cannot.
+func (e *Engine) Space(ctx context.Context) (*backends.Space, error) {
+	meter, ok := e.backend.(backends.Meter)
+	if !ok {
+		return nil, nil
+	}
+	space, err := meter.Space(ctx)
+	return &space, err
+}
+
+// RequireUnmounted returns ErrInUse if any of the pool's volumes is mounted on
+// this node. It does not ask the storage.
+func (e *Engine) RequireUnmounted() error {
+	entries, err := host.ReadDir(e.path(recordsDir))
+	for _, entry := range entries {
+		uses, err := e.uses(entry.Name())
+		if err != nil {
+			return err
+		}
+		if i := slices.IndexFunc(uses, func(u use) bool { return u.mounted }); i >= 0 {
+			return uses[i].inUse()
+		}
+	}
+	return err
+}

@@ -1,0 +1,113 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"log"
+
+	"stowage/backends"
+	"stowage/driver/host"
+)
+
+// Request asks for a volume. All but Name is optional.
+type Request struct {
+	Name   string
+	Size   int64
+	FSType string
+	Mode   string
+
+	// Namespace is to own the volume, and Claim is what it is made for.
+	Namespace string
+	Claim     string
+
+	ReadOnly  bool
+	Ephemeral bool
+
+	// Pod is nil when the caller is root at a shell.
+	Pod *Pod
+}
+
+// Pod is what the kubelet vouches for.
+type Pod struct {
+	Namespace string
+	UID       string
+}
+
+// Mount makes the volume appear at dir, if the caller may have it. Nothing
+// appears there unless it succeeds.
+func (e *Engine) Mount(ctx context.Context, dir string, r Request) error {
+	a, err := e.accessFor(r)
+	if err != nil {
+		return err
+	}
+	return e.mount(ctx, dir, r, a)
+}
+
+// Stage mounts a volume that exists at dir, on behalf of no pod.
+func (e *Engine) Stage(ctx context.Context, dir string, r Request) error {
+	if err := CheckName(r.Name); err != nil {
+		return err
+	}
+	return e.mount(ctx, dir, r, access{fullName: r.Name, stageOnly: true})
+}
+
+func (e *Engine) mount(ctx context.Context, dir string, r Request, a access) error {
+	key := e.keyOf(a.fullName)
+	dir, err := e.checkTarget(ctx, dir, key)
+	if err != nil {
+		return err
+	}
+	return e.change(ctx, key, func(ctx context.Context, h *held) error {
+		if err := h.claimTarget(record{Volume: a.fullName, Dir: dir, Staged: a.stageOnly, Ephemeral: a.ephemeral}); err != nil {
+			return err
+		}
+		host.Checkpoint("recorded")
+		v, err := h.obtain(ctx, r, a)
+		if err != nil {
+			return err
+		}
+		return h.withStaged(ctx, v, r.ReadOnly, func(ctx context.Context, s *staged) error {
+			if err := s.finishGrowth(ctx); errors.Is(err, host.ErrOnlineGrowth) {
+				log.Printf("%s stays at its old size while other mounts hold it: %v", a.fullName, err)
+			} else if err != nil {
+				return err
+			}
+			if err := s.relabel(ctx, a.labelsOnceMounted(s.volume.Labels)); err != nil {
+				return err
+			}
+			host.Checkpoint("staged")
+			if err := commit(s.dir, dir, r.ReadOnly); err != nil {
+				return err
+			}
+			host.Checkpoint("committed")
+			return nil
+		})
+	})
+}
+
+// obtain finds the volume, or creates or grows it where the caller may.
+func (h *held) obtain(ctx context.Context, r Request, a access) (backends.Volume, error) {
+	v, err := h.lookup(ctx, a.fullName)
+	if errors.Is(err, backends.ErrNotFound) {
+		if a.maySize {
+			r.Namespace = a.owner
+			return h.create(ctx, a.fullName, r)
+		}
+		if a.mustOwn {
+			return v, backends.ErrNotFound.Errorf("%w; for an inline volume, add the option size", err)
+		}
+	}
+	if err != nil {
+		return v, err
+	}
+	if err := a.admit(v.Labels); err != nil {
+		return v, err
+	}
+	if r.FSType != "" && v.Labels.FSType != "" && r.FSType != v.Labels.FSType {
+		return v, backends.ErrConflict.Errorf("volume %q holds %s, not %s, and is never reformatted; ask for %[2]s, or for no fsType", a.fullName, v.Labels.FSType, r.FSType)
+	}
+	if a.maySize {
+		return h.growStorage(ctx, v, r.Size)
+	}
+	return v, nil
+}

@@ -1,0 +1,161 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"log"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"stowage/backends"
+	"stowage/driver/host"
+)
+
+// release gives up all that the volume holds on this node and no mount needs,
+// and returns the uses that remain. Rollback, Unmount and GC are all this.
+//
+// It must work on a full or read-only pool, or pods could not stop. So a record
+// that cannot be removed is only logged: it claims no more than "may exist".
+func (h *held) release(ctx context.Context) (remaining []use, err error) {
+	staging := h.path(stagingDir, h.key)
+	wasStaged := host.CheckDir(h.path(stagingDir)) == nil && exists(staging)
+	if wasStaged {
+		if err := host.Unmount(staging); err != nil {
+			return nil, err
+		}
+	}
+	uses, err := h.uses(h.key)
+	if err != nil {
+		return nil, err
+	}
+	var ended []use
+	for _, u := range uses {
+		if u.mounted && u.id != h.unmounted {
+			remaining = append(remaining, u)
+		} else {
+			ended = append(ended, u)
+		}
+	}
+	if len(remaining) == 0 && (wasStaged || len(ended) > 0) {
+		if err := h.backend.Close(ctx, h.key); err != nil {
+			return nil, err
+		}
+		host.Checkpoint("closed")
+	}
+
+	leftovers := []error{h.cancelReservation()}
+	if wasStaged {
+		leftovers = append(leftovers, os.Remove(staging))
+	}
+	for _, u := range ended {
+		if u.Ephemeral && len(remaining) == 0 {
+			if gone, err := h.discardEphemeral(ctx, u); !gone {
+				leftovers = append(leftovers, err)
+				continue
+			}
+		}
+		leftovers = append(leftovers, h.removeRecord(u.id))
+	}
+	if err := errors.Join(leftovers...); err != nil {
+		log.Printf("left for gc: %s: %v", h.key, err)
+	}
+	return remaining, nil
+}
+
+// discardEphemeral deletes an ephemeral volume, unless its pod may come back to
+// it: after a reboot the mount is gone, but the pod and its directory are not.
+func (h *held) discardEphemeral(ctx context.Context, u use) (gone bool, err error) {
+	// Dir is PODS/UID/volumes/DRIVER/NAME, which the kubelet also removes after a
+	// failed mount. Without PODS we are merely looking from the wrong place.
+	podDir := filepath.Join(u.Dir, "../../..")
+	podIsGone := !exists(podDir) && exists(filepath.Dir(podDir))
+	if u.id != h.unmounted && !podIsGone {
+		v, err := h.backend.Lookup(ctx, h.key)
+		if v.Labels.Mounted || err != nil && !errors.Is(err, backends.ErrNotFound) {
+			return false, err
+		}
+	}
+	err = h.backend.Delete(ctx, h.key)
+	return err == nil, err
+}
+
+// requireUnused releases the volume, and returns ErrInUse if it is still mounted.
+func (h *held) requireUnused(ctx context.Context) error {
+	remaining, err := h.release(ctx)
+	if len(remaining) > 0 {
+		return remaining[0].inUse()
+	}
+	return err
+}
+
+// Unmount undoes Mount or Stage. After a volume's last mount it undoes all
+// that the first one set up. A directory with nothing on it is success.
+func (e *Engine) Unmount(ctx context.Context, dir string) error {
+	dir, err := resolve(dir)
+	if err != nil {
+		return err
+	}
+	id := targetID(dir)
+	key, err := e.holderOf(id)
+	if err != nil {
+		log.Printf("unmounting %s without its record: %v", dir, err)
+	}
+	if key == "" {
+		return unmountUnrecorded(dir)
+	}
+	return e.locked(ctx, key, func(ctx context.Context, h *held) error {
+		if holder, err := h.holderOf(id); holder != key {
+			return err // another call has unmounted it meanwhile
+		}
+		if err := h.checkUnstage(id); err != nil {
+			return err
+		}
+		if err := host.Unmount(dir); err != nil {
+			return err
+		}
+		host.Checkpoint("unmounted")
+		h.unmounted = id
+		if _, err := h.release(ctx); err != nil {
+			return err
+		}
+		h.dropDanglingTarget(id)
+		return nil
+	})
+}
+
+// checkUnstage refuses to remove a staging mount from under the volume's pods.
+func (h *held) checkUnstage(id string) error {
+	var own record
+	_ = host.ReadDocument(h.path(recordsDir, h.key, id), &own) // a damaged record must not keep a mount
+	if !own.Staged {
+		return nil
+	}
+	uses, err := h.uses(h.key)
+	for _, u := range uses {
+		if u.mounted && !u.Staged && u.doubt == nil {
+			return u.inUse()
+		}
+	}
+	return err
+}
+
+// dropDanglingTarget removes the link of a call that died before its record.
+func (h *held) dropDanglingTarget(id string) {
+	if !exists(h.path(recordsDir, h.key, id)) {
+		_ = h.removeRecord(id) // gc tries again
+	}
+}
+
+// unmountUnrecorded lets a pod stop though the records are lost. Any other
+// mount is not ours to remove.
+func unmountUnrecorded(dir string) error {
+	if mounted, err := host.IsMountPoint(dir); !mounted {
+		return err
+	}
+	isPodVolume := strings.Contains(filepath.Base(filepath.Dir(dir)), "~")
+	if !isPodVolume && !strings.Contains(dir, "/kubernetes.io/flexvolume/") {
+		return backends.ErrConflict.Errorf("this pool did not mount %s; name its pool with --pool, or use umount", dir)
+	}
+	return host.Unmount(dir)
+}

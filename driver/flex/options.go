@@ -1,0 +1,144 @@
+package flex
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+
+	"stowage/backends"
+	"stowage/driver/engine"
+)
+
+// Keys that come from Kubernetes. Its API refuses this prefix in a pod's or a
+// PV's options, so they can be trusted.
+const (
+	kubernetesPrefix = "kubernetes.io/"
+
+	NameKey         = kubernetesPrefix + "pvOrVolumeName"
+	fsTypeKey       = kubernetesPrefix + "fsType"
+	readWriteKey    = kubernetesPrefix + "readwrite"
+	podNamespaceKey = kubernetesPrefix + "pod.namespace"
+	podUIDKey       = kubernetesPrefix + "pod.uid"
+	secretPrefix    = kubernetesPrefix + "secret/"
+
+	// ClaimKey holds the NAMESPACE/NAME of the claim that a provisioner is serving.
+	ClaimKey = kubernetesPrefix + "claim"
+)
+
+// CommonOptions are those of every backend.
+func CommonOptions() backends.Options {
+	return backends.Options{
+		{Name: "name", Scope: backends.PodScope, Help: "The volume, where " + NameKey + " is absent"},
+		{Name: "size", Scope: backends.PodScope, Parse: asBytes(backends.ParseTypedSize), Help: "A Kubernetes quantity, such as 512Mi or 10G"},
+		{Name: "requestBytes", Scope: backends.PodScope, Parse: asBytes(backends.ParseSize), Help: "The size in bytes; it overrides the other sizes"},
+		{Name: "requestMiB", Scope: backends.PodScope, Parse: asBytes(inUnit("Mi")), Help: "The size in MiB; it overrides requestGiB and size"},
+		{Name: "requestGiB", Scope: backends.PodScope, Parse: asBytes(inUnit("Gi")), Help: "The size in GiB; it overrides size"},
+		{Name: "readOnly", Scope: backends.PodScope, Default: "false", Parse: backends.ParseBool, Help: "Mount read-only, even where the kubelet says rw"},
+		{Name: "ephemeral", Scope: backends.PodScope, Default: "false", Parse: backends.ParseBool, Help: "Make an inline volume private to its pod, and remove it with the pod"},
+		{Name: "namespace", Scope: backends.PodScope, Help: "The namespace that owns a new volume with a plain name"},
+	}
+}
+
+func asBytes(parse func(string) (int64, error)) func(string) (string, error) {
+	return func(text string) (string, error) {
+		size, err := parse(text)
+		return strconv.FormatInt(size, 10), err
+	}
+}
+
+func inUnit(unit string) func(string) (int64, error) {
+	return func(text string) (int64, error) {
+		if text = strings.TrimSpace(text); text == "" || strings.Trim(text, "-0123456789.") != "" {
+			return 0, fmt.Errorf("%s is not a plain number; leave out the unit, or use the option size", backends.Quote(text))
+		}
+		return backends.ParseSize(text + unit)
+	}
+}
+
+// parseRequest checks a call's options against those of the pool's backend.
+func parseRequest(object map[string]string, kind backends.Kind) (r engine.Request, err error) {
+	values, classOnly, err := checkOwnKeys(object, kind)
+	if err != nil {
+		return r, err
+	}
+	var named bool
+	if r.Name, named = object[NameKey]; !named {
+		r.Name = values["name"]
+	}
+	if namespace, ok := object[podNamespaceKey]; ok {
+		r.Pod = &engine.Pod{Namespace: namespace, UID: object[podUIDKey]}
+		if classOnly != "" && !engine.IsPV(r.Name) {
+			return r, backends.ErrDenied.Errorf("a pod's own volume may not set %s; use a claim, or a PersistentVolume with a dot in its name", classOnly)
+		}
+	}
+	if size := cmp.Or(values["requestBytes"], values["requestMiB"], values["requestGiB"], values["size"]); size != "" {
+		if r.Size, err = strconv.ParseInt(size, 10, 64); err != nil {
+			return r, err
+		}
+	}
+	if r.FSType, err = fsTypeOf(object[fsTypeKey], values[backends.FSTypeOption.Name], kind); err != nil {
+		return r, err
+	}
+	switch access := object[readWriteKey]; access {
+	case "", "rw", "ro":
+		r.ReadOnly = access == "ro" || values["readOnly"] == "true"
+	default:
+		return r, backends.ErrInvalid.Errorf("%s must be rw or ro, not %s", readWriteKey, backends.Quote(access))
+	}
+	r.Mode = values[backends.ModeOption.Name]
+	r.Namespace = values["namespace"]
+	r.Ephemeral = values["ephemeral"] == "true"
+	r.Claim = object[ClaimKey]
+	return r, nil
+}
+
+// checkOwnKeys returns the options that are not Kubernetes', and the name of
+// one that a pod may not set, if there is one.
+func checkOwnKeys(object map[string]string, kind backends.Kind) (values backends.Values, classOnly string, err error) {
+	table := append(CommonOptions(), kind.Options...)
+	if !kind.Block {
+		table = append(table, backends.FSTypeOption) // for fsTypeOf to explain
+	}
+	values = backends.Values{}
+	for _, key := range slices.Sorted(maps.Keys(object)) {
+		if strings.HasPrefix(key, kubernetesPrefix) {
+			continue
+		}
+		option, err := table.Find(key)
+		if err != nil {
+			return nil, "", err
+		}
+		switch option.Scope {
+		case backends.PoolScope:
+			return nil, "", backends.ErrInvalid.Errorf("%s is a setting of the whole pool; move it to settings in pool.yaml", option.Name)
+		case backends.ClassScope:
+			classOnly = option.Name
+		case backends.PodScope:
+		}
+		if _, twice := values[option.Name]; twice {
+			return nil, "", givenTwice(option.Name)
+		}
+		if values[option.Name], err = option.Check(object[key]); err != nil {
+			return nil, "", backends.ErrInvalid.Errorf("%s: %w", option.Name, err)
+		}
+	}
+	return values, classOnly, nil
+}
+
+func fsTypeOf(fromKubernetes, fromOptions string, kind backends.Kind) (string, error) {
+	fromKubernetes, err := backends.FSTypeOption.Check(fromKubernetes)
+	switch {
+	case err != nil:
+		return "", backends.ErrInvalid.Errorf("fsType: %w", err)
+	case !kind.Block && fromOptions != "":
+		return "", backends.ErrInvalid.Errorf("the backend %s makes no filesystems; remove the option fsType", kind.Name)
+	case !kind.Block:
+		return "", nil // manifests often have this field out of habit
+	case fromKubernetes != "" && fromOptions != "" && fromKubernetes != fromOptions:
+		return "", backends.ErrInvalid.Errorf("the volume's fsType is %s, but its option fsType is %s; remove one", fromKubernetes, fromOptions)
+	}
+	return cmp.Or(fromKubernetes, fromOptions), nil
+}

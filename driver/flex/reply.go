@@ -1,0 +1,113 @@
+package flex
+
+import (
+	"context"
+	"errors"
+
+	"golang.org/x/sys/unix"
+
+	"stowage/backends"
+)
+
+// Reply is the one JSON object that a call prints.
+type Reply struct {
+	Status  Status `json:"status"`
+	Code    Code   `json:"code,omitempty"`
+	Message string `json:"message,omitempty"`
+
+	// Capabilities is left out rather than null, at which a kubelet panics.
+	Capabilities *Capabilities `json:"capabilities,omitempty"`
+
+	Device     string  `json:"device,omitempty"`
+	Attached   *bool   `json:"attached,omitempty"`
+	VolumeName string  `json:"volumeName,omitempty"`
+	Volume     *Volume `json:"volume,omitempty"`
+}
+
+// Capabilities are all spelled out, since most of Kubernetes' defaults are true.
+type Capabilities struct {
+	Attach           bool `json:"attach"`
+	FSGroup          bool `json:"fsGroup"`
+	RequiresFSResize bool `json:"requiresFSResize"`
+	SupportsMetrics  bool `json:"supportsMetrics"`
+	SELinuxRelabel   bool `json:"selinuxRelabel"`
+}
+
+// Volume is what provision made, for the PersistentVolume that will stand for it.
+type Volume struct {
+	Size        int64             `json:"size"`
+	FSType      string            `json:"fsType,omitempty"`
+	Reach       backends.Reach    `json:"reach"`
+	Labels      map[string]string `json:"labels,omitempty"`
+	Annotations map[string]string `json:"annotations,omitempty"`
+
+	// Topology holds the labels that a node needs to reach the volume, such as its zone.
+	Topology map[string]string `json:"topology,omitempty"`
+}
+
+// Status is the outcome, as Kubernetes spells it.
+type Status string
+
+// The statuses. The kubelet remembers NotSupported for the verb, and then stops
+// calling it for every volume. So it is never the answer to one volume's problem.
+const (
+	Success      Status = "Success"
+	Failure      Status = "Failure"
+	NotSupported Status = "Not supported"
+)
+
+// Code is the stable name of a kind of Failure.
+type Code string
+
+// The codes.
+const (
+	Invalid     Code = "Invalid"
+	Denied      Code = "Denied"
+	NotFound    Code = "NotFound"
+	Conflict    Code = "Conflict"
+	InUse       Code = "InUse"
+	NoSpace     Code = "NoSpace"
+	Unavailable Code = "Unavailable"
+	Internal    Code = "Internal"
+)
+
+// causes is in order of precedence. The kernel's errors come with no remedy of
+// their own, so they get one here.
+var causes = []struct {
+	err    error
+	code   Code
+	remedy string
+}{
+	{backends.ErrInvalid, Invalid, ""},
+	{backends.ErrDenied, Denied, ""},
+	{backends.ErrConflict, Conflict, ""},
+	{backends.ErrInUse, InUse, ""},
+	{backends.ErrNoSpace, NoSpace, ""},
+	{backends.ErrUnavailable, Unavailable, ""},
+	{backends.ErrNotFound, NotFound, ""},
+	{context.DeadlineExceeded, Unavailable, "try again, or raise timeout in pool.yaml"},
+	{context.Canceled, Unavailable, "the call was interrupted, and can be repeated"},
+	{unix.ENOSPC, NoSpace, "free some space on that filesystem"},
+	{unix.EDQUOT, NoSpace, "raise the quota on that filesystem"},
+	{unix.EROFS, Unavailable, "make that filesystem writable, or move the pool's root"},
+	{unix.EACCES, Denied, "run it as root"},
+	{unix.EPERM, Denied, "run it as root on the node, or in a privileged container"},
+	{unix.EBUSY, InUse, "try again once it is free"},
+	{unix.ENOTDIR, Invalid, "a file is in the way of that path"},
+	{unix.ENAMETOOLONG, Invalid, "use a shorter path"},
+}
+
+// FailureOf turns an error into a reply.
+func FailureOf(err error) Reply {
+	for _, cause := range causes {
+		if !errors.Is(err, cause.err) {
+			continue
+		}
+		reply := Reply{Status: Failure, Code: cause.code, Message: err.Error()}
+		if cause.remedy != "" {
+			reply.Message += "; " + cause.remedy
+		}
+		return reply
+	}
+	return Reply{Status: Failure, Code: Internal, Message: err.Error()}
+}

@@ -1,0 +1,133 @@
+// Package flex is the FlexVolume protocol: the verbs, their options, and the
+// one JSON reply.
+package flex
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"log"
+	"runtime/debug"
+	"strings"
+	"time"
+
+	"stowage/backends"
+	"stowage/driver/engine"
+	"stowage/driver/pool"
+)
+
+// Serve answers one call on this process's standard output, and returns its
+// exit status. Nothing else that the process prints reaches its caller.
+func Serve(ctx context.Context, verb string, args []string, findPool func() (pool.Pool, error)) int {
+	start := time.Now()
+	secrets := guardFor(append([]string{verb}, args...))
+	stdout := takeOutput(secrets)
+
+	var subject string
+	reply := recovered(func() Reply {
+		p, err := findPool()
+		if err == nil {
+			logTo(p)
+		}
+		v, known := findVerb(verb)
+		switch {
+		case !known:
+			return Reply{Status: NotSupported, Message: "this is not one of Stowage's verbs; `stowage --help` lists them"}
+		case err != nil:
+			return FailureOf(err)
+		case v.needsDevices && !p.Kind.Block:
+			return Reply{Status: NotSupported, Message: "the backend " + p.Kind.Name + " has no devices to attach; just mount"}
+		}
+		c, err := v.prepare(p, args)
+		if err != nil {
+			return FailureOf(err)
+		}
+		subject = c.subject()
+		return runWithDeadline(ctx, v, c)
+	})
+
+	reply.Message = secrets.redact(reply.Message)
+	log.Printf("%s%s: %s in %s%s", loggedVerb(verb), subject, cmp.Or(string(reply.Code), string(reply.Status)),
+		time.Since(start).Round(100*time.Microsecond), strings.TrimSuffix(": "+reply.Message, ": "))
+	return write(stdout, reply, secrets)
+}
+
+// Refuse answers a call that could not be parsed, and returns its exit status.
+func Refuse(stdout io.Writer, args []string, err error) int {
+	secrets := guardFor(args)
+	return write(stdout, FailureOf(backends.ErrInvalid.Errorf("%s", secrets.redact(err.Error()))), secrets)
+}
+
+func write(stdout io.Writer, reply Reply, secrets guard) int {
+	encoder := json.NewEncoder(stdout)
+	encoder.SetEscapeHTML(false)
+	err := encoder.Encode(reply)
+	// The kubelet logs the whole argv of a call that exits otherwise, and still
+	// reads the status from the reply.
+	if secrets.present || reply.Status == Success && err == nil {
+		return 0
+	}
+	return 1
+}
+
+// runWithDeadline answers even if the verb is stuck in the kernel. The process
+// then exits under it, which the engine takes as it takes any kill.
+func runWithDeadline(ctx context.Context, v Verb, c *call) Reply {
+	ctx, cancel := context.WithTimeout(ctx, c.pool.Timeout)
+	defer cancel()
+	answer := make(chan Reply, 1)
+	go func() {
+		answer <- recovered(func() Reply {
+			reply, err := v.run(ctx, c)
+			if err != nil {
+				return FailureOf(err)
+			}
+			reply.Status = Success
+			return reply
+		})
+	}()
+	select {
+	case reply := <-answer:
+		return reply
+	case <-ctx.Done():
+	}
+	select {
+	case reply := <-answer:
+		return reply
+	case <-time.After(engine.RollbackTime):
+		return FailureOf(fmt.Errorf("%s is stuck: %w", v.Name, ctx.Err()))
+	}
+}
+
+func recovered(run func() Reply) (reply Reply) {
+	defer func() {
+		if cause := recover(); cause != nil {
+			log.Printf("panic: %v\n%s", cause, debug.Stack())
+			reply = FailureOf(fmt.Errorf("a bug in Stowage (%v); the call can be repeated, and the pool's %s has the trace to report", cause, logName))
+		}
+	}()
+	return run()
+}
+
+// subject is what the log says of a call. It never has the options themselves.
+func (c *call) subject() (text string) {
+	for _, part := range []string{c.request.Name, c.args["NAME"], c.args["DIR"], c.args["NODE"]} {
+		if part != "" {
+			text += fmt.Sprintf(" %q", part)
+		}
+	}
+	if pod := c.request.Pod; pod != nil {
+		text += " for " + backends.Quote(pod.Namespace)
+	}
+	return text
+}
+
+// loggedVerb hides a first argument that is not a word, and so may be options.
+func loggedVerb(verb string) string {
+	if engine.CheckName(verb) != nil {
+		return "(malformed verb)"
+	}
+	return verb
+}

@@ -1,0 +1,166 @@
+package flex
+
+import (
+	"context"
+	"slices"
+	"strings"
+
+	"stowage/backends"
+	"stowage/driver/engine"
+	"stowage/driver/pool"
+)
+
+// Verb is one row of the protocol.
+type Verb struct {
+	Name string
+
+	// Args names the arguments in order, separated by spaces.
+	Args    string
+	Summary string
+
+	// needsDevices marks a verb that only block backends support.
+	needsDevices bool
+	run          func(context.Context, *call) (Reply, error)
+}
+
+// call is a verb's arguments, checked.
+type call struct {
+	pool    pool.Pool
+	engine  *engine.Engine
+	request engine.Request
+	args    map[string]string
+}
+
+// Verbs returns the protocol. Any other verb is NotSupported.
+func Verbs() []Verb {
+	return []Verb{
+		{Name: "init", Summary: "Report the driver's capabilities", run: initialise},
+		{Name: "provision", Args: "JSON", Summary: "Create a volume", run: provision},
+		{Name: "delete", Args: "JSON", Summary: "Remove a volume and its data", run: remove},
+		{Name: "mount", Args: "DIR JSON", Summary: "Mount a volume at DIR; with a size, create it if need be", run: mount},
+		{Name: "unmount", Args: "DIR", Summary: "Undo mount", run: unmount},
+		{Name: "attach", Args: "JSON NODE", Summary: "Make a volume's device appear on NODE, until detach", run: attach, needsDevices: true},
+		{Name: "waitforattach", Args: "DEV JSON", Summary: "Report an attached volume's device; DEV may be ''", run: waitForAttach, needsDevices: true},
+		{Name: "isattached", Args: "JSON NODE", Summary: "Report whether a volume is attached to NODE", run: isAttached, needsDevices: true},
+		{Name: "detach", Args: "NAME NODE", Summary: "Undo attach", run: detach, needsDevices: true},
+		{Name: "mountdevice", Args: "DIR DEV JSON", Summary: "Stage a volume at DIR; DEV may be ''", run: mountDevice},
+		{Name: "unmountdevice", Args: "DIR", Summary: "Undo mountdevice", run: unmount},
+		{Name: "expandfs", Args: "JSON DEV DIR NEW OLD", Summary: "Grow a volume and its filesystem to NEW bytes", run: expand((*engine.Engine).Grow)},
+		{Name: "expandvolume", Args: "JSON DIR NEW OLD", Summary: "Grow only the storage; the next mount grows the filesystem", run: expand((*engine.Engine).GrowStorage)},
+	}
+}
+
+func findVerb(name string) (Verb, bool) {
+	verbs := Verbs()
+	i := slices.IndexFunc(verbs, func(v Verb) bool { return v.Name == name })
+	if i < 0 {
+		return Verb{}, false
+	}
+	return verbs[i], true
+}
+
+// prepare checks everything that it can before anything is changed.
+func (v Verb) prepare(p pool.Pool, args []string) (*call, error) {
+	c := &call{pool: p, args: map[string]string{}}
+	names := strings.Fields(v.Args)
+	if len(args) != len(names) {
+		return nil, backends.ErrInvalid.Errorf("usage: %s; it takes %d arguments, and got %d (JSON needs single quotes in a shell)",
+			strings.TrimSpace(v.Name+" "+v.Args), len(names), len(args))
+	}
+	if len(names) == 0 {
+		return c, nil // init, which needs no privilege
+	}
+	for i, name := range names {
+		c.args[name] = args[i]
+		if name != "JSON" && strings.HasPrefix(strings.TrimSpace(args[i]), "{") {
+			return nil, backends.ErrInvalid.Errorf("usage: %s %s; there is JSON in place of %s", v.Name, v.Args, name)
+		}
+	}
+	var secrets backends.Secrets
+	if text, ok := c.args["JSON"]; ok {
+		object, err := decodeObject(text)
+		if err != nil {
+			return nil, err
+		}
+		if secrets, err = parseSecrets(object); err != nil {
+			return nil, err
+		}
+		if c.request, err = parseRequest(object, p.Kind); err != nil {
+			return nil, err
+		}
+		if err := engine.CheckName(c.request.Name); err != nil {
+			return nil, err
+		}
+	}
+	var err error
+	c.engine, err = engine.New(p, secrets)
+	return c, err
+}
+
+func initialise(_ context.Context, c *call) (Reply, error) {
+	return Reply{Capabilities: &Capabilities{
+		Attach:           c.pool.ControllerAttaches,
+		FSGroup:          true,
+		RequiresFSResize: true,
+		SELinuxRelabel:   true,
+		// The kubelet measures a volume by statfs. Where that shows the node's
+		// disk, no figure is better than a wrong one.
+		SupportsMetrics: c.pool.Kind.EnforcesSize,
+	}}, nil
+}
+
+func provision(ctx context.Context, c *call) (Reply, error) {
+	v, err := c.engine.Create(ctx, c.request)
+	return Reply{VolumeName: v.Labels.Name, Volume: &Volume{
+		Size:        v.Size,
+		FSType:      v.Labels.FSType,
+		Reach:       c.pool.Kind.Reach,
+		Labels:      map[string]string{pool.Vendor + "/pool": c.pool.Name, pool.Vendor + "/backend": c.pool.Kind.Name},
+		Annotations: map[string]string{pool.Vendor + "/key": v.Key},
+	}}, err
+}
+
+func remove(ctx context.Context, c *call) (Reply, error) {
+	return Reply{}, c.engine.Delete(ctx, c.request.Name)
+}
+
+func mount(ctx context.Context, c *call) (Reply, error) {
+	return Reply{}, c.engine.Mount(ctx, c.args["DIR"], c.request)
+}
+
+func unmount(ctx context.Context, c *call) (Reply, error) {
+	return Reply{}, c.engine.Unmount(ctx, c.args["DIR"])
+}
+
+func attach(ctx context.Context, c *call) (Reply, error) {
+	device, err := c.engine.Attach(ctx, c.request.Name, c.args["NODE"])
+	return Reply{Device: device}, err
+}
+
+func waitForAttach(ctx context.Context, c *call) (Reply, error) {
+	device, err := c.engine.AwaitDevice(ctx, c.request.Name)
+	return Reply{Device: device}, err
+}
+
+func isAttached(ctx context.Context, c *call) (Reply, error) {
+	attached, err := c.engine.IsAttached(ctx, c.request.Name, c.args["NODE"])
+	return Reply{Attached: &attached}, err
+}
+
+func detach(ctx context.Context, c *call) (Reply, error) {
+	return Reply{}, c.engine.Detach(ctx, c.args["NAME"], c.args["NODE"])
+}
+
+func mountDevice(ctx context.Context, c *call) (Reply, error) {
+	return Reply{}, c.engine.Stage(ctx, c.args["DIR"], c.request)
+}
+
+func expand(grow func(e *engine.Engine, ctx context.Context, name, dir string, size int64) error) func(context.Context, *call) (Reply, error) {
+	return func(ctx context.Context, c *call) (Reply, error) {
+		size, err := backends.ParseTypedSize(c.args["NEW"])
+		if err != nil {
+			return Reply{}, backends.ErrInvalid.Errorf("the new size: %w", err)
+		}
+		return Reply{}, grow(c.engine, ctx, c.request.Name, c.args["DIR"], size)
+	}
+}

@@ -1,0 +1,107 @@
+package pool
+
+import (
+	"errors"
+	"io"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+
+	"stowage/backends"
+)
+
+const maxFileSize = 64 << 10
+
+// Search says where to look for the pool.
+type Search struct {
+	// Choice is --pool or STOWAGE_POOL: a file, or an installed pool's name.
+	Choice string
+
+	// Executable is argv[0].
+	Executable string
+
+	// Root, if set, overrides the pool's own.
+	Root string
+
+	// PluginDir is asked only for a Choice that is a name.
+	PluginDir func() (string, error)
+}
+
+// Find returns the chosen pool, or else the one beside the executable, or else
+// the built-in one. A file that is there but broken is always an error.
+func (s Search) Find() (Pool, error) {
+	file, err := s.file()
+	if err != nil {
+		return Pool{}, err
+	}
+	var p Pool
+	if file == "" {
+		p, err = Parse([]byte(builtInFile))
+	} else {
+		p, err = Load(file)
+	}
+	if err == nil && s.Root != "" {
+		p.Root, err = filepath.Abs(s.Root)
+	}
+	return p, err
+}
+
+func (s Search) file() (string, error) {
+	if s.Choice == "" {
+		// As it was invoked: a link in a plugin directory is that directory's pool.
+		executable, _ := exec.LookPath(s.Executable)
+		if beside := filepath.Join(filepath.Dir(executable), FileName); executable != "" && !isAbsent(beside) {
+			return beside, nil
+		}
+		return "", nil
+	}
+	if info, err := os.Stat(s.Choice); !IsName(s.Choice) || err == nil && !info.IsDir() {
+		return s.Choice, nil
+	}
+	pluginDir, err := s.PluginDir()
+	if err != nil {
+		return "", err
+	}
+	installed := filepath.Join(DriverDir(pluginDir, s.Choice), FileName)
+	switch {
+	case !isAbsent(installed):
+		return installed, nil
+	case s.Choice == builtInName:
+		return "", nil
+	}
+	return "", backends.ErrInvalid.Errorf("%q is neither a file nor a pool installed in %s; give the path of its pool.yaml", s.Choice, pluginDir)
+}
+
+// isAbsent is false for a dangling link, and for a file that cannot be examined.
+func isAbsent(path string) bool {
+	_, err := os.Lstat(path)
+	return errors.Is(err, fs.ErrNotExist)
+}
+
+// Load reads a pool's file.
+func Load(file string) (Pool, error) {
+	text, err := readSmall(file)
+	if err != nil {
+		return Pool{}, backends.ErrInvalid.Errorf("cannot read the pool: %w", err)
+	}
+	p, err := Parse(text)
+	if err != nil {
+		return Pool{}, backends.ErrInvalid.Errorf("%s: %w", file, err)
+	}
+	p.File = file
+	return p, nil
+}
+
+func readSmall(file string) ([]byte, error) {
+	f, err := os.Open(file)
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	text, err := io.ReadAll(io.LimitReader(f, maxFileSize+1))
+	if len(text) > maxFileSize {
+		return nil, errors.New(file + " is larger than the limit of " + backends.FormatSize(maxFileSize))
+	}
+	return text, err
+}

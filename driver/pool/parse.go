@@ -1,0 +1,185 @@
+package pool
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"go.yaml.in/yaml/v3"
+
+	"stowage/backends"
+	"stowage/backends/all"
+)
+
+// maxNameLength keeps "stowage-NAME" a valid label value.
+const maxNameLength = 55
+
+// Parse reads the text of a pool's file. It works on YAML's nodes, so that an
+// error has a line, and a value stays as it was typed, whatever its YAML type.
+func Parse(text []byte) (Pool, error) {
+	document, err := onlyDocument(text)
+	if err != nil {
+		return Pool{}, err
+	}
+	top, err := readBlock(document.Content[0], keys("name", "backend", "root", "settings", "attach", "inline", "timeout"))
+	if err != nil {
+		return Pool{}, err
+	}
+	for _, required := range []string{"name", "backend"} {
+		if top[required] == nil {
+			return Pool{}, fmt.Errorf("%s is missing; a pool needs at least `name: local` and `backend: image`, or the like", required)
+		}
+	}
+	p := Pool{Root: defaultRoot, Timeout: DefaultTimeout, document: document}
+	if err := cmp.Or(
+		top.scalar("name", p.setName),
+		top.scalar("backend", p.setKind),
+		top.scalar("root", p.setRoot),
+		top.scalar("timeout", p.setTimeout),
+	); err != nil {
+		return Pool{}, err
+	}
+	// These depend on the backend.
+	if err := cmp.Or(top.scalar("attach", p.setAttach), p.readSettings(top["settings"]), p.readInline(top["inline"])); err != nil {
+		return Pool{}, err
+	}
+	_, err = p.Backend(nil)
+	return p, err
+}
+
+func onlyDocument(text []byte) (*yaml.Node, error) {
+	var found *yaml.Node
+	for decoder := yaml.NewDecoder(bytes.NewReader(text)); ; {
+		document := new(yaml.Node)
+		switch err := decoder.Decode(document); {
+		case errors.Is(err, io.EOF) && found == nil:
+			return nil, errors.New("it is empty; a pool needs at least a name and a backend")
+		case errors.Is(err, io.EOF):
+			return found, nil
+		case err != nil && bytes.Contains(text, []byte("\n\t")):
+			return nil, fmt.Errorf("%w; indent with spaces, not tabs", err)
+		case err != nil:
+			return nil, err
+		case isNull(document.Content[0]):
+		case found != nil:
+			return nil, fmt.Errorf("line %d starts a second document; give each pool its own file", document.Line)
+		default:
+			found = document
+		}
+	}
+}
+
+// IsName reports whether text may name a pool.
+func IsName(text string) bool { return len(text) <= maxNameLength && IsDNSLabel(text) }
+
+// IsDNSLabel reports whether text has the form of a namespace's name.
+func IsDNSLabel(text string) bool {
+	return text != "" && len(text) <= 63 && strings.Trim(text, "-") == text &&
+		strings.Trim(text, "abcdefghijklmnopqrstuvwxyz0123456789-") == ""
+}
+
+func (p *Pool) setName(text string) error {
+	if !IsName(text) {
+		return fmt.Errorf("%s must be up to %d lower-case letters, digits and inner hyphens", backends.Quote(text), maxNameLength)
+	}
+	p.Name = text
+	return nil
+}
+
+func (p *Pool) setKind(text string) error {
+	var names []string
+	for _, kind := range all.Kinds() {
+		if kind.Name == strings.ToLower(text) {
+			p.Kind = kind
+			return nil
+		}
+		names = append(names, kind.Name)
+	}
+	return fmt.Errorf("%s is not in this build, which has %s", backends.Quote(text), strings.Join(names, ", "))
+}
+
+func (p *Pool) setRoot(text string) error {
+	if !filepath.IsAbs(text) {
+		return fmt.Errorf("%s must be an absolute path, such as %s", backends.Quote(text), defaultRoot)
+	}
+	p.Root = filepath.Clean(text)
+	return nil
+}
+
+func (p *Pool) setTimeout(text string) (err error) {
+	if p.Timeout, err = time.ParseDuration(text); err != nil || p.Timeout < time.Second {
+		return fmt.Errorf("%s must be a second or more, with its unit, such as 90s or 5m", backends.Quote(text))
+	}
+	return nil
+}
+
+func (p *Pool) setAttach(text string) error {
+	switch strings.ToLower(text) {
+	case "node":
+		p.ControllerAttaches = false
+	case "controller":
+		if !p.Kind.Block {
+			return fmt.Errorf("the backend %s has no devices to attach; remove the key", p.Kind.Name)
+		}
+		p.ControllerAttaches = true
+	default:
+		return fmt.Errorf("%s is neither node nor controller", backends.Quote(text))
+	}
+	return nil
+}
+
+func (p *Pool) readSettings(node *yaml.Node) error {
+	settings, err := readBlock(node, p.Kind.Options)
+	if err != nil {
+		return err
+	}
+	p.Settings = backends.Values{}
+	for _, option := range p.Kind.Options {
+		switch given := settings[option.Name]; {
+		case given != nil && option.Scope != backends.PoolScope:
+			return fmt.Errorf("line %d: %s is chosen for each volume; move it to the StorageClass's parameters", given.Line, option.Name)
+		case given != nil:
+			if err := settings.scalar(option.Name, func(text string) error { return p.setOption(option, text) }); err != nil {
+				return err
+			}
+		case option.Scope == backends.PoolScope:
+			p.Settings[option.Name] = option.Default
+		}
+	}
+	return nil
+}
+
+func (p *Pool) setOption(option backends.Option, text string) (err error) {
+	p.Settings[option.Name], err = option.Check(text)
+	return err
+}
+
+func (p *Pool) readInline(node *yaml.Node) error {
+	if node != nil || p.Kind.InlineByDefault {
+		p.Inline.Namespaces = []string{"*"}
+	}
+	inline, err := readBlock(node, keys("namespaces", "maxSize", "maxTotal"))
+	if err != nil {
+		return err
+	}
+	if list := inline["namespaces"]; list != nil {
+		p.Inline.Namespaces = items(list)
+		for _, namespace := range p.Inline.Namespaces {
+			if namespace != "*" && !IsDNSLabel(namespace) {
+				return fmt.Errorf(`line %d: namespaces: %s is neither a namespace nor "*"`, list.Line, backends.Quote(namespace))
+			}
+		}
+	}
+	size := func(into *int64) func(string) error {
+		return func(text string) (err error) {
+			*into, err = backends.ParseTypedSize(text)
+			return err
+		}
+	}
+	return cmp.Or(inline.scalar("maxSize", size(&p.Inline.MaxSize)), inline.scalar("maxTotal", size(&p.Inline.MaxTotal)))
+}

@@ -1,0 +1,107 @@
+// Package pool reads pool.yaml: a backend, its settings, and what pods may ask of it.
+package pool
+
+import (
+	"bytes"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"go.yaml.in/yaml/v3"
+
+	"stowage/backends"
+)
+
+const (
+	// FileName is the pool's file in a plugin directory.
+	FileName = "pool.yaml"
+
+	// Vendor starts the name of every pool's driver.
+	Vendor = "stowage"
+
+	// DefaultTimeout is the deadline of a call, unless the pool sets another.
+	DefaultTimeout = 2 * time.Minute
+
+	defaultRoot = "/var/lib/stowage"
+	builtInName = "local"
+	builtInFile = "name: " + builtInName + "\nbackend: image\n"
+)
+
+// Pool is a valid pool.yaml, with its defaults filled in.
+type Pool struct {
+	Name     string
+	Kind     backends.Kind
+	Root     string
+	Settings backends.Values
+	Inline   Inline
+	Timeout  time.Duration
+
+	// ControllerAttaches is true for `attach: controller`.
+	ControllerAttaches bool
+
+	// File is where the pool was read. It is empty for the built-in pool.
+	File string
+
+	document *yaml.Node
+}
+
+// Inline bounds the volumes that pods create by mounting them.
+type Inline struct {
+	// Namespaces may hold "*". Without any, inline volumes are off.
+	Namespaces []string
+
+	// MaxSize and MaxTotal are zero where the pool does not set them.
+	MaxSize  int64
+	MaxTotal int64
+}
+
+// Admits reports whether pods of the namespace may have inline volumes.
+func (i Inline) Admits(namespace string) bool {
+	return slices.Contains(i.Namespaces, "*") || slices.Contains(i.Namespaces, namespace)
+}
+
+// Dir holds the pool's records, log and node-local data.
+func (p Pool) Dir() string { return filepath.Join(p.Root, p.Name) }
+
+// Driver is the name by which Kubernetes knows the pool.
+func (p Pool) Driver() string { return Vendor + "/" + p.Name }
+
+// DriverDir is where the named pool is installed in a kubelet's plugin directory.
+func DriverDir(pluginDir, name string) string { return filepath.Join(pluginDir, Vendor+"~"+name) }
+
+// Backend makes the pool's backend, with the secrets of this call.
+func (p Pool) Backend(secrets backends.Secrets) (backends.Backend, error) {
+	return p.Kind.New(backends.Config{Dir: p.Dir(), Settings: p.Settings, Secrets: secrets})
+}
+
+// Text is the pool's file, comments included, with the root that is in force.
+// The kubelet will not have the STOWAGE_ROOT of whoever installed it.
+func (p Pool) Text() ([]byte, error) {
+	var root yaml.Node
+	root.SetString(p.Root)
+	top := *p.document.Content[0]
+	top.Content = slices.Clone(top.Content)
+	if i := indexOfKey(&top, "root"); i >= 0 {
+		root.LineComment = top.Content[i+1].LineComment
+		top.Content[i+1] = &root
+	} else {
+		top.Content = append(top.Content, &yaml.Node{Kind: yaml.ScalarNode, Value: "root"}, &root)
+	}
+	document := *p.document
+	document.Content = []*yaml.Node{&top}
+
+	var text bytes.Buffer
+	encoder := yaml.NewEncoder(&text)
+	encoder.SetIndent(2)
+	err := encoder.Encode(&document)
+	return text.Bytes(), err
+}
+
+func indexOfKey(mapping *yaml.Node, name string) int {
+	for i := 0; i < len(mapping.Content); i += 2 {
+		if _, err := keys(name).Find(mapping.Content[i].Value); err == nil {
+			return i
+		}
+	}
+	return -1
+}

@@ -1,0 +1,163 @@
+package install
+
+import (
+	"cmp"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"go.yaml.in/yaml/v3"
+
+	"stowage/backends"
+)
+
+// DefaultPluginDir is the kubelet's own default.
+const DefaultPluginDir = "/usr/libexec/kubernetes/kubelet-plugins/volume/exec"
+
+// distributions are consulted where no kubelet runs. One is recognised by its
+// plugin directory, or by a path that it has before its kubelet first starts.
+var distributions = []struct{ name, pluginDir, marker string }{
+	{"RKE2", "/var/lib/kubelet/volumeplugins", "/var/lib/rancher/rke2"},
+	{"k0s", "/usr/libexec/k0s/kubelet-plugins/volume/exec", "/var/lib/k0s"},
+	{"GKE", "/home/kubernetes/flexvolume", "/home/kubernetes/kubelet-config.yaml"},
+	{"AKS", "/etc/kubernetes/volumeplugins", "/etc/kubernetes/azure.json"},
+	{"OpenShift", "/etc/kubernetes/kubelet-plugins/volume/exec", "/etc/machine-config-daemon"},
+}
+
+// PluginDir is where a kubelet looks for drivers, and how that is known.
+type PluginDir struct {
+	Path   string `json:"path"`
+	Reason string `json:"reason"`
+}
+
+// FindPluginDir asks the running kubelet's flags and files, and failing that
+// goes by the distribution. root is "/", or the node's root as mounted elsewhere.
+func FindPluginDir(root string) (PluginDir, error) {
+	found := map[string]PluginDir{}
+	for _, k := range runningKubelets(root) {
+		dir, err := k.pluginDir()
+		if err != nil {
+			return dir, backends.ErrUnavailable.Errorf("cannot tell where the kubelet (process %s) looks for drivers: %w; run as root, or pass --plugin-dir", k.pid(), err)
+		}
+		found[dir.Path] = dir
+	}
+	switch paths := slices.Sorted(maps.Keys(found)); len(paths) {
+	case 0:
+	case 1:
+		return found[paths[0]], nil
+	default:
+		return PluginDir{}, backends.ErrConflict.Errorf("the kubelets here use different directories, %s; choose one with --plugin-dir", strings.Join(paths, " and "))
+	}
+	for _, d := range distributions {
+		for _, sign := range []string{d.pluginDir, d.marker} {
+			if _, err := os.Stat(filepath.Join(root, sign)); err == nil {
+				return PluginDir{d.pluginDir, fmt.Sprintf("no kubelet process was found, and %s shows that this is %s", sign, d.name)}, nil
+			}
+		}
+	}
+	return PluginDir{DefaultPluginDir, "no kubelet process was found, and this is the default of Kubernetes"}, nil
+}
+
+// kubelet is a running process.
+type kubelet struct {
+	proc string
+	args []string
+}
+
+func (k kubelet) pid() string { return filepath.Base(k.proc) }
+
+// runningKubelets passes over those in containers with their own pid
+// namespace, which are other machines, and those of users other than root, who
+// must not choose where root installs.
+func runningKubelets(root string) (kubelets []kubelet) {
+	processes, _ := filepath.Glob(filepath.Join(root, "proc/[0-9]*"))
+	for _, proc := range processes {
+		cmdline, _ := os.ReadFile(filepath.Join(proc, "cmdline")) // it may have exited
+		args := strings.Split(string(cmdline), "\x00")
+		if filepath.Base(args[0]) == "kubelet" && isRootsOnThisNode(proc) {
+			kubelets = append(kubelets, kubelet{proc, args[1:]})
+		}
+	}
+	return kubelets
+}
+
+func isRootsOnThisNode(proc string) bool {
+	status, _ := os.ReadFile(filepath.Join(proc, "status"))
+	_, rest, _ := strings.Cut(string(status), "\nNSpid:")
+	pids, _, _ := strings.Cut(rest, "\n")
+	return len(strings.Fields(pids)) <= 1 && strings.Contains(string(status), "\nUid:\t0\t")
+}
+
+// flag returns the last value given. The kubelet takes "_" for "-" in a name.
+func (k kubelet) flag(name string) (value string) {
+	for i, arg := range k.args {
+		given, inline, joined := strings.Cut(arg, "=")
+		switch {
+		case strings.ReplaceAll(given, "_", "-") != name:
+		case joined:
+			value = inline
+		case i+1 < len(k.args):
+			value = k.args[i+1]
+		}
+	}
+	return value
+}
+
+// absolute reads a path as the kubelet does.
+func (k kubelet) absolute(path string) string {
+	if filepath.IsAbs(path) {
+		return filepath.Clean(path)
+	}
+	cwd, _ := os.Readlink(filepath.Join(k.proc, "cwd"))
+	return filepath.Join(cmp.Or(cwd, "/"), path)
+}
+
+// pluginDir follows the kubelet's precedence: its flag, then its drop-in files
+// from last to first, then its main file.
+func (k kubelet) pluginDir() (PluginDir, error) {
+	if path := k.flag("--volume-plugin-dir"); path != "" {
+		return PluginDir{k.absolute(path), "the kubelet runs with --volume-plugin-dir"}, nil
+	}
+	files, err := k.configFiles()
+	if err != nil {
+		return PluginDir{}, err
+	}
+	for _, file := range slices.Backward(files) {
+		text, err := os.ReadFile(filepath.Join(k.proc, "root", file))
+		if err != nil {
+			return PluginDir{}, err
+		}
+		var config struct {
+			VolumePluginDir string `yaml:"volumePluginDir"`
+		}
+		if err := yaml.Unmarshal(text, &config); err != nil {
+			return PluginDir{}, fmt.Errorf("%s: %w", file, err)
+		}
+		if config.VolumePluginDir != "" {
+			return PluginDir{k.absolute(config.VolumePluginDir), "the kubelet's " + file + " sets volumePluginDir"}, nil
+		}
+	}
+	return PluginDir{DefaultPluginDir, "the kubelet sets no directory, so its default is in force"}, nil
+}
+
+func (k kubelet) configFiles() (files []string, err error) {
+	if file := k.flag("--config"); file != "" {
+		files = append(files, k.absolute(file))
+	}
+	dropIns := k.flag("--config-dir")
+	if dropIns == "" {
+		return files, nil
+	}
+	dropIns = k.absolute(dropIns)
+	err = fs.WalkDir(os.DirFS(filepath.Join(k.proc, "root", dropIns)), ".", func(path string, entry fs.DirEntry, err error) error {
+		if err == nil && !entry.IsDir() && filepath.Ext(path) == ".conf" {
+			files = append(files, filepath.Join(dropIns, path))
+		}
+		return err
+	})
+	return files, err
+}

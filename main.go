@@ -1,0 +1,19 @@
+// Stowage is a Kubernetes FlexVolume driver: one executable that gives pods
+// size-limited volumes, with no daemon in the mount path.
+package main
+
+import (
+	"context"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"stowage/driver/cli"
+)
+
+func main() {
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
+	status := cli.Run(ctx, os.Args)
+	stop()
+	os.Exit(status)
+}
