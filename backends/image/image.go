@@ -180,7 +180,9 @@ func (b backend) Open(ctx context.Context, v backends.Volume) (backends.Source, 
 	return backends.Source{Device: device.Name(), Zeroed: true, Done: func() {
 		// Growing a filesystem punches holes. A full pool is no reason to
 		// withhold the data, and the next Open tries again.
-		_ = b.fillHoles(image, v.Size)
+		if info, err := image.Stat(); err == nil {
+			_ = b.fillHoles(image, info.Size())
+		}
 		device.Close()
 		image.Close()
 	}}, nil

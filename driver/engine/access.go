@@ -10,8 +10,8 @@ import (
 type access struct {
 	fullName string
 
-	// maySize lets the call create the volume, and grow it.
-	maySize bool
+	// size, unless zero, is what the call may create the volume with, or grow it to.
+	size int64
 
 	// owner is the namespace of a new volume or, with mustOwn, of the caller.
 	owner   string
@@ -33,7 +33,7 @@ func (e *Engine) accessFor(r Request) (access, error) {
 	case r.Ephemeral && !isInline:
 		return access{}, backends.ErrInvalid.Errorf("only a pod's inline volume, with a size, can be ephemeral; add size, or remove ephemeral")
 	case r.Pod == nil:
-		return access{fullName: r.Name, maySize: r.Size > 0, owner: r.Namespace}, nil
+		return access{fullName: r.Name, size: r.Size, owner: r.Namespace}, nil
 	case IsPV(r.Name):
 		// Never created here: an empty volume on the wrong node looks like data loss.
 		return access{fullName: r.Name}, nil
@@ -44,7 +44,7 @@ func (e *Engine) accessFor(r Request) (access, error) {
 	case !e.pool.Inline.Admits(r.Pod.Namespace):
 		return access{}, backends.ErrDenied.Errorf("pool %q allows no inline volumes in namespace %q; use a claim, or add it to inline.namespaces in pool.yaml", e.pool.Name, r.Pod.Namespace)
 	}
-	a := access{fullName: r.Pod.Namespace + "/" + r.Name, maySize: true, owner: r.Pod.Namespace, ephemeral: r.Ephemeral}
+	a := access{fullName: r.Pod.Namespace + "/" + r.Name, size: r.Size, owner: r.Pod.Namespace, ephemeral: r.Ephemeral}
 	if r.Ephemeral {
 		if CheckName(r.Pod.UID) != nil {
 			return access{}, backends.ErrInvalid.Errorf("an ephemeral volume needs the uid of its pod, and %s is not one", backends.Quote(r.Pod.UID))

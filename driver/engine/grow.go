@@ -12,26 +12,31 @@ import (
 // Grow or the next mount. If dir is where the volume is mounted, that settles
 // which volume a plain name means.
 func (e *Engine) GrowStorage(ctx context.Context, name, dir string, size int64) error {
-	return e.grow(ctx, name, dir, size, func(context.Context, *held, backends.Volume) error { return nil })
+	return e.growing(ctx, name, dir, func(ctx context.Context, h *held, v backends.Volume) error {
+		_, err := h.growStorage(ctx, v, size)
+		return err
+	})
 }
 
 // Grow is GrowStorage, and then grows the filesystem. Where the kernel refuses
 // that for a mounted volume it returns ErrInUse, and the next mount does it.
 func (e *Engine) Grow(ctx context.Context, name, dir string, size int64) error {
-	return e.grow(ctx, name, dir, size, func(ctx context.Context, h *held, v backends.Volume) error {
-		if !v.Labels.Growing {
+	if !e.pool.Kind.Block {
+		return e.GrowStorage(ctx, name, dir, size)
+	}
+	return e.growing(ctx, name, dir, func(ctx context.Context, h *held, v backends.Volume) error {
+		if size <= v.Size && !v.Labels.Growing {
 			return nil
 		}
-		err := h.withStaged(ctx, v, false, func(ctx context.Context, s *staged) error { return s.finishGrowth(ctx) })
+		err := h.withStaged(ctx, v, false, func(ctx context.Context, s *staged) error { return s.growTo(ctx, size) })
 		if errors.Is(err, host.ErrOnlineGrowth) {
-			return backends.ErrInUse.Errorf("volume %q now has %s of storage, but %w; restart its pods, and the next mount finishes the growth",
-				name, backends.FormatSize(v.Size), err)
+			return backends.ErrInUse.Errorf("volume %q has its new storage, but %w; restart its pods, and the next mount finishes the growth", name, err)
 		}
 		return err
 	})
 }
 
-func (e *Engine) grow(ctx context.Context, name, dir string, size int64, then func(context.Context, *held, backends.Volume) error) error {
+func (e *Engine) growing(ctx context.Context, name, dir string, op func(context.Context, *held, backends.Volume) error) error {
 	if err := CheckName(name); err != nil {
 		return err
 	}
@@ -44,10 +49,7 @@ func (e *Engine) grow(ctx context.Context, name, dir string, size int64, then fu
 		if err != nil {
 			return err
 		}
-		if v, err = h.growStorage(ctx, v, size); err != nil {
-			return err
-		}
-		return then(ctx, h, v)
+		return op(ctx, h, v)
 	})
 }
 
@@ -102,13 +104,13 @@ func (h *held) growStorage(ctx context.Context, v backends.Volume, size int64) (
 	return grown, err
 }
 
-// finishGrowth makes the filesystem fill its device. It returns
-// host.ErrOnlineGrowth if that must wait until no pod has it mounted.
-func (s *staged) finishGrowth(ctx context.Context) error {
-	if !s.volume.Labels.Growing {
-		return nil
+// growTo grows the storage if need be, and makes the filesystem fill it. It
+// returns host.ErrOnlineGrowth if that must wait until no pod has it mounted.
+func (s *staged) growTo(ctx context.Context, size int64) (err error) {
+	if s.volume, err = s.growStorage(ctx, s.volume, size); err != nil || !s.volume.Labels.Growing {
+		return err
 	}
-	err := host.GrowMounted(ctx, s.device, s.dir)
+	err = host.GrowMounted(ctx, s.device, s.dir)
 	if errors.Is(err, host.ErrOnlineGrowth) {
 		err = s.growOffline(ctx, err)
 	}

@@ -67,7 +67,7 @@ func (e *Engine) mount(ctx context.Context, dir string, r Request, a access) err
 			return err
 		}
 		return h.withStaged(ctx, v, r.ReadOnly, func(ctx context.Context, s *staged) error {
-			if err := s.finishGrowth(ctx); errors.Is(err, host.ErrOnlineGrowth) {
+			if err := s.growTo(ctx, a.size); errors.Is(err, host.ErrOnlineGrowth) {
 				log.Printf("%s stays at its old size while other mounts hold it: %v", a.fullName, err)
 			} else if err != nil {
 				return err
@@ -85,11 +85,11 @@ func (e *Engine) mount(ctx context.Context, dir string, r Request, a access) err
 	})
 }
 
-// obtain finds the volume, or creates or grows it where the caller may.
+// obtain finds the volume, or creates it where the caller may.
 func (h *held) obtain(ctx context.Context, r Request, a access) (backends.Volume, error) {
 	v, err := h.lookup(ctx, a.fullName)
 	if errors.Is(err, backends.ErrNotFound) {
-		if a.maySize {
+		if a.size > 0 {
 			r.Namespace = a.owner
 			return h.create(ctx, a.fullName, r)
 		}
@@ -105,9 +105,6 @@ func (h *held) obtain(ctx context.Context, r Request, a access) (backends.Volume
 	}
 	if r.FSType != "" && v.Labels.FSType != "" && r.FSType != v.Labels.FSType {
 		return v, backends.ErrConflict.Errorf("volume %q holds %s, not %s, and is never reformatted; ask for %[2]s, or for no fsType", a.fullName, v.Labels.FSType, r.FSType)
-	}
-	if a.maySize {
-		return h.growStorage(ctx, v, r.Size)
 	}
 	return v, nil
 }

@@ -71,20 +71,22 @@ const (
 	Internal    Code = "Internal"
 )
 
-// causes is in order of precedence. The kernel's errors come with no remedy of
-// their own, so they get one here.
-var causes = []struct {
+var codes = map[backends.Failure]Code{
+	backends.ErrInvalid:     Invalid,
+	backends.ErrDenied:      Denied,
+	backends.ErrNotFound:    NotFound,
+	backends.ErrConflict:    Conflict,
+	backends.ErrInUse:       InUse,
+	backends.ErrNoSpace:     NoSpace,
+	backends.ErrUnavailable: Unavailable,
+}
+
+// systemErrors come with no remedy of their own.
+var systemErrors = []struct {
 	err    error
 	code   Code
 	remedy string
 }{
-	{backends.ErrInvalid, Invalid, ""},
-	{backends.ErrDenied, Denied, ""},
-	{backends.ErrConflict, Conflict, ""},
-	{backends.ErrInUse, InUse, ""},
-	{backends.ErrNoSpace, NoSpace, ""},
-	{backends.ErrUnavailable, Unavailable, ""},
-	{backends.ErrNotFound, NotFound, ""},
 	{context.DeadlineExceeded, Unavailable, "try again, or raise timeout in pool.yaml"},
 	{context.Canceled, Unavailable, "the call was interrupted, and can be repeated"},
 	{unix.ENOSPC, NoSpace, "free some space on that filesystem"},
@@ -99,15 +101,13 @@ var causes = []struct {
 
 // FailureOf turns an error into a reply.
 func FailureOf(err error) Reply {
-	for _, cause := range causes {
-		if !errors.Is(err, cause.err) {
-			continue
+	if kind, ok := errors.AsType[backends.Failure](err); ok {
+		return Reply{Status: Failure, Code: codes[kind], Message: err.Error()}
+	}
+	for _, known := range systemErrors {
+		if errors.Is(err, known.err) {
+			return Reply{Status: Failure, Code: known.code, Message: err.Error() + "; " + known.remedy}
 		}
-		reply := Reply{Status: Failure, Code: cause.code, Message: err.Error()}
-		if cause.remedy != "" {
-			reply.Message += "; " + cause.remedy
-		}
-		return reply
 	}
 	return Reply{Status: Failure, Code: Internal, Message: err.Error()}
 }

@@ -1,0 +1,15 @@
+package image_test
+
+import (
+	"testing"
+
+	"stowage/backends"
+	"stowage/backends/backendtest"
+	"stowage/tests/sandbox"
+)
+
+func TestMain(m *testing.M) { sandbox.Main(m, sandbox.Options{}) }
+
+func TestConformance(t *testing.T) {
+	backendtest.Run(t, backendtest.Subject{Pool: "backend: image\nsettings: {keepFree: 0}", Size: 16 * backends.MiB})
+}

@@ -1,0 +1,27 @@
+#!/bin/bash
+# Installs what `make e2e` needs, on Debian 12. Run it as root.
+set -euo pipefail
+
+kubernetes=${STOWAGE_TEST_KUBERNETES:-/opt/stowage-test/kubernetes}
+packages=(
+	e2fsprogs xfsprogs util-linux iproute2 procps
+	etcd-server containerd runc containernetworking-plugins busybox-static
+)
+
+if ! dpkg --status "${packages[@]}" >/dev/null 2>&1; then
+	# The tests start their own servers, so the packages must not.
+	if [[ ! -e /usr/sbin/policy-rc.d ]]; then
+		trap 'rm /usr/sbin/policy-rc.d' EXIT
+		printf '#!/bin/sh\nexit 101\n' | install /dev/stdin /usr/sbin/policy-rc.d
+	fi
+	apt-get update -qq
+	DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=600 install -qq --no-install-recommends "${packages[@]}"
+fi
+
+if [[ ! -x $kubernetes/bin/kubelet ]]; then
+	if ! command -v micromamba >/dev/null; then
+		echo "Install micromamba, which fetches Kubernetes from conda-forge, or put Kubernetes' programs in $kubernetes/bin." >&2
+		exit 1
+	fi
+	micromamba create --quiet --yes --prefix "$kubernetes" --channel conda-forge kubernetes-{server,node,client}=1.34.3
+fi

@@ -1,0 +1,32 @@
+// Package harness drives the built programs, as their callers do.
+package harness
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+)
+
+// programsVariable names the directory of built programs. The Makefile sets it,
+// so that nothing is compiled as root.
+const programsVariable = "STOWAGE_TEST_BIN"
+
+// Program returns the path of a built program.
+func Program(name string) string { return filepath.Join(os.Getenv(programsVariable), name) }
+
+// Build returns a sandbox's Prepare that makes the Makefile's targets, unless
+// the Makefile has. The programs are copied to where any user can run them.
+func Build(targets ...string) func(scratch string) error {
+	return func(scratch string) error {
+		bin := filepath.Join(scratch, "bin")
+		cmd := exec.Command("make", append([]string{"-s", "-C", "../..", "BIN=" + bin, "DIST=" + bin}, targets...)...)
+		if built := os.Getenv(programsVariable); built != "" {
+			cmd = exec.Command("cp", "-rL", built, bin)
+		}
+		if output, err := cmd.CombinedOutput(); err != nil {
+			return fmt.Errorf("%s: %w\n%s", cmd, err, output)
+		}
+		return os.Setenv(programsVariable, bin)
+	}
+}

@@ -1,0 +1,190 @@
+package kernel
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"stowage/tests/sandbox"
+)
+
+func onBothFilesystems(t *testing.T, test func(t *testing.T, d driver, fsType string, size int64)) {
+	t.Parallel()
+	for fsType, size := range map[string]int64{"ext4": 64 * mebibyte, "xfs": 300 * mebibyte} {
+		t.Run(fsType, func(t *testing.T) {
+			sandbox.Need(t, "mkfs."+fsType)
+			test(t, newDriver(t, imagePool), fsType, size)
+		})
+	}
+}
+
+func itoa(n int64) string { return strconv.FormatInt(n, 10) }
+
+// fill writes until the volume is full, and returns the bytes that fitted.
+func fill(t *testing.T, file string) (written int64) {
+	t.Helper()
+	// By a child: a descriptor of ours could linger in another test's fork.
+	output, err := exec.Command("dd", "if=/dev/zero", "of="+file, "bs=1M", "count=2048").CombinedOutput()
+	require.Error(t, err)
+	require.Contains(t, string(output), "No space left on device")
+	info, err := os.Stat(file)
+	require.NoError(t, err)
+	return info.Size()
+}
+
+func TestAFullVolumeGrowsAndNeverShrinks(t *testing.T) {
+	onBothFilesystems(t, func(t *testing.T, d driver, fsType string, size int64) {
+		options := named("data", "requestBytes", itoa(size), "fsType", fsType)
+		dir := d.mount("m", options)
+		d.write(dir, "precious")
+		fitted := fill(t, filepath.Join(dir, "first"))
+		require.Less(t, fitted, size)
+		require.Greater(t, fitted, size*2/3)
+
+		reply := d.Call("expandfs", named("data"), "", dir, itoa(2*size), itoa(size))
+		if reply.Status != "Success" {
+			require.Equal(t, "ext4", fsType, reply.Output)
+			require.Regexp(t, `"InUse".*next mount finishes`, reply.Output)
+			d.unmount(d.mount("second", options))
+			require.True(t, d.Describe("data").Growing, "another pod starts meanwhile")
+			d.unmount(dir)
+			d.mount("m", options)
+		}
+		d.OK("expandfs", named("data"), "", dir, itoa(2*size), itoa(size))
+		require.Greater(t, fill(t, filepath.Join(dir, "second")), size*3/4)
+		require.NoDirExists(t, filepath.Join(dir, "lost+found"))
+
+		grown := capacity(t, dir)
+		d.OK("expandfs", named("data"), "", dir, itoa(size), itoa(2*size))
+		d.unmount(dir)
+		require.Equal(t, grown, capacity(t, d.mount("m", options)))
+		require.Equal(t, "precious", d.read(dir))
+		d.unmount(dir)
+	})
+}
+
+func TestAnUnmountedVolumeGrows(t *testing.T) {
+	onBothFilesystems(t, func(t *testing.T, d driver, fsType string, size int64) {
+		d.seed("size", itoa(size), "fsType", fsType)
+		d.OK("expandfs", named("data"), "", "", itoa(2*size), itoa(size))
+		require.False(t, d.Describe("data").Growing)
+		d.OK("expandvolume", named("data"), "", itoa(3*size), itoa(2*size))
+		require.True(t, d.Describe("data").Growing)
+		d.Fails("NoSpace", "expandfs", named("data"), "", "", "900Ti", "0")
+
+		dir := d.mount("m", named("data", "readOnly", "true"))
+		require.Greater(t, capacity(t, dir), size*5/2)
+		d.Fails("Conflict", "expandfs", named("other"), "", dir, "1Gi", "0")
+		d.unmount(dir)
+		d.requireSeed()
+	})
+}
+
+func TestSpaceStaysReserved(t *testing.T) {
+	onBothFilesystems(t, func(t *testing.T, d driver, fsType string, size int64) {
+		d.OK("provision", named("data", "size", itoa(size), "fsType", fsType))
+		image := d.imageOf("data")
+		require.GreaterOrEqual(t, allocated(t, image), size, "after mkfs")
+		d.OK("expandfs", named("data"), "", "", itoa(3*size), "0")
+		require.GreaterOrEqual(t, allocated(t, image), 3*size, "after growth")
+
+		dir := d.mount("m", named("data"))
+		_ = exec.Command("fstrim", dir).Run() // it is refused
+		require.GreaterOrEqual(t, allocated(t, image), 3*size, "after fstrim")
+		if fsType == "ext4" {
+			require.Contains(t, run(t, "findmnt", "-no", "OPTIONS", dir), "noinit_itable", "lazy initialisation would punch holes")
+		}
+		device := filepath.Base(sandbox.LoopDevices(d.Dir)[0])
+		require.Equal(t, "1\n", run(t, "cat", "/sys/block/"+device+"/loop/dio"))
+		d.unmount(dir)
+		require.NoDirExists(t, "/sys/block/"+device, "its refusal of discards must not pass to another user")
+	})
+}
+
+func TestAThinPoolReservesNothing(t *testing.T) {
+	d := newDriver(t, "backend: image\nsettings: {thin: true, keepFree: 0}")
+	dir := d.mount("m", named("data", "size", "1Gi"))
+	run(t, "dd", "if=/dev/zero", "of="+dir+"/big", "bs=1M", "count=64", "conv=fsync")
+	require.Greater(t, allocated(t, d.imageOf("data")), int64(64*mebibyte))
+	run(t, "sh", "-c", `rm "$0/big" && sync -f "$0" && fstrim "$0"`, dir)
+	require.Less(t, allocated(t, d.imageOf("data")), int64(48*mebibyte))
+	d.unmount(dir)
+}
+
+// onSmallDisk moves the pool to a real filesystem of 64 MiB.
+func onSmallDisk(t *testing.T, d driver) {
+	run(t, "sh", "-c", `truncate -s 64M "$0" && mkfs.ext4 -q -m0 -T largefile -J size=4 "$0" && mkdir "$1" && mount -o loop "$0" "$1"`, d.Path("disk"), d.Root)
+	t.Cleanup(func() {
+		if !t.Failed() {
+			d.RequireNoLeftovers()
+		}
+		require.NoError(t, unix.Unmount(d.Root, unix.MNT_DETACH))
+	})
+}
+
+func TestTwoVolumesCannotCountOnTheSameSpace(t *testing.T) {
+	d := newDriver(t, "backend: image")
+	onSmallDisk(t, d)
+	provision := func(name string) []string { return []string{"provision", named(name, "size", "48Mi")} }
+	for range 5 {
+		require.Equal(t, map[string]int{"": 1, "NoSpace": 1}, d.atOnce(provision("a"), provision("b")))
+		d.OK("delete", named(d.Names()[0]))
+	}
+	dir := d.mount("m", named("a", "size", "48Mi"))
+	_ = exec.Command("fstrim", dir).Run()
+	require.Contains(t, d.Fails("NoSpace", provision("b")...), "keepFree")
+
+	// Others fill the disk. The volume still takes all that it was promised.
+	fill(t, filepath.Join(d.Root, "neighbour"))
+	require.Greater(t, fill(t, filepath.Join(dir, "big")), int64(40*mebibyte))
+	run(t, "sync", filepath.Join(dir, "big"))
+	d.Fails("NoSpace", "provision", named("c", "size", "2Mi"))
+	d.unmount(dir)
+	d.OK("delete", named("a"))
+}
+
+func TestPodsStopWhenThePoolIsReadOnly(t *testing.T) {
+	d := newDriver(t, imagePool)
+	onSmallDisk(t, d)
+	d.seed()
+	dir := d.mount("m", named("data"))
+	run(t, "mount", "--bind", "-o", "ro", d.Root, d.Root)
+	require.Contains(t, d.Fails("Unavailable", "provision", named("new", "size", "4Mi")), "read-only")
+	d.unmount(dir)
+	require.Empty(t, sandbox.LoopDevices(d.Root))
+	require.NoError(t, unix.Unmount(d.Root, 0))
+	d.Text("gc")
+	d.requireSeed()
+}
+
+func TestAWrongOrDamagedFilesystemIsNotTouched(t *testing.T) {
+	d := newDriver(t, imagePool)
+	d.seed()
+	image := d.imageOf("data")
+	before := digest(t, image)
+	d.Fails("Conflict", "mount", d.Path("m"), named("data", "kubernetes.io/fsType", "xfs", "size", "300Mi"))
+	require.Equal(t, before, digest(t, image))
+
+	run(t, "dd", "if=/dev/zero", "of="+image, "bs=1024", "seek=1", "count=1", "conv=notrunc")
+	before = digest(t, image)
+	require.Contains(t, d.Fails("Conflict", "mount", d.Path("m"), named("data", "size", "16Mi")), "e2fsck")
+	d.Fails("Conflict", "mountdevice", d.Path("m"), "", named("data"))
+	d.Fails("Conflict", "mount", d.Path("m"), named("data", "size", "32Mi"))
+	require.Equal(t, before, digest(t, image))
+}
+
+func TestAFilesystemMarkedAsFaultyIsChecked(t *testing.T) {
+	d := newDriver(t, imagePool)
+	d.seed()
+	image := d.imageOf("data")
+	run(t, "debugfs", "-w", "-R", "ssv state 2", image)
+	dir := d.mount("m", named("data"))
+	require.Equal(t, "file\n", run(t, "ls", "-A", dir))
+	d.unmount(dir)
+	require.Regexp(t, `state: +clean\n`, run(t, "dumpe2fs", "-h", image))
+}

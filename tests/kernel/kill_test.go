@@ -1,0 +1,57 @@
+package kernel
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"stowage/tests/sandbox"
+)
+
+func TestAKillDuringMkfsConverges(t *testing.T) {
+	d := newDriver(t, imagePool)
+	options := named("data", "size", "16Mi")
+	// mkfs outlives the driver, and writes once the next call is under way.
+	slow := d.WithTool("mkfs.ext4", `for last; do :; done; echo junk 1<>"$last"; kill -9 $PPID; /bin/sleep 0.5; $REAL "$@" && : >`+d.Path("finished"))
+	require.Error(t, slow.Command("provision", options).Run())
+	require.Empty(t, d.Volumes())
+
+	d.OK("provision", options)
+	require.FileExists(t, d.Path("finished"), "the orphan held the lock")
+	d.seed()
+	d.requireSeed()
+}
+
+func TestKillsBetweenLoopSetUpAndMountLeakNoDevice(t *testing.T) {
+	d := newDriver(t, imagePool)
+	d.seed()
+	dir, steps := d.Path("m"), []string{"loop-configured", "opened", "staged"}
+	for cycle := range 200 {
+		d.killAt(steps[cycle%len(steps)], "mount", dir, named("data"))
+		require.Empty(t, sandbox.Mounts(t, dir))
+		switch cycle % 4 {
+		case 0:
+			continue // the next kill lands on these leftovers
+		case 1:
+			d.requireSeed()
+		case 2:
+			d.unmount(dir)
+		case 3:
+			d.Text("gc")
+		}
+		d.RequireNoLeftovers()
+	}
+	d.requireSeed()
+}
+
+func TestDeleteRacingUnmountLeaksNoDevice(t *testing.T) {
+	d := newDriver(t, imagePool)
+	for range 30 {
+		dir := d.mount("m", named("data", "size", "4Mi"))
+		codes := d.atOnce([]string{"unmount", dir}, []string{"delete", named("data")})
+		require.Equal(t, 2, codes[""]+codes["InUse"], codes)
+		require.Len(t, d.Volumes(), codes["InUse"])
+		d.OK("delete", named("data"))
+		d.RequireNoLeftovers()
+	}
+}

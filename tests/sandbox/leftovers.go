@@ -1,0 +1,92 @@
+package sandbox
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"os/signal"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/moby/sys/mountinfo"
+	"golang.org/x/sys/unix"
+)
+
+// runUntilInterrupted outlives an interrupt, so that the caller can clean up.
+func runUntilInterrupted(cmd *exec.Cmd) error {
+	interrupts := make(chan os.Signal, 1)
+	signal.Notify(interrupts, unix.SIGINT, unix.SIGTERM, unix.SIGQUIT)
+	if err := cmd.Start(); err != nil {
+		return err
+	}
+	go func() {
+		<-interrupts
+		_ = cmd.Process.Kill()
+	}()
+	return cmd.Wait()
+}
+
+// LoopDevices returns the loop devices whose files are, or were, below dir.
+func LoopDevices(dir string) (devices []string) {
+	files, _ := filepath.Glob("/sys/block/loop*/loop/backing_file")
+	for _, file := range files {
+		if backing, _ := os.ReadFile(file); strings.Contains(string(backing), dir+"/") {
+			devices = append(devices, "/dev/"+strings.Split(file, "/")[3])
+		}
+	}
+	return devices
+}
+
+// freeLoopDevices is for tests that failed: no namespace holds a loop device.
+func freeLoopDevices(scratch string) (err error) {
+	for _, device := range LoopDevices(filepath.Base(scratch)) {
+		if f, openErr := os.Open(device); openErr == nil {
+			err = errors.Join(err, unix.IoctlSetInt(int(f.Fd()), unix.LOOP_CLR_FD, 0), f.Close())
+		}
+	}
+	return err
+}
+
+// Mounts returns the mount points at or below dir, once for each layer.
+func Mounts(t testing.TB, dir string) (points []string) {
+	t.Helper()
+	mounts, err := mountinfo.GetMounts(mountinfo.PrefixFilter(dir))
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, m := range mounts {
+		points = append(points, m.Mountpoint)
+	}
+	return points
+}
+
+// Leftovers lists what the engine and the kernel still hold for the pool whose
+// directory is poolDir.
+func Leftovers(t testing.TB, poolDir string) []string {
+	t.Helper()
+	leftovers := LoopDevices(poolDir)
+	for _, point := range Mounts(t, poolDir) {
+		leftovers = append(leftovers, "a mount at "+point)
+	}
+	for _, pattern := range []string{"records/*", "targets/*", "staging/*", "inline/*", "volumes/.*"} {
+		paths, _ := filepath.Glob(filepath.Join(poolDir, pattern))
+		leftovers = append(leftovers, paths...)
+	}
+	return leftovers
+}
+
+// Dir returns a new directory with a short path that any user may enter. Unlike
+// t.TempDir it is removed only after the sandbox, and so never through a mount.
+func Dir(t testing.TB) string {
+	t.Helper()
+	dir, err := os.MkdirTemp("", "t")
+	if err == nil {
+		err = os.Chmod(dir, 0o755)
+	}
+	if err != nil {
+		t.Fatal(fmt.Errorf("making a directory: %w", err))
+	}
+	return dir
+}
