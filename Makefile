@@ -14,7 +14,7 @@ comma := ,
 
 # Tests are compiled as the user, and only those that mount are run as root.
 SUDO          = $(if $(filter 0,$(shell id -u)),,sudo)
-AS_ROOT       = -count=1 -exec '$(SUDO) env "PATH=$(PATH)" CI=$(CI) STOWAGE_TEST_BIN=$(abspath $(BIN))'
+AS_ROOT       = -count=1 -exec '$(SUDO) env "PATH=$(PATH)" CI=$(CI) STOWAGE_TEST_LOGS=$(STOWAGE_TEST_LOGS) STOWAGE_TEST_KUBERNETES=$(STOWAGE_TEST_KUBERNETES) STOWAGE_TEST_BIN=$(abspath $(BIN))'
 list_tests    = $(shell go list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.ImportPath}} {{.TestImports}} {{.XTestImports}}{{end}}' ./... | grep $1 '\[.*stowage/tests/sandbox' | cut -d' ' -f1)
 ROOT_TESTS    = $(call list_tests,)
 UNIT_TESTS    = $(call list_tests,-v)
@@ -42,7 +42,7 @@ test: test-programs
 	go test $(AS_ROOT) $(ROOT_TESTS)
 
 e2e: test-programs
-	go test $(AS_ROOT) -tags e2e -timeout 25m -p 1 $(TESTFLAGS) ./tests/e2e/...
+	go test $(AS_ROOT) -tags e2e -timeout 25m -p 1 -parallel 4 $(TESTFLAGS) ./tests/e2e/...
 
 e2e-deps:
 	$(SUDO) env "PATH=$(PATH)" tests/deps.sh

@@ -4,7 +4,7 @@ set -euo pipefail
 
 kubernetes=${STOWAGE_TEST_KUBERNETES:-/opt/stowage-test/kubernetes}
 packages=(
-	e2fsprogs xfsprogs util-linux iproute2 procps
+	e2fsprogs xfsprogs util-linux iproute2 openssl procps
 	etcd-server containerd runc containernetworking-plugins busybox-static
 )
 
