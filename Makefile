@@ -6,10 +6,12 @@ SEED    ?= 1
 # For another machine: make build lite GOARCH=arm64
 export CGO_ENABLED := 0
 export GOARCH
+# For every command alike, so that they share one build cache.
+export GOFLAGS := $(GOFLAGS) -trimpath
 
 # $(call compile,PACKAGE,TAGS)
-compile = go build -trimpath -tags urfave_cli_no_docs$(if $2,$(comma)$2) \
-	-ldflags '-s -w -X stowage/driver/cli.version=$(VERSION)' -o $@ $1
+compile = go build -tags urfave_cli_no_docs$(if $2,$(comma)$2) \
+	-ldflags '-s -w -X stowage/driver/internal/commandline.Version=$(VERSION)' -o $@ $1
 comma := ,
 
 # Tests are compiled as the user, and only those that mount are run as root.
@@ -19,11 +21,13 @@ list_tests    = $(shell go list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.Impor
 ROOT_TESTS    = $(call list_tests,)
 UNIT_TESTS    = $(call list_tests,-v)
 
-.PHONY: build lite demo test test-programs e2e e2e-deps lint fuzz clean always
+.PHONY: build lite image push demo test test-programs e2e e2e-programs bench e2e-deps lint fuzz clean always
 
-build: $(BIN)/stowage
+build: $(BIN)/stowage $(BIN)/stowage-kube
 lite: $(BIN)/stowage-lite
-test-programs: build lite $(BIN)/stowage-faults
+test-programs: $(BIN)/stowage $(BIN)/stowage-lite $(BIN)/stowage-faults
+e2e-programs: test-programs build
+	GOARCH= go run ./install/image -bin $(BIN) -o $(BIN)/stowage.tar
 
 $(BIN)/stowage: always
 	$(call compile,.)
@@ -34,15 +38,29 @@ $(BIN)/stowage-lite: always
 $(BIN)/stowage-faults: always
 	$(call compile,.,faults)
 
-demo: build
+# It never opens storage itself, so it needs no vendor's SDK.
+$(BIN)/stowage-kube: always
+	$(call compile,./driver/kube,lite)
+	ln -sf stowage-kube $(BIN)/kubectl-stowage
+
+image: build lite
+	GOARCH= go run ./install/image -bin $(BIN) -o $(DIST)/stowage.tar
+
+push: build lite
+	GOARCH= go run ./install/image -bin $(BIN) -push '$(or $(IMAGE),$(error say where: make push IMAGE=REGISTRY/stowage:TAG))'
+
+demo: $(BIN)/stowage
 	$(SUDO) unshare --mount tests/demo.sh $(BIN)/stowage
 
 test: test-programs
 	RAPID_SEED=$(SEED) RAPID_CHECKS=2000 go test $(UNIT_TESTS)
 	go test $(AS_ROOT) $(ROOT_TESTS)
 
-e2e: test-programs
+e2e: e2e-programs
 	go test $(AS_ROOT) -tags e2e -timeout 25m -p 1 -parallel 4 $(TESTFLAGS) ./tests/e2e/...
+
+bench: e2e-programs
+	go test $(AS_ROOT) -tags e2e -timeout 60m -p 1 -run '^$$' -bench . -benchtime 1x $(TESTFLAGS) ./tests/e2e/...
 
 e2e-deps:
 	$(SUDO) env "PATH=$(PATH)" tests/deps.sh

@@ -45,6 +45,9 @@ type Config struct {
 	Secrets Secrets
 }
 
+// CredentialsDir is where, in a pool's directory, the installer puts credentials.
+const CredentialsDir = "credentials"
+
 // Secrets maps the keys of a Kubernetes Secret to its values. They must reach
 // no error, file or argv.
 type Secrets map[string][]byte

@@ -48,7 +48,7 @@ func notASize(text string) error {
 	unit := strings.TrimLeft(text, "0123456789.")
 	number := strings.TrimSuffix(text, unit)
 	letter := strings.ToUpper(strings.TrimRight(strings.TrimSpace(unit), "iIbB"))
-	if number != "" && len(text) <= maxQuoted && len(letter) == 1 && strings.Contains("MGT", letter) {
+	if number != "" && len(text) <= maxQuoted && (letter == "M" || letter == "G" || letter == "T") {
 		return ErrInvalid.Errorf("%s is not a size; write %[2]s%[3]s (powers of 1000) or %[2]s%[3]si (powers of 1024)", Quote(text), number, letter)
 	}
 	return ErrInvalid.Errorf("%s is not a size; write a number and a unit, such as 512Mi or 10G", Quote(text))

@@ -9,7 +9,7 @@ import (
 )
 
 func TestSizesAsPeopleTypeThem(t *testing.T) {
-	for text, want := range map[string]int64{"1Gi": 1 << 30, " 1.5Gi ": 3 << 29, "10G": 1e10, "1e9": 1e9, "1048576": 1 << 20, "1Pi": 1 << 50} {
+	for text, want := range map[string]int64{"1Gi": 1 << 30, "1.5Gi\n": 3 << 29, "10G": 1e10, "1e9": 1e9, "1048576": 1 << 20, "1Pi": 1 << 50} {
 		got, err := backends.ParseTypedSize(text)
 		require.NoError(t, err)
 		require.Equal(t, want, got, text)

@@ -32,7 +32,7 @@ const (
 	Uninstalled Outcome = "uninstalled"
 )
 
-// file is one of the two in a driver's directory.
+// file is one that the installer writes.
 type file struct {
 	name string
 	data []byte

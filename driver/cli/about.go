@@ -13,10 +13,8 @@ import (
 	"stowage/backends"
 	"stowage/backends/all"
 	"stowage/driver/flex"
+	"stowage/driver/internal/commandline"
 )
-
-// version is set by the linker.
-var version = "dev"
 
 type build struct {
 	Version  string   `json:"version"`
@@ -24,12 +22,12 @@ type build struct {
 	Backends []string `json:"backends"`
 }
 
-func (b build) print(w io.Writer) {
+func (b build) Print(w io.Writer) {
 	fmt.Fprintf(w, "stowage %s for %s, with the backends %s\n", b.Version, b.Platform, strings.Join(b.Backends, ", "))
 }
 
 func showVersion(*cli.Context) (report, error) {
-	b := build{Version: version, Platform: runtime.GOOS + "/" + runtime.GOARCH}
+	b := build{Version: commandline.Version, Platform: runtime.GOOS + "/" + runtime.GOARCH}
 	for _, kind := range all.Kinds() {
 		b.Backends = append(b.Backends, kind.Name)
 	}
@@ -46,7 +44,7 @@ type backend struct {
 
 type backendList []backend
 
-func (list backendList) print(w io.Writer) {
+func (list backendList) Print(w io.Writer) {
 	for _, b := range list {
 		fmt.Fprintf(w, "%s: %s\n", b.Name, b.Summary)
 		printOptions(w, b.Options)
@@ -82,7 +80,7 @@ type poolReport struct {
 	Free    *int64         `json:"free,omitempty"`
 }
 
-func (r poolReport) print(w io.Writer) {
+func (r poolReport) Print(w io.Writer) {
 	fmt.Fprintln(w, "POOL\tBACKEND\tTOTAL\tFREE\tDIRECTORY\tFILE")
 	fmt.Fprintf(w, "%s\t%s\t%s\t%s\t%s\t%s\n", r.Name, r.Backend, sizeIfKnown(r.Total), sizeIfKnown(r.Free), r.Dir, cmp.Or(r.File, "(built in)"))
 }

@@ -15,6 +15,7 @@ import (
 	"golang.org/x/term"
 
 	"stowage/driver/flex"
+	"stowage/driver/internal/commandline"
 	"stowage/driver/pool"
 	"stowage/install"
 )
@@ -47,7 +48,7 @@ type program struct {
 func Run(ctx context.Context, args []string) int {
 	p := &program{args: args, stdout: os.Stdout, stderr: os.Stderr}
 	app := p.app()
-	if err := app.RunContext(ctx, flagsFirst(app, args)); err != nil {
+	if err := app.RunContext(ctx, commandline.FlagsFirst(app, args)); err != nil {
 		return flex.Refuse(p.stdout, args[1:], fmt.Errorf("%w; see `stowage --help`", err))
 	}
 	return p.status
@@ -59,7 +60,7 @@ func (p *program) app() *cli.App {
 		Usage:       "a Kubernetes FlexVolume driver",
 		UsageText:   "stowage [--pool FILE|NAME] VERB|COMMAND [ARGUMENT...]",
 		Description: description,
-		Version:     version,
+		Version:     commandline.Version,
 		Writer:      p.stdout,
 		ErrWriter:   p.stderr,
 		Flags: []cli.Flag{&cli.StringFlag{
@@ -122,49 +123,4 @@ func pluginDir(c *cli.Context) (install.PluginDir, error) {
 		return install.PluginDir{Path: path, Reason: "STOWAGE_PLUGIN_DIR says so"}, nil
 	}
 	return install.FindPluginDir("/")
-}
-
-// flagsFirst lets people type `describe data -o json`, though the library
-// stops looking for flags at the first argument. Verbs are left as they are.
-func flagsFirst(app *cli.App, args []string) []string {
-	at := 1
-	for at < len(args) && strings.HasPrefix(args[at], "-") {
-		at += flagWidth(args[at])
-	}
-	if at >= len(args) {
-		return args
-	}
-	if command := app.Command(args[at]); command == nil || command.SkipFlagParsing {
-		return args
-	}
-	var global, flags, operands []string
-	for rest := args[at+1:]; len(rest) > 0; {
-		width := min(flagWidth(rest[0]), len(rest))
-		name, _, _ := strings.Cut(strings.TrimLeft(rest[0], "-"), "=")
-		switch {
-		case rest[0] == "--":
-			operands, width = append(operands, rest[1:]...), len(rest)
-		case !strings.HasPrefix(rest[0], "-"):
-			operands, width = append(operands, rest[0]), 1
-		case name == "pool":
-			global = append(global, rest[:width]...)
-		case rest[0] == "-ojson":
-			flags = append(flags, "-o=json")
-		default:
-			flags = append(flags, rest[:width]...)
-		}
-		rest = rest[width:]
-	}
-	if len(operands) > 0 {
-		flags = append(flags, "--")
-	}
-	return slices.Concat(args[:at], global, args[at:at+1], flags, operands)
-}
-
-// flagWidth is the number of arguments that a flag takes up.
-func flagWidth(flag string) int {
-	if slices.Contains([]string{"pool", "plugin-dir", "o", "output"}, strings.TrimLeft(flag, "-")) {
-		return 2
-	}
-	return 1
 }

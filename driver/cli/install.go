@@ -20,12 +20,17 @@ type installation struct {
 	summary   string
 }
 
-func (i installation) print(w io.Writer) {
+func (i installation) Print(w io.Writer) {
 	fmt.Fprintf(w, "The plugin directory is %s: %s.\n%s\n", i.PluginDir.Path, i.PluginDir.Reason, i.summary)
 }
 
 func (p *program) install(c *cli.Context) (report, error) {
 	return p.inPluginDir(c, func(ctx context.Context, chosen pool.Pool, i *installation) (err error) {
+		if dir := c.String("credentials"); dir != "" {
+			if err := install.Credentials(chosen, dir); err != nil {
+				return err
+			}
+		}
 		i.Outcome, err = install.Install(ctx, chosen, "/proc/self/exe", i.PluginDir.Path)
 		i.summary = fmt.Sprintf("Driver %s is %s, with its data in %s.", i.Driver, i.Outcome, i.DataDir)
 		return err

@@ -57,7 +57,7 @@ func (v volume) mountedAt() []string {
 	return places
 }
 
-func (v volume) print(w io.Writer) {
+func (v volume) Print(w io.Writer) {
 	size := backends.FormatSize(v.Size)
 	if !v.SizeEnforced {
 		size += " (not enforced)"
@@ -76,7 +76,7 @@ func (v volume) print(w io.Writer) {
 
 type volumes []volume
 
-func (list volumes) print(w io.Writer) {
+func (list volumes) Print(w io.Writer) {
 	fmt.Fprintln(w, "NAME\tSIZE\tUSED\tFSTYPE\tOWNER\tCLAIM\tMOUNTED AT")
 	for _, v := range list {
 		fmt.Fprintf(w, "%s\t%s\t%s\t%s\t%s\t%s\t%s\n", v.Name, backends.FormatSize(v.Size), sizeIfKnown(v.Used),
@@ -85,7 +85,7 @@ func (list volumes) print(w io.Writer) {
 }
 
 func list(ctx context.Context, t target) (report, error) {
-	statuses, err := t.engine.List(ctx, true)
+	statuses, err := t.engine.List(ctx, !t.quick)
 	if len(statuses) == 0 && err != nil {
 		return nil, err
 	}
@@ -114,7 +114,7 @@ func remove(ctx context.Context, t target) (report, error) {
 	if err := t.engine.Delete(ctx, name); err != nil {
 		return nil, err
 	}
-	return done{flex.Success, fmt.Sprintf("removed volume %q", name)}, nil
+	return message{Status: flex.Success, Message: fmt.Sprintf("removed volume %q", name)}, nil
 }
 
 func grant(ctx context.Context, t target) (report, error) {
@@ -122,14 +122,14 @@ func grant(ctx context.Context, t target) (report, error) {
 	if err := t.engine.Grant(ctx, name, namespace); err != nil {
 		return nil, err
 	}
-	return done{flex.Success, fmt.Sprintf("volume %q now belongs to namespace %q", name, namespace)}, nil
+	return message{Status: flex.Success, Message: fmt.Sprintf("volume %q now belongs to namespace %q", name, namespace)}, nil
 }
 
 type collected struct {
 	Cleaned []string `json:"cleaned"`
 }
 
-func (c collected) print(w io.Writer) {
+func (c collected) Print(w io.Writer) {
 	for _, key := range c.Cleaned {
 		fmt.Fprintln(w, "released the leftovers of", key)
 	}

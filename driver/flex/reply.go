@@ -18,6 +18,9 @@ type Reply struct {
 	// Capabilities is left out rather than null, at which a kubelet panics.
 	Capabilities *Capabilities `json:"capabilities,omitempty"`
 
+	// Pool is init's word to a provisioner.
+	Pool *Pool `json:"pool,omitempty"`
+
 	Device     string  `json:"device,omitempty"`
 	Attached   *bool   `json:"attached,omitempty"`
 	VolumeName string  `json:"volumeName,omitempty"`
@@ -31,6 +34,12 @@ type Capabilities struct {
 	RequiresFSResize bool `json:"requiresFSResize"`
 	SupportsMetrics  bool `json:"supportsMetrics"`
 	SELinuxRelabel   bool `json:"selinuxRelabel"`
+}
+
+// Pool is what the driver serves.
+type Pool struct {
+	Name  string         `json:"name"`
+	Reach backends.Reach `json:"reach"`
 }
 
 // Volume is what provision made, for the PersistentVolume that will stand for it.

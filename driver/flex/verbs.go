@@ -98,7 +98,7 @@ func (v Verb) prepare(p pool.Pool, args []string) (*call, error) {
 }
 
 func initialise(_ context.Context, c *call) (Reply, error) {
-	return Reply{Capabilities: &Capabilities{
+	return Reply{Pool: &Pool{Name: c.pool.Name, Reach: c.pool.Kind.Reach}, Capabilities: &Capabilities{
 		Attach:           c.pool.ControllerAttaches,
 		FSGroup:          true,
 		RequiresFSResize: true,
@@ -115,7 +115,7 @@ func provision(ctx context.Context, c *call) (Reply, error) {
 		Size:        v.Size,
 		FSType:      v.Labels.FSType,
 		Reach:       c.pool.Kind.Reach,
-		Labels:      map[string]string{pool.Vendor + "/pool": c.pool.Name, pool.Vendor + "/backend": c.pool.Kind.Name},
+		Labels:      map[string]string{pool.Label: c.pool.Name, pool.Vendor + "/backend": c.pool.Kind.Name},
 		Annotations: map[string]string{pool.Vendor + "/key": v.Key},
 	}}, err
 }

@@ -19,6 +19,9 @@ const (
 	// Vendor starts the name of every pool's driver.
 	Vendor = "stowage"
 
+	// Label names the pool on Kubernetes' objects.
+	Label = Vendor + "/pool"
+
 	// DefaultTimeout is the deadline of a call, unless the pool sets another.
 	DefaultTimeout = 2 * time.Minute
 
@@ -65,6 +68,10 @@ func (p Pool) Dir() string { return filepath.Join(p.Root, p.Name) }
 
 // Driver is the name by which Kubernetes knows the pool.
 func (p Pool) Driver() string { return Vendor + "/" + p.Name }
+
+// Provisioner returns the name of a pool's provisioner, and of its StorageClass.
+// It has no slash, or the scheduler would not heed the pool's free space.
+func Provisioner(name string) string { return Vendor + "-" + name }
 
 // DriverDir is where the named pool is installed in a kubelet's plugin directory.
 func DriverDir(pluginDir, name string) string { return filepath.Join(pluginDir, Vendor+"~"+name) }

@@ -88,7 +88,7 @@ func TestAnUnmountedVolumeGrows(t *testing.T) {
 func TestSpaceStaysReserved(t *testing.T) {
 	onBothFilesystems(t, func(t *testing.T, d driver, fsType string, size int64) {
 		d.OK("provision", named("data", "size", itoa(size), "fsType", fsType))
-		image := d.imageOf("data")
+		image := d.image()
 		require.GreaterOrEqual(t, allocated(t, image), size, "after mkfs")
 		d.OK("expandfs", named("data"), "", "", itoa(3*size), "0")
 		require.GreaterOrEqual(t, allocated(t, image), 3*size, "after growth")
@@ -110,9 +110,9 @@ func TestAThinPoolReservesNothing(t *testing.T) {
 	d := newDriver(t, "backend: image\nsettings: {thin: true, keepFree: 0}")
 	dir := d.mount("m", named("data", "size", "1Gi"))
 	run(t, "dd", "if=/dev/zero", "of="+dir+"/big", "bs=1M", "count=64", "conv=fsync")
-	require.Greater(t, allocated(t, d.imageOf("data")), int64(64*mebibyte))
+	require.Greater(t, allocated(t, d.image()), int64(64*mebibyte))
 	run(t, "sh", "-c", `rm "$0/big" && sync -f "$0" && fstrim "$0"`, dir)
-	require.Less(t, allocated(t, d.imageOf("data")), int64(48*mebibyte))
+	require.Less(t, allocated(t, d.image()), int64(48*mebibyte))
 	d.unmount(dir)
 }
 
@@ -165,7 +165,7 @@ func TestPodsStopWhenThePoolIsReadOnly(t *testing.T) {
 func TestAWrongOrDamagedFilesystemIsNotTouched(t *testing.T) {
 	d := newDriver(t, imagePool)
 	d.seed()
-	image := d.imageOf("data")
+	image := d.image()
 	before := digest(t, image)
 	d.Fails("Conflict", "mount", d.Path("m"), named("data", "kubernetes.io/fsType", "xfs", "size", "300Mi"))
 	require.Equal(t, before, digest(t, image))
@@ -181,7 +181,7 @@ func TestAWrongOrDamagedFilesystemIsNotTouched(t *testing.T) {
 func TestAFilesystemMarkedAsFaultyIsChecked(t *testing.T) {
 	d := newDriver(t, imagePool)
 	d.seed()
-	image := d.imageOf("data")
+	image := d.image()
 	run(t, "debugfs", "-w", "-R", "ssv state 2", image)
 	dir := d.mount("m", named("data"))
 	require.Equal(t, "file\n", run(t, "ls", "-A", dir))

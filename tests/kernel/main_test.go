@@ -101,8 +101,9 @@ func (d driver) read(dir string) string {
 	return string(text)
 }
 
-func (d driver) imageOf(name string) string {
-	return d.PoolPath("volumes", d.Describe(name).Key, "image")
+// image is the file of the volume "data".
+func (d driver) image() string {
+	return d.PoolPath("volumes", d.Describe("data").Key, "image")
 }
 
 // mountTmpfs lasts until the test ends.

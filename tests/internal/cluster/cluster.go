@@ -129,6 +129,12 @@ contexts: [{name: test, context: {cluster: test, user: test}}]
 current-context: test
 `
 
+// KubeconfigOf returns a client configuration for a service account.
+func (ns Namespace) KubeconfigOf(account string) string {
+	ns.T.Helper()
+	return ns.write(ns.T, account+".conf", fmt.Sprintf(kubeconfig, HostIP, ns.path("api.crt"), ns.Kubectl("create", "token", account)))
+}
+
 // WithoutControlPlane runs during while the API server and its controllers are down.
 func (c *Cluster) WithoutControlPlane(t testing.TB, during func()) {
 	t.Helper()

@@ -160,9 +160,9 @@ func (d Driver) WithFault(fault string) Driver {
 // WithTool puts a shell script in the place of a tool. In it, $REAL is the tool.
 func (d Driver) WithTool(name, script string) Driver {
 	d.T.Helper()
-	real, err := exec.LookPath(name)
+	tool, err := exec.LookPath(name)
 	require.NoError(d.T, err)
-	return d.With("PATH=" + filepath.Dir(d.WriteFile("tools/"+name, "#!/bin/sh\nREAL="+real+"\n"+script+"\n")))
+	return d.With("PATH=" + filepath.Dir(d.WriteFile("tools/"+name, "#!/bin/sh\nREAL="+tool+"\n"+script+"\n")))
 }
 
 // Command returns a call that has not been started.

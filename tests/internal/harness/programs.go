@@ -20,7 +20,7 @@ func Program(name string) string { return filepath.Join(os.Getenv(programsVariab
 func Build(targets ...string) func(scratch string) error {
 	return func(scratch string) error {
 		bin := filepath.Join(scratch, "bin")
-		cmd := exec.Command("make", append([]string{"-s", "-C", "../..", "BIN=" + bin, "DIST=" + bin}, targets...)...)
+		cmd := exec.Command("make", append([]string{"-s", "-C", "../..", "BIN=" + bin}, targets...)...)
 		if built := os.Getenv(programsVariable); built != "" {
 			cmd = exec.Command("cp", "-rL", built, bin)
 		}

@@ -1,0 +1,98 @@
+// Stowage-kube is the cluster side of Stowage: the flex provisioner, the
+// manifests, and commands for volumes. As kubectl-stowage it is a kubectl plugin.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"path/filepath"
+	"strings"
+	"syscall"
+
+	"github.com/urfave/cli/v2"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/tools/clientcmd"
+
+	"stowage/driver/internal/commandline"
+)
+
+func main() {
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
+	app := newApp(strings.Replace(filepath.Base(os.Args[0]), "kubectl-", "kubectl ", 1))
+	err := app.RunContext(ctx, commandline.FlagsFirst(app, os.Args))
+	stop()
+	if err != nil {
+		fmt.Fprintf(os.Stderr, "%s: %v\n", app.Name, err)
+		os.Exit(1)
+	}
+}
+
+func newApp(name string) *cli.App {
+	app := &cli.App{
+		Name: name, HelpName: name, Version: commandline.Version,
+		Usage: "Stowage's provisioner, manifests and volume commands",
+		Flags: []cli.Flag{
+			&cli.StringFlag{Name: "kubeconfig", Usage: "the client configuration, `FILE` (default: as kubectl finds it, or else the pod's own)"},
+			&cli.StringFlag{Name: "context", Usage: "the context to use, by `NAME`"},
+			&cli.StringFlag{Name: "master", Usage: "the API server's `URL`, in place of the configuration's"},
+		},
+		Commands: []*cli.Command{manifestsCommand(), volumesCommand(), classCommand(), provisionerCommand(), nodeCommand(), {
+			Name: "version", Usage: "Show the version",
+			Action: func(c *cli.Context) error { cli.ShowVersion(c); return nil },
+		}},
+		ExitErrHandler:            func(*cli.Context, error) {},
+		OnUsageError:              usageError,
+		DisableSliceFlagSeparator: true,
+	}
+	refuseQuietly(app.Commands)
+	return app
+}
+
+// refuseQuietly keeps usage off standard output, which is often piped to kubectl.
+func refuseQuietly(commands []*cli.Command) {
+	for _, command := range commands {
+		command.OnUsageError = usageError
+		command.HideHelpCommand = true
+		if command.ArgsUsage == "" && len(command.Subcommands) == 0 {
+			command.Before = func(c *cli.Context) error {
+				if c.Args().Present() {
+					return usageError(c, fmt.Errorf("unexpected argument %q", c.Args().First()), false)
+				}
+				return nil
+			}
+		}
+		refuseQuietly(command.Subcommands)
+	}
+}
+
+func usageError(c *cli.Context, err error, _ bool) error {
+	return fmt.Errorf("%w; see `%s --help`", err, c.Command.HelpName)
+}
+
+// connect also returns the namespace that the configuration, or the pod, is in.
+func connect(c *cli.Context) (client kubernetes.Interface, namespace string, err error) {
+	rules := clientcmd.NewDefaultClientConfigLoadingRules()
+	rules.ExplicitPath = c.String("kubeconfig")
+	overrides := &clientcmd.ConfigOverrides{CurrentContext: c.String("context")}
+	overrides.ClusterInfo.Server = c.String("master")
+	loader := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, overrides)
+	config, err := loader.ClientConfig()
+	if clientcmd.IsEmptyConfig(err) {
+		return nil, "", errors.New("there is no cluster to talk to; pass --kubeconfig, or set KUBECONFIG")
+	}
+	if err != nil {
+		return nil, "", err
+	}
+	if namespace, _, err = loader.Namespace(); err != nil {
+		return nil, "", err
+	}
+	// The default, five requests a second, would queue a burst of claims for many seconds.
+	config.QPS, config.Burst = 100, 200
+	config.ContentType = runtime.ContentTypeProtobuf
+	client, err = kubernetes.NewForConfig(config)
+	return client, namespace, err
+}

@@ -1,0 +1,73 @@
+package main
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"stowage/driver/internal/commandline"
+)
+
+func run(line string) (string, error) {
+	app := newApp("stowage-kube")
+	var stdout strings.Builder
+	app.Writer = &stdout
+	err := app.Run(commandline.FlagsFirst(app, strings.Fields("stowage-kube "+line)))
+	return stdout.String(), err
+}
+
+func TestClassPrintsAStorageClass(t *testing.T) {
+	const start = "apiVersion: storage.k8s.io/v1\nkind: StorageClass\n"
+	const stowage = "allowVolumeExpansion: true\nvolumeBindingMode: WaitForFirstConsumer\n"
+	for line, want := range map[string]string{
+		"class": stowage + "metadata: {name: stowage}\nprovisioner: stowage-local\nreclaimPolicy: Retain",
+		"class storage-class=db storage-provisioner=stowage/fast parameters.fsType=xfs mode=0700 storage-label=tier=gold reclaim-policy=delete -ojson": stowage +
+			"metadata: {name: db, labels: {tier: gold}}\nprovisioner: stowage-fast\nreclaimPolicy: Delete\nparameters: {fsType: xfs, mode: '0700'}",
+		"class storage-class=a storage-provisioner=acme.example/x storage-label=juju parameters.storage-class=b url=a=b,c": "" +
+			"metadata: {name: a, labels: {stowage/storage-label: juju}}\nprovisioner: acme.example/x\nreclaimPolicy: Retain\nparameters: {storage-class: b, url: 'a=b,c'}",
+	} {
+		got, err := run(line)
+		require.NoError(t, err)
+		require.YAMLEq(t, start+want, got)
+	}
+}
+
+func TestBadInputPrintsNothingForKubectl(t *testing.T) {
+	for line, cause := range map[string]string{
+		"class storage-provisioner=a":             "needs storage-class",
+		"class storage-class=Big":                 "lowercase",
+		"class storage-clas=a":                    `"storage-class"`,
+		"class storage-label=a/b/c":               "storage-label",
+		"class reclaim-policy=Recycle":            "neither Retain nor Delete",
+		"class fsType":                            "not KEY=VALUE",
+		"class fsType=xfs parameters.fsType=ext4": "twice",
+		"class fsType=ntfs":                       "ext4 or xfs",
+		"class fsTyp=xfs":                         `"fsType"`,
+		"class keepFree=0":                        "pool.yaml",
+		"class size=1Gi":                          "each claim",
+		"manifests pool.yaml":                     "unexpected argument",
+		"manifests --pol x":                       "--help",
+		"manifests --pool missing.yaml":           "no such file",
+		"manifests --plugin-dir plugins":          "absolute",
+		"manifests --image=":                      "not an image",
+		"provisioner -provisioner=a/b/c":          "-provisioner",
+		"provisioner -execCommand /missing":       "-execCommand",
+		"volumes destroy":                         "at least one",
+		"volumes list -o wide":                    "text or json",
+		"volumes list --kubeconfig /missing":      "/missing",
+		"frobnicate":                              "frobnicate",
+	} {
+		stdout, err := run(line)
+		require.ErrorContains(t, err, cause, line)
+		require.Empty(t, stdout, line)
+	}
+}
+
+func TestAUsersTextStaysTextInTheManifests(t *testing.T) {
+	text, err := run(`manifests --plugin-dir /a"#{b}: --image x:"y`)
+	require.NoError(t, err)
+	require.Contains(t, text, `- "--plugin-dir=/a\"#{b}:"`)
+	require.Contains(t, text, `image: "x:\"y"`)
+	require.Contains(t, text, "provisioner: stowage-local\n")
+}

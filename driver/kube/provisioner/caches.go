@@ -1,0 +1,117 @@
+package provisioner
+
+import (
+	"cmp"
+	"context"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	coreinformers "k8s.io/client-go/informers/core/v1"
+	storageinformers "k8s.io/client-go/informers/storage/v1"
+	"k8s.io/client-go/tools/cache"
+)
+
+// Annotations on claims and volumes.
+const (
+	provisionerAnnotation     = "volume.kubernetes.io/storage-provisioner"
+	betaProvisionerAnnotation = "volume.beta.kubernetes.io/storage-provisioner"
+	selectedNodeAnnotation    = "volume.kubernetes.io/selected-node"
+
+	// ProvisionedByAnnotation names the provisioner that will delete a PV.
+	ProvisionedByAnnotation = "pv.kubernetes.io/provisioned-by"
+
+	// CreatedByAnnotation has the value CreatedBy on every PV of a flex provisioner.
+	CreatedByAnnotation = "kubernetes.io/createdby"
+	CreatedBy           = "flex-dynamic-provisioner"
+
+	// identityAnnotation is always empty, as the provisioner that this one
+	// replaces has it. That one can then still delete our PVs.
+	identityAnnotation = "Provisioner_Id"
+
+	// NodeAnnotation names the node that holds a node-local volume. The PV's
+	// affinity cannot: it goes by the hostname label, which may differ.
+	NodeAnnotation = "stowage/node"
+)
+
+type caches struct {
+	claims, volumes *replayable
+	classes         cache.SharedIndexInformer
+}
+
+func (p *provisioner) newCaches() caches {
+	c := caches{
+		claims:  &replayable{SharedIndexInformer: coreinformers.NewPersistentVolumeClaimInformer(p.Client, metav1.NamespaceAll, 0, cache.Indexers{})},
+		volumes: &replayable{SharedIndexInformer: coreinformers.NewPersistentVolumeInformer(p.Client, 0, nil)},
+		classes: storageinformers.NewStorageClassInformer(p.Client, 0, nil),
+	}
+	// These fail only once an informer has started.
+	_ = c.claims.SetTransform(p.shrink)
+	_ = c.volumes.SetTransform(p.shrink)
+	_, _ = c.classes.AddEventHandler(cache.ResourceEventHandlerFuncs{
+		AddFunc:    func(any) { p.noteSpaceChanged() },
+		DeleteFunc: func(any) { p.noteSpaceChanged() },
+	})
+	return c
+}
+
+func (c caches) start(ctx context.Context) {
+	go c.claims.RunWithContext(ctx)
+	go c.volumes.RunWithContext(ctx)
+	go c.classes.RunWithContext(ctx)
+}
+
+func (c caches) synced() bool {
+	return c.claims.HasSynced() && c.volumes.HasSynced() && c.classes.HasSynced()
+}
+
+// shrink keeps little more than the name of an object that is not this
+// process's business. Every node watches every claim in the cluster.
+func (p *provisioner) shrink(object any) (any, error) {
+	identity := func(m metav1.ObjectMeta) metav1.ObjectMeta {
+		return metav1.ObjectMeta{Name: m.Name, Namespace: m.Namespace, UID: m.UID, ResourceVersion: m.ResourceVersion}
+	}
+	switch o := object.(type) {
+	case *corev1.PersistentVolumeClaim:
+		if o.Spec.VolumeName != "" || p.driverOfClaim(o) == nil {
+			return &corev1.PersistentVolumeClaim{ObjectMeta: identity(o.ObjectMeta)}, nil
+		}
+	case *corev1.PersistentVolume:
+		if p.driverOfVolume(o) == nil {
+			return &corev1.PersistentVolume{ObjectMeta: identity(o.ObjectMeta)}, nil
+		}
+		o.ManagedFields = nil
+	}
+	return object, nil
+}
+
+func (p *provisioner) driverOfClaim(claim *corev1.PersistentVolumeClaim) *Driver {
+	return p.driverNamed(cmp.Or(claim.Annotations[provisionerAnnotation], claim.Annotations[betaProvisionerAnnotation]))
+}
+
+// driverOfVolume is nil for a volume on another node. There the driver would
+// find nothing, and call that deleted.
+func (p *provisioner) driverOfVolume(pv *corev1.PersistentVolume) *Driver {
+	if node, isLocal := pv.Annotations[NodeAnnotation]; isLocal && node != p.Node {
+		return nil
+	}
+	return p.driverNamed(pv.Annotations[ProvisionedByAnnotation])
+}
+
+// replayable is an informer that can offer its objects to the library again,
+// when what this process may do with them has changed.
+type replayable struct {
+	cache.SharedIndexInformer
+	library cache.ResourceEventHandler
+}
+
+func (r *replayable) AddEventHandlerWithResyncPeriod(handler cache.ResourceEventHandler, _ time.Duration) (cache.ResourceEventHandlerRegistration, error) {
+	r.library = handler
+	return r.AddEventHandler(handler)
+}
+
+func (r *replayable) replay() {
+	for _, object := range r.GetStore().List() {
+		r.library.OnAdd(object, false)
+	}
+}

@@ -1,0 +1,70 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/urfave/cli/v2"
+
+	"stowage/driver/internal/commandline"
+	"stowage/driver/kube/volumes"
+)
+
+func volumesCommand() *cli.Command {
+	output := []cli.Flag{commandline.OutputFlag()}
+	return &cli.Command{
+		Name: "volumes", Usage: "List, describe and destroy the cluster's flex volumes",
+		Subcommands: []*cli.Command{
+			{
+				Name: "list", Aliases: []string{"ls"}, Usage: "List the volumes", Flags: output,
+				Action: withVolumes(func(c *cli.Context, v volumes.Cluster) (commandline.Report, error) { return v.List(c.Context) }),
+			},
+			{
+				Name: "describe", ArgsUsage: "NAME...", Usage: "Show volumes by the names of their PVs", Flags: output,
+				Action: withVolumes(func(c *cli.Context, v volumes.Cluster) (commandline.Report, error) {
+					return v.Describe(c.Context, c.Args().Slice()), nil
+				}),
+			},
+			{
+				Name: "destroy", ArgsUsage: "NAME...", Usage: "Remove volumes that no claim holds, with their data, even if they are retained",
+				Flags: append([]cli.Flag{
+					&cli.DurationFlag{Name: "timeout", Value: 2 * time.Minute, Usage: "how long to wait for the provisioner"},
+					&cli.BoolFlag{Name: "force", Usage: "remove the PV of a volume whose node has left the cluster; its data stays on that node's disk"},
+				}, output...),
+				Action: withVolumes(func(c *cli.Context, v volumes.Cluster) (commandline.Report, error) {
+					ctx, cancel := context.WithTimeout(c.Context, c.Duration("timeout"))
+					defer cancel()
+					return v.Destroy(ctx, c.Args().Slice(), c.Bool("force")), nil
+				}),
+			},
+		},
+	}
+}
+
+// withVolumes fails, after printing the whole report, if any one volume did.
+func withVolumes(run func(*cli.Context, volumes.Cluster) (commandline.Report, error)) cli.ActionFunc {
+	return func(c *cli.Context) error {
+		if err := commandline.CheckOutput(c); err != nil {
+			return err
+		}
+		if c.Command.ArgsUsage != "" && !c.Args().Present() {
+			return usageError(c, errors.New("name at least one volume"), false)
+		}
+		client, _, err := connect(c)
+		if err != nil {
+			return err
+		}
+		report, err := run(c, volumes.Cluster{Client: client})
+		if err != nil {
+			return err
+		}
+		if err := commandline.Write(c, report); err != nil {
+			return err
+		}
+		if results, ok := report.(interface{ Err() error }); ok {
+			return results.Err()
+		}
+		return nil
+	}
+}

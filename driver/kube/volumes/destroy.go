@@ -1,0 +1,162 @@
+package volumes
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/uuid"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/client-go/util/retry"
+
+	"stowage/driver/kube/provisioner"
+	"stowage/driver/pool"
+)
+
+// Outcome is what became of one volume.
+type Outcome string
+
+// The outcomes.
+const (
+	Destroyed Outcome = "destroyed"
+	Missing   Outcome = "missing"
+	Forgotten Outcome = "forgotten" // the PV is gone, and the data is on a node that has left
+	Failed    Outcome = "failed"
+)
+
+// Result is one volume's.
+type Result struct {
+	Name    string  `json:"name"`
+	Outcome Outcome `json:"outcome"`
+	Error   string  `json:"error,omitempty"`
+}
+
+// Results is a report.
+type Results []Result
+
+// Print writes a table.
+func (results Results) Print(w io.Writer) {
+	fmt.Fprintln(w, "NAME\tOUTCOME")
+	for _, r := range results {
+		if r.Error != "" {
+			r.Error = ": " + r.Error
+		}
+		fmt.Fprintf(w, "%s\t%s%s\n", r.Name, r.Outcome, r.Error)
+	}
+}
+
+// Err counts the failures.
+func (results Results) Err() error {
+	var failed int
+	for _, r := range results {
+		if r.Outcome == Failed {
+			failed++
+		}
+	}
+	if failed > 0 {
+		return fmt.Errorf("%d of %d volumes failed", failed, len(results))
+	}
+	return nil
+}
+
+// Destroy removes volumes with their data, and returns a result for each name,
+// in order. With force, a volume whose node is gone loses just its PV.
+func (c Cluster) Destroy(ctx context.Context, names []string, force bool) Results {
+	return inParallel(names, func(name string) Result {
+		var pv *corev1.PersistentVolume
+		var outcome Outcome
+		// The update fails if the PV has changed since it was judged, as by being bound.
+		err := retry.RetryOnConflict(retry.DefaultBackoff, func() (err error) {
+			if pv, err = c.get(ctx, name); err == nil {
+				outcome, err = c.condemn(ctx, pv, force)
+			}
+			return err
+		})
+		if apierrors.IsNotFound(err) {
+			return Result{Name: name, Outcome: Missing}
+		}
+		if err == nil {
+			err = c.awaitGone(ctx, pv)
+		}
+		if err != nil {
+			return Result{Name: name, Outcome: Failed, Error: err.Error()}
+		}
+		return Result{Name: name, Outcome: outcome}
+	})
+}
+
+// condemn hands a volume to its provisioner, by making it released and not retained.
+func (c Cluster) condemn(ctx context.Context, pv *corev1.PersistentVolume, force bool) (Outcome, error) {
+	if err := c.checkUnclaimed(ctx, pv); err != nil {
+		return Failed, err
+	}
+	if pv.Annotations[provisioner.ProvisionedByAnnotation] == "" {
+		return Failed, errors.New("no provisioner made it, so none will remove it; use `stowage rm` on its node, and then delete the PV")
+	}
+	if node := pv.Annotations[provisioner.NodeAnnotation]; node != "" {
+		switch _, err := c.Client.CoreV1().Nodes().Get(ctx, node, metav1.GetOptions{}); {
+		case apierrors.IsNotFound(err) && force:
+			return Forgotten, c.forget(ctx, pv)
+		case apierrors.IsNotFound(err):
+			return Failed, fmt.Errorf("its node %s has left the cluster, with the data; bring it back, or pass --force to remove only the PV", node)
+		case err != nil:
+			return Failed, fmt.Errorf("cannot tell whether its node %s is there: %w", node, err)
+		}
+	}
+	pv.Spec.PersistentVolumeReclaimPolicy = corev1.PersistentVolumeReclaimDelete
+	if pv.Spec.ClaimRef == nil || pv.Spec.ClaimRef.UID == "" {
+		// Kubernetes releases a volume whose claim does not exist, and binds it to no other.
+		pv.Spec.ClaimRef = &corev1.ObjectReference{Kind: "PersistentVolumeClaim", APIVersion: "v1", Namespace: pool.Vendor, Name: "destroyed", UID: uuid.NewUUID()}
+	}
+	_, err := c.Client.CoreV1().PersistentVolumes().Update(ctx, pv, metav1.UpdateOptions{})
+	return Destroyed, err
+}
+
+// checkUnclaimed asks for the claim, since the PV's phase lags in both directions.
+func (c Cluster) checkUnclaimed(ctx context.Context, pv *corev1.PersistentVolume) error {
+	ref := pv.Spec.ClaimRef
+	if ref == nil {
+		return nil
+	}
+	switch claim, err := c.Client.CoreV1().PersistentVolumeClaims(ref.Namespace).Get(ctx, ref.Name, metav1.GetOptions{}); {
+	case apierrors.IsNotFound(err):
+		return nil
+	case err != nil:
+		return fmt.Errorf("cannot tell whether it is bound: %w", err)
+	case ref.UID == "" || ref.UID == claim.UID || claim.Spec.VolumeName == pv.Name:
+		return fmt.Errorf("it is bound to claim %s/%s; delete that first", ref.Namespace, ref.Name)
+	}
+	return nil
+}
+
+// forget sets Retain, so that the data stays even if the node returns just now.
+func (c Cluster) forget(ctx context.Context, pv *corev1.PersistentVolume) error {
+	pv.Finalizers = nil
+	pv.Spec.PersistentVolumeReclaimPolicy = corev1.PersistentVolumeReclaimRetain
+	pv, err := c.Client.CoreV1().PersistentVolumes().Update(ctx, pv, metav1.UpdateOptions{})
+	if err != nil {
+		return err
+	}
+	err = c.Client.CoreV1().PersistentVolumes().Delete(ctx, pv.Name, *metav1.NewPreconditionDeleteOptions(string(pv.UID)))
+	if apierrors.IsNotFound(err) {
+		return nil
+	}
+	return err
+}
+
+func (c Cluster) awaitGone(ctx context.Context, pv *corev1.PersistentVolume) error {
+	const pause = 250 * time.Millisecond
+	err := wait.PollUntilContextCancel(ctx, pause, true, func(ctx context.Context) (bool, error) {
+		now, err := c.Client.CoreV1().PersistentVolumes().Get(ctx, pv.Name, metav1.GetOptions{})
+		return apierrors.IsNotFound(err) || err == nil && now.UID != pv.UID, nil
+	})
+	if err != nil {
+		return fmt.Errorf("its provisioner has not removed it yet, and will once it can; `kubectl describe pv %s` shows any error", pv.Name)
+	}
+	return nil
+}

@@ -1,0 +1,145 @@
+// Package volumes lists, describes and destroys a cluster's flex volumes. It
+// works through the API alone; the provisioners remove the data.
+package volumes
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+	"sync"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes"
+
+	"stowage/backends"
+	"stowage/driver/kube/provisioner"
+	"stowage/driver/pool"
+)
+
+var errForeign = errors.New("it is not a volume of Stowage or of a flex provisioner")
+
+// Cluster has the volumes.
+type Cluster struct{ Client kubernetes.Interface }
+
+// Volume is a PersistentVolume in brief. With an Error, it has only its Name.
+type Volume struct {
+	Name     string `json:"name"`
+	Capacity int64  `json:"capacity,omitempty"`
+	Driver   string `json:"driver,omitempty"`
+	Pool     string `json:"pool,omitempty"`
+	Node     string `json:"node,omitempty"`
+	Claim    string `json:"claim,omitempty"`
+	Status   string `json:"status,omitempty"`
+	Retained bool   `json:"retained"`
+	Error    string `json:"error,omitempty"`
+}
+
+func isOurs(pv *corev1.PersistentVolume) bool {
+	flex := pv.Spec.FlexVolume
+	return flex != nil && (strings.HasPrefix(flex.Driver, pool.Vendor+"/") || pv.Annotations[provisioner.CreatedByAnnotation] == provisioner.CreatedBy)
+}
+
+func summarise(pv *corev1.PersistentVolume) Volume {
+	v := Volume{
+		Name: pv.Name, Capacity: pv.Spec.Capacity.Storage().Value(), Driver: pv.Spec.FlexVolume.Driver,
+		Node: cmp.Or(pv.Annotations[provisioner.NodeAnnotation], hostnameOf(pv)), Status: string(pv.Status.Phase),
+		Retained: pv.Spec.PersistentVolumeReclaimPolicy == corev1.PersistentVolumeReclaimRetain,
+	}
+	if name, ok := strings.CutPrefix(v.Driver, pool.Vendor+"/"); ok {
+		v.Pool = name
+	}
+	if claim := pv.Spec.ClaimRef; claim != nil {
+		v.Claim = claim.Namespace + "/" + claim.Name
+	}
+	return v
+}
+
+// hostnameOf places a PV that was written by hand.
+func hostnameOf(pv *corev1.PersistentVolume) string {
+	if pv.Spec.NodeAffinity == nil || pv.Spec.NodeAffinity.Required == nil {
+		return ""
+	}
+	var hostnames []string
+	for _, term := range pv.Spec.NodeAffinity.Required.NodeSelectorTerms {
+		for _, r := range term.MatchExpressions {
+			if r.Key == corev1.LabelHostname && r.Operator == corev1.NodeSelectorOpIn {
+				hostnames = append(hostnames, r.Values...)
+			}
+		}
+	}
+	return strings.Join(hostnames, ",")
+}
+
+// Volumes is a report.
+type Volumes []Volume
+
+// Print writes a table.
+func (list Volumes) Print(w io.Writer) {
+	fmt.Fprintln(w, "NAME\tCAPACITY\tPOOL\tNODE\tCLAIM\tSTATUS\tRETAINED")
+	for _, v := range list {
+		if v.Error == "" {
+			fmt.Fprintf(w, "%s\t%s\t%s\t%s\t%s\t%s\t%t\n", v.Name, backends.FormatSize(v.Capacity), cmp.Or(v.Pool, v.Driver),
+				cmp.Or(v.Node, "-"), cmp.Or(v.Claim, "-"), v.Status, v.Retained)
+		}
+	}
+}
+
+// Err names the volumes that could not be described.
+func (list Volumes) Err() error {
+	var errs []error
+	for _, v := range list {
+		if v.Error != "" {
+			errs = append(errs, fmt.Errorf("%s: %s", v.Name, v.Error))
+		}
+	}
+	return errors.Join(errs...)
+}
+
+// List returns the volumes, by name.
+func (c Cluster) List(ctx context.Context) (Volumes, error) {
+	all, err := c.Client.CoreV1().PersistentVolumes().List(ctx, metav1.ListOptions{})
+	if err != nil {
+		return nil, err
+	}
+	list := Volumes{}
+	for i := range all.Items {
+		if pv := &all.Items[i]; isOurs(pv) {
+			list = append(list, summarise(pv))
+		}
+	}
+	return list, nil
+}
+
+// Describe returns an entry for each name, in order.
+func (c Cluster) Describe(ctx context.Context, names []string) Volumes {
+	return inParallel(names, func(name string) Volume {
+		pv, err := c.get(ctx, name)
+		if err != nil {
+			return Volume{Name: name, Error: err.Error()}
+		}
+		return summarise(pv)
+	})
+}
+
+func (c Cluster) get(ctx context.Context, name string) (*corev1.PersistentVolume, error) {
+	pv, err := c.Client.CoreV1().PersistentVolumes().Get(ctx, name, metav1.GetOptions{})
+	if err == nil && !isOurs(pv) {
+		return nil, errForeign
+	}
+	return pv, err
+}
+
+// inParallel leaves it to the client's rate limit to spare the API server.
+func inParallel[Result any](names []string, work func(name string) Result) []Result {
+	results := make([]Result, len(names))
+	var workers sync.WaitGroup
+	for i, name := range names {
+		workers.Go(func() { results[i] = work(name) })
+	}
+	workers.Wait()
+	return results
+}

@@ -1,0 +1,38 @@
+package install
+
+import (
+	"os"
+	"path/filepath"
+	"strings"
+
+	"stowage/backends"
+	"stowage/driver/host"
+	"stowage/driver/pool"
+)
+
+// Credentials copies the files in dir to where only root can read them, so that
+// the driver has them when no pod is running. It removes none: a Secret that is
+// deleted by mistake must not stop volumes from mounting.
+func Credentials(p pool.Pool, dir string) error {
+	entries, err := os.ReadDir(dir)
+	if err != nil {
+		return backends.ErrInvalid.Errorf("cannot read the credentials: %w", err)
+	}
+	private := filepath.Join(p.Dir(), backends.CredentialsDir)
+	for _, entry := range entries {
+		if strings.HasPrefix(entry.Name(), ".") {
+			continue // a Secret's volume has its own workings there
+		}
+		content, err := os.ReadFile(filepath.Join(dir, entry.Name()))
+		if err != nil {
+			return backends.ErrInvalid.Errorf("cannot read the credentials: %w", err)
+		}
+		if err := host.MakeDir(private); err != nil {
+			return err
+		}
+		if _, err := replace(private, []file{{entry.Name(), content, 0o600}}); err != nil {
+			return err
+		}
+	}
+	return nil
+}

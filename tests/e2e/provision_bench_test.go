@@ -1,0 +1,142 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"fmt"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/tools/clientcmd"
+	"sigs.k8s.io/yaml"
+
+	"stowage/tests/internal/cluster"
+	"stowage/tests/internal/harness"
+)
+
+// stopwatch talks to the API directly, so that no kubectl is in what it times.
+type stopwatch struct {
+	installation
+	client *kubernetes.Clientset
+}
+
+func decode[Object any](b testing.TB, manifest string) *Object {
+	object := new(Object)
+	require.NoError(b, yaml.Unmarshal([]byte(manifest), object))
+	return object
+}
+
+// toReady times from creating the objects until all the pods are ready.
+func (s stopwatch) toReady(count int, withClaims bool) time.Duration {
+	ctx, pods := s.T.Context(), s.client.CoreV1().Pods(s.Name)
+	changes, err := pods.Watch(ctx, metav1.ListOptions{TimeoutSeconds: new(int64(300))})
+	require.NoError(s.T, err)
+	defer changes.Stop()
+
+	start := time.Now()
+	for n := range count {
+		p := pod{Name: fmt.Sprint("p", n), Volume: "emptyDir: {}"}
+		if withClaims {
+			p.Volume = cluster.Claimed(p.Name)
+			claim := decode[corev1.PersistentVolumeClaim](s.T, cluster.Claim(p.Name, "stowage-local", "128Mi", ""))
+			_, err := s.client.CoreV1().PersistentVolumeClaims(s.Name).Create(ctx, claim, metav1.CreateOptions{})
+			require.NoError(s.T, err)
+		}
+		_, err := pods.Create(ctx, decode[corev1.Pod](s.T, p.Manifest()), metav1.CreateOptions{})
+		require.NoError(s.T, err)
+	}
+	for ready := map[string]bool{}; len(ready) < count; {
+		p, ok := (<-changes.ResultChan()).Object.(*corev1.Pod)
+		require.True(s.T, ok, "the pods did not become ready")
+		if slices.ContainsFunc(p.Status.Conditions, func(c corev1.PodCondition) bool { return c.Type == corev1.PodReady && c.Status == corev1.ConditionTrue }) {
+			ready[p.Name] = true
+		}
+	}
+	elapsed := time.Since(start)
+	s.Delete("pods,pvc", "--all")
+	s.AwaitOutput("^$", "get", "pv", "-o=name")
+	return elapsed
+}
+
+// compare alternates the two kinds of pod, and reports the ratio of their medians.
+func (s stopwatch) compare(b *testing.B, count, rounds int) {
+	var plain, claimed []time.Duration
+	for range rounds {
+		plain, claimed = append(plain, s.toReady(count, false)), append(claimed, s.toReady(count, true))
+	}
+	b.Logf("%d at once: emptyDir %v, claims %v", count, plain, claimed)
+	slices.Sort(plain)
+	slices.Sort(claimed)
+	b.ReportMetric(float64(claimed[rounds/2])/float64(plain[rounds/2]), fmt.Sprintf("x-emptyDir/%d-claims", count))
+}
+
+// memory reports the larger of the agents' resident sets, in MB, by a field of /proc/PID/status.
+func (s stopwatch) memory(b *testing.B, field, unit string) {
+	var most float64
+	for _, node := range s.Nodes {
+		status := node.Shell(b, "cat /proc/$(pgrep -f '^/stowage-kube node')/status")
+		kibibytes, err := strconv.ParseFloat(regexp.MustCompile(field + `:\s*(\d+)`).FindStringSubmatch(status)[1], 64)
+		require.NoError(b, err)
+		most = max(most, kibibytes*1024/1e6)
+		b.Log(node.Name, strings.Fields(strings.Join(regexp.MustCompile(`Rss\w+:.*`).FindAllString(status, 2), " ")))
+	}
+	b.ReportMetric(most, unit)
+}
+
+// addOthers makes bound claims and volumes that belong to another driver.
+func (s stopwatch) addOthers(count int) {
+	const workers = 10
+	var running sync.WaitGroup
+	for worker := range workers {
+		running.Go(func() {
+			for n := worker; n < count; n += workers {
+				name := fmt.Sprint("other-", n)
+				volume := decode[corev1.PersistentVolume](s.T, fmt.Sprintf(`{metadata: {name: %[1]s}, spec: {storageClassName: other, capacity: {storage: 1Gi},
+  accessModes: [ReadWriteOnce], csi: {driver: other.example, volumeHandle: %[1]s}, claimRef: {namespace: %[2]s, name: %[1]s}}}`, name, s.Name))
+				claim := decode[corev1.PersistentVolumeClaim](s.T, cluster.Claim(name, "other", "1Gi", "volumeName: "+name))
+				_, err := s.client.CoreV1().PersistentVolumes().Create(s.T.Context(), volume, metav1.CreateOptions{})
+				if err == nil {
+					_, err = s.client.CoreV1().PersistentVolumeClaims(s.Name).Create(s.T.Context(), claim, metav1.CreateOptions{})
+				}
+				if err != nil {
+					s.T.Error(err)
+				}
+			}
+		})
+	}
+	running.Wait()
+}
+
+func BenchmarkProvisioning(b *testing.B) {
+	installedPools = map[string]string{"local": imagePool}
+	c := cluster.Get(b)
+	s := stopwatch{installation: installation{c.Namespace(b, "bench")}}
+	for _, node := range c.Nodes {
+		node.Import(b, harness.Program("stowage.tar"))
+	}
+	s.install()
+	config, err := clientcmd.BuildConfigFromFlags("", c.Kubeconfig)
+	require.NoError(b, err)
+	config.QPS = -1
+	s.client = kubernetes.NewForConfigOrDie(config)
+
+	s.compare(b, 1, 9)
+	s.compare(b, 30, 3)
+	s.memory(b, "VmRSS", "MB/after-those")
+
+	s.addOthers(5000)
+	s.memory(b, "VmHWM", "peak-MB/as-5000-others-arrive")
+	s.system().Delete("pods", "--all")
+	s.awaitAgents()
+	s.memory(b, "VmHWM", "peak-MB/starting-among-5000")
+	b.ReportMetric(0, "ns/op")
+}
