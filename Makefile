@@ -16,7 +16,7 @@ comma := ,
 
 # Tests are compiled as the user, and only those that mount are run as root.
 SUDO          = $(if $(filter 0,$(shell id -u)),,sudo)
-AS_ROOT       = -count=1 -exec '$(SUDO) env "PATH=$(PATH)" CI=$(CI) STOWAGE_TEST_LOGS=$(STOWAGE_TEST_LOGS) STOWAGE_TEST_KUBERNETES=$(STOWAGE_TEST_KUBERNETES) STOWAGE_TEST_BIN=$(abspath $(BIN))'
+AS_ROOT       = -count=1 -exec '$(SUDO) env "PATH=$(PATH)" CI=$(CI) STOWAGE_TEST_LOGS=$(STOWAGE_TEST_LOGS) STOWAGE_TEST_TOOLS=$(STOWAGE_TEST_TOOLS) STOWAGE_TEST_BIN=$(abspath $(BIN))'
 list_tests    = $(shell go list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.ImportPath}} {{.TestImports}} {{.XTestImports}}{{end}}' ./... | grep $1 '\[.*stowage/tests/sandbox' | cut -d' ' -f1)
 ROOT_TESTS    = $(call list_tests,)
 UNIT_TESTS    = $(call list_tests,-v)
@@ -26,7 +26,8 @@ UNIT_TESTS    = $(call list_tests,-v)
 build: $(BIN)/stowage $(BIN)/stowage-kube
 lite: $(BIN)/stowage-lite
 test-programs: $(BIN)/stowage $(BIN)/stowage-lite $(BIN)/stowage-faults
-e2e-programs: test-programs build
+e2e-programs: test-programs build $(BIN)/stowage-kube-faults
+	go build -C tests/osdserver -o $(abspath $(BIN))/osdserver .
 	GOARCH= go run ./install/image -bin $(BIN) -o $(BIN)/stowage.tar
 
 $(BIN)/stowage: always
@@ -42,6 +43,9 @@ $(BIN)/stowage-faults: always
 $(BIN)/stowage-kube: always
 	$(call compile,./driver/kube,lite)
 	ln -sf stowage-kube $(BIN)/kubectl-stowage
+
+$(BIN)/stowage-kube-faults: always
+	$(call compile,./driver/kube,lite$(comma)faults)
 
 image: build lite
 	GOARCH= go run ./install/image -bin $(BIN) -o $(DIST)/stowage.tar
@@ -63,11 +67,12 @@ bench: e2e-programs
 	go test $(AS_ROOT) -tags e2e -timeout 60m -p 1 -run '^$$' -bench . -benchtime 1x $(TESTFLAGS) ./tests/e2e/...
 
 e2e-deps:
-	$(SUDO) env "PATH=$(PATH)" tests/deps.sh
+	$(SUDO) env "PATH=$(PATH)" STOWAGE_TEST_TOOLS=$(STOWAGE_TEST_TOOLS) tests/deps.sh
 
 lint:
 	go vet -tags e2e,faults ./...
 	golangci-lint run
+	cd tests/osdserver && golangci-lint run
 	shellcheck .ci/run $(shell git ls-files '*.sh')
 
 fuzz:

@@ -19,8 +19,8 @@ import "context"
 
 // Backend is what all storage provides.
 type Backend interface {
-	// Create makes the volume, labels included, in one atomic step. If it
-	// exists already, Create returns it, or the error of [Volume.Satisfies].
+	// Create makes the volume. Lookup must not find it before it has its labels.
+	// If it exists already, Create returns it, or the error of [Volume.Satisfies].
 	Create(ctx context.Context, s Spec) (Volume, error)
 
 	// Lookup returns ErrNotFound only when the storage says that the volume is
@@ -34,8 +34,9 @@ type Backend interface {
 	// Relabel replaces the volume's labels, atomically and durably.
 	Relabel(ctx context.Context, key string, l Labels) error
 
-	// Delete removes the volume and its data. A missing volume is success; one
-	// that is open or attached is ErrInUse.
+	// Delete removes the volume and its data. A missing volume is success. One
+	// that is open or attached is ErrInUse: on this node, and on any other as
+	// far as the storage can tell.
 	Delete(ctx context.Context, key string) error
 
 	// Open makes the volume reachable on this node. While the volume is in
@@ -70,6 +71,28 @@ type Attacher interface {
 
 	// Detach undoes Attach, even a partial one.
 	Detach(ctx context.Context, v Volume) error
+}
+
+// Borrower is storage with volumes that Stowage did not create. The engine
+// opens and grows those, but never formats, relabels or deletes one.
+type Borrower interface {
+	// Borrow is Lookup by the storage's own name for a volume, which it must
+	// check. The result has that name as Existing, the given key, and no labels.
+	Borrow(ctx context.Context, key, existing string) (Volume, error)
+}
+
+// Fencer is storage on which a dead node can keep a volume from the others.
+type Fencer interface {
+	// Evict cuts off the node that holds the volume, and only then frees the
+	// volume. It returns that node, or nothing if there was none.
+	Evict(ctx context.Context, v Volume) (node string, err error)
+}
+
+// Unsticker is storage whose client on the node can hang an unmount for ever.
+type Unsticker interface {
+	// Unstick is called while an unmount drags on. It must not give up data
+	// that could still be written.
+	Unstick(ctx context.Context, key string) error
 }
 
 // Meter is storage that can tell how full it is.

@@ -10,7 +10,8 @@ type Kind struct {
 	// Block is true if volumes are devices that carry a filesystem.
 	Block bool
 
-	// EnforcesSize is true if writes stop at a volume's size.
+	// EnforcesSize is true if writes stop at a volume's size, unless the pool
+	// has turned off its setting quota.
 	EnforcesSize bool
 
 	// InlineByDefault lets pods create volumes in a pool that has no inline
@@ -18,7 +19,11 @@ type Kind struct {
 	// node's own. Such a backend must be a Meter.
 	InlineByDefault bool
 
-	// New must do no I/O, since init calls it.
+	// AttachesRemotely is true if Attach works from another machine than the node.
+	AttachesRemotely bool
+
+	// New must do no I/O, since init calls it. It is nil in a build that leaves
+	// out the backend's SDK.
 	New func(Config) (Backend, error)
 }
 
@@ -34,6 +39,9 @@ const (
 
 // Config is a pool as its backend sees it.
 type Config struct {
+	// Pool is its name, by which pools that share storage tell their volumes apart.
+	Pool string
+
 	// Dir is the pool's directory on this node. It may not exist yet.
 	Dir string
 

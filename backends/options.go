@@ -1,6 +1,7 @@
 package backends
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -17,6 +18,13 @@ type Option struct {
 	Scope   Scope  `json:"scope"`
 	Default string `json:"default,omitempty"`
 	Help    string `json:"help"`
+
+	// Required marks a setting that a pool must have.
+	Required bool `json:"required,omitempty"`
+
+	// List marks a setting with several values. Parse checks each, and the
+	// backend gets them joined by commas.
+	List bool `json:"list,omitempty"`
 
 	// Parse, if set, checks a value and returns its usual spelling.
 	Parse func(string) (string, error) `json:"-"`
@@ -66,6 +74,19 @@ func (table Options) Find(key string) (Option, error) {
 	return Option{}, ErrInvalid.Errorf("unknown key %s; the nearest valid one is %q", Quote(key), nearest.Name)
 }
 
+// Has reports whether the table has an option.
+func (table Options) Has(o Option) bool {
+	return slices.ContainsFunc(table, func(row Option) bool { return row.Name == o.Name })
+}
+
+// DefaultText is the default as a table shows it.
+func (o Option) DefaultText() string {
+	if o.Required {
+		return "required"
+	}
+	return cmp.Or(o.Default, "-")
+}
+
 // Check returns a valid value in its usual spelling.
 func (o Option) Check(text string) (string, error) {
 	if o.Parse == nil {
@@ -83,6 +104,40 @@ func ParseBool(text string) (string, error) {
 		return "false", nil
 	}
 	return "", fmt.Errorf("%s is neither true nor false", Quote(text))
+}
+
+// Word returns the Parse of an option that is a name in the storage, and so
+// must not be taken for a flag or a path. It allows letters, digits and also.
+func Word(also string) func(string) (string, error) {
+	const maxLength = 253
+	return func(text string) (string, error) {
+		alphabet := "abcdefghijklmnopqrstuvwxyz0123456789" + also
+		if text == "" || len(text) > maxLength || strings.ContainsAny(text[:1], "-.") || strings.Trim(lowerASCII(text), alphabet) != "" {
+			return "", fmt.Errorf("%s must be up to %d letters, digits and any of %q, and not start with '-' or '.'", Quote(text), maxLength, also)
+		}
+		return text, nil
+	}
+}
+
+// OneOf returns the Parse of an option that has one of a few values.
+func OneOf(values ...string) func(string) (string, error) {
+	return func(text string) (string, error) {
+		if !slices.Contains(values, lowerASCII(text)) {
+			return "", fmt.Errorf("%s is not one of %s", Quote(text), strings.Join(values, ", "))
+		}
+		return lowerASCII(text), nil
+	}
+}
+
+// Between returns the Parse of an option that is a whole number.
+func Between(least, most int) func(string) (string, error) {
+	return func(text string) (string, error) {
+		n, err := strconv.Atoi(text)
+		if err != nil || n < least || n > most {
+			return "", fmt.Errorf("%s is not a whole number from %d to %d", Quote(text), least, most)
+		}
+		return strconv.Itoa(n), nil
+	}
 }
 
 func parseFSType(text string) (string, error) {

@@ -54,6 +54,9 @@ func notASize(text string) error {
 	return ErrInvalid.Errorf("%s is not a size; write a number and a unit, such as 512Mi or 10G", Quote(text))
 }
 
+// RoundUp returns the least multiple of unit that holds size.
+func RoundUp(size, unit int64) int64 { return (size + unit - 1) / unit * unit }
+
 // FormatSize writes bytes for people, to one decimal place.
 func FormatSize(bytes int64) string {
 	value, unit := float64(bytes), ""

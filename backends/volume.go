@@ -1,5 +1,7 @@
 package backends
 
+import "cmp"
+
 // Spec asks for a volume.
 type Spec struct {
 	Key  string
@@ -8,6 +10,28 @@ type Spec struct {
 	// Labels are the new volume's. An empty FSType or Mode means the default
 	// for a new volume, and accepts whatever an existing one has.
 	Labels Labels
+
+	// Options has those of the backend's class options that were given.
+	Options Values
+
+	// ManyNodes asks for a volume that several nodes can use at once.
+	ManyNodes bool
+
+	// ClaimLabels are for storage that can show them, or place volumes by them.
+	ClaimLabels map[string]string
+}
+
+// Filesystem returns the filesystem of a new device, and a size for it in whole units.
+func (s Spec) Filesystem(unit int64) (fsType string, size int64, err error) {
+	const (
+		minExt4Size = 2 * MiB   // the least that has a journal
+		minXFSSize  = 300 * MiB // the least that mkfs.xfs accepts
+	)
+	fsType, size = cmp.Or(s.Labels.FSType, FSTypeOption.Default), RoundUp(max(s.Size, minExt4Size), unit)
+	if fsType == "xfs" && size < minXFSSize {
+		err = ErrInvalid.Errorf("xfs needs at least %s, not %s; ask for more, or use ext4", FormatSize(minXFSSize), FormatSize(s.Size))
+	}
+	return fsType, size, err
 }
 
 // Volume is a volume that exists.
@@ -15,6 +39,15 @@ type Volume struct {
 	Key    string
 	Size   int64
 	Labels Labels
+
+	// Existing is the storage's own name for a borrowed volume.
+	Existing string
+
+	// OneNode is set where the backend reaches many nodes, but this volume does not.
+	OneNode bool
+
+	// GID, unless zero, is a group that pods need in order to use the volume.
+	GID int
 }
 
 // Labels is what the engine remembers of a volume. Stored volumes hold these
@@ -58,6 +91,9 @@ func (v Volume) Satisfies(s Spec) error {
 	if v.Size < s.Size {
 		return ErrConflict.Errorf("volume %q exists with size %s, less than the %s asked for; grow it with expandvolume, or use another name",
 			has.Name, FormatSize(v.Size), FormatSize(s.Size))
+	}
+	if s.ManyNodes && v.OneNode {
+		return ErrConflict.Errorf("volume %q exists, and serves one node at a time; use another name", has.Name)
 	}
 	for _, field := range []struct{ name, has, want string }{
 		{"fsType", has.FSType, want.FSType},

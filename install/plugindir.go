@@ -13,6 +13,7 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	"stowage/backends"
+	"stowage/driver/host"
 )
 
 // DefaultPluginDir is the kubelet's own default.
@@ -76,8 +77,7 @@ func (k kubelet) pid() string { return filepath.Base(k.proc) }
 func runningKubelets(root string) (kubelets []kubelet) {
 	processes, _ := filepath.Glob(filepath.Join(root, "proc/[0-9]*"))
 	for _, proc := range processes {
-		cmdline, _ := os.ReadFile(filepath.Join(proc, "cmdline")) // it may have exited
-		args := strings.Split(string(cmdline), "\x00")
+		args := host.Arguments(proc)
 		if filepath.Base(args[0]) == "kubelet" && isRootsOnThisNode(proc) {
 			kubelets = append(kubelets, kubelet{proc, args[1:]})
 		}

@@ -2,10 +2,13 @@
 # Installs what `make e2e` needs, on Debian 12. Run it as root.
 set -euo pipefail
 
-kubernetes=${STOWAGE_TEST_KUBERNETES:-/opt/stowage-test/kubernetes}
+tools=${STOWAGE_TEST_TOOLS:-/opt/stowage-test}
+kubernetes=$tools/kubernetes
 packages=(
 	e2fsprogs xfsprogs util-linux iproute2 openssl procps
 	etcd-server containerd runc containernetworking-plugins busybox-static
+	ceph-mon ceph-osd ceph-common rbd-fuse rbd-nbd glusterfs-server glusterfs-client
+	qemu-system-x86 kmod cpio
 )
 
 if ! dpkg --status "${packages[@]}" >/dev/null 2>&1; then
@@ -16,6 +19,19 @@ if ! dpkg --status "${packages[@]}" >/dev/null 2>&1; then
 	fi
 	apt-get update -qq
 	DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=600 install -qq --no-install-recommends "${packages[@]}"
+fi
+
+# The guest's kernel is only unpacked. Installing it would change how this machine boots.
+if [[ ! -e $tools/guest/vmlinuz ]]; then
+	apt-get update -qq
+	mkdir -p "$tools/guest"
+	cd "$tools/guest"
+	kernel=$(apt-cache depends linux-image-amd64 | awk '$1 == "Depends:" { print $2; exit }')
+	apt-get -o APT::Sandbox::User=root download -qq "$kernel"
+	dpkg --extract "$kernel"_*.deb .
+	rm "$kernel"_*.deb
+	depmod --basedir . "${kernel#linux-image-}"
+	ln -s boot/vmlinuz-* vmlinuz
 fi
 
 if [[ ! -x $kubernetes/bin/kubelet ]]; then

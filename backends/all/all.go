@@ -1,13 +1,16 @@
-// Package all lists the backends in this build.
+// Package all lists the backends.
 package all
 
 import (
 	"stowage/backends"
 	"stowage/backends/dir"
+	"stowage/backends/glusterfs"
 	"stowage/backends/image"
+	"stowage/backends/portworx"
+	"stowage/backends/rbd"
 )
 
-// Kinds returns every backend.
+// Kinds returns every backend. Those that this build leaves out have no New.
 func Kinds() []backends.Kind {
-	return []backends.Kind{image.Kind(), dir.Kind()}
+	return []backends.Kind{image.Kind(), dir.Kind(), rbd.Kind(), glusterfs.Kind(), portworx.Kind()}
 }

@@ -72,7 +72,7 @@ func labels(f *fixture) {
 	want.FSType, want.Setup = v.Labels.FSType, v.Labels.Setup
 	require.Equal(f, want, f.lookup(v.Key).Labels)
 	require.Contains(f, []backends.Setup{backends.Blank, backends.Formatted}, want.Setup)
-	require.Equal(f, f.pool.Kind.Block, want.FSType != "")
+	require.Equal(f, f.pool.Kind.Options.Has(backends.FSTypeOption), want.FSType != "")
 
 	want.Owner, want.Claim, want.Setup, want.Mounted, want.Growing = "bank", "", backends.Ready, true, true
 	require.NoError(f, f.backend.Relabel(f.Context(), v.Key, want))

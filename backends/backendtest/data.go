@@ -18,7 +18,7 @@ import (
 
 // dataCases go through the engine and the kernel.
 func dataCases() []testCase {
-	enforcesSize := func(f *fixture) bool { return f.pool.Kind.EnforcesSize }
+	enforcesSize := func(f *fixture) bool { return f.pool.EnforcesSize() }
 	return []testCase{
 		{name: "a new volume is empty and anybody's to write", run: newVolume},
 		{name: "data outlives its mounts and stays in its volume", run: persistence},
@@ -124,7 +124,7 @@ func growthWithData(f *fixture) {
 	data := f.write(dir)
 	before, _, err := host.FilesystemSpace(dir)
 	require.NoError(f, err)
-	if err := f.engine.Grow(f.Context(), "data", dir, 3*f.size); !errors.Is(err, host.ErrOnlineGrowth) {
+	if err := f.engine.Grow(f.Context(), engine.Request{Name: "data"}, dir, 3*f.size); !errors.Is(err, host.ErrOnlineGrowth) {
 		require.NoError(f, err)
 	}
 	f.unmount(dir)
@@ -132,7 +132,7 @@ func growthWithData(f *fixture) {
 	dir = f.mountNew("data")
 	f.requireData(dir, data)
 	require.GreaterOrEqual(f, f.lookup(f.spec("data").Key).Size, 3*f.size)
-	if f.pool.Kind.EnforcesSize {
+	if f.pool.EnforcesSize() {
 		after, _, err := host.FilesystemSpace(dir)
 		require.NoError(f, err)
 		require.Greater(f, after.Total, 2*before.Total)

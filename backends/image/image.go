@@ -3,7 +3,6 @@
 package image
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"os"
@@ -19,9 +18,6 @@ import (
 const (
 	name      = "image"
 	imageFile = "image"
-
-	minExt4Size = 2 * backends.MiB   // the least that has a journal
-	minXFSSize  = 300 * backends.MiB // the least that mkfs.xfs accepts
 )
 
 // Kind describes the backend.
@@ -62,11 +58,9 @@ type backend struct {
 
 func (b backend) Create(ctx context.Context, s backends.Spec) (backends.Volume, error) {
 	return b.Add(ctx, s, func(dir string, e *catalog.Entry) error {
-		e.Labels.FSType = cmp.Or(s.Labels.FSType, backends.FSTypeOption.Default)
-		e.Size = max(roundUp(s.Size), minExt4Size)
-		if e.Labels.FSType == "xfs" && e.Size < minXFSSize {
-			return backends.ErrInvalid.Errorf("xfs needs at least %s, not %s; ask for more, or use ext4",
-				backends.FormatSize(minXFSSize), backends.FormatSize(s.Size))
+		var err error
+		if e.Labels.FSType, e.Size, err = s.Filesystem(backends.MiB); err != nil {
+			return err
 		}
 		image, err := host.OpenNoFollow(filepath.Join(dir, imageFile), os.O_RDWR|os.O_CREATE|os.O_EXCL)
 		if err != nil {
@@ -87,10 +81,6 @@ func (b backend) Create(ctx context.Context, s backends.Spec) (backends.Volume, 
 		}
 		return image.Sync()
 	})
-}
-
-func roundUp(size int64) int64 {
-	return (size + backends.MiB - 1) / backends.MiB * backends.MiB
 }
 
 // directIOSectorSize returns the smallest sector with which a loop device can
@@ -209,7 +199,7 @@ func (b backend) Grow(ctx context.Context, v backends.Volume, size int64) (backe
 	if err != nil {
 		return v, err
 	}
-	size = max(roundUp(size), info.Size())
+	size = max(backends.RoundUp(size, backends.MiB), info.Size())
 	if err := b.extend(ctx, image, size); err != nil {
 		return v, err
 	}

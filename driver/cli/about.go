@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"runtime"
+	"slices"
 	"strings"
 
 	"github.com/urfave/cli/v2"
@@ -26,9 +27,13 @@ func (b build) Print(w io.Writer) {
 	fmt.Fprintf(w, "stowage %s for %s, with the backends %s\n", b.Version, b.Platform, strings.Join(b.Backends, ", "))
 }
 
+func builtKinds() []backends.Kind {
+	return slices.DeleteFunc(all.Kinds(), func(k backends.Kind) bool { return k.New == nil })
+}
+
 func showVersion(*cli.Context) (report, error) {
 	b := build{Version: commandline.Version, Platform: runtime.GOOS + "/" + runtime.GOARCH}
-	for _, kind := range all.Kinds() {
+	for _, kind := range builtKinds() {
 		b.Backends = append(b.Backends, kind.Name)
 	}
 	return b, nil
@@ -57,14 +62,14 @@ func (list backendList) Print(w io.Writer) {
 func printOptions(w io.Writer, options backends.Options) {
 	fmt.Fprintln(w, "  OPTION\tSET BY\tDEFAULT\tMEANING")
 	for _, o := range options {
-		fmt.Fprintf(w, "  %s\t%s\t%s\t%s\n", o.Name, o.Scope, cmp.Or(o.Default, "-"), o.Help)
+		fmt.Fprintf(w, "  %s\t%s\t%s\t%s\n", o.Name, o.Scope, o.DefaultText(), o.Help)
 	}
 	fmt.Fprintln(w)
 }
 
 func listBackends(*cli.Context) (report, error) {
 	var list backendList
-	for _, kind := range all.Kinds() {
+	for _, kind := range builtKinds() {
 		list = append(list, backend{kind.Name, kind.Summary, kind.Reach, kind.EnforcesSize, kind.Options})
 	}
 	return list, nil

@@ -36,6 +36,7 @@ func (p *program) commands() []*cli.Command {
 		{"describe", "NAME", "Show a volume's size, use, owner and mounts", nil, p.withEngine(describe)},
 		{"rm", "NAME", "Remove a volume and its data", nil, p.withEngine(remove)},
 		{"grant", "NAME NAMESPACE", "Hand a volume with a plain name to a namespace", nil, p.withEngine(grant)},
+		{"takeover", "NAME", "Cut off the dead node that holds a shared volume, and free the volume", nil, p.withEngine(takeOver)},
 		{"gc", "", "Release what killed calls and vanished mounts have left", nil, p.withEngine(collect)},
 		{"df", "", "Show the pool, and the space that it can give", nil, p.withEngine(describePool)},
 		{"backends", "", "List the backends and their options", nil, listBackends},

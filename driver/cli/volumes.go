@@ -36,7 +36,7 @@ type mount struct {
 
 func (t target) volume(s engine.Status) volume {
 	v := volume{
-		Name: s.Labels.Name, Pool: t.pool.Name, Key: s.Key, Size: s.Size, SizeEnforced: t.pool.Kind.EnforcesSize,
+		Name: s.Labels.Name, Pool: t.pool.Name, Key: s.Key, Size: s.Size, SizeEnforced: t.pool.EnforcesSize(),
 		Used: s.Used, FSType: s.Labels.FSType, Owner: s.Labels.Owner, Claim: s.Labels.Claim,
 		Growing: s.Labels.Growing, AttachedTo: s.AttachedTo, Mounts: []mount{},
 	}
@@ -123,6 +123,17 @@ func grant(ctx context.Context, t target) (report, error) {
 		return nil, err
 	}
 	return message{Status: flex.Success, Message: fmt.Sprintf("volume %q now belongs to namespace %q", name, namespace)}, nil
+}
+
+func takeOver(ctx context.Context, t target) (report, error) {
+	node, err := t.engine.TakeOver(ctx, t.args.First())
+	if err != nil {
+		return nil, err
+	}
+	if node == "" {
+		return message{Status: flex.Success, Message: "no node holds the volume"}, nil
+	}
+	return message{Status: flex.Success, Message: fmt.Sprintf("node %s is cut off, and the volume is free; reboot that node before it runs pods again", node)}, nil
 }
 
 type collected struct {

@@ -32,6 +32,10 @@ func (e *Engine) accessFor(r Request) (access, error) {
 	switch {
 	case r.Ephemeral && !isInline:
 		return access{}, backends.ErrInvalid.Errorf("only a pod's inline volume, with a size, can be ephemeral; add size, or remove ephemeral")
+	case r.Existing != "" && r.Pod != nil && !IsPV(r.Name):
+		return access{}, backends.ErrDenied.Errorf("only a PersistentVolume with a dot in its name may name existing storage")
+	case r.Existing != "":
+		return access{fullName: r.FullName()}, nil
 	case r.Pod == nil:
 		return access{fullName: r.Name, size: r.Size, owner: r.Namespace}, nil
 	case IsPV(r.Name):
@@ -99,8 +103,8 @@ func (e *Engine) Grant(ctx context.Context, name, namespace string) error {
 	if isInline(name) {
 		return backends.ErrInvalid.Errorf("%q is an inline volume, which stays private to its namespace", name)
 	}
-	if IsPV(name) {
-		return backends.ErrInvalid.Errorf("%q has a dot, so only its PersistentVolume reaches it; bind that to a claim in %q", name, namespace)
+	if IsPV(name) || isBorrowed(name) {
+		return backends.ErrInvalid.Errorf("only its PersistentVolume reaches %q; bind that to a claim in %q", name, namespace)
 	}
 	return e.change(ctx, e.keyOf(name), func(ctx context.Context, h *held) error {
 		v, err := h.lookup(ctx, name)
@@ -108,6 +112,6 @@ func (e *Engine) Grant(ctx context.Context, name, namespace string) error {
 			return err
 		}
 		v.Labels.Owner = namespace
-		return h.backend.Relabel(ctx, h.key, v.Labels)
+		return h.relabel(ctx, v)
 	})
 }

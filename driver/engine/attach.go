@@ -13,7 +13,7 @@ func (e *Engine) attaching(ctx context.Context, name string, op func(context.Con
 	if !ok {
 		return backends.ErrInvalid.Errorf("the backend %s has no devices to attach", e.pool.Kind.Name)
 	}
-	if err := CheckName(name); err != nil {
+	if err := checkFullName(name); err != nil {
 		return err
 	}
 	return e.change(ctx, e.keyOf(name), func(ctx context.Context, h *held) error {
@@ -80,6 +80,29 @@ func (e *Engine) ifAttached(ctx context.Context, name, node string, op func(cont
 		return nil
 	}
 	return err
+}
+
+// TakeOver frees a volume from a node that is dead, having made sure that the
+// node can never write to it again. It returns that node, if there was one.
+func (e *Engine) TakeOver(ctx context.Context, fullName string) (node string, err error) {
+	fencer, ok := e.backend.(backends.Fencer)
+	if !ok {
+		return "", backends.ErrInvalid.Errorf("the backend %s keeps no hold that a dead node could leave behind", e.pool.Kind.Name)
+	}
+	if err := checkFullName(fullName); err != nil {
+		return "", err
+	}
+	err = e.change(ctx, e.keyOf(fullName), func(ctx context.Context, h *held) error {
+		if err := h.requireUnused(ctx); err != nil {
+			return err
+		}
+		v, err := h.lookup(ctx, fullName)
+		if err == nil {
+			node, err = fencer.Evict(ctx, v)
+		}
+		return err
+	})
+	return node, err
 }
 
 func checkNode(node string) error {

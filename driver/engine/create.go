@@ -13,6 +13,12 @@ func (e *Engine) Create(ctx context.Context, r Request) (v backends.Volume, err 
 	if err := r.check(); err != nil {
 		return v, err
 	}
+	if r.Existing != "" {
+		return v, backends.ErrInvalid.Errorf("existing storage needs no provisioning; put the option existing in a PersistentVolume")
+	}
+	if r.ManyNodes && e.pool.Kind.Reach != backends.ManyNodes {
+		return v, backends.ErrInvalid.Errorf("a volume of pool %q serves one node at a time, and cannot be ReadWriteMany or ReadOnlyMany; ask for ReadWriteOnce, which pods on that node can share", e.pool.Name)
+	}
 	if r.Size == 0 {
 		return v, backends.ErrInvalid.Errorf(`the size is missing; give one, such as "size": "1Gi"`)
 	}
@@ -32,7 +38,7 @@ func (e *Engine) Create(ctx context.Context, r Request) (v backends.Volume, err 
 
 func (h *held) spec(fullName string, r Request) backends.Spec {
 	labels := backends.Labels{Name: fullName, FSType: r.FSType, Mode: r.Mode, Owner: r.Namespace, Claim: r.Claim}
-	return backends.Spec{Key: h.key, Size: r.Size, Labels: labels}
+	return backends.Spec{Key: h.key, Size: r.Size, Labels: labels, Options: r.Options, ManyNodes: r.ManyNodes, ClaimLabels: r.ClaimLabels}
 }
 
 func (h *held) create(ctx context.Context, fullName string, r Request) (backends.Volume, error) {
@@ -48,6 +54,9 @@ func (h *held) create(ctx context.Context, fullName string, r Request) (backends
 func (e *Engine) Delete(ctx context.Context, fullName string) error {
 	if err := checkFullName(fullName); err != nil {
 		return err
+	}
+	if isBorrowed(fullName) {
+		return backends.ErrDenied.Errorf("Stowage deletes only what it created; remove %s with the storage's own tools", backends.Quote(fullName))
 	}
 	return e.change(ctx, e.keyOf(fullName), func(ctx context.Context, h *held) error {
 		if err := h.requireUnused(ctx); err != nil {

@@ -22,6 +22,7 @@ import (
 	"log"
 	"os"
 	"path/filepath"
+	"strings"
 	"time"
 
 	"stowage/backends"
@@ -62,6 +63,15 @@ func (e *Engine) path(elements ...string) string {
 func (e *Engine) keyOf(name string) string { return backends.Key(e.pool.Name, name) }
 
 func (e *Engine) lookup(ctx context.Context, name string) (backends.Volume, error) {
+	if existing, ok := strings.CutPrefix(name, borrowedPrefix); ok {
+		borrower, ok := e.backend.(backends.Borrower)
+		if !ok {
+			return backends.Volume{}, backends.ErrInvalid.Errorf("the backend %s serves only volumes that it made; remove the option existing", e.pool.Kind.Name)
+		}
+		v, err := borrower.Borrow(ctx, e.keyOf(name), existing)
+		v.Labels = backends.Labels{Name: name, Mounted: true}
+		return v, err
+	}
 	v, err := e.backend.Lookup(ctx, e.keyOf(name))
 	if !errors.Is(err, backends.ErrNotFound) {
 		return v, err
@@ -80,6 +90,14 @@ type held struct {
 
 	// unmounted is the ID of the directory that this call was asked to unmount.
 	unmounted string
+}
+
+// relabel stores a volume's labels, unless it is borrowed.
+func (h *held) relabel(ctx context.Context, v backends.Volume) error {
+	if v.Existing != "" {
+		return nil
+	}
+	return h.backend.Relabel(ctx, h.key, v.Labels)
 }
 
 // change runs op under the volume's lock, and then releases whatever is no

@@ -85,7 +85,12 @@ func (h *held) collect(ctx context.Context, found traces) error {
 }
 
 func (h *held) countState(targets []string) (count int) {
-	paths := []string{h.path(stagingDir, h.key), h.path(inlineDir, h.key)}
+	paths := []string{h.path(inlineDir, h.key)}
+	if mounted, _ := host.IsMountPoint(h.path(stagingDir, h.key)); mounted {
+		count++ // without looking inside, where a dead server would hang us
+	} else {
+		paths = append(paths, h.path(stagingDir, h.key))
+	}
 	for _, id := range targets {
 		paths = append(paths, h.path(targetsDir, id))
 	}

@@ -11,8 +11,8 @@ import (
 // GrowStorage makes a volume at least size bytes, and leaves its filesystem for
 // Grow or the next mount. If dir is where the volume is mounted, that settles
 // which volume a plain name means.
-func (e *Engine) GrowStorage(ctx context.Context, name, dir string, size int64) error {
-	return e.growing(ctx, name, dir, func(ctx context.Context, h *held, v backends.Volume) error {
+func (e *Engine) GrowStorage(ctx context.Context, r Request, dir string, size int64) error {
+	return e.growing(ctx, r, dir, func(ctx context.Context, h *held, v backends.Volume) error {
 		_, err := h.growStorage(ctx, v, size)
 		return err
 	})
@@ -20,27 +20,32 @@ func (e *Engine) GrowStorage(ctx context.Context, name, dir string, size int64) 
 
 // Grow is GrowStorage, and then grows the filesystem. Where the kernel refuses
 // that for a mounted volume it returns ErrInUse, and the next mount does it.
-func (e *Engine) Grow(ctx context.Context, name, dir string, size int64) error {
+func (e *Engine) Grow(ctx context.Context, r Request, dir string, size int64) error {
 	if !e.pool.Kind.Block {
-		return e.GrowStorage(ctx, name, dir, size)
+		return e.GrowStorage(ctx, r, dir, size)
 	}
-	return e.growing(ctx, name, dir, func(ctx context.Context, h *held, v backends.Volume) error {
+	return e.growing(ctx, r, dir, func(ctx context.Context, h *held, v backends.Volume) error {
+		// A borrowed volume cannot remember that its filesystem is behind.
+		v.Labels.Growing = v.Labels.Growing || v.Existing != ""
 		if size <= v.Size && !v.Labels.Growing {
 			return nil
 		}
 		err := h.withStaged(ctx, v, false, func(ctx context.Context, s *staged) error { return s.growTo(ctx, size) })
+		if errors.Is(err, host.ErrOnlineGrowth) && v.Existing != "" {
+			return backends.ErrInUse.Errorf("volume %q has its new storage, but %w; stop its pods, and run expandfs from a shell", v.Labels.Name, err)
+		}
 		if errors.Is(err, host.ErrOnlineGrowth) {
-			return backends.ErrInUse.Errorf("volume %q has its new storage, but %w; restart its pods, and the next mount finishes the growth", name, err)
+			return backends.ErrInUse.Errorf("volume %q has its new storage, but %w; restart its pods, and the next mount finishes the growth", v.Labels.Name, err)
 		}
 		return err
 	})
 }
 
-func (e *Engine) growing(ctx context.Context, name, dir string, op func(context.Context, *held, backends.Volume) error) error {
-	if err := CheckName(name); err != nil {
+func (e *Engine) growing(ctx context.Context, r Request, dir string, op func(context.Context, *held, backends.Volume) error) error {
+	if err := CheckName(r.Name); err != nil {
 		return err
 	}
-	fullName, err := e.volumeAt(dir, name)
+	fullName, err := e.volumeAt(dir, r.FullName())
 	if err != nil {
 		return err
 	}
@@ -92,13 +97,14 @@ func (h *held) growStorage(ctx context.Context, v backends.Volume, size int64) (
 	// that has nothing to do, so it is taken back where the refusal is certain.
 	before := v.Labels
 	if v.Labels.Growing = h.pool.Kind.Block; v.Labels != before {
-		if err := h.backend.Relabel(ctx, h.key, v.Labels); err != nil {
+		if err := h.relabel(ctx, v); err != nil {
 			return v, err
 		}
 	}
 	grown, err := grower.Grow(ctx, v, size)
 	if v.Labels != before && (errors.Is(err, backends.ErrNoSpace) || errors.Is(err, backends.ErrInvalid)) {
-		_ = h.backend.Relabel(ctx, h.key, before)
+		v.Labels = before
+		_ = h.relabel(ctx, v)
 	}
 	host.Checkpoint("storage-grown")
 	return grown, err
@@ -119,7 +125,7 @@ func (s *staged) growTo(ctx context.Context, size int64) (err error) {
 	}
 	labels := s.volume.Labels
 	labels.Growing = false
-	return s.relabel(ctx, labels)
+	return s.setLabels(ctx, labels)
 }
 
 // growOffline returns refusal if other mounts hold the device. Either way the

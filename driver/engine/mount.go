@@ -16,6 +16,14 @@ type Request struct {
 	FSType string
 	Mode   string
 
+	// Existing names storage that Stowage did not create, in place of Name.
+	Existing string
+
+	// These are as in [backends.Spec].
+	Options     backends.Values
+	ManyNodes   bool
+	ClaimLabels map[string]string
+
 	// Namespace is to own the volume, and Claim is what it is made for.
 	Namespace string
 	Claim     string
@@ -48,7 +56,7 @@ func (e *Engine) Stage(ctx context.Context, dir string, r Request) error {
 	if err := CheckName(r.Name); err != nil {
 		return err
 	}
-	return e.mount(ctx, dir, r, access{fullName: r.Name, stageOnly: true})
+	return e.mount(ctx, dir, r, access{fullName: r.FullName(), stageOnly: true})
 }
 
 func (e *Engine) mount(ctx context.Context, dir string, r Request, a access) error {
@@ -66,13 +74,16 @@ func (e *Engine) mount(ctx context.Context, dir string, r Request, a access) err
 		if err != nil {
 			return err
 		}
+		if v.Existing != "" {
+			v.Labels.FSType = r.FSType // it has no label to go by
+		}
 		return h.withStaged(ctx, v, r.ReadOnly, func(ctx context.Context, s *staged) error {
 			if err := s.growTo(ctx, a.size); errors.Is(err, host.ErrOnlineGrowth) {
 				log.Printf("%s stays at its old size while other mounts hold it: %v", a.fullName, err)
 			} else if err != nil {
 				return err
 			}
-			if err := s.relabel(ctx, a.labelsOnceMounted(s.volume.Labels)); err != nil {
+			if err := s.setLabels(ctx, a.labelsOnceMounted(s.volume.Labels)); err != nil {
 				return err
 			}
 			host.Checkpoint("staged")

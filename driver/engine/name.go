@@ -13,13 +13,27 @@ const (
 )
 
 // A volume's full name is one of these. Callers cannot put a slash in a name,
-// so the three never collide.
+// or a colon, so they never collide.
 //
 //	NAME                  provisioned
 //	NAMESPACE/NAME        inline
 //	NAMESPACE/NAME/UID    inline and ephemeral
+//	existing:NAME         borrowed, by the storage's own name for it
 
-func isInline(fullName string) bool { return strings.Contains(fullName, "/") }
+const borrowedPrefix = "existing:"
+
+func isBorrowed(fullName string) bool { return strings.HasPrefix(fullName, borrowedPrefix) }
+
+func isInline(fullName string) bool { return strings.Contains(fullName, "/") && !isBorrowed(fullName) }
+
+// FullName is that of a volume that is not inline. Two PVs for the same
+// existing storage get one name, and so one lock and one device.
+func (r Request) FullName() string {
+	if r.Existing != "" {
+		return borrowedPrefix + r.Existing
+	}
+	return r.Name
+}
 
 // shortName is what the caller called the volume.
 func shortName(fullName string) string {
@@ -44,8 +58,11 @@ func CheckName(name string) error {
 	return nil
 }
 
-// checkFullName also accepts the names that List gives to inline volumes.
+// checkFullName also accepts the names of inline and borrowed volumes.
 func checkFullName(fullName string) error {
+	if isBorrowed(fullName) {
+		return nil // the backend checks it
+	}
 	parts := strings.SplitN(fullName, "/", 3)
 	if !pool.IsDNSLabel(parts[0]) {
 		return CheckName(fullName)

@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"time"
 
 	"stowage/backends"
 	"stowage/driver/host"
@@ -19,11 +20,13 @@ import (
 // that cannot be removed is only logged: it claims no more than "may exist".
 func (h *held) release(ctx context.Context) (remaining []use, err error) {
 	staging := h.path(stagingDir, h.key)
-	wasStaged := host.CheckDir(h.path(stagingDir)) == nil && exists(staging)
+	wasStaged := host.CheckDir(h.path(stagingDir)) == nil
 	if wasStaged {
-		if err := host.Unmount(staging); err != nil {
+		// Before any look at it, which would hang if its server is dead.
+		if err := h.unmount(ctx, staging); err != nil {
 			return nil, err
 		}
+		wasStaged = exists(staging)
 	}
 	uses, err := h.uses(h.key)
 	if err != nil {
@@ -111,7 +114,7 @@ func (e *Engine) Unmount(ctx context.Context, dir string) error {
 		if err := h.checkUnstage(id); err != nil {
 			return err
 		}
-		if err := host.Unmount(dir); err != nil {
+		if err := h.unmount(ctx, dir); err != nil {
 			return err
 		}
 		host.Checkpoint("unmounted")
@@ -122,6 +125,26 @@ func (e *Engine) Unmount(ctx context.Context, dir string) error {
 		h.dropDanglingTarget(id)
 		return nil
 	})
+}
+
+// unmount blocks in the kernel until the volume's data is written.
+func (h *held) unmount(ctx context.Context, dir string) error {
+	const tooLong = 2 * time.Second
+	if unsticker, ok := h.backend.(backends.Unsticker); ok {
+		ctx, done := context.WithCancel(ctx)
+		defer done()
+		go func() {
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-time.After(tooLong):
+					_ = unsticker.Unstick(ctx, h.key) // the next round tries again
+				}
+			}
+		}()
+	}
+	return host.Unmount(dir)
 }
 
 // checkUnstage refuses to remove a staging mount from under the volume's pods.

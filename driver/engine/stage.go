@@ -41,6 +41,13 @@ func (h *held) withStaged(ctx context.Context, v backends.Volume, readOnly bool,
 	if err := host.Unmount(s.dir); err != nil {
 		return err
 	}
+	shared := h.pool.Kind.Reach != backends.OwnNode
+	if shared {
+		// What Open takes on a server outlasts a crash of this node.
+		if err := host.Sync(h.path(stagingDir)); err != nil {
+			return err
+		}
+	}
 	if s.source, err = h.backend.Open(ctx, v); err != nil {
 		return err
 	}
@@ -48,6 +55,12 @@ func (h *held) withStaged(ctx context.Context, v backends.Volume, readOnly bool,
 		defer s.source.Done()
 	}
 	host.Checkpoint("opened")
+	if shared && v.Labels.Setup != backends.Ready {
+		// Until Open fenced it, another node could have formatted and filled it.
+		if s.volume, err = h.backend.Lookup(ctx, h.key); err != nil {
+			return err
+		}
+	}
 
 	if s.source.Device != "" {
 		if s.device, err = os.Open(s.source.Device); err != nil {
@@ -72,18 +85,18 @@ func (s *staged) mountSource() error {
 	return host.MountSource(s.source, s.volume.Labels.FSType, s.dir)
 }
 
-func (s *staged) relabel(ctx context.Context, l backends.Labels) error {
+func (s *staged) setLabels(ctx context.Context, l backends.Labels) error {
 	if l == s.volume.Labels {
 		return nil
 	}
 	s.volume.Labels = l
-	return s.backend.Relabel(ctx, s.key, l)
+	return s.relabel(ctx, s.volume)
 }
 
 func (s *staged) advance(ctx context.Context, to backends.Setup) error {
 	labels := s.volume.Labels
 	labels.Setup = to
-	return s.relabel(ctx, labels)
+	return s.setLabels(ctx, labels)
 }
 
 // prepareDevice leaves the device with the filesystem that its labels promise,
@@ -98,6 +111,7 @@ func (s *staged) prepareDevice(ctx context.Context, readOnly bool) error {
 	if err != nil {
 		return err
 	}
+	s.volume.Labels.FSType = cmp.Or(s.volume.Labels.FSType, super.FSType, backends.FSTypeOption.Default)
 	if want := s.volume.Labels.FSType; super.FSType != want {
 		return backends.ErrConflict.Errorf("volume %q should hold %s, but has %s; it is untouched, and is never reformatted: attach it, copy the device, and repair it with %s",
 			s.volume.Labels.Name, want, cmp.Or(super.FSType, "no valid superblock"), map[string]string{"ext4": "e2fsck", "xfs": "xfs_repair"}[want])

@@ -24,8 +24,11 @@ const (
 	podUIDKey       = kubernetesPrefix + "pod.uid"
 	secretPrefix    = kubernetesPrefix + "secret/"
 
-	// ClaimKey holds the NAMESPACE/NAME of the claim that a provisioner is serving.
-	ClaimKey = kubernetesPrefix + "claim"
+	// A provisioner tells of the claim that it is serving: its NAMESPACE/NAME,
+	// whether it wants several nodes at once, and its labels.
+	ClaimKey         = kubernetesPrefix + "claim"
+	ManyNodesKey     = kubernetesPrefix + "claim.manyNodes"
+	ClaimLabelPrefix = kubernetesPrefix + "claim.label/"
 )
 
 // CommonOptions are those of every backend.
@@ -39,6 +42,7 @@ func CommonOptions() backends.Options {
 		{Name: "readOnly", Scope: backends.PodScope, Default: "false", Parse: backends.ParseBool, Help: "Mount read-only, even where the kubelet says rw"},
 		{Name: "ephemeral", Scope: backends.PodScope, Default: "false", Parse: backends.ParseBool, Help: "Make an inline volume private to its pod, and remove it with the pod"},
 		{Name: "namespace", Scope: backends.PodScope, Help: "The namespace that owns a new volume with a plain name"},
+		{Name: "existing", Scope: backends.ClassScope, Help: "In a PV: storage that Stowage did not create, by the storage's own name for it"},
 	}
 }
 
@@ -91,15 +95,28 @@ func parseRequest(object map[string]string, kind backends.Kind) (r engine.Reques
 	r.Mode = values[backends.ModeOption.Name]
 	r.Namespace = values["namespace"]
 	r.Ephemeral = values["ephemeral"] == "true"
-	r.Claim = object[ClaimKey]
+	r.Existing = values["existing"]
+	r.Options = values
+	r.Claim, r.ManyNodes, r.ClaimLabels = object[ClaimKey], object[ManyNodesKey] == "true", withPrefix(object, ClaimLabelPrefix)
 	return r, nil
+}
+
+// withPrefix returns the entries whose keys have the prefix, without it.
+func withPrefix(object map[string]string, prefix string) map[string]string {
+	found := map[string]string{}
+	for key, value := range object {
+		if rest, ok := strings.CutPrefix(key, prefix); ok {
+			found[rest] = value
+		}
+	}
+	return found
 }
 
 // checkOwnKeys returns the options that are not Kubernetes', and the name of
 // one that a pod may not set, if there is one.
 func checkOwnKeys(object map[string]string, kind backends.Kind) (values backends.Values, classOnly string, err error) {
 	table := append(CommonOptions(), kind.Options...)
-	if !kind.Block {
+	if !table.Has(backends.FSTypeOption) {
 		table = append(table, backends.FSTypeOption) // for fsTypeOf to explain
 	}
 	values = backends.Values{}
@@ -130,12 +147,12 @@ func checkOwnKeys(object map[string]string, kind backends.Kind) (values backends
 
 func fsTypeOf(fromKubernetes, fromOptions string, kind backends.Kind) (string, error) {
 	fromKubernetes, err := backends.FSTypeOption.Check(fromKubernetes)
-	switch {
+	switch formats := kind.Options.Has(backends.FSTypeOption); {
 	case err != nil:
 		return "", backends.ErrInvalid.Errorf("fsType: %w", err)
-	case !kind.Block && fromOptions != "":
+	case !formats && fromOptions != "":
 		return "", backends.ErrInvalid.Errorf("the backend %s makes no filesystems; remove the option fsType", kind.Name)
-	case !kind.Block:
+	case !formats:
 		return "", nil // manifests often have this field out of habit
 	case fromKubernetes != "" && fromOptions != "" && fromKubernetes != fromOptions:
 		return "", backends.ErrInvalid.Errorf("the volume's fsType is %s, but its option fsType is %s; remove one", fromKubernetes, fromOptions)

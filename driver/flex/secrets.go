@@ -17,11 +17,7 @@ const minRedacted = 4
 // dropped, since `echo` and editors add it and no credential ends in one.
 func parseSecrets(object map[string]string) (backends.Secrets, error) {
 	secrets := backends.Secrets{}
-	for key, encoded := range object {
-		name, ok := strings.CutPrefix(key, secretPrefix)
-		if !ok {
-			continue
-		}
+	for name, encoded := range withPrefix(object, secretPrefix) {
 		value, err := base64.StdEncoding.DecodeString(encoded)
 		if err != nil {
 			return nil, backends.ErrInvalid.Errorf("the secret %s is not base64; encode it as the kubelet does", backends.Quote(name))
@@ -43,12 +39,10 @@ func guardFor(args []string) (g guard) {
 	for _, arg := range args {
 		g.present = g.present || strings.Contains(arg, secretPrefix)
 		object, _ := decodeObject(arg)
-		for key, encoded := range object {
-			if strings.HasPrefix(key, secretPrefix) {
-				plain, _ := base64.StdEncoding.DecodeString(encoded)
-				g.present = true
-				g.texts = append(g.texts, encoded, strings.TrimSpace(string(plain)))
-			}
+		for _, encoded := range withPrefix(object, secretPrefix) {
+			plain, _ := base64.StdEncoding.DecodeString(encoded)
+			g.present = true
+			g.texts = append(g.texts, encoded, strings.TrimSpace(string(plain)))
 		}
 	}
 	// One secret may be part of another.

@@ -3,6 +3,7 @@ package flex
 import (
 	"context"
 	"slices"
+	"strconv"
 	"strings"
 
 	"stowage/backends"
@@ -105,23 +106,31 @@ func initialise(_ context.Context, c *call) (Reply, error) {
 		SELinuxRelabel:   true,
 		// The kubelet measures a volume by statfs. Where that shows the node's
 		// disk, no figure is better than a wrong one.
-		SupportsMetrics: c.pool.Kind.EnforcesSize,
+		SupportsMetrics: c.pool.EnforcesSize(),
 	}}, nil
 }
 
 func provision(ctx context.Context, c *call) (Reply, error) {
 	v, err := c.engine.Create(ctx, c.request)
-	return Reply{VolumeName: v.Labels.Name, Volume: &Volume{
+	made := &Volume{
 		Size:        v.Size,
 		FSType:      v.Labels.FSType,
 		Reach:       c.pool.Kind.Reach,
 		Labels:      map[string]string{pool.Label: c.pool.Name, pool.Vendor + "/backend": c.pool.Kind.Name},
 		Annotations: map[string]string{pool.Vendor + "/key": v.Key},
-	}}, err
+	}
+	if v.OneNode {
+		made.Reach = backends.OneNode
+	}
+	if v.GID != 0 {
+		// The kubelet adds this group to every pod that mounts the PV.
+		made.Annotations["pv.beta.kubernetes.io/gid"] = strconv.Itoa(v.GID)
+	}
+	return Reply{VolumeName: v.Labels.Name, Volume: made}, err
 }
 
 func remove(ctx context.Context, c *call) (Reply, error) {
-	return Reply{}, c.engine.Delete(ctx, c.request.Name)
+	return Reply{}, c.engine.Delete(ctx, c.request.FullName())
 }
 
 func mount(ctx context.Context, c *call) (Reply, error) {
@@ -133,17 +142,17 @@ func unmount(ctx context.Context, c *call) (Reply, error) {
 }
 
 func attach(ctx context.Context, c *call) (Reply, error) {
-	device, err := c.engine.Attach(ctx, c.request.Name, c.args["NODE"])
+	device, err := c.engine.Attach(ctx, c.request.FullName(), c.args["NODE"])
 	return Reply{Device: device}, err
 }
 
 func waitForAttach(ctx context.Context, c *call) (Reply, error) {
-	device, err := c.engine.AwaitDevice(ctx, c.request.Name)
+	device, err := c.engine.AwaitDevice(ctx, c.request.FullName())
 	return Reply{Device: device}, err
 }
 
 func isAttached(ctx context.Context, c *call) (Reply, error) {
-	attached, err := c.engine.IsAttached(ctx, c.request.Name, c.args["NODE"])
+	attached, err := c.engine.IsAttached(ctx, c.request.FullName(), c.args["NODE"])
 	return Reply{Attached: &attached}, err
 }
 
@@ -155,12 +164,12 @@ func mountDevice(ctx context.Context, c *call) (Reply, error) {
 	return Reply{}, c.engine.Stage(ctx, c.args["DIR"], c.request)
 }
 
-func expand(grow func(e *engine.Engine, ctx context.Context, name, dir string, size int64) error) func(context.Context, *call) (Reply, error) {
+func expand(grow func(e *engine.Engine, ctx context.Context, r engine.Request, dir string, size int64) error) func(context.Context, *call) (Reply, error) {
 	return func(ctx context.Context, c *call) (Reply, error) {
 		size, err := backends.ParseTypedSize(c.args["NEW"])
 		if err != nil {
 			return Reply{}, backends.ErrInvalid.Errorf("the new size: %w", err)
 		}
-		return Reply{}, grow(c.engine, ctx, c.request.Name, c.args["DIR"], size)
+		return Reply{}, grow(c.engine, ctx, c.request, c.args["DIR"], size)
 	}
 }

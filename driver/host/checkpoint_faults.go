@@ -5,6 +5,7 @@ package host
 import (
 	"fmt"
 	"os"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -19,6 +20,9 @@ func Checkpoint(step string) {
 		for {
 			_ = unix.Pause()
 		}
+	case "stop:" + step:
+		_ = unix.Kill(os.Getpid(), unix.SIGSTOP)
+		time.Sleep(10 * time.Millisecond) // the signal may have gone to another thread
 	case "panic:" + step:
 		fmt.Fprintln(os.Stdout, "stray output")
 		fmt.Fprintln(os.Stderr, "stray output")

@@ -2,10 +2,7 @@ package host
 
 import (
 	"cmp"
-	"encoding/json"
 	"errors"
-	"fmt"
-	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -14,53 +11,6 @@ import (
 
 	"stowage/backends"
 )
-
-// formatVersion is written into every document. Raise it only with a migration.
-const formatVersion = 1
-
-// Versioned is embedded by whatever is stored with WriteDocument.
-type Versioned struct {
-	Version int `json:"version"`
-}
-
-func (v *Versioned) header() *Versioned { return v }
-
-// Document is a pointer to a struct that embeds Versioned.
-type Document interface{ header() *Versioned }
-
-// WriteDocument replaces path with doc as JSON, atomically.
-func WriteDocument(path string, doc Document) error {
-	doc.header().Version = formatVersion
-	data, err := json.MarshalIndent(doc, "", "  ")
-	if err != nil {
-		return fmt.Errorf("encoding %s: %w", path, err)
-	}
-	return ReplaceFile(path, append(data, '\n'), 0o600)
-}
-
-// ReadDocument fills doc from a file that WriteDocument wrote.
-func ReadDocument(path string, doc Document) error {
-	f, err := OpenNoFollow(path, os.O_RDONLY)
-	if err != nil {
-		return err
-	}
-	defer f.Close()
-	data, err := io.ReadAll(f)
-	if err != nil {
-		return err
-	}
-	// A newer format may not decode, but its version does.
-	err = json.Unmarshal(data, doc)
-	switch version := doc.header().Version; {
-	case version > formatVersion:
-		return backends.ErrConflict.Errorf("%s has format version %d, and this Stowage reads up to %d; install the newer Stowage again", path, version, formatVersion)
-	case err != nil:
-		return fmt.Errorf("%s is damaged: %w", path, err)
-	case version < 1:
-		return fmt.Errorf("%s is damaged: it has no format version", path)
-	}
-	return nil
-}
 
 // ReplaceFile writes a dot-file beside path, syncs it and renames it, so that
 // no reader and no crash finds path half written. The caller must be the only
@@ -140,6 +90,21 @@ func IgnoreMissing(err error) error {
 		return nil
 	}
 	return err
+}
+
+// MakeMutable clears a directory's immutable flag, if it has it.
+func MakeMutable(dir string) error {
+	const immutable = 0x10 // FS_IMMUTABLE_FL
+	f, err := OpenNoFollow(dir, os.O_RDONLY)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	// A filesystem with no such flags reports none.
+	if flags, _ := unix.IoctlGetUint32(int(f.Fd()), unix.FS_IOC_GETFLAGS); flags&immutable != 0 {
+		return unix.IoctlSetPointerInt(int(f.Fd()), unix.FS_IOC_SETFLAGS, int(flags&^immutable))
+	}
+	return nil
 }
 
 // FilesystemSpace measures the filesystem that holds path, or that would.

@@ -29,11 +29,11 @@ type Disk struct {
 // Format overwrites the disk with a filesystem. The caller must have proved
 // that the disk holds nobody's data.
 func Format(ctx context.Context, disk Disk, fsType string) error {
-	mkfs := command{name: "mkfs.ext4", args: ext4Arguments(disk)}
+	mkfs := Command{Name: "mkfs.ext4", Args: ext4Arguments(disk)}
 	if fsType == "xfs" {
-		mkfs = command{name: "mkfs.xfs", args: xfsArguments(disk)}
+		mkfs = Command{Name: "mkfs.xfs", Args: xfsArguments(disk)}
 	}
-	_, err := mkfs.run(ctx)
+	_, err := mkfs.Run(ctx)
 	return err
 }
 
@@ -90,8 +90,8 @@ func IsBlank(ctx context.Context, device *os.File) (bool, error) {
 func CheckExt4(ctx context.Context, device string) error {
 	// The status is a mask. These bits say that errors were found and mended.
 	const mended = 1 | 2
-	_, err := command{name: "e2fsck", args: []string{"-f", "-p", device}, mustFinish: true}.run(ctx)
-	switch status := exitStatus(err); {
+	_, err := Command{Name: "e2fsck", Args: []string{"-f", "-p", device}, mustFinish: true}.Run(ctx)
+	switch status := ExitStatus(err); {
 	case status < 0:
 		return err
 	case status&^mended != 0:

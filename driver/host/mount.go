@@ -124,6 +124,16 @@ func Unmount(dir string) error {
 	}
 }
 
+// Disconnect takes a mount out of the tree at once. Its filesystem lives on for
+// as long as anything else has it open or mounted.
+func Disconnect(dir string) error {
+	err := unix.Unmount(dir, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW)
+	if err != nil && !errors.Is(err, unix.EINVAL) && !errors.Is(err, unix.ENOENT) {
+		return fmt.Errorf("unmounting %s: %w", dir, err)
+	}
+	return nil
+}
+
 // CheckUnmounted returns ErrInUse if anything is mounted in the tree at path,
 // or any part of the tree is mounted elsewhere. It reads the whole mount table.
 func CheckUnmounted(path string) error {

@@ -22,7 +22,7 @@ import (
 const (
 	// standardPath serves callers whose PATH is unset or lacks sbin.
 	standardPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-	maxOutput    = 1 << 20
+	maxOutput    = 16 << 20
 	maxComplaint = 400
 )
 
@@ -33,6 +33,13 @@ var packageOf = map[string]string{
 	"resize2fs":  "e2fsprogs",
 	"mkfs.xfs":   "xfsprogs",
 	"xfs_growfs": "xfsprogs",
+	"losetup":    "util-linux",
+	"ceph":       "ceph-common",
+	"rados":      "ceph-common",
+	"rbd":        "ceph-common",
+	"rbd-fuse":   "rbd-fuse",
+	"rbd-nbd":    "rbd-nbd",
+	"glusterfs":  "glusterfs-client (or glusterfs-fuse)",
 }
 
 type inheritedKey struct{}
@@ -48,60 +55,101 @@ func inherited(ctx context.Context) []*os.File {
 	return files
 }
 
-// command is one run of a tool.
-type command struct {
-	name string
-	args []string
+// Command is one run of a tool.
+type Command struct {
+	Name string
+	Args []string
+
+	// Stdin is how a tool gets a secret, which its arguments would show to all.
+	Stdin []byte
 
 	// mustFinish is for tools that rewrite a filesystem in place, and would
 	// damage it if killed. At the deadline they are left to run on.
 	mustFinish bool
 }
 
-// run returns what the tool printed on both streams. If the tool failed, the
-// error wraps an *exec.ExitError.
-func (c command) run(ctx context.Context) ([]byte, error) {
-	searchPath := strings.TrimPrefix(os.Getenv("PATH")+":"+standardPath, ":")
-	path, err := findTool(c.name, searchPath)
+// Run returns the tool's standard output. If the tool fails, the error has what
+// it said, and gives its status to ExitStatus.
+func (c Command) Run(ctx context.Context) ([]byte, error) {
+	cmd, err := c.prepare(ctx)
 	if err != nil {
 		return nil, err
 	}
-	// With a pipe, the driver's death would kill the tool at its next write.
-	fd, err := unix.MemfdCreate(c.name, unix.MFD_CLOEXEC)
-	if err != nil {
-		return nil, fmt.Errorf("capturing the output of %s: %w", c.name, err)
+	// With pipes, the driver's death would kill the tool at its next write.
+	var streams [3]*os.File
+	for i, content := range [][]byte{c.Stdin, nil, nil} {
+		if streams[i], err = memoryFile(content); err != nil {
+			return nil, err
+		}
+		defer streams[i].Close()
 	}
-	capture := os.NewFile(uintptr(fd), c.name)
-	defer capture.Close()
-
-	cmd := exec.CommandContext(ctx, path, c.args...)
-	cmd.Env = append(os.Environ(), "LC_ALL=C", "PATH="+searchPath)
-	cmd.Stdout, cmd.Stderr = capture, capture
+	cmd.Stdin, cmd.Stdout, cmd.Stderr = streams[0], streams[1], streams[2]
 	cmd.ExtraFiles = inherited(ctx)
 	if c.mustFinish {
 		cmd.Cancel = nil
 		cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 	}
-	if err := cmd.Start(); err != nil {
-		return nil, fmt.Errorf("starting %s: %w", c.name, err)
+	exited, err := start(cmd)
+	if err != nil {
+		return nil, err
 	}
-	exited := make(chan error, 1)
-	go func() { exited <- cmd.Wait() }()
 	select {
 	case err = <-exited:
 	case <-ctx.Done():
 		err = ctx.Err()
 	}
 	if err != nil && ctx.Err() != nil {
-		return nil, fmt.Errorf("%s did not finish: %w", c.name, ctx.Err())
+		return nil, fmt.Errorf("%s did not finish: %w", c.Name, ctx.Err())
 	}
 
-	output, readErr := io.ReadAll(io.NewSectionReader(capture, 0, maxOutput))
+	output, readErr := io.ReadAll(io.NewSectionReader(streams[1], 0, maxOutput))
 	if err != nil {
-		complaint := strings.Join(strings.Fields(string(output)), " ")
-		return output, fmt.Errorf("%s failed (%w): %s", c.name, err, complaint[:min(len(complaint), maxComplaint)])
+		errorOutput, _ := io.ReadAll(io.NewSectionReader(streams[2], 0, maxOutput))
+		return output, fmt.Errorf("%s failed (%w): %s", c.Name, err, c.complaint(string(output)+" "+string(errorOutput)))
 	}
 	return output, readErr
+}
+
+// complaint keeps the end of what a tool said, which is where it concludes.
+func (c Command) complaint(said string) string {
+	if len(c.Stdin) > 0 {
+		said = strings.ReplaceAll(said, string(c.Stdin), "[secret]")
+	}
+	said = strings.Join(strings.Fields(said), " ")
+	return said[max(len(said)-maxComplaint, 0):]
+}
+
+func (c Command) prepare(ctx context.Context) (*exec.Cmd, error) {
+	searchPath := strings.TrimPrefix(os.Getenv("PATH")+":"+standardPath, ":")
+	path, err := findTool(c.Name, searchPath)
+	if err != nil {
+		return nil, err
+	}
+	cmd := exec.CommandContext(ctx, path, c.Args...)
+	cmd.Env = append(os.Environ(), "LC_ALL=C", "PATH="+searchPath)
+	return cmd, nil
+}
+
+func start(cmd *exec.Cmd) (exited <-chan error, err error) {
+	if err := cmd.Start(); err != nil {
+		return nil, err
+	}
+	result := make(chan error, 1)
+	go func() { result <- cmd.Wait() }()
+	return result, nil
+}
+
+func memoryFile(content []byte) (*os.File, error) {
+	fd, err := unix.MemfdCreate("stowage", unix.MFD_CLOEXEC)
+	if err != nil {
+		return nil, os.NewSyscallError("memfd_create", err)
+	}
+	f := os.NewFile(uintptr(fd), "stowage")
+	if _, err := f.WriteAt(content, 0); err != nil {
+		f.Close()
+		return nil, err
+	}
+	return f, nil
 }
 
 func findTool(name, searchPath string) (string, error) {
@@ -116,8 +164,8 @@ func findTool(name, searchPath string) (string, error) {
 	return "", backends.ErrUnavailable.Errorf("%s is not installed on this node; install the package %s", name, packageOf[name])
 }
 
-// exitStatus is 0 for no error, and -1 for a tool that did not exit by itself.
-func exitStatus(err error) int {
+// ExitStatus is 0 for no error, and -1 for a tool that did not exit by itself.
+func ExitStatus(err error) int {
 	if exit, ok := errors.AsType[*exec.ExitError](err); ok {
 		return exit.ExitCode()
 	}

@@ -24,21 +24,21 @@ func (r *libraryRunner) Command(name string, args ...string) utilexec.Cmd {
 	return libraryCommand{
 		Cmd:     r.CommandContext(r.ctx, name, args...),
 		runner:  r,
-		command: command{name: name, args: args, mustFinish: name != "blkid"},
+		command: Command{Name: name, Args: args, mustFinish: name != "blkid"},
 	}
 }
 
 type libraryCommand struct {
 	utilexec.Cmd
 	runner  *libraryRunner
-	command command
+	command Command
 }
 
 // CombinedOutput is how mount-utils runs every tool for probing and resizing.
 func (c libraryCommand) CombinedOutput() ([]byte, error) {
-	output, err := c.command.run(c.runner.ctx)
+	output, err := c.command.Run(c.runner.ctx)
 	c.runner.failure = err
-	if status := exitStatus(err); status > 0 {
+	if status := ExitStatus(err); status > 0 {
 		return output, utilexec.CodeExitError{Err: err, Code: status}
 	}
 	return output, err

@@ -15,6 +15,7 @@ import (
 	"github.com/urfave/cli/v2"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 
 	"stowage/driver/internal/commandline"
@@ -40,7 +41,7 @@ func newApp(name string) *cli.App {
 			&cli.StringFlag{Name: "context", Usage: "the context to use, by `NAME`"},
 			&cli.StringFlag{Name: "master", Usage: "the API server's `URL`, in place of the configuration's"},
 		},
-		Commands: []*cli.Command{manifestsCommand(), volumesCommand(), classCommand(), provisionerCommand(), nodeCommand(), {
+		Commands: []*cli.Command{manifestsCommand(), volumesCommand(), classCommand(), adoptCommand(), provisionerCommand(), nodeCommand(), {
 			Name: "version", Usage: "Show the version",
 			Action: func(c *cli.Context) error { cli.ShowVersion(c); return nil },
 		}},
@@ -73,6 +74,30 @@ func usageError(c *cli.Context, err error, _ bool) error {
 	return fmt.Errorf("%w; see `%s --help`", err, c.Command.HelpName)
 }
 
+// reporting fails, after printing the whole report, if any one volume in it did.
+func reporting(run func(*cli.Context, kubernetes.Interface) (commandline.Report, error)) cli.ActionFunc {
+	return func(c *cli.Context) error {
+		if err := commandline.CheckOutput(c); err != nil {
+			return err
+		}
+		client, _, err := connect(c)
+		if err != nil {
+			return err
+		}
+		report, err := run(c, client)
+		if err != nil {
+			return err
+		}
+		if err := commandline.Write(c, report); err != nil {
+			return err
+		}
+		if results, ok := report.(interface{ Err() error }); ok {
+			return results.Err()
+		}
+		return nil
+	}
+}
+
 // connect also returns the namespace that the configuration, or the pod, is in.
 func connect(c *cli.Context) (client kubernetes.Interface, namespace string, err error) {
 	rules := clientcmd.NewDefaultClientConfigLoadingRules()
@@ -92,6 +117,7 @@ func connect(c *cli.Context) (client kubernetes.Interface, namespace string, err
 	}
 	// The default, five requests a second, would queue a burst of claims for many seconds.
 	config.QPS, config.Burst = 100, 200
+	config.WarningHandler = rest.NoWarnings{} // that FlexVolume is deprecated, at every PV
 	config.ContentType = runtime.ContentTypeProtobuf
 	client, err = kubernetes.NewForConfig(config)
 	return client, namespace, err

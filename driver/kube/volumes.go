@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/urfave/cli/v2"
+	"k8s.io/client-go/kubernetes"
 
 	"stowage/driver/internal/commandline"
 	"stowage/driver/kube/volumes"
@@ -42,29 +43,13 @@ func volumesCommand() *cli.Command {
 	}
 }
 
-// withVolumes fails, after printing the whole report, if any one volume did.
 func withVolumes(run func(*cli.Context, volumes.Cluster) (commandline.Report, error)) cli.ActionFunc {
 	return func(c *cli.Context) error {
-		if err := commandline.CheckOutput(c); err != nil {
-			return err
-		}
 		if c.Command.ArgsUsage != "" && !c.Args().Present() {
 			return usageError(c, errors.New("name at least one volume"), false)
 		}
-		client, _, err := connect(c)
-		if err != nil {
-			return err
-		}
-		report, err := run(c, volumes.Cluster{Client: client})
-		if err != nil {
-			return err
-		}
-		if err := commandline.Write(c, report); err != nil {
-			return err
-		}
-		if results, ok := report.(interface{ Err() error }); ok {
-			return results.Err()
-		}
-		return nil
+		return reporting(func(c *cli.Context, client kubernetes.Interface) (commandline.Report, error) {
+			return run(c, volumes.Cluster{Client: client})
+		})(c)
 	}
 }

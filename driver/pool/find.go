@@ -29,7 +29,8 @@ type Search struct {
 }
 
 // Find returns the chosen pool, or else the one beside the executable, or else
-// the built-in one. A file that is there but broken is always an error.
+// the built-in one. A file that is there but broken is always an error, as is
+// a pool that this build cannot serve.
 func (s Search) Find() (Pool, error) {
 	file, err := s.file()
 	if err != nil {
@@ -43,6 +44,9 @@ func (s Search) Find() (Pool, error) {
 	}
 	if err == nil && s.Root != "" {
 		p.Root, err = filepath.Abs(s.Root)
+	}
+	if err == nil {
+		_, err = p.Backend(nil)
 	}
 	return p, err
 }

@@ -48,8 +48,7 @@ func Parse(text []byte) (Pool, error) {
 	if err := cmp.Or(top.scalar("attach", p.setAttach), p.readSettings(top["settings"]), p.readInline(top["inline"])); err != nil {
 		return Pool{}, err
 	}
-	_, err = p.Backend(nil)
-	return p, err
+	return p, nil
 }
 
 func onlyDocument(text []byte) (*yaml.Node, error) {
@@ -100,7 +99,7 @@ func (p *Pool) setKind(text string) error {
 		}
 		names = append(names, kind.Name)
 	}
-	return fmt.Errorf("%s is not in this build, which has %s", backends.Quote(text), strings.Join(names, ", "))
+	return fmt.Errorf("%s is not one of %s", backends.Quote(text), strings.Join(names, ", "))
 }
 
 func (p *Pool) setRoot(text string) error {
@@ -126,6 +125,9 @@ func (p *Pool) setAttach(text string) error {
 		if !p.Kind.Block {
 			return fmt.Errorf("the backend %s has no devices to attach; remove the key", p.Kind.Name)
 		}
+		if !p.Kind.AttachesRemotely && p.Kind.Reach != backends.OwnNode {
+			return fmt.Errorf("only the node itself can attach a volume of the backend %s; remove the key", p.Kind.Name)
+		}
 		p.ControllerAttaches = true
 	default:
 		return fmt.Errorf("%s is neither node nor controller", backends.Quote(text))
@@ -143,12 +145,23 @@ func (p *Pool) readSettings(node *yaml.Node) error {
 		switch given := settings[option.Name]; {
 		case given != nil && option.Scope != backends.PoolScope:
 			return fmt.Errorf("line %d: %s is chosen for each volume; move it to the StorageClass's parameters", given.Line, option.Name)
+		case given != nil && option.List:
+			values := items(given)
+			for i := range values {
+				if values[i], err = option.Check(values[i]); err != nil {
+					return fmt.Errorf("line %d: %s: %w", given.Line, option.Name, err)
+				}
+			}
+			p.Settings[option.Name] = strings.Join(values, ",")
 		case given != nil:
 			if err := settings.scalar(option.Name, func(text string) error { return p.setOption(option, text) }); err != nil {
 				return err
 			}
 		case option.Scope == backends.PoolScope:
 			p.Settings[option.Name] = option.Default
+		}
+		if option.Required && p.Settings[option.Name] == "" {
+			return fmt.Errorf("the backend %s needs %s under settings", p.Kind.Name, option.Name)
 		}
 	}
 	return nil

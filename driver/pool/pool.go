@@ -63,6 +63,9 @@ func (i Inline) Admits(namespace string) bool {
 	return slices.Contains(i.Namespaces, "*") || slices.Contains(i.Namespaces, namespace)
 }
 
+// EnforcesSize reports whether writes stop at a volume's size.
+func (p Pool) EnforcesSize() bool { return p.Kind.EnforcesSize && p.Settings["quota"] != "false" }
+
 // Dir holds the pool's records, log and node-local data.
 func (p Pool) Dir() string { return filepath.Join(p.Root, p.Name) }
 
@@ -78,7 +81,10 @@ func DriverDir(pluginDir, name string) string { return filepath.Join(pluginDir, 
 
 // Backend makes the pool's backend, with the secrets of this call.
 func (p Pool) Backend(secrets backends.Secrets) (backends.Backend, error) {
-	return p.Kind.New(backends.Config{Dir: p.Dir(), Settings: p.Settings, Secrets: secrets})
+	if p.Kind.New == nil {
+		return nil, backends.ErrInvalid.Errorf("the lite build leaves out the backend %s; use the full one", p.Kind.Name)
+	}
+	return p.Kind.New(backends.Config{Pool: p.Name, Dir: p.Dir(), Settings: p.Settings, Secrets: secrets})
 }
 
 // Text is the pool's file, comments included, with the root that is in force.

@@ -12,6 +12,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"stowage/tests/internal/cluster"
 	"stowage/tests/internal/harness"
 	"stowage/tests/sandbox"
 )
@@ -183,5 +184,8 @@ func TestAStaticPodStartsWithItsDataWhileTheAPIServerIsDown(t *testing.T) {
 		_, err := p.Try("", "get", "nodes")
 		require.ErrorContains(t, err, "refused")
 	})
+	// A kubelet that has not caught up with a pod takes minutes to stop it.
+	mirror := cluster.Namespace{Cluster: p.Cluster, T: t, Name: "default"}
+	mirror.Await("pod/counter-"+p.node.Name, "{.status.containerStatuses[0].restartCount} {.status.containerStatuses[0].ready}", "1 true")
 	require.NoError(t, os.Remove(p.node.Path(manifest)))
 }

@@ -16,6 +16,7 @@ import (
 
 	"stowage/tests/internal/cluster"
 	"stowage/tests/internal/harness"
+	"stowage/tests/internal/servers"
 	"stowage/tests/sandbox"
 )
 
@@ -26,7 +27,10 @@ var installedPools = map[string]string{
 	"fenced": imagePool + "attach: controller",
 }
 
-var installing sync.Once
+var (
+	installing sync.Once
+	portworx   *servers.Openstorage
+)
 
 // installation is a namespace in a cluster that has the image and the manifests.
 type installation struct{ cluster.Namespace }
@@ -39,6 +43,15 @@ func newInstallation(t testing.TB, namespace string) installation {
 			node.Import(t, harness.Program("stowage.tar"))
 			mountSmallPool(t, node, n)
 		}
+		// A real Portworx has a server on every node. Here pods use it only on the first.
+		portworx = servers.NewOpenstorage(t, c.Nodes[0].Enter()...)
+		ceph := servers.GetCeph(t)
+		installedPools["px"] = "backend: portworx\nsettings: {endpoint: " + c.Nodes[0].IP + ", tokenFile: token}"
+		installedPools["ceph"] = ceph.Pool("mapper: fuse, keyFile: key")
+		installedPools["gluster"] = servers.GetGluster(t).Pool("volume: gv0")
+		i.Kubectl("create", "namespace", "stowage")
+		i.system().Kubectl("create", "secret", "generic", "stowage-px", "--from-file=token="+portworx.TokenFile)
+		i.system().Kubectl("create", "secret", "generic", "stowage-ceph", "--from-file=key="+ceph.KeyFile)
 		i.install()
 	})
 	t.Cleanup(func() {
@@ -190,7 +203,7 @@ func TestAPoolThatTheControllerAttachesIsBarredInline(t *testing.T) {
 func TestTheAgentHasOnlyTheRightsItNeeds(t *testing.T) {
 	t.Parallel()
 	i := newInstallation(t, "rights")
-	for _, right := range []string{"get secrets", "create pods", "list nodes", "update nodes", "delete pvc", "create storageclasses", "create leases"} {
+	for _, right := range []string{"get secrets", "create pods", "list nodes", "update nodes", "delete pvc", "create storageclasses", "delete leases"} {
 		answer, _ := i.system().Try("", append([]string{"auth", "can-i", "--as=system:serviceaccount:stowage:stowage"}, strings.Fields(right)...)...)
 		require.Equal(t, "no", answer, right)
 	}

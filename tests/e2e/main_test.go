@@ -21,7 +21,7 @@ const imagePool = "backend: image\nsettings: {keepFree: 0}\n"
 type pod = cluster.Pod
 
 func TestMain(m *testing.M) {
-	sandbox.Main(m, sandbox.Options{Prepare: harness.Build("e2e-programs"), Cgroups: true})
+	sandbox.Main(m, sandbox.Options{Prepare: harness.Build("../..", "e2e-programs"), Cgroups: true})
 }
 
 // onePool is a namespace, with a pool of the same name on one node.

@@ -42,7 +42,7 @@ func TestAThirdPartyDriverThroughTheUpstreamFlags(t *testing.T) {
 	script := files.WriteFile("driver", fmt.Sprintf(shellDriver, files.Dir))
 	node.Shell(t, "cd "+cluster.PluginDir+"; mkdir .new; cp "+script+" .new/shell; mv .new acme~shell")
 	start := func() *harness.Daemon {
-		return i.standalone(node, "-provisioner=acme.example/shell", "-execCommand", script, "-flexDriver=acme/shell", "-master=https://"+cluster.HostIP, "-v=2")
+		return i.standalone(node, "-provisioner=acme.example/shell", "-execCommand", script, "-flexDriver=acme/shell", "-master=https://"+harness.HostIP, "-v=2")
 	}
 	callsTo := func(verb string) (callers, arguments []string) {
 		for line := range strings.Lines(harness.Run(t, "cat", files.Path("calls"))) {

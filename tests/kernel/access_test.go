@@ -11,12 +11,12 @@ import (
 
 func TestAnInlineVolumeIsPrivateToItsNamespace(t *testing.T) {
 	onBothBackends(t, func(t *testing.T, d driver) {
-		d.seed()
-		banks := d.mount("bank", fromPod("bank", "data", "size", "8Mi"))
-		require.Empty(t, d.read(banks), "it is not the provisioned volume of that name")
-		d.write(banks, "the bank's")
-		shops := d.mount("shop", fromPod("shop", "data", "size", "8Mi"))
-		require.Empty(t, d.read(shops))
+		d.Seed()
+		banks := d.Mount("bank", fromPod("bank", "data", "size", "8Mi"))
+		require.Empty(t, d.Read(banks), "it is not the provisioned volume of that name")
+		d.Write(banks, "the bank's")
+		shops := d.Mount("shop", fromPod("shop", "data", "size", "8Mi"))
+		require.Empty(t, d.Read(shops))
 		require.Equal(t, []string{"bank/data", "data", "shop/data"}, d.Names())
 
 		for code, options := range map[string][]string{
@@ -33,9 +33,9 @@ func TestAnInlineVolumeIsPrivateToItsNamespace(t *testing.T) {
 				d.Fails(code, "mount", d.Path("forged"), options)
 			}
 		}
-		d.unmount(banks, shops)
-		require.Equal(t, "the bank's", d.read(d.mount("bank", fromPod("bank", "data", "size", "8Mi"))), "it outlives its pod")
-		d.unmount(banks)
+		d.Unmount(banks, shops)
+		require.Equal(t, "the bank's", d.Read(d.Mount("bank", fromPod("bank", "data", "size", "8Mi"))), "it outlives its pod")
+		d.Unmount(banks)
 	})
 }
 
@@ -43,7 +43,7 @@ func TestAPlainNameBelongsToOneNamespace(t *testing.T) {
 	d := newDriver(t, imagePool)
 	onlyFor := func(name, owner, other string) {
 		t.Helper()
-		d.unmount(d.mount("m", fromPod(owner, name)))
+		d.Unmount(d.Mount("m", fromPod(owner, name)))
 		require.NotContains(t, d.Fails("Denied", "mount", d.Path("m"), fromPod(other, name)), `"`+owner+`"`)
 		require.Equal(t, owner, d.Describe(name).Owner)
 	}
@@ -57,7 +57,7 @@ func TestAPlainNameBelongsToOneNamespace(t *testing.T) {
 	onlyFor("unclaimed", "shop", "bank")
 	d.OK("unmountdevice", d.Path("global"))
 
-	d.seed()
+	d.Seed()
 	require.Contains(t, d.Fails("Denied", "mount", d.Path("m"), fromPod("shop", "data")), "stowage grant data shop")
 	d.Text("grant", "data", "shop")
 	onlyFor("data", "shop", "bank")
@@ -76,17 +76,17 @@ func TestAnEphemeralVolumeEndsWithItsPod(t *testing.T) {
 		options := func(uid string) string {
 			return fromPod("shop", "scratch", "size", "8Mi", "ephemeral", "true", "kubernetes.io/pod.uid", uid)
 		}
-		first, second := d.mount(dirOf("u1"), options("u1")), d.mount(dirOf("u2"), options("u2"))
-		d.write(second, "the second's")
-		require.Empty(t, d.read(first))
-		d.unmount(first)
+		first, second := d.Mount(dirOf("u1"), options("u1")), d.Mount(dirOf("u2"), options("u2"))
+		d.Write(second, "the second's")
+		require.Empty(t, d.Read(first))
+		d.Unmount(first)
 		require.Equal(t, []string{"shop/scratch/u2"}, d.Names())
 
 		// A reboot, and then a failed mount, after which the kubelet removes the directory.
 		require.NoError(t, unix.Unmount(second, 0))
 		require.NoError(t, os.Remove(second))
 		d.Text("gc")
-		require.Equal(t, "the second's", d.read(d.mount(dirOf("u2"), options("u2"))))
+		require.Equal(t, "the second's", d.Read(d.Mount(dirOf("u2"), options("u2"))))
 
 		require.NoError(t, unix.Unmount(second, 0))
 		require.NoError(t, os.RemoveAll(d.Path("pods/u2")))
@@ -103,11 +103,11 @@ func TestInlineVolumesStayWithinThePoolsBounds(t *testing.T) {
 	require.Contains(t, d.Fails("Denied", "mount", d.Path("m"), fromPod("bank", "a", "size", "8Mi")), "inline.namespaces")
 	require.Contains(t, d.Fails("Denied", "mount", d.Path("m"), fromPod("shop", "a", "size", "17Mi")), "inline.maxSize")
 
-	d.unmount(d.mount("m", fromPod("shop", "a", "size", "8Mi")))
-	dir := d.mount("m", fromPod("shop", "a", "size", "16Mi"))
+	d.Unmount(d.Mount("m", fromPod("shop", "a", "size", "8Mi")))
+	dir := d.Mount("m", fromPod("shop", "a", "size", "16Mi"))
 	require.Greater(t, capacity(t, dir), int64(12*mebibyte), "it grows when its size rises")
 	d.Fails("Denied", "expandfs", named("a"), "", dir, "17Mi", "16Mi")
-	d.unmount(dir)
+	d.Unmount(dir)
 
 	var mounts, unmounts [][]string
 	for i := range 8 {
@@ -115,8 +115,8 @@ func TestInlineVolumesStayWithinThePoolsBounds(t *testing.T) {
 		mounts = append(mounts, []string{"mount", d.Path(name), fromPod("shop", name, "size", "8Mi")})
 		unmounts = append(unmounts, []string{"unmount", d.Path(name)})
 	}
-	require.Equal(t, map[string]int{"": 3, "NoSpace": 5}, d.atOnce(mounts...))
-	require.Equal(t, map[string]int{"": 8}, d.atOnce(unmounts...))
+	require.Equal(t, map[string]int{"": 3, "NoSpace": 5}, d.AtOnce(mounts...))
+	require.Equal(t, map[string]int{"": 8}, d.AtOnce(unmounts...))
 	d.OK("provision", named("provisioned", "size", "64Mi"))
 }
 
@@ -124,7 +124,7 @@ func TestInlineDefaults(t *testing.T) {
 	d := newDriver(t, imagePool)
 	d.mountTmpfs(d.Root, "size=200m")
 	d.Fails("NoSpace", "mount", d.Path("m"), fromPod("any", "a", "size", "21Mi"))
-	d.unmount(d.mount("m", fromPod("any", "a", "size", "20Mi")))
+	d.Unmount(d.Mount("m", fromPod("any", "a", "size", "20Mi")))
 	d.RequireNoLeftovers()
 
 	d.WriteFile("pool.yaml", "name: plain\nbackend: dir")

@@ -12,9 +12,9 @@ import (
 func TestPeopleSeeSizeUseOwnerAndMounts(t *testing.T) {
 	onBothBackends(t, func(t *testing.T, d driver) {
 		require.Equal(t, "[]\n", d.Text("ls", "-ojson"))
-		dir := d.mount("m", fromPod("shop", "cache", "size", "16Mi"))
+		dir := d.Mount("m", fromPod("shop", "cache", "size", "16Mi"))
 		run(t, "dd", "if=/dev/zero", "of="+dir+"/big", "bs=1M", "count=4", "conv=fsync")
-		readOnly := d.mount("ro", fromPod("shop", "cache", "size", "16Mi", "readOnly", "yes"))
+		readOnly := d.Mount("ro", fromPod("shop", "cache", "size", "16Mi", "readOnly", "yes"))
 		require.Regexp(t, `NAME +SIZE +USED .*\nshop/cache +16Mi +4Mi .* shop .*/m, .*/ro \(read-only\)\n$`, d.Text("ls"))
 		require.Regexp(t, `(?s)Size: +16Mi.*Used: +4Mi.*Owner: +shop.*Mounted at: +`+dir, d.Text("describe", "shop/cache"))
 		require.Contains(t, d.Text("describe", "shop/cache", "--output=json"), `"size": 16777216`)
@@ -22,7 +22,7 @@ func TestPeopleSeeSizeUseOwnerAndMounts(t *testing.T) {
 
 		d.Fails("InUse", "rm", "shop/cache", "-o", "json")
 		d.Fails("Invalid", "grant", "shop/cache", "bank", "-o", "json")
-		d.unmount(dir, readOnly)
+		d.Unmount(dir, readOnly)
 		d.Text("rm", "shop/cache")
 		for _, args := range [][]string{{"rm", "shop/cache"}, {"describe", "help"}, {"grant", "gone", "shop"}} {
 			d.Fails("NotFound", append(args, "-o", "json")...)
@@ -38,7 +38,7 @@ func TestPeopleSeeSizeUseOwnerAndMounts(t *testing.T) {
 
 func TestOneDamagedVolumeDoesNotHideTheRest(t *testing.T) {
 	d := newDriver(t, dirPool)
-	d.seed()
+	d.Seed()
 	d.OK("provision", named("damaged", "size", "1Mi"))
 	run(t, "truncate", "-s", "9", d.PoolPath("volumes", d.Describe("damaged").Key, "volume.json"))
 	output, err := d.Command("ls").CombinedOutput()
@@ -58,7 +58,7 @@ func TestHelpShowsHowToWorkEveryVerb(t *testing.T) {
 		require.Regexp(t, `\n +`+verb+` +`+args+`: `, help)
 		require.Contains(t, d.Text(verb, "--help"), verb+" "+args)
 	}
-	for _, command := range []string{"install", "uninstall", "ls", "describe", "rm", "grant", "gc", "df", "backends", "version"} {
+	for _, command := range []string{"install", "uninstall", "ls", "describe", "rm", "grant", "takeover", "gc", "df", "backends", "version"} {
 		require.Contains(t, d.Text(command, "--help"), "--output")
 	}
 	require.Regexp(t, `(?s)image: .*keepFree +pool +10%.*dir: .*mode`, d.Text("backends"))
@@ -72,7 +72,7 @@ func TestTheDriverIsStaticAndHasNoClientOrFaultHooks(t *testing.T) {
 		require.NoError(t, err)
 		require.Nil(t, program.Section(".interp"))
 		require.NoError(t, program.Close())
-		for _, absent := range []string{"k8s.io/client-go", "STOWAGE_FAULT"} {
+		for _, absent := range []string{"k8s.io/client-go/", "STOWAGE_FAULT"} {
 			require.Equal(t, "0\n", run(t, "sh", "-c", `grep -ac "$0" "$1" || true`, absent, harness.Program(name)), absent)
 		}
 	}

@@ -40,8 +40,8 @@ func fill(t *testing.T, file string) (written int64) {
 func TestAFullVolumeGrowsAndNeverShrinks(t *testing.T) {
 	onBothFilesystems(t, func(t *testing.T, d driver, fsType string, size int64) {
 		options := named("data", "requestBytes", itoa(size), "fsType", fsType)
-		dir := d.mount("m", options)
-		d.write(dir, "precious")
+		dir := d.Mount("m", options)
+		d.Write(dir, "precious")
 		fitted := fill(t, filepath.Join(dir, "first"))
 		require.Less(t, fitted, size)
 		require.Greater(t, fitted, size*2/3)
@@ -50,10 +50,10 @@ func TestAFullVolumeGrowsAndNeverShrinks(t *testing.T) {
 		if reply.Status != "Success" {
 			require.Equal(t, "ext4", fsType, reply.Output)
 			require.Regexp(t, `"InUse".*next mount finishes`, reply.Output)
-			d.unmount(d.mount("second", options))
+			d.Unmount(d.Mount("second", options))
 			require.True(t, d.Describe("data").Growing, "another pod starts meanwhile")
-			d.unmount(dir)
-			d.mount("m", options)
+			d.Unmount(dir)
+			d.Mount("m", options)
 		}
 		d.OK("expandfs", named("data"), "", dir, itoa(2*size), itoa(size))
 		require.Greater(t, fill(t, filepath.Join(dir, "second")), size*3/4)
@@ -61,27 +61,27 @@ func TestAFullVolumeGrowsAndNeverShrinks(t *testing.T) {
 
 		grown := capacity(t, dir)
 		d.OK("expandfs", named("data"), "", dir, itoa(size), itoa(2*size))
-		d.unmount(dir)
-		require.Equal(t, grown, capacity(t, d.mount("m", options)))
-		require.Equal(t, "precious", d.read(dir))
-		d.unmount(dir)
+		d.Unmount(dir)
+		require.Equal(t, grown, capacity(t, d.Mount("m", options)))
+		require.Equal(t, "precious", d.Read(dir))
+		d.Unmount(dir)
 	})
 }
 
 func TestAnUnmountedVolumeGrows(t *testing.T) {
 	onBothFilesystems(t, func(t *testing.T, d driver, fsType string, size int64) {
-		d.seed("size", itoa(size), "fsType", fsType)
+		d.Seed("size", itoa(size), "fsType", fsType)
 		d.OK("expandfs", named("data"), "", "", itoa(2*size), itoa(size))
 		require.False(t, d.Describe("data").Growing)
 		d.OK("expandvolume", named("data"), "", itoa(3*size), itoa(2*size))
 		require.True(t, d.Describe("data").Growing)
 		d.Fails("NoSpace", "expandfs", named("data"), "", "", "900Ti", "0")
 
-		dir := d.mount("m", named("data", "readOnly", "true"))
+		dir := d.Mount("m", named("data", "readOnly", "true"))
 		require.Greater(t, capacity(t, dir), size*5/2)
 		d.Fails("Conflict", "expandfs", named("other"), "", dir, "1Gi", "0")
-		d.unmount(dir)
-		d.requireSeed()
+		d.Unmount(dir)
+		d.RequireSeed()
 	})
 }
 
@@ -93,7 +93,7 @@ func TestSpaceStaysReserved(t *testing.T) {
 		d.OK("expandfs", named("data"), "", "", itoa(3*size), "0")
 		require.GreaterOrEqual(t, allocated(t, image), 3*size, "after growth")
 
-		dir := d.mount("m", named("data"))
+		dir := d.Mount("m", named("data"))
 		_ = exec.Command("fstrim", dir).Run() // it is refused
 		require.GreaterOrEqual(t, allocated(t, image), 3*size, "after fstrim")
 		if fsType == "ext4" {
@@ -101,19 +101,19 @@ func TestSpaceStaysReserved(t *testing.T) {
 		}
 		device := filepath.Base(sandbox.LoopDevices(d.Dir)[0])
 		require.Equal(t, "1\n", run(t, "cat", "/sys/block/"+device+"/loop/dio"))
-		d.unmount(dir)
+		d.Unmount(dir)
 		require.NoDirExists(t, "/sys/block/"+device, "its refusal of discards must not pass to another user")
 	})
 }
 
 func TestAThinPoolReservesNothing(t *testing.T) {
 	d := newDriver(t, "backend: image\nsettings: {thin: true, keepFree: 0}")
-	dir := d.mount("m", named("data", "size", "1Gi"))
+	dir := d.Mount("m", named("data", "size", "1Gi"))
 	run(t, "dd", "if=/dev/zero", "of="+dir+"/big", "bs=1M", "count=64", "conv=fsync")
 	require.Greater(t, allocated(t, d.image()), int64(64*mebibyte))
 	run(t, "sh", "-c", `rm "$0/big" && sync -f "$0" && fstrim "$0"`, dir)
 	require.Less(t, allocated(t, d.image()), int64(48*mebibyte))
-	d.unmount(dir)
+	d.Unmount(dir)
 }
 
 // onSmallDisk moves the pool to a real filesystem of 64 MiB.
@@ -132,10 +132,10 @@ func TestTwoVolumesCannotCountOnTheSameSpace(t *testing.T) {
 	onSmallDisk(t, d)
 	provision := func(name string) []string { return []string{"provision", named(name, "size", "48Mi")} }
 	for range 5 {
-		require.Equal(t, map[string]int{"": 1, "NoSpace": 1}, d.atOnce(provision("a"), provision("b")))
+		require.Equal(t, map[string]int{"": 1, "NoSpace": 1}, d.AtOnce(provision("a"), provision("b")))
 		d.OK("delete", named(d.Names()[0]))
 	}
-	dir := d.mount("m", named("a", "size", "48Mi"))
+	dir := d.Mount("m", named("a", "size", "48Mi"))
 	_ = exec.Command("fstrim", dir).Run()
 	require.Contains(t, d.Fails("NoSpace", provision("b")...), "keepFree")
 
@@ -144,27 +144,27 @@ func TestTwoVolumesCannotCountOnTheSameSpace(t *testing.T) {
 	require.Greater(t, fill(t, filepath.Join(dir, "big")), int64(40*mebibyte))
 	run(t, "sync", filepath.Join(dir, "big"))
 	d.Fails("NoSpace", "provision", named("c", "size", "2Mi"))
-	d.unmount(dir)
+	d.Unmount(dir)
 	d.OK("delete", named("a"))
 }
 
 func TestPodsStopWhenThePoolIsReadOnly(t *testing.T) {
 	d := newDriver(t, imagePool)
 	onSmallDisk(t, d)
-	d.seed()
-	dir := d.mount("m", named("data"))
+	d.Seed()
+	dir := d.Mount("m", named("data"))
 	run(t, "mount", "--bind", "-o", "ro", d.Root, d.Root)
 	require.Contains(t, d.Fails("Unavailable", "provision", named("new", "size", "4Mi")), "read-only")
-	d.unmount(dir)
+	d.Unmount(dir)
 	require.Empty(t, sandbox.LoopDevices(d.Root))
 	require.NoError(t, unix.Unmount(d.Root, 0))
 	d.Text("gc")
-	d.requireSeed()
+	d.RequireSeed()
 }
 
 func TestAWrongOrDamagedFilesystemIsNotTouched(t *testing.T) {
 	d := newDriver(t, imagePool)
-	d.seed()
+	d.Seed()
 	image := d.image()
 	before := digest(t, image)
 	d.Fails("Conflict", "mount", d.Path("m"), named("data", "kubernetes.io/fsType", "xfs", "size", "300Mi"))
@@ -180,11 +180,11 @@ func TestAWrongOrDamagedFilesystemIsNotTouched(t *testing.T) {
 
 func TestAFilesystemMarkedAsFaultyIsChecked(t *testing.T) {
 	d := newDriver(t, imagePool)
-	d.seed()
+	d.Seed()
 	image := d.image()
 	run(t, "debugfs", "-w", "-R", "ssv state 2", image)
-	dir := d.mount("m", named("data"))
+	dir := d.Mount("m", named("data"))
 	require.Equal(t, "file\n", run(t, "ls", "-A", dir))
-	d.unmount(dir)
+	d.Unmount(dir)
 	require.Regexp(t, `state: +clean\n`, run(t, "dumpe2fs", "-h", image))
 }

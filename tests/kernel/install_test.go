@@ -58,22 +58,22 @@ func TestUninstallWaitsForMountsAndKeepsData(t *testing.T) {
 	d := newDriver(t, imagePool)
 	d.Driver = d.With("STOWAGE_PLUGIN_DIR=" + d.Path("plugins"))
 	d.Text("install")
-	d.installed().seed()
-	dir := d.installed().mount("m", named("data"))
+	d.installed().Seed()
+	dir := d.installed().Mount("m", named("data"))
 	require.Contains(t, d.Fails("InUse", "--pool", "local", "uninstall", "-o", "json"), dir)
-	d.installed().unmount(dir)
+	d.installed().Unmount(dir)
 
 	require.Contains(t, d.Text("uninstall"), "is uninstalled")
 	require.Empty(t, run(t, "ls", "-A", d.Path("plugins")))
 	require.Contains(t, d.Text("uninstall"), "not installed")
-	d.requireSeed()
+	d.RequireSeed()
 }
 
 func TestAnUpgradeKeepsThePool(t *testing.T) {
 	d := newDriver(t, "# kept\n"+dirPool)
 	d.Driver = d.With("STOWAGE_PLUGIN_DIR=" + d.Path("plugins"))
 	d.Text("install")
-	d.seed()
+	d.Seed()
 
 	bare := d
 	bare.Env = []string{"STOWAGE_PLUGIN_DIR=" + d.Path("plugins")}
@@ -86,7 +86,7 @@ func TestAnUpgradeKeepsThePool(t *testing.T) {
 	require.Contains(t, d.Fails("Invalid", "install", "-o", "json"), `"settings"`)
 
 	require.Contains(t, run(t, "cat", d.Path("plugins/stowage~local/pool.yaml")), "# kept")
-	d.installed().requireSeed()
+	d.installed().RequireSeed()
 
 	d.WriteFile("plugins/stowage~local/pool.yaml", "name: [")
 	require.Contains(t, d.installed().Fails("Invalid", "init"), "pool.yaml", "a broken file is never the default pool")

@@ -18,37 +18,37 @@ func TestAKillDuringMkfsConverges(t *testing.T) {
 
 	d.OK("provision", options)
 	require.FileExists(t, d.Path("finished"), "the orphan held the lock")
-	d.seed()
-	d.requireSeed()
+	d.Seed()
+	d.RequireSeed()
 }
 
 func TestKillsBetweenLoopSetUpAndMountLeakNoDevice(t *testing.T) {
 	d := newDriver(t, imagePool)
-	d.seed()
+	d.Seed()
 	dir, steps := d.Path("m"), []string{"loop-configured", "opened", "staged"}
 	for cycle := range 200 {
-		d.killAt(steps[cycle%len(steps)], "mount", dir, named("data"))
+		d.KillAt(steps[cycle%len(steps)], "mount", dir, named("data"))
 		require.Empty(t, sandbox.Mounts(t, dir))
 		switch cycle % 4 {
 		case 0:
 			continue // the next kill lands on these leftovers
 		case 1:
-			d.requireSeed()
+			d.RequireSeed()
 		case 2:
-			d.unmount(dir)
+			d.Unmount(dir)
 		case 3:
 			d.Text("gc")
 		}
 		d.RequireNoLeftovers()
 	}
-	d.requireSeed()
+	d.RequireSeed()
 }
 
 func TestDeleteRacingUnmountLeaksNoDevice(t *testing.T) {
 	d := newDriver(t, imagePool)
 	for range 30 {
-		dir := d.mount("m", named("data", "size", "4Mi"))
-		codes := d.atOnce([]string{"unmount", dir}, []string{"delete", named("data")})
+		dir := d.Mount("m", named("data", "size", "4Mi"))
+		codes := d.AtOnce([]string{"unmount", dir}, []string{"delete", named("data")})
 		require.Equal(t, 2, codes[""]+codes["InUse"], codes)
 		require.Len(t, d.Volumes(), codes["InUse"])
 		d.OK("delete", named("data"))

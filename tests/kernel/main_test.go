@@ -6,9 +6,6 @@ import (
 	"io"
 	"os"
 	"os/exec"
-	"path/filepath"
-	"sync"
-	"syscall"
 	"testing"
 	"time"
 
@@ -33,10 +30,9 @@ var (
 )
 
 func TestMain(m *testing.M) {
-	sandbox.Main(m, sandbox.Options{Prepare: harness.Build("test-programs")})
+	sandbox.Main(m, sandbox.Options{Prepare: harness.Build("../..", "test-programs")})
 }
 
-// driver adds what these tests do to a volume's files.
 type driver struct{ harness.Driver }
 
 func newDriver(t *testing.T, poolText string) driver {
@@ -56,51 +52,6 @@ func onBothBackends(t *testing.T, test func(*testing.T, driver)) {
 	}
 }
 
-// mount returns the directory.
-func (d driver) mount(dir, options string) string {
-	d.T.Helper()
-	d.OK("mount", d.Path(dir), options)
-	return d.Path(dir)
-}
-
-func (d driver) unmount(dirs ...string) {
-	d.T.Helper()
-	for _, dir := range dirs {
-		d.OK("unmount", dir)
-	}
-}
-
-// seed makes the volume "data", with a file that requireSeed looks for.
-func (d driver) seed(more ...string) {
-	d.T.Helper()
-	dir := d.mount("seed", named("data", append([]string{"size", "16Mi"}, more...)...))
-	d.write(dir, "precious")
-	d.unmount(dir)
-}
-
-func (d driver) requireSeed() {
-	d.T.Helper()
-	dir := d.mount("seed", named("data"))
-	require.Equal(d.T, "precious", d.read(dir))
-	d.unmount(dir)
-}
-
-func (d driver) write(dir, text string) {
-	d.T.Helper()
-	require.NoError(d.T, os.WriteFile(filepath.Join(dir, "file"), []byte(text), 0o644))
-}
-
-// read is empty if write was never called.
-func (d driver) read(dir string) string {
-	d.T.Helper()
-	require.Len(d.T, sandbox.Mounts(d.T, dir), 1)
-	text, err := os.ReadFile(filepath.Join(dir, "file"))
-	if !os.IsNotExist(err) {
-		require.NoError(d.T, err)
-	}
-	return string(text)
-}
-
 // image is the file of the volume "data".
 func (d driver) image() string {
 	return d.PoolPath("volumes", d.Describe("data").Key, "image")
@@ -113,32 +64,6 @@ func (d driver) mountTmpfs(dir, options string) string {
 	require.NoError(d.T, unix.Mount("tmpfs", dir, "tmpfs", 0, options))
 	d.T.Cleanup(func() { require.NoError(d.T, unix.Unmount(dir, unix.MNT_DETACH)) })
 	return dir
-}
-
-// killAt runs a call that dies by SIGKILL at a step.
-func (d driver) killAt(step string, args ...string) {
-	d.T.Helper()
-	cmd := d.WithFault("kill:" + step).Command(args...)
-	output, _ := cmd.CombinedOutput()
-	status, _ := cmd.ProcessState.Sys().(syscall.WaitStatus)
-	require.Equal(d.T, unix.SIGKILL, status.Signal(), "%q never reached %s: %s", args, step, output)
-}
-
-// atOnce starts the calls together, and counts their codes. Success counts as "".
-func (d driver) atOnce(calls ...[]string) map[string]int {
-	codes := map[string]int{}
-	var mutex sync.Mutex
-	var running sync.WaitGroup
-	for _, args := range calls {
-		running.Go(func() {
-			reply := d.Call(args...)
-			mutex.Lock()
-			defer mutex.Unlock()
-			codes[reply.Code]++
-		})
-	}
-	running.Wait()
-	return codes
 }
 
 func capacity(t testing.TB, dir string) int64 {

@@ -19,15 +19,15 @@ func TestRepeatedMountsMakeOne(t *testing.T) {
 		for range 3 {
 			d.OK("mount", dir, options)
 		}
-		d.write(dir, "mine")
+		d.Write(dir, "mine")
 		d.Fails("Conflict", "mount", dir, named("other", "size", "8Mi"))
 		require.Contains(t, d.Fails("Conflict", "mount", dir, named("data", "readOnly", "true")), "writable")
-		require.Equal(t, "mine", d.read(dir))
-		d.unmount(dir)
+		require.Equal(t, "mine", d.Read(dir))
+		d.Unmount(dir)
 
-		require.Equal(t, map[string]int{"": 20}, d.atOnce(slices.Repeat([][]string{{"mount", dir, options}}, 20)...))
-		require.Equal(t, "mine", d.read(dir))
-		require.Equal(t, map[string]int{"": 20}, d.atOnce(slices.Repeat([][]string{{"unmount", dir}}, 20)...))
+		require.Equal(t, map[string]int{"": 20}, d.AtOnce(slices.Repeat([][]string{{"mount", dir, options}}, 20)...))
+		require.Equal(t, "mine", d.Read(dir))
+		require.Equal(t, map[string]int{"": 20}, d.AtOnce(slices.Repeat([][]string{{"unmount", dir}}, 20)...))
 		require.Equal(t, []string{"data"}, d.Names())
 	})
 }
@@ -38,19 +38,19 @@ func TestOfVolumesRacingForADirectoryOneWins(t *testing.T) {
 	for _, name := range []string{"a", "b", "c", "d", "e", "f"} {
 		calls = append(calls, []string{"mount", d.Path("m"), named(name, "size", "8Mi")})
 	}
-	require.Equal(t, map[string]int{"": 1, "Conflict": 5}, d.atOnce(calls...))
+	require.Equal(t, map[string]int{"": 1, "Conflict": 5}, d.AtOnce(calls...))
 	require.Len(t, sandbox.Mounts(t, d.Dir), 1)
 	require.Len(t, d.Volumes(), 1)
-	d.unmount(d.Path("m"))
+	d.Unmount(d.Path("m"))
 }
 
 func TestAnotherProgramsMountIsLeftAlone(t *testing.T) {
 	d := newDriver(t, imagePool)
 	dir := d.mountTmpfs(d.Path("theirs"), "")
-	d.write(dir, "theirs")
+	d.Write(dir, "theirs")
 	d.Fails("Conflict", "mount", dir, named("data", "size", "8Mi"))
 	d.Fails("Conflict", "unmount", dir)
-	require.Equal(t, "theirs", d.read(dir))
+	require.Equal(t, "theirs", d.Read(dir))
 	require.Empty(t, d.Volumes())
 }
 
@@ -65,24 +65,24 @@ func TestADirectoryMayBeSpelledInManyWays(t *testing.T) {
 func TestTheStricterAccessWinsForEachMount(t *testing.T) {
 	onBothBackends(t, func(t *testing.T, d driver) {
 		d.OK("provision", named("pv.1", "size", "8Mi"))
-		byKubelet := d.mount("ro", fromPod("shop", "pv.1", "kubernetes.io/readwrite", "ro", "readOnly", "false"))
-		writable := d.mount("rw", fromPod("shop", "pv.1"))
-		byOption := d.mount("option", fromPod("shop", "pv.1", "readOnly", "true"))
-		d.write(writable, "shared")
+		byKubelet := d.Mount("ro", fromPod("shop", "pv.1", "kubernetes.io/readwrite", "ro", "readOnly", "false"))
+		writable := d.Mount("rw", fromPod("shop", "pv.1"))
+		byOption := d.Mount("option", fromPod("shop", "pv.1", "readOnly", "true"))
+		d.Write(writable, "shared")
 		for _, dir := range []string{byKubelet, byOption} {
-			require.Equal(t, "shared", d.read(dir))
+			require.Equal(t, "shared", d.Read(dir))
 			require.ErrorIs(t, os.Remove(filepath.Join(dir, "file")), unix.EROFS)
 		}
-		d.unmount(byKubelet, byOption)
-		d.write(writable, "still writable")
-		d.unmount(writable)
+		d.Unmount(byKubelet, byOption)
+		d.Write(writable, "still writable")
+		d.Unmount(writable)
 	})
 }
 
 func TestAVolumeInUseIsNotTakenAway(t *testing.T) {
 	onBothBackends(t, func(t *testing.T, d driver) {
-		d.seed()
-		dir := d.mount("m", named("data"))
+		d.Seed()
+		dir := d.Mount("m", named("data"))
 		release := holdOpen(t, dir)
 		d.Fails("InUse", "unmount", dir)
 		require.Contains(t, d.Fails("InUse", "delete", named("data")), dir)
@@ -92,57 +92,57 @@ func TestAVolumeInUseIsNotTakenAway(t *testing.T) {
 		bound := d.Path("bound")
 		require.NoError(t, os.Mkdir(bound, 0o755))
 		require.NoError(t, unix.Mount(dir, bound, "", unix.MS_BIND, ""))
-		d.unmount(dir)
+		d.Unmount(dir)
 		d.Fails("InUse", "delete", named("data"))
-		require.Equal(t, "precious", d.read(bound))
+		require.Equal(t, "precious", d.Read(bound))
 		require.NoError(t, unix.Unmount(bound, 0))
-		d.requireSeed()
+		d.RequireSeed()
 	})
 }
 
 func TestUnmountReleasesLeftovers(t *testing.T) {
 	onBothBackends(t, func(_ *testing.T, d driver) {
-		d.seed()
-		d.unmount(d.Path("seed"), d.Path("never/existed"), d.Path("pool.yaml", "below"))
+		d.Seed()
+		d.Unmount(d.Path("seed"), d.Path("never/existed"), d.Path("pool.yaml", "below"))
 
-		dir := d.mount("m", named("data"))
+		dir := d.Mount("m", named("data"))
 		require.NoError(d.T, unix.Unmount(dir, 0))
 		require.NoError(d.T, os.Remove(dir))
-		d.unmount(dir, dir)
+		d.Unmount(dir, dir)
 		d.RequireNoLeftovers()
-		d.requireSeed()
+		d.RequireSeed()
 	})
 }
 
 func TestADirectoryIsFreeOnceItsMountHasVanished(t *testing.T) {
 	d := newDriver(t, imagePool)
-	dir := d.mount("m", named("first", "size", "8Mi"))
+	dir := d.Mount("m", named("first", "size", "8Mi"))
 	require.NoError(t, unix.Unmount(dir, 0))
-	d.unmount(d.mount("m", named("second", "size", "8Mi")))
+	d.Unmount(d.Mount("m", named("second", "size", "8Mi")))
 }
 
 func TestAPodStopsThoughItsRecordsAreLost(t *testing.T) {
 	d := newDriver(t, imagePool)
-	d.seed()
-	dir := d.mount("pods/1/volumes/stowage~local/data", named("data"))
+	d.Seed()
+	dir := d.Mount("pods/1/volumes/stowage~local/data", named("data"))
 	run(t, "rm", "-r", d.PoolPath("records"), d.PoolPath("targets"))
-	d.unmount(dir)
-	d.requireSeed()
+	d.Unmount(dir)
+	d.RequireSeed()
 }
 
 func TestADamagedRecordIsReportedAndDoesNotStopUnmount(t *testing.T) {
 	d := newDriver(t, imagePool)
-	d.seed()
+	d.Seed()
 	for content, cause := range map[string]string{`{"version": 1, "vol`: "damaged", `{"version": 2}`: "newer Stowage"} {
-		dir := d.mount("m", named("data"))
+		dir := d.Mount("m", named("data"))
 		records, _ := filepath.Glob(d.PoolPath("records/*/*"))
 		require.Len(t, records, 1)
 		require.NoError(t, os.WriteFile(records[0], []byte(content), 0))
 		require.Contains(t, d.Fails("InUse", "delete", named("data")), cause)
-		d.unmount(dir)
+		d.Unmount(dir)
 		d.RequireNoLeftovers()
 	}
-	d.requireSeed()
+	d.RequireSeed()
 }
 
 func TestGCSparesAMountInAnotherNamespace(t *testing.T) {
@@ -164,7 +164,7 @@ func TestGCSparesAMountInAnotherNamespace(t *testing.T) {
 
 func TestLinksPlantedInThePoolAreNotFollowed(t *testing.T) {
 	onBothBackends(t, func(t *testing.T, d driver) {
-		d.seed()
+		d.Seed()
 		key := d.Describe("data").Key
 		outside := filepath.Dir(d.WriteFile("outside/file", "not the pool's"))
 		content, _ := filepath.Glob(d.PoolPath("volumes", key, "[di]*"))
@@ -179,9 +179,9 @@ func TestLinksPlantedInThePoolAreNotFollowed(t *testing.T) {
 			_ = os.Rename(d.Path("aside"), planted)
 		}
 		d.Text("gc")
-		dir := d.mount("m", named("data"))
+		dir := d.Mount("m", named("data"))
 		require.NoError(t, os.Symlink(outside, filepath.Join(dir, "link")))
-		d.unmount(dir)
+		d.Unmount(dir)
 		d.OK("delete", named("data"))
 		require.Equal(t, "file\nnot the pool's", run(t, "sh", "-c", `ls -A "$0"; cat "$0/file"`, outside))
 	})
@@ -189,10 +189,10 @@ func TestLinksPlantedInThePoolAreNotFollowed(t *testing.T) {
 
 func TestDeleteDoesNotCrossAMount(t *testing.T) {
 	d := newDriver(t, dirPool)
-	d.seed()
+	d.Seed()
 	inside := d.mountTmpfs(d.PoolPath("volumes", d.Describe("data").Key, "data/disk"), "")
-	d.write(inside, "another disk's")
+	d.Write(inside, "another disk's")
 	d.Fails("InUse", "delete", named("data"))
-	require.Equal(t, "another disk's", d.read(inside))
-	t.Cleanup(func() { d.requireSeed() })
+	require.Equal(t, "another disk's", d.Read(inside))
+	t.Cleanup(func() { d.RequireSeed() })
 }

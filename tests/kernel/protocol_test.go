@@ -26,9 +26,9 @@ func TestTheBareBinaryWorksOnTheBuiltInPool(t *testing.T) {
 	require.EqualValues(t, 20*mebibyte, made.Volume.Size, "rounded up")
 	require.Equal(t, "ext4", made.Volume.FSType)
 	require.Equal(t, "own-node", made.Volume.Reach)
-	dir := d.mount("new/dir", named("data"))
-	d.write(dir, "hello")
-	d.unmount(dir)
+	dir := d.Mount("new/dir", named("data"))
+	d.Write(dir, "hello")
+	d.Unmount(dir)
 	d.RequireNoLeftovers()
 
 	require.False(t, *d.OK("isattached", named("data"), "node1").Attached)
@@ -41,10 +41,10 @@ func TestTheBareBinaryWorksOnTheBuiltInPool(t *testing.T) {
 
 	global := d.Path("global")
 	d.OK("mountdevice", global, "/dev/null", named("data"))
-	require.Equal(t, "hello", d.read(global))
-	require.Equal(t, "hello", d.read(d.mount("new/dir", named("data"))))
+	require.Equal(t, "hello", d.Read(global))
+	require.Equal(t, "hello", d.Read(d.Mount("new/dir", named("data"))))
 	d.Fails("InUse", "unmountdevice", global)
-	d.unmount(dir)
+	d.Unmount(dir)
 	d.Fails("InUse", "detach", "data", "node1")
 	d.OK("unmountdevice", global)
 	d.OK("detach", "data", "node2")
@@ -72,7 +72,7 @@ func TestInitSpellsOutEveryCapability(t *testing.T) {
 
 func TestProvisionRepeatsOrConflicts(t *testing.T) {
 	d := newDriver(t, imagePool)
-	d.seed()
+	d.Seed()
 	for _, same := range []string{
 		named("data", "size", "16Mi"),
 		named("data", "SIZE", "8Mi", "fstype", "EXT4", "mode", "777"),
@@ -83,7 +83,7 @@ func TestProvisionRepeatsOrConflicts(t *testing.T) {
 	for _, more := range [][]string{{"size", "17Mi"}, {"fsType", "xfs"}, {"mode", "0700"}, {"namespace", "shop"}} {
 		d.Fails("Conflict", "provision", named("data", append([]string{"size", "16Mi"}, more...)...))
 	}
-	d.requireSeed()
+	d.RequireSeed()
 }
 
 func TestNothingButTheReplyIsPrinted(t *testing.T) {
@@ -229,8 +229,8 @@ func TestASecretGoesNowhere(t *testing.T) {
 	said += d.Call(options).Output
 	message := d.Fails("Invalid", "mount", d.Path("m"), fromPod("shop", "data", "kubernetes.io/secret/key", mark+"!"))
 	require.Contains(t, message, `"key"`)
-	dir := d.mount("m", options)
-	defer d.unmount(dir)
+	dir := d.Mount("m", options)
+	defer d.Unmount(dir)
 
 	require.FileExists(t, d.Path("argv"))
 	require.NoError(t, filepath.WalkDir(d.Dir, func(path string, entry fs.DirEntry, err error) error {
@@ -249,5 +249,5 @@ func TestACallEndsAtItsDeadline(t *testing.T) {
 	require.Contains(t, d.WithTool("mkfs.ext4", "exec /bin/sleep 600").Fails("Unavailable", "provision", options), "timeout")
 	require.Contains(t, d.WithFault("hang:recorded").Fails("Unavailable", "mount", d.Path("m"), options), "stuck")
 	d.WriteFile("pool.yaml", "name: local\n"+imagePool)
-	d.unmount(d.mount("m", options))
+	d.Unmount(d.Mount("m", options))
 }

@@ -101,7 +101,7 @@ func runInit() (int, error) {
 		return 0, err
 	}
 	// With its own /var/lib, even the built-in pool is the sandbox's.
-	for dir, fsType := range map[string]string{"/proc": "proc", "/run": "tmpfs", "/var/lib": "tmpfs"} {
+	for dir, fsType := range map[string]string{"/proc": "proc", "/run": "tmpfs", "/var/lib": "tmpfs", "/var/log": "tmpfs"} {
 		if err := unix.Mount(fsType, dir, fsType, 0, ""); err != nil {
 			return 0, fmt.Errorf("mounting %s: %w", dir, err)
 		}

@@ -32,6 +32,9 @@ type Entry struct {
 
 	// SectorSize is that of the device, for a volume that has one.
 	SectorSize int `json:"sectorSize,omitempty"`
+
+	// GID is the volume's own group, if it has one.
+	GID int `json:"gid,omitempty"`
 }
 
 // Catalog is the part of a backend that such backends have in common.
@@ -164,7 +167,7 @@ func (c Catalog) Remove(ctx context.Context, key string, unused func() error) er
 // Lookup implements [backends.Backend].
 func (c Catalog) Lookup(_ context.Context, key string) (backends.Volume, error) {
 	entry, err := c.Read(key)
-	return backends.Volume{Key: key, Size: entry.Size, Labels: entry.Labels}, err
+	return backends.Volume{Key: key, Size: entry.Size, Labels: entry.Labels, GID: entry.GID}, err
 }
 
 // Relabel implements [backends.Backend].

@@ -77,11 +77,6 @@ func (d *Driver) checkClaim(o controller.ProvisionOptions) error {
 	case len(o.StorageClass.MountOptions) > 0:
 		return errors.New("the kubelet would not start a pod on a FlexVolume with mountOptions; remove them from the StorageClass")
 	}
-	for _, mode := range spec.AccessModes {
-		if (mode == corev1.ReadWriteMany || mode == corev1.ReadOnlyMany) && d.pool.Reach != backends.ManyNodes {
-			return fmt.Errorf("a volume of pool %q serves one node at a time, and cannot be %s; ask for ReadWriteOnce, which pods on that node can share", d.pool.Name, mode)
-		}
-	}
 	for key := range o.StorageClass.Parameters {
 		if err := CheckParameter(key); err != nil {
 			return err
@@ -109,6 +104,11 @@ func (d *Driver) provisionOptions(o controller.ProvisionOptions) map[string]stri
 	}
 	if d.pool != nil {
 		options[flex.ClaimKey] = o.PVC.Namespace + "/" + o.PVC.Name
+		modes := o.PVC.Spec.AccessModes
+		options[flex.ManyNodesKey] = strconv.FormatBool(slices.Contains(modes, corev1.ReadWriteMany) || slices.Contains(modes, corev1.ReadOnlyMany))
+		for key, value := range o.PVC.Labels {
+			options[flex.ClaimLabelPrefix+key] = value
+		}
 	}
 	maps.Copy(options, o.StorageClass.Parameters)
 	return options

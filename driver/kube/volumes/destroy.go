@@ -96,7 +96,7 @@ func (c Cluster) condemn(ctx context.Context, pv *corev1.PersistentVolume, force
 		return Failed, err
 	}
 	if pv.Annotations[provisioner.ProvisionedByAnnotation] == "" {
-		return Failed, errors.New("no provisioner made it, so none will remove it; use `stowage rm` on its node, and then delete the PV")
+		return Failed, errors.New("no provisioner made it, so none will remove it; remove it with `stowage rm` or the storage's own tools, and then delete the PV")
 	}
 	if node := pv.Annotations[provisioner.NodeAnnotation]; node != "" {
 		switch _, err := c.Client.CoreV1().Nodes().Get(ctx, node, metav1.GetOptions{}); {

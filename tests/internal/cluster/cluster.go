@@ -3,7 +3,6 @@
 package cluster
 
 import (
-	"cmp"
 	"crypto/rand"
 	"fmt"
 	"os"
@@ -19,14 +18,8 @@ import (
 	"stowage/tests/sandbox"
 )
 
-const (
-	// HostIP is the sandbox's own address, which nodes and pods can reach. It is
-	// that of the Service "kubernetes", so pods find the API with no kube-proxy.
-	HostIP = "10.96.0.1"
-
-	// PluginDir is where each node's kubelet looks for drivers.
-	PluginDir = "/var/lib/kubelet/volumeplugins"
-)
+// PluginDir is where each node's kubelet looks for drivers.
+const PluginDir = "/var/lib/kubelet/volumeplugins"
 
 // Cluster is shared by a package's tests. Those that disturb it do not run in parallel.
 type Cluster struct {
@@ -52,7 +45,7 @@ func Get(t testing.TB) *Cluster {
 }
 
 func program(name string) string {
-	return filepath.Join(cmp.Or(os.Getenv("STOWAGE_TEST_KUBERNETES"), "/opt/stowage-test/kubernetes"), "bin", name)
+	return harness.Tool("kubernetes/bin/" + name)
 }
 
 func (c *Cluster) path(name string) string { return filepath.Join(c.dir, name) }
@@ -64,22 +57,17 @@ func (c *Cluster) write(t testing.TB, name, text string) string {
 	return c.path(name)
 }
 
-// logFile is in STOWAGE_TEST_LOGS if that is set, where it outlasts the run.
-func (c *Cluster) logFile(name string) string {
-	return filepath.Join(cmp.Or(os.Getenv("STOWAGE_TEST_LOGS"), c.dir), name+".log")
-}
-
 func (c *Cluster) daemon(t testing.TB, argv ...string) *harness.Daemon {
-	return (&harness.Daemon{Argv: argv, Log: c.logFile(filepath.Base(argv[0]))}).Start(t)
+	return (&harness.Daemon{Argv: argv, Log: harness.LogFile(filepath.Base(argv[0]))}).Start(t)
 }
 
 func start(t testing.TB) *Cluster {
 	c := &Cluster{dir: sandbox.Dir(t)}
-	harness.Run(t, "ip", "address", "add", HostIP+"/32", "dev", "lo")
+	harness.AddHostIP(t)
 	require.NoError(t, os.WriteFile("/proc/sys/net/ipv4/ip_forward", []byte("1"), 0))
 	key, certificate := c.path("api.key"), c.path("api.crt")
 	harness.Run(t, "openssl", "req", "-x509", "-newkey", "rsa:2048", "-noenc", "-subj", "/CN=api",
-		"-addext", "subjectAltName=IP:"+HostIP, "-keyout", key, "-out", certificate)
+		"-addext", "subjectAltName=IP:"+harness.HostIP, "-keyout", key, "-out", certificate)
 	var tokens string
 	for name, identity := range map[string]string{
 		"admin": "admin,admin,system:masters",
@@ -88,16 +76,16 @@ func start(t testing.TB) *Cluster {
 	} {
 		token := rand.Text()
 		tokens += token + "," + identity + "\n"
-		c.write(t, name+".conf", fmt.Sprintf(kubeconfig, HostIP, certificate, token))
+		c.write(t, name+".conf", fmt.Sprintf(kubeconfig, harness.HostIP, certificate, token))
 	}
 	c.Kubeconfig = c.path("admin.conf")
 
 	c.daemon(t, "etcd", "--data-dir=/run/etcd")
 	apiServer := c.daemon(t, program("kube-apiserver"),
 		"--etcd-servers=http://127.0.0.1:2379", "--secure-port=443", "--advertise-address=10.200.1.1",
-		"--service-cluster-ip-range="+HostIP+"/24", "--kubelet-preferred-address-types=InternalIP",
+		"--service-cluster-ip-range="+harness.HostIP+"/24", "--kubelet-preferred-address-types=InternalIP",
 		"--tls-cert-file="+certificate, "--tls-private-key-file="+key, "--token-auth-file="+c.write(t, "tokens.csv", tokens),
-		"--service-account-issuer=https://"+HostIP, "--service-account-key-file="+key, "--service-account-signing-key-file="+key,
+		"--service-account-issuer=https://"+harness.HostIP, "--service-account-key-file="+key, "--service-account-signing-key-file="+key,
 		"--authorization-mode=Node,RBAC", "--enable-admission-plugins=NodeRestriction", "--allow-privileged")
 	writeBusybox(t, c.path("busybox.tar"))
 	for i := range c.Nodes {
@@ -132,7 +120,7 @@ current-context: test
 // KubeconfigOf returns a client configuration for a service account.
 func (ns Namespace) KubeconfigOf(account string) string {
 	ns.T.Helper()
-	return ns.write(ns.T, account+".conf", fmt.Sprintf(kubeconfig, HostIP, ns.path("api.crt"), ns.Kubectl("create", "token", account)))
+	return ns.write(ns.T, account+".conf", fmt.Sprintf(kubeconfig, harness.HostIP, ns.path("api.crt"), ns.Kubectl("create", "token", account)))
 }
 
 // WithoutControlPlane runs during while the API server and its controllers are down.
@@ -142,13 +130,15 @@ func (c *Cluster) WithoutControlPlane(t testing.TB, during func()) {
 		d.Kill(t)
 	}
 	during()
+	// Their watches would take half a minute to come back by themselves.
+	for _, n := range c.Nodes {
+		n.Kubelet.Kill(t)
+	}
 	for _, d := range c.controlPlane {
 		d.Start(t)
 		c.awaitAPI(t)
 	}
 	for _, n := range c.Nodes {
-		// Its watches would take half a minute to come back by themselves.
-		n.Kubelet.Kill(t)
 		n.Kubelet.Start(t)
 		n.AwaitReady(t)
 	}
@@ -161,8 +151,15 @@ func (c *Cluster) awaitAPI(t testing.TB) {
 
 // Try runs kubectl as the administrator.
 func (c *Cluster) Try(stdin string, args ...string) (string, error) {
-	cmd := exec.Command(program("kubectl"), args...)
-	cmd.Env = append(os.Environ(), "KUBECONFIG="+c.Kubeconfig, "KUBECACHEDIR="+c.path("cache"), "PATH="+harness.Program("")+":"+os.Getenv("PATH"))
+	cmd := c.Command(program("kubectl"), args...)
 	cmd.Stdin = strings.NewReader(stdin)
 	return harness.Try(cmd)
+}
+
+// Command prepares a program to run as the administrator, with kubectl and the built programs on its PATH.
+func (c *Cluster) Command(name string, args ...string) *exec.Cmd {
+	cmd := exec.Command(name, args...)
+	cmd.Env = append(os.Environ(), "KUBECONFIG="+c.Kubeconfig, "KUBECACHEDIR="+c.path("cache"),
+		"PATH="+harness.Program("")+":"+program("")+":"+os.Getenv("PATH"))
+	return cmd
 }

@@ -94,7 +94,7 @@ func newNode(t testing.TB, c *Cluster, number int) *Node {
 	c.write(t, n.Name+"/cni/pods.conflist", fmt.Sprintf(podNetwork, number))
 	n.init = &harness.Daemon{
 		Argv: []string{"unshare", "--mount", "--uts", "--net", "--pid", "--fork", "--mount-proc", "bash", "-c", bootScript, "init", n.file("")},
-		Log:  c.logFile(n.Name + "-init"), Wrapped: true,
+		Log:  harness.LogFile(n.Name + "-init"), Wrapped: true,
 	}
 	return n
 }
@@ -158,7 +158,7 @@ func (n *Node) Path(path string) string { return filepath.Join("/proc", n.pid, "
 // Daemon starts a server on the node.
 func (n *Node) Daemon(t testing.TB, argv ...string) *harness.Daemon {
 	t.Helper()
-	log := n.cluster.logFile(n.Name + "-" + filepath.Base(argv[0]))
+	log := harness.LogFile(n.Name + "-" + filepath.Base(argv[0]))
 	return (&harness.Daemon{Argv: slices.Concat(n.Enter(), argv), Log: log, Wrapped: true}).Start(t)
 }
 

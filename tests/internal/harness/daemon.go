@@ -1,9 +1,11 @@
 package harness
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"strconv"
 	"strings"
 	"testing"
@@ -28,6 +30,21 @@ func Await(t testing.TB, try func() error) {
 		}
 		time.Sleep(pause)
 	}
+}
+
+// HostIP is the sandbox's own address, which a cluster's nodes and pods can reach.
+// It is that of the Service "kubernetes", so pods find the API with no kube-proxy.
+const HostIP = "10.96.0.1"
+
+// AddHostIP may be called any number of times.
+func AddHostIP(t testing.TB) {
+	t.Helper()
+	Run(t, "ip", "address", "replace", HostIP+"/32", "dev", "lo")
+}
+
+// LogFile is in STOWAGE_TEST_LOGS if that is set, where it outlasts the run.
+func LogFile(name string) string {
+	return filepath.Join(cmp.Or(os.Getenv("STOWAGE_TEST_LOGS"), os.TempDir()), name+".log")
 }
 
 // Daemon is a server that a test has started. The sandbox ends it, if the test does not.
@@ -85,8 +102,11 @@ func (d *Daemon) Signal(t testing.TB, signal unix.Signal) {
 func (d *Daemon) Kill(t testing.TB) {
 	t.Helper()
 	d.Signal(t, unix.SIGKILL)
-	<-d.exited
+	d.AwaitExit()
 }
+
+// AwaitExit returns once the server has ended.
+func (d *Daemon) AwaitExit() { <-d.exited }
 
 // Run requires a command to succeed, and returns its standard output, trimmed.
 func Run(t testing.TB, argv ...string) string {

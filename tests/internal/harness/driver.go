@@ -30,6 +30,8 @@ type Reply struct {
 		Size   int64  `json:"size"`
 		FSType string `json:"fsType"`
 		Reach  string `json:"reach"`
+
+		Annotations map[string]string `json:"annotations"`
 	} `json:"volume"`
 
 	Output string `json:"-"`
@@ -84,7 +86,8 @@ func FromPod(namespace, name string, more ...string) string {
 
 // Driver is the built driver with a pool of its own.
 type Driver struct {
-	T testing.TB
+	T    testing.TB
+	Pool string
 
 	// Dir is the test's own, and Root, inside it, is the pool's.
 	Dir, Root string
@@ -96,11 +99,16 @@ type Driver struct {
 // NewDriver returns a driver whose pool, "local", has the rest of its pool.yaml
 // in poolText. The test fails if it leaves a mount, a device or a record.
 func NewDriver(t testing.TB, poolText string) Driver {
-	d := Driver{T: t, Dir: sandbox.Dir(t), Argv: []string{Program("stowage")}}
+	return NewNamedDriver(t, "local", poolText)
+}
+
+// NewNamedDriver is NewDriver for storage that tests share, where each needs its own pool.
+func NewNamedDriver(t testing.TB, pool, poolText string) Driver {
+	d := Driver{T: t, Pool: pool, Dir: sandbox.Dir(t), Argv: []string{Program("stowage")}}
 	d.Root = d.Path("root")
 	d.Env = []string{"STOWAGE_ROOT=" + d.Root}
 	if poolText != "" {
-		d.Env = append(d.Env, "STOWAGE_POOL="+d.WriteFile("pool.yaml", "name: local\n"+poolText))
+		d.Env = append(d.Env, "STOWAGE_POOL="+d.WriteFile("pool.yaml", "name: "+pool+"\n"+poolText))
 	}
 	t.Cleanup(func() {
 		if !t.Failed() {
@@ -124,7 +132,7 @@ func (d Driver) Path(elements ...string) string {
 
 // PoolPath is below the pool's directory.
 func (d Driver) PoolPath(elements ...string) string {
-	return filepath.Join(d.Root, "local", filepath.Join(elements...))
+	return filepath.Join(d.Root, d.Pool, filepath.Join(elements...))
 }
 
 // WriteFile writes an executable file below the test's directory.

@@ -2,6 +2,7 @@
 package harness
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"os/exec"
@@ -15,12 +16,17 @@ const programsVariable = "STOWAGE_TEST_BIN"
 // Program returns the path of a built program.
 func Program(name string) string { return filepath.Join(os.Getenv(programsVariable), name) }
 
-// Build returns a sandbox's Prepare that makes the Makefile's targets, unless
-// the Makefile has. The programs are copied to where any user can run them.
-func Build(targets ...string) func(scratch string) error {
+// Tool returns the path of something that `make e2e-deps` has installed.
+func Tool(name string) string {
+	return filepath.Join(cmp.Or(os.Getenv("STOWAGE_TEST_TOOLS"), "/opt/stowage-test"), name)
+}
+
+// Build returns a sandbox's Prepare that makes targets in the directory top,
+// unless the Makefile has. The programs are copied to where any user can run them.
+func Build(top string, targets ...string) func(scratch string) error {
 	return func(scratch string) error {
 		bin := filepath.Join(scratch, "bin")
-		cmd := exec.Command("make", append([]string{"-s", "-C", "../..", "BIN=" + bin}, targets...)...)
+		cmd := exec.Command("make", append([]string{"-s", "-C", top, "BIN=" + bin}, targets...)...)
 		if built := os.Getenv(programsVariable); built != "" {
 			cmd = exec.Command("cp", "-rL", built, bin)
 		}

@@ -1,0 +1,166 @@
+package glusterfs
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"stowage/backends"
+	"stowage/driver/host"
+)
+
+// Pods share one FUSE client for each share, at POOL/clients/SHARE. Only Open
+// starts it: were the provisioner to, it would die with that container.
+
+// logDir is rotated by the distribution's package.
+const logDir = "/var/log/glusterfs"
+
+func (b backend) clientsDir() string { return filepath.Join(b.Dir, "clients") }
+
+func (b backend) lockClients(ctx context.Context) (*os.File, error) {
+	if err := host.MakeDir(b.clientsDir()); err != nil {
+		return nil, err
+	}
+	return host.LockDir(ctx, b.clientsDir())
+}
+
+func (b backend) logFile(share string) string {
+	return filepath.Join(logDir, "stowage-"+b.Pool+"-"+share+".log")
+}
+
+// start mounts a share at dir. The caller has the lock on the clients.
+func (b backend) start(share, dir string, serve func(host.Command, func() (bool, error)) error, flags ...string) error {
+	if err := errors.Join(host.Disconnect(dir), host.MakeDir(dir), os.MkdirAll(logDir, 0o755)); err != nil {
+		return err
+	}
+	args := append(flags, "--no-daemon", "--volfile-id="+share, "--log-level=WARNING", "--log-file="+b.logFile(share))
+	for server := range strings.SplitSeq(b.Settings["servers"], ",") {
+		args = append(args, "--volfile-server="+server)
+	}
+	// It mounts before it has reached a server, and unmounts again if it cannot.
+	err := serve(host.Command{Name: "glusterfs", Args: append(args, dir)}, func() (bool, error) {
+		root, err := openClient(dir)
+		if root != nil {
+			root.Close()
+		}
+		return root != nil, err
+	})
+	if err == nil {
+		return nil
+	}
+	_ = removeClient(dir)
+	if errors.As(err, new(backends.Failure)) {
+		return err
+	}
+	return backends.ErrUnavailable.Errorf("cannot mount the GlusterFS volume %s from %s (%w); check that it is started, and see %s", share, b.Settings["servers"], err, b.logFile(share))
+}
+
+// openClient returns nil if nothing is mounted at dir, and an error if the
+// client does not answer. While the result is open it is the share, whatever
+// becomes of the mount, so a missing file is really missing.
+func openClient(dir string) (*os.File, error) {
+	root, err := os.Open(dir)
+	if err != nil {
+		return nil, host.IgnoreMissing(err)
+	}
+	var stat unix.Statfs_t
+	if err := unix.Fstatfs(int(root.Fd()), &stat); err != nil || stat.Type != unix.FUSE_SUPER_MAGIC {
+		root.Close()
+		return nil, err
+	}
+	return root, nil
+}
+
+func through(root *os.File, op func(root string) error) error {
+	defer root.Close()
+	return op(fmt.Sprintf("/proc/self/fd/%d", root.Fd()))
+}
+
+func removeClient(dir string) error {
+	if err := host.Disconnect(dir); err != nil {
+		return err
+	}
+	return host.IgnoreMissing(os.Remove(dir))
+}
+
+// withClient uses the shared client if there is one that works.
+func (b backend) withClient(ctx context.Context, share string, op func(root string) error) error {
+	if root, _ := openClient(filepath.Join(b.clientsDir(), share)); root != nil {
+		return through(root, op)
+	}
+	return b.withOwnClient(ctx, share, op)
+}
+
+// withOwnClient starts a client that is mounted nowhere, and so ends with op,
+// or with this process.
+func (b backend) withOwnClient(ctx context.Context, share string, op func(root string) error) error {
+	root, err := b.startOwnClient(ctx, share)
+	if err != nil {
+		return err
+	}
+	return through(root, op)
+}
+
+func (b backend) startOwnClient(ctx context.Context, share string) (*os.File, error) {
+	lock, err := b.lockClients(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer lock.Close()
+	// One name, so that each call clears what a killed one left.
+	dir := filepath.Join(b.clientsDir(), ".starting")
+	serve := func(c host.Command, ready func() (bool, error)) error {
+		_, err := c.Serve(ctx, ready)
+		return err
+	}
+	if err := b.start(share, dir, serve, quotaClientFlag); err != nil {
+		return nil, err
+	}
+	host.Checkpoint("client-started")
+	root, err := openClient(dir)
+	if err = errors.Join(err, removeClient(dir)); root == nil || err != nil {
+		return nil, backends.ErrUnavailable.Errorf("the GlusterFS client ended at once; see %s: %w", b.logFile(share), errors.Join(err, root.Close()))
+	}
+	return root, nil
+}
+
+// startSharedClient also replaces a client that has died.
+func (b backend) startSharedClient(ctx context.Context, share string) (dir string, err error) {
+	lock, err := b.lockClients(ctx)
+	if err != nil {
+		return "", err
+	}
+	defer lock.Close()
+	dir = filepath.Join(b.clientsDir(), share)
+	if root, _ := openClient(dir); root != nil {
+		return dir, root.Close()
+	}
+	return dir, b.start(share, dir, func(c host.Command, ready func() (bool, error)) error { return c.ServeLastingly(ctx, ready) })
+}
+
+// leaveSharedClient forgets a volume, and unmounts its share if it was the last.
+func (b backend) leaveSharedClient(ctx context.Context, share, key string) error {
+	lock, err := b.lockClients(ctx)
+	if err != nil {
+		return err
+	}
+	defer lock.Close()
+	keys, err := b.states.Keys()
+	if err != nil {
+		return err
+	}
+	for _, other := range keys {
+		if state, _, _ := b.states.Read(other); other != key && state.Name == share {
+			return b.states.Remove(key)
+		}
+	}
+	if err := removeClient(filepath.Join(b.clientsDir(), share)); err != nil {
+		return err
+	}
+	return b.states.Remove(key)
+}

@@ -1,0 +1,264 @@
+// Package glusterfs stores each volume as a directory, under a quota, in one
+// GlusterFS volume. To keep the two apart, that is called the share here:
+//
+//	POOL/volumes/...   a catalogue, with each volume's files in data/
+//	POOL/gids/GID      a link to the key of the volume that has this group
+//	POOL/lock          locked, one byte for each volume, by nodes that change one
+package glusterfs
+
+import (
+	"context"
+	"errors"
+	"math"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"stowage/backends"
+	"stowage/backends/internal/catalog"
+	"stowage/backends/internal/nodestate"
+	"stowage/driver/host"
+)
+
+const (
+	name    = "glusterfs"
+	dataDir = "data"
+)
+
+var shareName = backends.Word("-_.")
+
+// Kind describes the backend.
+func Kind() backends.Kind {
+	gid := backends.Between(1, math.MaxInt32)
+	return backends.Kind{
+		Name:         name,
+		Summary:      "A directory under a quota in a GlusterFS volume, on any number of nodes at once",
+		Reach:        backends.ManyNodes,
+		EnforcesSize: true,
+		Options: backends.Options{
+			{Name: "servers", Scope: backends.PoolScope, Required: true, List: true, Parse: backends.Word("-.:"), Help: "The servers' names or addresses; later ones stand in for the first"},
+			{Name: "volume", Scope: backends.PoolScope, Parse: shareName, Help: "The GlusterFS volume to provision in. Without it the pool serves only existing storage"},
+			{Name: "quota", Scope: backends.PoolScope, Default: "true", Parse: backends.ParseBool, Help: "Hold each volume to its size, and refuse to provision where that cannot be done"},
+			{Name: "gidMin", Scope: backends.ClassScope, Default: "2000", Parse: gid, Help: "The lowest group that a volume may get"},
+			{Name: "gidMax", Scope: backends.ClassScope, Default: "2147483647", Parse: gid, Help: "The highest"},
+			backends.ModeOption,
+		},
+		New: func(c backends.Config) (backends.Backend, error) {
+			return backend{Config: c, states: nodestate.New(c, "", "")}, nil
+		},
+	}
+}
+
+type backend struct {
+	backends.Config
+	states nodestate.Store
+}
+
+// store is the pool's directory in the share, through one client.
+type store struct {
+	catalog.Catalog
+	dir string
+}
+
+func (b backend) storeAt(root string) store {
+	s := store{dir: filepath.Join(root, b.Pool)}
+	s.Catalog = catalog.New(name, s.dir, s.removeVolume)
+	return s
+}
+
+func (s store) removeVolume(dir string) error {
+	if err := s.releaseGID(dir); err != nil {
+		return err
+	}
+	return os.RemoveAll(dir)
+}
+
+var errNoShare = backends.ErrInvalid.Errorf("this pool has no setting volume, so it serves only PVs with the option existing; add one to pool.yaml")
+
+// reading runs op through any client.
+func (b backend) reading(ctx context.Context, op func(store) error) error {
+	if b.Settings["volume"] == "" {
+		return errNoShare
+	}
+	return b.withClient(ctx, b.Settings["volume"], func(root string) error { return op(b.storeAt(root)) })
+}
+
+// changing runs op through a client that may set quotas, and keeps other nodes from the volume meanwhile.
+func (b backend) changing(ctx context.Context, key string, op func(store) error) error {
+	if b.Settings["volume"] == "" {
+		return errNoShare
+	}
+	return b.withOwnClient(ctx, b.Settings["volume"], func(root string) error {
+		s := b.storeAt(root)
+		unlock, err := s.lock(ctx, key)
+		if err != nil {
+			return err
+		}
+		defer unlock()
+		return op(s)
+	})
+}
+
+func (b backend) Create(ctx context.Context, spec backends.Spec) (v backends.Volume, err error) {
+	gids, err := gidRangeOf(spec.Options)
+	if err != nil {
+		return v, err
+	}
+	err = b.changing(ctx, spec.Key, func(s store) (err error) {
+		v, err = s.Add(ctx, spec, func(dir string, e *catalog.Entry) (err error) {
+			e.Size = backends.RoundUp(spec.Size, backends.MiB)
+			data := filepath.Join(dir, dataDir)
+			if err := os.Mkdir(data, 0o700); err != nil {
+				return err
+			}
+			if e.GID, err = s.takeGID(dir, spec.Key, gids); err != nil {
+				return err
+			}
+			host.Checkpoint("gid-taken")
+			return errors.Join(os.Chown(data, 0, e.GID), b.setQuota(data, e.Size))
+		})
+		return err
+	})
+	return v, err
+}
+
+func (b backend) Lookup(ctx context.Context, key string) (v backends.Volume, err error) {
+	err = b.reading(ctx, func(s store) (err error) {
+		v, err = s.Lookup(ctx, key)
+		return err
+	})
+	return v, err
+}
+
+func (b backend) List(ctx context.Context) (volumes []backends.Volume, err error) {
+	err = b.reading(ctx, func(s store) (err error) {
+		volumes, err = s.List(ctx)
+		return err
+	})
+	return volumes, unlessNoShare(err)
+}
+
+func unlessNoShare(err error) error {
+	if errors.Is(err, errNoShare) {
+		return nil
+	}
+	return err
+}
+
+func (b backend) Relabel(ctx context.Context, key string, l backends.Labels) error {
+	return b.reading(ctx, func(s store) error {
+		unlock, err := s.lock(ctx, key)
+		if err != nil {
+			return err
+		}
+		defer unlock()
+		return s.Relabel(ctx, key, l)
+	})
+}
+
+func (b backend) Delete(ctx context.Context, key string) error {
+	if _, open, err := b.states.Read(key); open || err != nil {
+		return errors.Join(err, backends.ErrInUse.Errorf("the volume is open on this node; unmount it first"))
+	}
+	return b.changing(ctx, key, func(s store) error { return s.Remove(ctx, key, func() error { return nil }) })
+}
+
+func (b backend) Grow(ctx context.Context, v backends.Volume, size int64) (backends.Volume, error) {
+	if size <= v.Size {
+		return v, nil
+	}
+	if v.Existing != "" {
+		return v, backends.ErrInvalid.Errorf("%s has %s; give it more with gluster's own tools", v.Existing, backends.FormatSize(v.Size))
+	}
+	err := b.changing(ctx, v.Key, func(s store) error {
+		// Another node may have grown it further meanwhile.
+		now, err := s.Lookup(ctx, v.Key)
+		if err != nil {
+			return err
+		}
+		size = max(backends.RoundUp(size, backends.MiB), now.Size)
+		if err := b.setQuota(s.Path(v.Key, dataDir), size); err != nil {
+			return err
+		}
+		v, err = s.Resize(v, size)
+		return err
+	})
+	return v, err
+}
+
+func (b backend) Debris(ctx context.Context) (keys []string, err error) {
+	err = b.reading(ctx, func(s store) (err error) {
+		keys, err = s.Debris(ctx)
+		return err
+	})
+	return keys, unlessNoShare(err)
+}
+
+func (b backend) Sweep(ctx context.Context, key string) error {
+	return b.changing(ctx, key, func(s store) error { return s.Sweep(ctx, key) })
+}
+
+// Borrow takes SHARE or SHARE/PATH.
+func (b backend) Borrow(ctx context.Context, key, existing string) (backends.Volume, error) {
+	v := backends.Volume{Key: key, Existing: existing}
+	share, path, _ := strings.Cut(existing, "/")
+	if _, err := shareName(share); err != nil || path != "" && !filepath.IsLocal(path) {
+		return v, backends.ErrInvalid.Errorf("existing must be a GlusterFS volume, or VOLUME/DIRECTORY, not %s", backends.Quote(existing))
+	}
+	err := b.withClient(ctx, share, func(root string) error {
+		dir, err := descend(root, path)
+		if errors.Is(err, os.ErrNotExist) {
+			return backends.ErrNotFound.Errorf("the GlusterFS volume %s has no directory %s", share, backends.Quote(path))
+		}
+		if err != nil {
+			return err
+		}
+		space, _, err := host.FilesystemSpace(dir)
+		v.Size = space.Total
+		return err
+	})
+	return v, err
+}
+
+// descend follows no link: whoever can write to the share could aim one at this node's own files.
+func descend(root, path string) (string, error) {
+	dir := root
+	for element := range strings.SplitSeq(filepath.Clean(path), "/") {
+		if element == "." {
+			continue
+		}
+		dir = filepath.Join(dir, element)
+		if err := host.CheckDir(dir); err != nil {
+			return "", err
+		}
+	}
+	return dir, nil
+}
+
+func (b backend) Open(ctx context.Context, v backends.Volume) (backends.Source, error) {
+	share, path, _ := strings.Cut(v.Existing, "/")
+	if v.Existing == "" {
+		share, path = b.Settings["volume"], b.storeAt("").Path(v.Key, dataDir)
+	}
+	if err := b.states.Write(v.Key, nodestate.State{Name: share}); err != nil {
+		return backends.Source{}, err
+	}
+	root, err := b.startSharedClient(ctx, share)
+	if err != nil {
+		return backends.Source{}, err
+	}
+	dir, err := descend(root, path)
+	return backends.Source{Dir: dir}, err
+}
+
+// Close asks nothing of the servers or the client, either of which may be dead.
+func (b backend) Close(ctx context.Context, key string) error {
+	state, open, err := b.states.Read(key)
+	if err != nil {
+		return err
+	}
+	if !open {
+		return b.states.Remove(key)
+	}
+	return b.leaveSharedClient(ctx, state.Name, key)
+}

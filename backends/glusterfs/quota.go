@@ -1,0 +1,37 @@
+package glusterfs
+
+import (
+	"encoding/binary"
+	"math"
+
+	"golang.org/x/sys/unix"
+
+	"stowage/backends"
+)
+
+// The gluster command sets a quota only on a member of the trusted pool, which
+// nodes seldom are. It does so by writing an attribute through a client with
+// this pid, and so do we. The names are those of GlusterFS's libglusterfs.
+const (
+	quotaClientFlag = "--client-pid=-5" // GF_CLIENT_PID_QUOTA_MOUNT
+	limitAttribute  = "trusted.glusterfs.quota.limit-set"
+	usageAttribute  = "trusted.glusterfs.quota.size"
+
+	defaultSoftLimit = math.MaxUint64
+)
+
+func (b backend) setQuota(dir string, size int64) error {
+	if b.Settings["quota"] != "true" {
+		return nil
+	}
+	limit := binary.BigEndian.AppendUint64(binary.BigEndian.AppendUint64(nil, uint64(size)), defaultSoftLimit)
+	err := unix.Setxattr(dir, limitAttribute, limit, 0)
+	if err == nil {
+		// The limit is accepted even where nothing counts, but then there is no usage.
+		_, err = unix.Getxattr(dir, usageAttribute, make([]byte, 64))
+	}
+	if err != nil {
+		return backends.ErrUnavailable.Errorf("cannot set a quota (%w); run `gluster volume quota %s enable` on a server, or set quota: false in the pool", err, b.Settings["volume"])
+	}
+	return nil
+}

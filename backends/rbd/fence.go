@@ -1,0 +1,222 @@
+package rbd
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"stowage/backends"
+	"stowage/driver/host"
+)
+
+// The fence is a RADOS lock on an object beside the image. It cannot be on the
+// image itself, where it would stop the writes of an image with the feature
+// exclusive-lock; and that feature alone does not fence, since clients hand it over.
+const (
+	lockName = "stowage"
+
+	// clientsAttribute has the holder's cookie, and then the addresses of its
+	// Ceph clients. Ceph forgets a silent client after 30 seconds, but it may wake.
+	clientsAttribute = "stowage.clients"
+
+	// blocklistSeconds is five years. Ceph's default is an hour.
+	blocklistSeconds = "157680000"
+)
+
+func (i image) fenceObject() string { return "stowage_fence." + i.name }
+
+// holder is whoever has the fence. Its cookie is HOSTNAME/NODE-ID/KEY.
+type holder struct {
+	Client string `json:"name"`
+	Cookie string `json:"cookie"`
+}
+
+func (h holder) node() string {
+	hostname, _, _ := strings.Cut(h.Cookie, "/")
+	return hostname
+}
+
+// cookie survives a reboot. The random part is for nodes that share a hostname.
+func (i image) cookie(ctx context.Context) (string, error) {
+	hostname, err := os.Hostname()
+	if err != nil {
+		return "", err
+	}
+	path := filepath.Join(i.Dir, "node-id")
+	id, err := os.ReadFile(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		id, err = createOnce(ctx, path, []byte(rand.Text()))
+	}
+	return hostname + "/" + strings.TrimSpace(string(id)) + "/" + i.key, err
+}
+
+// createOnce returns the content of whichever call was first.
+func createOnce(ctx context.Context, path string, content []byte) ([]byte, error) {
+	dir := filepath.Dir(path)
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return nil, err
+	}
+	lock, err := host.LockDir(ctx, dir)
+	if err != nil {
+		return nil, err
+	}
+	defer lock.Close()
+	if first, err := os.ReadFile(path); !errors.Is(err, fs.ErrNotExist) {
+		return first, err
+	}
+	return content, errors.Join(host.ReplaceFile(path, content, 0o600), host.Sync(dir))
+}
+
+func isAbsent(err error) bool {
+	return host.ExitStatus(err) > 0 && !errors.As(err, new(backends.Failure)) &&
+		(strings.Contains(err.Error(), "No such file or directory") || strings.Contains(err.Error(), "No data available"))
+}
+
+// holder is empty if there is none.
+func (i image) holder(ctx context.Context) (h holder, isUs bool, err error) {
+	cookie, err := i.cookie(ctx)
+	if err != nil {
+		return h, false, err
+	}
+	info, err := decode[struct{ Lockers []holder }](i.rados(ctx, "lock", "info", i.fenceObject(), lockName, "--format=json"))
+	if len(info.Lockers) > 0 {
+		h = info.Lockers[0]
+	}
+	if isAbsent(err) {
+		err = nil
+	}
+	return h, h.Cookie == cookie, err
+}
+
+func (i image) heldBy(ctx context.Context, h holder) error {
+	name := i.name
+	if i.name != i.key {
+		name = "existing:" + i.name
+	} else if labels, err := i.labels(ctx); err == nil {
+		name = labels.Name
+	}
+	return backends.ErrInUse.Errorf("node %s has the volume; stop its pod there or, if that node is dead, run `stowage --pool %s takeover %s`", h.node(), i.Pool, name)
+}
+
+// takeFence reports whether this node did not have the fence until now.
+func (i image) takeFence(ctx context.Context) (afresh bool, err error) {
+	cookie, err := i.cookie(ctx)
+	if err != nil {
+		return false, err
+	}
+	_, err = i.rados(ctx, "lock", "get", i.fenceObject(), lockName, "--lock-cookie", cookie)
+	if err == nil || errors.As(err, new(backends.Failure)) {
+		return err == nil, err
+	}
+	switch h, isUs, infoErr := i.holder(ctx); {
+	case isUs || infoErr != nil:
+		return false, infoErr
+	case h.Cookie != "":
+		return false, i.heldBy(ctx, h)
+	}
+	return false, backends.ErrUnavailable.Errorf("the volume changed hands just now; try again: %w", err)
+}
+
+// dropFence leaves alone a fence that another node has taken over.
+func (i image) dropFence(ctx context.Context) error {
+	h, isUs, err := i.holder(ctx)
+	if !isUs {
+		return err
+	}
+	return i.breakFence(ctx, h)
+}
+
+func (i image) breakFence(ctx context.Context, h holder) error {
+	_, err := i.rados(ctx, "lock", "break", i.fenceObject(), lockName, h.Client, "--lock-cookie", h.Cookie)
+	if isAbsent(err) {
+		return nil
+	}
+	return err
+}
+
+func (i image) removeFence(ctx context.Context) error {
+	if _, err := i.rados(ctx, "rm", i.fenceObject()); !isAbsent(err) {
+		return err
+	}
+	return nil
+}
+
+// watchers returns the addresses of the clients that have the image open.
+func (i image) watchers(ctx context.Context) (addresses []string, err error) {
+	status, err := decode[struct{ Watchers []struct{ Address string } }](i.rbd(ctx, "status", "--format=json", i.name))
+	for _, watcher := range status.Watchers {
+		addresses = append(addresses, watcher.Address)
+	}
+	return addresses, err
+}
+
+// registerClients tells a later Evict whom to cut off. It then checks that no
+// Evict came first, which would have missed them.
+func (i image) registerClients(ctx context.Context) error {
+	addresses, err := i.watchers(ctx)
+	if err != nil {
+		return err
+	}
+	if len(addresses) == 0 {
+		return backends.ErrInUse.Errorf("this node's client has lost image %s, as after a takeover; stop the pods here that use it, and try again", i.name)
+	}
+	cookie, err := i.cookie(ctx)
+	if err != nil {
+		return err
+	}
+	if _, err := i.rados(ctx, "setxattr", i.fenceObject(), clientsAttribute, cookie+" "+strings.Join(addresses, " ")); err != nil {
+		return err
+	}
+	if _, isUs, err := i.holder(ctx); isUs || err != nil {
+		return err
+	}
+	return backends.ErrInUse.Errorf("the volume was taken over just now; try again")
+}
+
+func (b backend) Evict(ctx context.Context, v backends.Volume) (string, error) {
+	i := b.imageOf(v)
+	h, isUs, err := i.holder(ctx)
+	if err != nil || h.Cookie == "" {
+		return "", err
+	}
+	if isUs {
+		return "", backends.ErrInUse.Errorf("this node has the volume itself; detach it instead")
+	}
+	watchers, err := i.watchers(ctx)
+	if err != nil {
+		return "", err
+	}
+	if err := i.blocklist(ctx, h, watchers); err != nil {
+		return "", err
+	}
+	host.Checkpoint("blocklisted")
+	if err := i.breakFence(ctx, h); err != nil {
+		return "", err
+	}
+	// For a client that the holder registered while we were at it.
+	return h.node(), i.blocklist(ctx, h, nil)
+}
+
+// blocklist cuts off the holder's registered clients, and others.
+func (i image) blocklist(ctx context.Context, h holder, addresses []string) error {
+	registered, err := i.rados(ctx, "getxattr", i.fenceObject(), clientsAttribute)
+	if err != nil && !isAbsent(err) {
+		return err
+	}
+	if fields := strings.Fields(string(registered)); len(fields) > 0 && fields[0] == h.Cookie {
+		addresses = append(addresses, fields[1:]...)
+	}
+	slices.Sort(addresses)
+	for _, address := range slices.Compact(addresses) {
+		if _, err := i.run(ctx, "ceph", "osd", "blocklist", "add", address, blocklistSeconds); err != nil {
+			return fmt.Errorf("blocklisting %s of node %s: %w", address, h.node(), err)
+		}
+	}
+	return nil
+}

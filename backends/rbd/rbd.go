@@ -1,0 +1,236 @@
+// Package rbd stores each volume as a Ceph RBD image, through Ceph's own tools.
+package rbd
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sync/errgroup"
+
+	"stowage/backends"
+	"stowage/backends/internal/nodestate"
+	"stowage/driver/host"
+)
+
+const (
+	// labelsKey is in each image's metadata.
+	labelsKey = "stowage"
+
+	// defaultFeatures are those that every kernel can map.
+	defaultFeatures = "layering"
+
+	parallelLookups = 8
+)
+
+var imageName = backends.Word("-_.")
+
+// Kind describes the backend.
+func Kind() backends.Kind {
+	return backends.Kind{
+		Name:    "rbd",
+		Summary: "A Ceph RBD image, on one node at a time",
+		Reach:   backends.OneNode,
+		Block:   true, EnforcesSize: true,
+		Options: backends.Options{
+			{Name: "monitors", Scope: backends.PoolScope, Required: true, List: true, Parse: backends.Word("-.:[]"), Help: "The monitors, each HOST or HOST:PORT"},
+			{Name: "pool", Scope: backends.PoolScope, Default: "rbd", Parse: imageName, Help: "The Ceph pool"},
+			{Name: "user", Scope: backends.PoolScope, Default: "admin", Parse: parseUser, Help: "The Ceph user, who needs the profile rbd"},
+			{Name: "keyFile", Scope: backends.PoolScope, Help: "A file with the user's key or keyring; a relative path is in the pool's credentials"},
+			{Name: "mapper", Scope: backends.PoolScope, Default: "kernel", Parse: backends.OneOf("kernel", "nbd", "fuse"), Help: "What makes the device: kernel, nbd or fuse"},
+			{Name: "imageFeatures", Scope: backends.ClassScope, Default: defaultFeatures, Parse: parseFeatures, Help: "A new image's features, separated by commas"},
+			{Name: "imageFormat", Scope: backends.ClassScope, Default: "2", Parse: backends.OneOf("2"), Help: "Accepted for old StorageClasses"},
+			backends.FSTypeOption,
+			backends.ModeOption,
+		},
+		New: func(c backends.Config) (backends.Backend, error) {
+			return backend{Config: c, states: nodestate.New(c, "key", "keyFile")}, nil
+		},
+	}
+}
+
+func parseUser(text string) (string, error) { return imageName(strings.TrimPrefix(text, "client.")) }
+
+func parseFeatures(text string) (_ string, err error) {
+	features := strings.Split(text, ",")
+	known := backends.OneOf("layering", "exclusive-lock", "object-map", "fast-diff", "deep-flatten", "journaling")
+	for i := range features {
+		if features[i], err = known(strings.TrimSpace(features[i])); err != nil {
+			return "", err
+		}
+	}
+	return strings.Join(features, ","), nil
+}
+
+type backend struct {
+	backends.Config
+	states nodestate.Store
+}
+
+type imageInfo struct {
+	ID   string `json:"id"`
+	Size int64  `json:"size"`
+}
+
+func (i image) info(ctx context.Context) (imageInfo, error) {
+	return decode[imageInfo](i.rbd(ctx, "info", "--format=json", i.name))
+}
+
+// labels returns ErrNotFound for an image that has none: Create was cut short.
+func (i image) labels(ctx context.Context) (backends.Labels, error) {
+	metadata, err := decode[map[string]string](i.rbd(ctx, "image-meta", "list", "--format=json", i.name))
+	if err != nil {
+		return backends.Labels{}, err
+	}
+	text, ok := metadata[labelsKey]
+	if !ok {
+		return backends.Labels{}, backends.ErrNotFound.Errorf("image %s has no labels", i.name)
+	}
+	return host.DecodeLabels("the metadata of image "+i.name, text)
+}
+
+func (b backend) Lookup(ctx context.Context, key string) (backends.Volume, error) {
+	i := b.image(key, key)
+	labels, err := i.labels(ctx)
+	if err != nil {
+		return backends.Volume{}, err
+	}
+	info, err := i.info(ctx)
+	return backends.Volume{Key: key, Size: info.Size, Labels: labels}, err
+}
+
+func (b backend) Borrow(ctx context.Context, key, existing string) (backends.Volume, error) {
+	if _, err := imageName(existing); err != nil {
+		return backends.Volume{}, backends.ErrInvalid.Errorf("existing is an image in the Ceph pool %q: %w", b.Settings["pool"], err)
+	}
+	info, err := b.image(key, existing).info(ctx)
+	return backends.Volume{Key: key, Size: info.Size, Existing: existing}, err
+}
+
+func (b backend) Create(ctx context.Context, s backends.Spec) (backends.Volume, error) {
+	if v, err := b.Lookup(ctx, s.Key); err == nil {
+		return v, v.Satisfies(s)
+	} else if !errors.Is(err, backends.ErrNotFound) {
+		return v, err
+	}
+	labels := s.Labels
+	fsType, size, err := s.Filesystem(backends.MiB)
+	if err != nil {
+		return backends.Volume{}, err
+	}
+	labels.FSType, labels.Setup = fsType, backends.Blank
+	features := cmp.Or(s.Options["imageFeatures"], defaultFeatures)
+	_, err = b.image(s.Key, s.Key).rbd(ctx, "create", sizeFlag(size), "--image-feature="+features, s.Key)
+	if err != nil && host.ExitStatus(err) != statusExists {
+		return backends.Volume{}, err
+	}
+	host.Checkpoint("volume-drafted")
+	if err := b.Relabel(ctx, s.Key, labels); err != nil {
+		return backends.Volume{}, err
+	}
+	v, err := b.Lookup(ctx, s.Key)
+	if err != nil {
+		return v, err
+	}
+	return b.Grow(ctx, v, size) // if an earlier attempt asked for less
+}
+
+func sizeFlag(size int64) string { return "--size=" + strconv.FormatInt(size/backends.MiB, 10) + "M" }
+
+func (b backend) Relabel(ctx context.Context, key string, l backends.Labels) error {
+	text, err := host.EncodeLabels(l)
+	if err == nil {
+		_, err = b.image(key, key).rbd(ctx, "image-meta", "set", key, labelsKey, text)
+	}
+	return err
+}
+
+func (b backend) List(ctx context.Context) ([]backends.Volume, error) {
+	names, err := decode[[]string](b.image("", "").rbd(ctx, "list", "--format=json"))
+	if err != nil {
+		return nil, err
+	}
+	found, errs := make([]backends.Volume, len(names)), make([]error, len(names))
+	var lookups errgroup.Group
+	lookups.SetLimit(parallelLookups)
+	for n, name := range names {
+		if backends.IsKey(name) {
+			lookups.Go(func() error {
+				if found[n], errs[n] = b.Lookup(ctx, name); errors.Is(errs[n], backends.ErrNotFound) {
+					errs[n] = nil
+				}
+				return nil
+			})
+		}
+	}
+	_ = lookups.Wait()
+	var ours []backends.Volume
+	for _, v := range found {
+		if v.Key == backends.Key(b.Pool, v.Labels.Name) {
+			ours = append(ours, v)
+		}
+	}
+	return ours, errors.Join(errs...)
+}
+
+// Delete takes the fence, so that no node has the image, or gets it meanwhile.
+func (b backend) Delete(ctx context.Context, key string) error {
+	if _, open, err := b.states.Read(key); open || err != nil {
+		return errors.Join(err, backends.ErrInUse.Errorf("image %s is open on this node; unmount or detach it first", key))
+	}
+	i := b.image(key, key)
+	if _, err := i.takeFence(ctx); err != nil {
+		return err
+	}
+	host.Checkpoint("volume-withdrawn")
+	_, err := i.rbd(ctx, "remove", "--no-progress", key)
+	if err == nil || errors.Is(err, backends.ErrNotFound) {
+		return i.removeFence(ctx)
+	}
+	if status := host.ExitStatus(err); status == statusBusy || status == statusNotEmpty {
+		err = backends.ErrInUse.Errorf("image %s has snapshots or another client: %w", key, err)
+	}
+	return errors.Join(err, i.dropFence(ctx))
+}
+
+func (b backend) Grow(ctx context.Context, v backends.Volume, size int64) (backends.Volume, error) {
+	if size <= v.Size {
+		return v, nil
+	}
+	i := b.imageOf(v)
+	size = backends.RoundUp(size, backends.MiB)
+	state, open, err := b.states.Read(v.Key)
+	if err != nil {
+		return v, err
+	}
+	resize := i.resize
+	if open {
+		resize = i.mapper(state).resize
+	}
+	if err := resize(ctx, size); err != nil {
+		return v, err
+	}
+	v.Size = size
+	return v, nil
+}
+
+// resize cannot shrink: rbd refuses that without a flag.
+func (i image) resize(ctx context.Context, size int64) error {
+	_, err := i.rbd(ctx, "resize", "--no-progress", sizeFlag(size), i.name)
+	return err
+}
+
+// decode reads a tool's JSON. The tools print nothing for an empty result.
+func decode[Result any](output []byte, err error) (result Result, _ error) {
+	if err != nil || len(strings.TrimSpace(string(output))) == 0 {
+		return result, err
+	}
+	if err := json.Unmarshal(output, &result); err != nil {
+		return result, fmt.Errorf("reading the answer of Ceph's tool: %w", err)
+	}
+	return result, nil
+}

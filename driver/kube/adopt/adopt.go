@@ -1,0 +1,208 @@
+// Package adopt turns the PVs of in-tree plugins that Kubernetes has removed
+// into Stowage's, over the same storage. It changes only objects in the API.
+package adopt
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"slices"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes"
+
+	"stowage/driver/host"
+	"stowage/driver/pool"
+)
+
+const (
+	adoptedFrom = "stowage/adopted-from"
+	migratedTo  = "pv.kubernetes.io/migrated-to"
+)
+
+// Cluster is where volumes are adopted.
+type Cluster struct {
+	Client kubernetes.Interface
+
+	// Dir holds a file for each volume: the original objects, and what replaces them.
+	Dir string
+}
+
+// Adopt plans, and with apply carries out, the adoption of the named volumes,
+// or of every in-tree one. It finishes those that an earlier run began.
+func (c Cluster) Adopt(ctx context.Context, names []string, apply bool) (*Report, error) {
+	identity, err := c.identity(ctx)
+	if err != nil {
+		return nil, err
+	}
+	begun, err := c.loadAll(identity)
+	if err != nil {
+		return nil, err
+	}
+	if len(names) == 0 {
+		if names, err = c.candidates(ctx, begun); err != nil {
+			return nil, err
+		}
+	}
+	report := &Report{Volumes: []Step{}, Pools: map[string]string{}}
+	for _, name := range names {
+		s, err := begun[name], error(nil)
+		if s == nil {
+			s, err = c.plan(ctx, name, identity)
+		}
+		switch {
+		case err != nil, !apply && !s.Done:
+			report.add(name, s, Planned, err)
+		case s.Done:
+			report.add(name, s, Adopted, nil)
+		default:
+			report.add(name, s, Adopted, c.adopt(ctx, s))
+		}
+	}
+	return report, nil
+}
+
+func (c Cluster) candidates(ctx context.Context, begun map[string]*saved) ([]string, error) {
+	all, err := c.Client.CoreV1().PersistentVolumes().List(ctx, metav1.ListOptions{})
+	if err != nil {
+		return nil, err
+	}
+	names := slices.Collect(maps.Keys(begun))
+	for i := range all.Items {
+		if isInTree(&all.Items[i]) {
+			names = append(names, all.Items[i].Name)
+		}
+	}
+	slices.Sort(names)
+	return slices.Compact(names), nil
+}
+
+func (c Cluster) plan(ctx context.Context, name, identity string) (*saved, error) {
+	pv, err := c.Client.CoreV1().PersistentVolumes().Get(ctx, name, metav1.GetOptions{})
+	switch {
+	case err != nil:
+		return nil, err
+	case !isInTree(pv):
+		return nil, errors.New("it is not an in-tree rbd, glusterfs or portworxVolume")
+	case pv.Spec.VolumeMode != nil && *pv.Spec.VolumeMode == corev1.PersistentVolumeBlock:
+		return nil, errors.New("FlexVolume has no raw block volumes")
+	case pv.DeletionTimestamp != nil:
+		return nil, errors.New("it is being deleted")
+	}
+	src, err := c.sourceOf(ctx, pv)
+	if err != nil {
+		return nil, err
+	}
+	poolName, text, err := src.pool()
+	if err != nil {
+		return nil, err
+	}
+	if src.credentials != "" {
+		text += "# Once the manifests are applied, give the pool its key:\n#   " + fmt.Sprintf(src.credentials, pool.Provisioner(poolName)) + "\n"
+	}
+	s := &saved{Cluster: identity, Volume: pv, Adopted: src.volume(pv, poolName), PoolText: text}
+	if s.Claim, err = c.claimOf(ctx, pv); err != nil {
+		return nil, err
+	}
+	if s.Claim != nil && s.Claim.DeletionTimestamp != nil {
+		return s, errors.New("its claim is being deleted")
+	}
+	return s, c.checkIdle(ctx, s.Claim)
+}
+
+// claimOf returns the claim that is bound to a volume, or nil.
+func (c Cluster) claimOf(ctx context.Context, pv *corev1.PersistentVolume) (*corev1.PersistentVolumeClaim, error) {
+	if pv.Spec.ClaimRef == nil {
+		return nil, nil
+	}
+	claim, err := c.Client.CoreV1().PersistentVolumeClaims(pv.Spec.ClaimRef.Namespace).Get(ctx, pv.Spec.ClaimRef.Name, metav1.GetOptions{})
+	if err != nil || claim.Spec.VolumeName != pv.Name {
+		return nil, ignoreNotFound(err)
+	}
+	return claim, nil
+}
+
+func ignoreNotFound(err error) error {
+	if apierrors.IsNotFound(err) {
+		return nil
+	}
+	return err
+}
+
+func (c Cluster) adopt(ctx context.Context, s *saved) error {
+	if err := c.save(s); err != nil {
+		return err
+	}
+	host.Checkpoint("adopt-saved")
+	if err := c.swap(ctx, s.Volume.Name, s.Adopted, s.Claim); err != nil {
+		return err
+	}
+	s.Done = true
+	return c.save(s)
+}
+
+// Undo restores the original objects of the named volumes, or of all that were saved.
+func (c Cluster) Undo(ctx context.Context, names []string) (*Report, error) {
+	identity, err := c.identity(ctx)
+	if err != nil {
+		return nil, err
+	}
+	all, err := c.loadAll(identity)
+	if err != nil {
+		return nil, err
+	}
+	if len(names) == 0 {
+		names = slices.Sorted(maps.Keys(all))
+	}
+	report := &Report{Volumes: []Step{}, Pools: map[string]string{}}
+	for _, name := range names {
+		if s := all[name]; s == nil {
+			report.add(name, nil, Failed, fmt.Errorf("%s has no saved copy of it; pass the --dir that adopt used", c.Dir))
+		} else {
+			report.add(name, s, Restored, c.undo(ctx, s))
+		}
+	}
+	return report, nil
+}
+
+func (c Cluster) undo(ctx context.Context, s *saved) error {
+	if err := c.checkIdle(ctx, s.Claim); err != nil {
+		return err
+	}
+	if s.Done {
+		if err := c.catchUp(ctx, s); err != nil {
+			return err
+		}
+	}
+	if err := c.swap(ctx, s.Adopted.Name, s.Volume, s.Claim); err != nil {
+		return err
+	}
+	// Only now that it is bound, or the policy Delete could take effect.
+	if err := c.setPolicy(ctx, s.Volume.Name, s.Volume.Spec.PersistentVolumeReclaimPolicy); err != nil {
+		return err
+	}
+	return os.Remove(c.file(s.Volume.Name))
+}
+
+// catchUp makes sure that the saved objects still fit what the cluster has. It
+// also marks the volume as under way, so that either direction can resume.
+func (c Cluster) catchUp(ctx context.Context, s *saved) error {
+	pv, err := c.Client.CoreV1().PersistentVolumes().Get(ctx, s.Adopted.Name, metav1.GetOptions{})
+	if err != nil {
+		return fmt.Errorf("its adopted volume cannot be read, so nothing is restored: %w", err)
+	}
+	claim, err := c.claimOf(ctx, pv)
+	if err != nil {
+		return err
+	}
+	same := claim == nil && s.Claim == nil || claim != nil && s.Claim != nil && claim.Namespace == s.Claim.Namespace && claim.Name == s.Claim.Name
+	if !same {
+		return errors.New("its claim has been deleted or replaced since, so nothing is restored")
+	}
+	s.Done = false
+	return c.save(s)
+}

@@ -1,0 +1,227 @@
+//go:build e2e
+
+package storage
+
+import (
+	"encoding/base64"
+	"os/exec"
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"stowage/backends"
+	"stowage/tests/internal/guest"
+	"stowage/tests/internal/harness"
+	"stowage/tests/internal/servers"
+	"stowage/tests/sandbox"
+)
+
+// cephPool maps through FUSE, which any host's kernel has.
+func cephPool(t *testing.T) string {
+	ceph := servers.GetCeph(t)
+	return ceph.Pool("mapper: fuse, keyFile: " + ceph.KeyFile)
+}
+
+// fuseDaemon returns the pid of the tool that serves a mount below the driver's root.
+func fuseDaemon(d harness.Driver, tool string) int {
+	d.T.Helper()
+	pid, err := strconv.Atoi(harness.Run(d.T, "pgrep", "-f", "^[^ ]*/"+tool+" .* "+d.Root+"/[^.]*$"))
+	require.NoError(d.T, err)
+	return pid
+}
+
+func requireNoDaemon(d harness.Driver) {
+	d.T.Helper()
+	harness.Await(d.T, func() error {
+		_, err := harness.Try(exec.Command("sh", "-c", `! pgrep -af "^[^ ]*/(rbd-fuse|glusterfs) .*$0"`, d.Root))
+		return err
+	})
+}
+
+func TestASecondNodeIsRefusedUntilATakeoverHasCutOffTheFirst(t *testing.T) {
+	t.Parallel()
+	ceph := servers.GetCeph(t)
+	a := onNode(harness.NewNamedDriver(t, "fence", cephPool(t)), "node-a")
+	b := onNode(harness.NewNamedDriver(t, "fence", cephPool(t)), "node-b")
+	a.OK("provision", named("data", "size", "16Mi", "imageFeatures", "layering, exclusive-lock"))
+	onA := a.Mount("m", named("data"))
+	a.Write(onA, "synced on a")
+	harness.Run(t, "sync", "--file-system", onA)
+
+	for _, args := range [][]string{{"mount", b.Path("m"), named("data")}, {"attach", named("data"), "node-b"}, {"delete", named("data")}} {
+		require.Regexp(t, "node node-a has .* takeover data`", b.Fails("InUse", args...))
+	}
+	b.RequireNoLeftovers()
+	a.Fails("InUse", "takeover", "data", "-o", "json")
+
+	// A falls silent for so long that Ceph forgets it.
+	daemon := fuseDaemon(a, "rbd-fuse")
+	status := "rbd status " + backends.Key("fence", "data")
+	address := ceph.Admin(t, status+` | sed -n 's/.*watcher=\([^ ]*\).*/\1/p'`)
+	require.NoError(t, unix.Kill(daemon, unix.SIGSTOP))
+	harness.Await(t, func() error {
+		_, err := harness.Try(exec.Command("test", ceph.Admin(t, status), "=", "Watchers: none"))
+		return err
+	})
+
+	b.KillAt("blocklisted", "takeover", "data")
+	require.Contains(t, ceph.Admin(t, "ceph osd blocklist ls"), address)
+	b.Fails("InUse", "mount", b.Path("m"), named("data"))
+	require.Contains(t, b.Text("takeover", "data"), "node-a is cut off")
+	onB := b.Mount("m", named("data"))
+	require.Equal(t, "synced on a", b.Read(onB))
+	b.Write(onB, "written on b")
+
+	// A returns. Its writes go nowhere, and it neither gets the volume nor frees B's hold.
+	require.NoError(t, unix.Kill(daemon, unix.SIGCONT))
+	require.Contains(t, a.Fails("InUse", "mount", a.Path("second"), named("data")), "node-b")
+	harness.Run(t, "dd", "if=/dev/zero", "of="+onA+"/file", "bs=4k", "count=1", "conv=notrunc")
+	a.Unmount(onA)
+	requireNoDaemon(a)
+	require.Contains(t, a.Fails("InUse", "mount", onA, named("data")), "node-b")
+
+	b.Unmount(onB)
+	require.Equal(t, "written on b", a.Read(a.Mount("m", named("data"))))
+	a.Unmount(onA)
+	require.Equal(t, "no node holds the volume\n", b.Text("takeover", "data"))
+	a.OK("delete", named("data"))
+	require.NotContains(t, ceph.Admin(t, "rados -p rbd ls"), backends.Key("fence", "data"))
+}
+
+func TestANodeThatRebootsGetsItsVolumeBack(t *testing.T) {
+	t.Parallel()
+	d := harness.NewNamedDriver(t, "reboot", cephPool(t))
+	d.Seed()
+	dir := d.Mount("m", named("data"))
+	// What a reboot leaves is the pool's files, and the fence.
+	require.NoError(t, unix.Unmount(dir, 0))
+	harness.Run(t, "losetup", "--detach", sandbox.LoopDevices(d.Root)[0])
+	require.NoError(t, unix.Kill(fuseDaemon(d, "rbd-fuse"), unix.SIGKILL))
+	require.NoError(t, unix.Unmount(sandbox.Mounts(t, d.Root)[0], unix.MNT_DETACH))
+
+	harness.NewNamedDriver(t, "reboot", cephPool(t)).Fails("InUse", "delete", named("data"))
+	require.Equal(t, "precious", d.Read(d.Mount("m", named("data"))))
+	d.Unmount(dir)
+	requireNoDaemon(d)
+}
+
+func TestAnExistingImageIsNeverFormattedOrDeleted(t *testing.T) {
+	t.Parallel()
+	ceph := servers.GetCeph(t)
+	d := harness.NewNamedDriver(t, "borrow", cephPool(t))
+	ceph.Admin(t, `mkdir old; printf old >old/file; mkfs.ext4 -q -d old old.img 16M; rbd import --no-progress old.img old; rbd create --size 16M blank`)
+	options := func(image string, more ...string) string {
+		return fromPod("shop", "static.pv", append(more, "existing", image)...)
+	}
+	require.Contains(t, d.Fails("Conflict", "mount", d.Path("m"), options("blank")), "never reformatted")
+	require.Equal(t, "0", ceph.Admin(t, "rbd export --no-progress blank - | tr -d '\\0' | wc -c"))
+	d.Fails("Conflict", "mount", d.Path("m"), options("old", "kubernetes.io/fsType", "xfs"))
+	d.Fails("NotFound", "mount", d.Path("m"), options("absent"))
+	d.Fails("Invalid", "mount", d.Path("m"), options("--version"))
+	d.Fails("Denied", "mount", d.Path("m"), fromPod("shop", "inline", "existing", "old"))
+	d.Fails("Denied", "delete", options("old"))
+
+	first, second := d.Mount("1", options("old")), d.Mount("2", fromPod("bank", "another.pv", "existing", "old"))
+	require.Equal(t, "old", d.Read(second))
+	require.Len(t, sandbox.LoopDevices(d.Root), 1)
+	require.Contains(t, harness.NewNamedDriver(t, "borrow", cephPool(t)).Fails("InUse", "mount", d.Path("3"), options("old")), "takeover existing:old")
+	d.Unmount(first, second)
+	d.OK("expandfs", options("old"), "", "", "64Mi", "16Mi")
+	harness.Run(t, "fallocate", "--length=40M", d.Mount("1", options("old"))+"/big")
+	d.Unmount(first)
+	require.Empty(t, ceph.Admin(t, "rbd image-meta list old | grep stowage || true"))
+	require.Empty(t, d.Volumes())
+}
+
+func TestACephKeyFromASecretGoesNowhere(t *testing.T) {
+	t.Parallel()
+	ceph := servers.GetCeph(t)
+	d := harness.NewNamedDriver(t, "secret", ceph.Pool("mapper: fuse")+"inline: {}\n")
+	for _, tool := range []string{"rbd", "rados", "rbd-fuse"} {
+		d = d.WithTool(tool, `echo "$@" >>`+d.Path("argv")+`; /usr/bin/env >>`+d.Path("argv")+`; exec $REAL "$@"`)
+	}
+	options := func(key string) string {
+		return fromPod("shop", "data", "size", "16Mi", "kubernetes.io/secret/key", encoded(key))
+	}
+	wrong, err := base64.StdEncoding.DecodeString(ceph.Key)
+	require.NoError(t, err)
+	wrong[20]++
+
+	require.Contains(t, d.Fails("Denied", "mount", d.Path("m"), fromPod("shop", "data", "size", "16Mi")), "keyFile")
+	for _, key := range []string{`a,b$c!d "e'f\g`, base64.StdEncoding.EncodeToString(wrong)} {
+		requireNowhere(d, key, d.Fails("Denied", "mount", d.Path("m"), options(key)))
+	}
+	require.Contains(t, d.Fails("Invalid", "mount", d.Path("m"), fromPod("shop", "data", "kubernetes.io/secret/userKey", "eA==")), `no key "key"`)
+
+	dir := d.Mount("m", options(ceph.Key+"\n"))
+	require.Contains(t, harness.Run(t, "cat", d.Path("argv")), "lock get")
+	requireNowhere(d, ceph.Key, harness.Run(t, "ps", "-eo", "args"))
+	require.Equal(t, "600", harness.Run(t, "stat", "-c", "%a", keptSecrets(d, "shop/data")[0]))
+	d.Unmount(dir) // with no secret, and yet it frees the volume
+	require.Empty(t, keptSecrets(d, "shop/data"))
+	harness.NewNamedDriver(t, "secret", cephPool(t)).Text("rm", "shop/data")
+}
+
+func TestCephStopsInMidOperation(t *testing.T) {
+	ceph := servers.GetCeph(t)
+	d := harness.NewNamedDriver(t, "outage", cephPool(t))
+	d.Seed()
+	dir := d.Mount("m", named("data"))
+
+	// The OSD dies after the image is made, and before it is labelled.
+	dies := d.WithTool("rbd", `$REAL "$@" || exit; case "$*" in *" create "*) kill -9 `+strconv.Itoa(ceph.OSD.Pid(t))+"; esac")
+	impatient(dies).Fails("Unavailable", "provision", named("new", "size", "16Mi"))
+	ceph.OSD.AwaitExit()
+	ceph.Monitor.Signal(t, unix.SIGSTOP)
+	for _, args := range [][]string{{"mount", d.Path("other"), named("absent")}, {"delete", named("absent")}} {
+		impatient(d).Fails("Unavailable", args...)
+	}
+	ceph.Monitor.Kill(t)
+	impatient(d).Fails("Unavailable", "provision", named("new", "size", "16Mi"))
+
+	ceph.Monitor.Start(t)
+	ceph.OSD.Start(t)
+	ceph.Admin(t, "rbd ls")
+	d.OK("provision", named("new", "size", "16Mi"))
+	require.Equal(t, []string{"data", "new"}, d.Names())
+	require.Len(t, strings.Fields(ceph.Admin(t, "rbd ls | grep "+backends.Key("outage", "new"))), 1)
+	d.Write(dir, "precious")
+	d.Unmount(dir)
+	d.Text("gc")
+	harness.NewNamedDriver(t, "outage", cephPool(t)).RequireSeed()
+	requireNoDaemon(d)
+
+	missing := harness.NewNamedDriver(t, "outage", ceph.Pool("pool: gone, keyFile: "+ceph.KeyFile))
+	missing.Fails("Unavailable", "mount", missing.Path("m"), named("data"))
+}
+
+func TestTheKernelsClientAndGrowingAMountedExt4InAGuest(t *testing.T) {
+	t.Parallel()
+	ceph := servers.GetCeph(t)
+	host := harness.NewNamedDriver(t, "guest", cephPool(t))
+	host.Seed("size", "64Mi")
+	pool := func(mapper string) string {
+		return host.WriteFile(mapper+".yaml", "name: guest\n"+ceph.Pool("mapper: "+mapper+", keyFile: "+ceph.KeyFile))
+	}
+	guest.Run(t, `data='{"name": "data"}'
+		grows() { stowage-lite expandfs "$data" '' m "$1Mi" 0; [ $(($(stat -fc '%b * %S' m) >> 20)) -gt $(($1 * 3 / 4)) ]; }
+
+		export STOWAGE_POOL=`+pool("kernel")+`
+		stowage-lite mount m "$data"; findmnt -no SOURCE m | grep /dev/rbd
+		grep precious m/file; grows 128; printf kernel >m/file
+		stowage-lite unmount m; [ -z "$(ls /sys/bus/rbd/devices)" ]
+
+		export STOWAGE_POOL=`+pool("nbd")+`
+		stowage-lite mount m "$data"; findmnt -no SOURCE m | grep /dev/nbd
+		grows 256; printf ', nbd' >>m/file
+		stowage-lite unmount m; [ -z "$(pgrep rbd-nbd)" ]
+
+		unset STOWAGE_POOL
+		stowage-lite mount m '{"name": "data", "size": "64Mi"}'; grows 256; stowage-lite unmount m`, "rbd", "nbd", "cbc", "aes_generic")
+	dir := host.Mount("m", named("data"))
+	require.Equal(t, "kernel, nbd", host.Read(dir))
+	host.Unmount(dir)
+}

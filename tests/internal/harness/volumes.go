@@ -1,0 +1,87 @@
+package harness
+
+import (
+	"os"
+	"path/filepath"
+	"sync"
+	"syscall"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"stowage/tests/sandbox"
+)
+
+// Mount returns the directory.
+func (d Driver) Mount(dir, options string) string {
+	d.T.Helper()
+	d.OK("mount", d.Path(dir), options)
+	return d.Path(dir)
+}
+
+// Unmount requires each to succeed.
+func (d Driver) Unmount(dirs ...string) {
+	d.T.Helper()
+	for _, dir := range dirs {
+		d.OK("unmount", dir)
+	}
+}
+
+// Seed makes the volume "data", with a file that RequireSeed looks for.
+func (d Driver) Seed(more ...string) {
+	d.T.Helper()
+	dir := d.Mount("seed", Named("data", append([]string{"size", "16Mi"}, more...)...))
+	d.Write(dir, "precious")
+	d.Unmount(dir)
+}
+
+// RequireSeed mounts the volume "data" to see that it still has its file.
+func (d Driver) RequireSeed() {
+	d.T.Helper()
+	dir := d.Mount("seed", Named("data"))
+	require.Equal(d.T, "precious", d.Read(dir))
+	d.Unmount(dir)
+}
+
+// Write puts a file into a volume.
+func (d Driver) Write(dir, text string) {
+	d.T.Helper()
+	require.NoError(d.T, os.WriteFile(filepath.Join(dir, "file"), []byte(text), 0o644))
+}
+
+// Read is empty if Write was never called.
+func (d Driver) Read(dir string) string {
+	d.T.Helper()
+	require.Len(d.T, sandbox.Mounts(d.T, dir), 1)
+	text, err := os.ReadFile(filepath.Join(dir, "file"))
+	if !os.IsNotExist(err) {
+		require.NoError(d.T, err)
+	}
+	return string(text)
+}
+
+// KillAt runs a call that dies by SIGKILL at a step.
+func (d Driver) KillAt(step string, args ...string) {
+	d.T.Helper()
+	cmd := d.WithFault("kill:" + step).Command(args...)
+	output, _ := cmd.CombinedOutput()
+	status, _ := cmd.ProcessState.Sys().(syscall.WaitStatus)
+	require.Equal(d.T, unix.SIGKILL, status.Signal(), "%q never reached %s: %s", args, step, output)
+}
+
+// AtOnce starts the calls together, and counts their codes. Success counts as "".
+func (d Driver) AtOnce(calls ...[]string) map[string]int {
+	codes := map[string]int{}
+	var mutex sync.Mutex
+	var running sync.WaitGroup
+	for _, args := range calls {
+		running.Go(func() {
+			reply := d.Call(args...)
+			mutex.Lock()
+			defer mutex.Unlock()
+			codes[reply.Code]++
+		})
+	}
+	running.Wait()
+	return codes
+}
