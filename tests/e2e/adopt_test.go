@@ -56,11 +56,9 @@ func TestStrandedVolumesAreAdoptedAndRestored(t *testing.T) {
 			"{.spec.persistentVolumeReclaimPolicy} {.spec.mountOptions} {.spec.rbd}{.spec.glusterfs}{.spec.portworxVolume}{.spec.flexVolume}{\"\\n\"}{end}")
 	}
 	original := objects()
-	for _, name := range names {
-		i.Apply(pod{Name: name, Node: "node1", Volume: cluster.Claimed(name)}.Manifest())
-	}
 	for _, name := range []string{"glusterfs", "rbd"} {
-		i.Await("pod/"+name, "{.status.containerStatuses[0].state.waiting.reason}", "ContainerCreating")
+		i.Apply(pod{Name: name, Node: "node1", Volume: cluster.Claimed(name)}.Manifest())
+		i.AwaitEvent(name, "no volume plugin matched")
 	}
 
 	dir := filepath.Join(sandbox.Dir(t), "saved")
@@ -97,6 +95,8 @@ func TestStrandedVolumesAreAdoptedAndRestored(t *testing.T) {
 	}
 	_, err = adopt("", "--apply")
 	require.NoError(t, err)
+	// Only now: the kubelet would have waited two minutes for Portworx's CSI driver.
+	i.Apply(pod{Name: "portworx", Node: "node1", Volume: cluster.Claimed("portworx")}.Manifest())
 	for _, name := range names {
 		i.AwaitRunning(name)
 		require.Equal(t, "from "+name, i.Exec(name, "cat /data/file"))

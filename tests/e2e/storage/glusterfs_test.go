@@ -61,8 +61,8 @@ func TestWhereQuotasAreOffProvisionSaysSo(t *testing.T) {
 	require.Contains(t, d.Fails("Unavailable", "provision", named("data", "size", "8Mi")), "gluster volume quota plain enable")
 	require.Empty(t, harness.Run(t, "find", gluster.Brick("plain")+"/plain", "-mindepth", "2"), "no directory, and no group")
 
-	// The first server is not there.
-	lax := harness.NewNamedDriver(t, "plain", "backend: glusterfs\nsettings: {volume: plain, quota: off, servers: [10.99.0.1, "+harness.HostIP+"]}")
+	// Nothing listens at the first server.
+	lax := harness.NewNamedDriver(t, "plain", "backend: glusterfs\nsettings: {volume: plain, quota: off, servers: ['::1', "+harness.HostIP+"]}")
 	lax.Seed()
 	lax.RequireSeed()
 	require.False(t, lax.OK("init").Capabilities["supportsMetrics"])
