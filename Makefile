@@ -14,9 +14,10 @@ compile = go build -tags urfave_cli_no_docs$(if $2,$(comma)$2) \
 	-ldflags '-s -w -X stowage/driver/internal/commandline.Version=$(VERSION)' -o $@ $1
 comma := ,
 
+# lint runs go vet, which takes minutes, so the tests do not.
 # Tests are compiled as the user, and only those that mount are run as root.
 SUDO          = $(if $(filter 0,$(shell id -u)),,sudo)
-AS_ROOT       = -count=1 -exec '$(SUDO) env "PATH=$(PATH)" CI=$(CI) STOWAGE_TEST_LOGS=$(STOWAGE_TEST_LOGS) STOWAGE_TEST_TOOLS=$(STOWAGE_TEST_TOOLS) STOWAGE_TEST_BIN=$(abspath $(BIN))'
+AS_ROOT       = -count=1 -vet=off -exec '$(SUDO) env "PATH=$(PATH)" CI=$(CI) STOWAGE_TEST_LOGS=$(STOWAGE_TEST_LOGS) STOWAGE_TEST_TOOLS=$(STOWAGE_TEST_TOOLS) STOWAGE_TEST_BIN=$(abspath $(BIN))'
 list_tests    = $(shell go list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.ImportPath}} {{.TestImports}} {{.XTestImports}}{{end}}' ./... | grep $1 '\[.*stowage/tests/sandbox' | cut -d' ' -f1)
 ROOT_TESTS    = $(call list_tests,)
 UNIT_TESTS    = $(call list_tests,-v)
@@ -57,11 +58,11 @@ demo: $(BIN)/stowage
 	$(SUDO) unshare --mount tests/demo.sh $(BIN)/stowage
 
 test: test-programs
-	RAPID_SEED=$(SEED) RAPID_CHECKS=2000 go test $(UNIT_TESTS)
+	RAPID_SEED=$(SEED) RAPID_CHECKS=2000 go test -vet=off $(UNIT_TESTS)
 	go test $(AS_ROOT) $(ROOT_TESTS)
 
 e2e: e2e-programs
-	go test $(AS_ROOT) -tags e2e -timeout 25m -p 1 -parallel 4 $(TESTFLAGS) ./tests/e2e/...
+	go test $(AS_ROOT) -tags e2e -timeout 25m -parallel 4 $(TESTFLAGS) ./tests/e2e/...
 
 bench: e2e-programs
 	go test $(AS_ROOT) -tags e2e -timeout 60m -p 1 -run '^$$' -bench . -benchtime 1x $(TESTFLAGS) ./tests/e2e/...

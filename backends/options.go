@@ -26,6 +26,9 @@ type Option struct {
 	// backend gets them joined by commas.
 	List bool `json:"list,omitempty"`
 
+	// Replaces has the parameters of an in-tree plugin whose place this setting takes.
+	Replaces []string `json:"-"`
+
 	// Parse, if set, checks a value and returns its usual spelling.
 	Parse func(string) (string, error) `json:"-"`
 }
@@ -64,6 +67,11 @@ func (table Options) Find(key string) (Option, error) {
 	folded := lowerASCII(key)
 	if i := slices.IndexFunc(table, func(o Option) bool { return lowerASCII(o.Name) == folded }); i >= 0 {
 		return table[i], nil
+	}
+	for _, o := range table {
+		if slices.ContainsFunc(o.Replaces, func(old string) bool { return lowerASCII(old) == folded }) {
+			return Option{}, ErrInvalid.Errorf("%s was a parameter of the in-tree plugin; remove it, and use the setting %s in pool.yaml", Quote(key), o.Name)
+		}
 	}
 	if len(table) == 0 {
 		return Option{}, ErrInvalid.Errorf("unknown key %s; there are no valid keys here", Quote(key))

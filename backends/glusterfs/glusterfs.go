@@ -36,8 +36,15 @@ func Kind() backends.Kind {
 		Reach:        backends.ManyNodes,
 		EnforcesSize: true,
 		Options: backends.Options{
-			{Name: "servers", Scope: backends.PoolScope, Required: true, List: true, Parse: backends.Word("-.:"), Help: "The servers' names or addresses; later ones stand in for the first"},
-			{Name: "volume", Scope: backends.PoolScope, Parse: shareName, Help: "The GlusterFS volume to provision in. Without it the pool serves only existing storage"},
+			{
+				Name: "servers", Scope: backends.PoolScope, Required: true, List: true, Parse: backends.Word("-.:"),
+				Help:     "The servers' names or addresses; later ones stand in for the first",
+				Replaces: []string{"resturl", "restauthenabled", "restuser", "restuserkey", "secretName", "secretNamespace", "clusterid"},
+			},
+			{
+				Name: "volume", Scope: backends.PoolScope, Parse: shareName, Replaces: []string{"volumetype", "volumeoptions", "volumenameprefix"},
+				Help: "The GlusterFS volume to provision in. Without it the pool serves only existing storage",
+			},
 			{Name: "quota", Scope: backends.PoolScope, Default: "true", Parse: backends.ParseBool, Help: "Hold each volume to its size, and refuse to provision where that cannot be done"},
 			{Name: "gidMin", Scope: backends.ClassScope, Default: "2000", Parse: gid, Help: "The lowest group that a volume may get"},
 			{Name: "gidMax", Scope: backends.ClassScope, Default: "2147483647", Parse: gid, Help: "The highest"},

@@ -39,8 +39,11 @@ func Kind() backends.Kind {
 		Options: backends.Options{
 			{Name: "monitors", Scope: backends.PoolScope, Required: true, List: true, Parse: backends.Word("-.:[]"), Help: "The monitors, each HOST or HOST:PORT"},
 			{Name: "pool", Scope: backends.PoolScope, Default: "rbd", Parse: imageName, Help: "The Ceph pool"},
-			{Name: "user", Scope: backends.PoolScope, Default: "admin", Parse: parseUser, Help: "The Ceph user, who needs the profile rbd"},
-			{Name: "keyFile", Scope: backends.PoolScope, Help: "A file with the user's key or keyring; a relative path is in the pool's credentials"},
+			{Name: "user", Scope: backends.PoolScope, Default: "admin", Parse: parseUser, Replaces: []string{"adminId", "userId"}, Help: "The Ceph user, who needs the profile rbd"},
+			{
+				Name: "keyFile", Scope: backends.PoolScope, Help: "A file with the user's key or keyring; a relative path is in the pool's credentials",
+				Replaces: []string{"adminSecretName", "adminSecretNamespace", "userSecretName", "userSecretNamespace"},
+			},
 			{Name: "mapper", Scope: backends.PoolScope, Default: "kernel", Parse: backends.OneOf("kernel", "nbd", "fuse"), Help: "What makes the device: kernel, nbd or fuse"},
 			{Name: "imageFeatures", Scope: backends.ClassScope, Default: defaultFeatures, Parse: parseFeatures, Help: "A new image's features, separated by commas"},
 			{Name: "imageFormat", Scope: backends.ClassScope, Default: "2", Parse: backends.OneOf("2"), Help: "Accepted for old StorageClasses"},

@@ -38,7 +38,7 @@ func decode[Object any](b testing.TB, manifest string) *Object {
 // toReady times from creating the objects until all the pods are ready.
 func (s stopwatch) toReady(count int, withClaims bool) time.Duration {
 	ctx, pods := s.T.Context(), s.client.CoreV1().Pods(s.Name)
-	changes, err := pods.Watch(ctx, metav1.ListOptions{TimeoutSeconds: new(int64(300))})
+	changes, err := pods.Watch(ctx, metav1.ListOptions{ResourceVersion: "0", TimeoutSeconds: new(int64(300))})
 	require.NoError(s.T, err)
 	defer changes.Stop()
 
@@ -55,8 +55,9 @@ func (s stopwatch) toReady(count int, withClaims bool) time.Duration {
 		require.NoError(s.T, err)
 	}
 	for ready := map[string]bool{}; len(ready) < count; {
-		p, ok := (<-changes.ResultChan()).Object.(*corev1.Pod)
-		require.True(s.T, ok, "the pods did not become ready")
+		change := <-changes.ResultChan()
+		p, ok := change.Object.(*corev1.Pod)
+		require.True(s.T, ok, "the pods did not become ready: %v", change)
 		if slices.ContainsFunc(p.Status.Conditions, func(c corev1.PodCondition) bool { return c.Type == corev1.PodReady && c.Status == corev1.ConditionTrue }) {
 			ready[p.Name] = true
 		}

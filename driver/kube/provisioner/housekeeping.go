@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"runtime/debug"
+	"slices"
 	"strings"
 	"time"
 
@@ -73,18 +74,29 @@ func (p *provisioner) tidy(ctx context.Context, d *Driver, warn func(reason, mes
 	if !d.isNodeLocal() && !p.leading.Load() {
 		return errors.Join(upkeepErr, gcErr)
 	}
-	volumes, listErr := ask[[]listedVolume](ctx, d, "ls", "--quick", "-o=json")
-	var orphans int
-	for _, v := range volumes {
-		if p.isOrphan(v) {
-			orphans++
-			warn("OrphanedVolume", fmt.Sprintf("volume %s, made for claim %s, has no PersistentVolume; it is kept until you run `stowage --pool %s rm %[1]s` on node %[4]s",
-				v.Name, v.Claim, d.pool.Name, p.Node))
-		}
+	return errors.Join(upkeepErr, gcErr, p.reportOrphans(ctx, d, warn))
+}
+
+// reportOrphans looks twice, since a volume that is coming or going looks like one for a moment.
+func (p *provisioner) reportOrphans(ctx context.Context, d *Driver, warn func(reason, message string)) error {
+	look := func() (orphans []listedVolume, err error) {
+		volumes, err := ask[[]listedVolume](ctx, d, "ls", "--quick", "-o=json")
+		p.metrics.volumes.WithLabelValues(d.pool.Name).Set(float64(len(volumes)))
+		return slices.DeleteFunc(volumes, func(v listedVolume) bool { return !p.isOrphan(v) }), err
 	}
-	p.metrics.volumes.WithLabelValues(d.pool.Name).Set(float64(len(volumes)))
-	p.metrics.orphans.WithLabelValues(d.pool.Name).Set(float64(orphans))
-	return errors.Join(upkeepErr, gcErr, listErr)
+	orphans, err := look()
+	if len(orphans) > 0 {
+		sleep(ctx, settleTime, nil)
+		var again []listedVolume
+		again, err = look()
+		orphans = slices.DeleteFunc(orphans, func(v listedVolume) bool { return !slices.Contains(again, v) })
+	}
+	p.metrics.orphans.WithLabelValues(d.pool.Name).Set(float64(len(orphans)))
+	for _, v := range orphans {
+		warn("OrphanedVolume", fmt.Sprintf("volume %s, made for claim %s, has no PersistentVolume; it is kept until you run `stowage --pool %s rm %[1]s` on node %[4]s",
+			v.Name, v.Claim, d.pool.Name, p.Node))
+	}
+	return err
 }
 
 // isOrphan is true of a volume that was made for a claim, and that nothing in
