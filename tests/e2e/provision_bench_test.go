@@ -4,6 +4,7 @@ package e2e
 
 import (
 	"fmt"
+	"math/rand/v2"
 	"regexp"
 	"slices"
 	"strconv"
@@ -42,6 +43,8 @@ func (s stopwatch) toReady(count int, withClaims bool) time.Duration {
 	require.NoError(s.T, err)
 	defer changes.Stop()
 
+	// Or every round would start at the same point of the kubelets' one-second cycle.
+	time.Sleep(rand.N(time.Second))
 	start := time.Now()
 	for n := range count {
 		p := pod{Name: fmt.Sprint("p", n), Volume: "emptyDir: {}"}
@@ -130,8 +133,8 @@ func BenchmarkProvisioning(b *testing.B) {
 	config.QPS = -1
 	s.client = kubernetes.NewForConfigOrDie(config)
 
-	s.compare(b, 1, 9)
-	s.compare(b, 30, 3)
+	s.compare(b, 1, 15)
+	s.compare(b, 30, 5)
 	s.memory(b, "VmRSS", "MB/after-those")
 
 	s.addOthers(5000)

@@ -3,13 +3,16 @@ package provisioner
 import (
 	"cmp"
 	"context"
+	"errors"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	coreinformers "k8s.io/client-go/informers/core/v1"
+	"k8s.io/apimachinery/pkg/runtime"
 	storageinformers "k8s.io/client-go/informers/storage/v1"
 	"k8s.io/client-go/tools/cache"
+	"sigs.k8s.io/sig-storage-lib-external-provisioner/v13/util"
 )
 
 // Annotations on claims and volumes.
@@ -40,19 +43,42 @@ type caches struct {
 }
 
 func (p *provisioner) newCaches() caches {
+	claims, volumes := p.Client.CoreV1().PersistentVolumeClaims(metav1.NamespaceAll), p.Client.CoreV1().PersistentVolumes()
 	c := caches{
-		claims:  &replayable{SharedIndexInformer: coreinformers.NewPersistentVolumeClaimInformer(p.Client, metav1.NamespaceAll, 0, cache.Indexers{})},
-		volumes: &replayable{SharedIndexInformer: coreinformers.NewPersistentVolumeInformer(p.Client, 0, nil)},
+		claims:  p.watch(&corev1.PersistentVolumeClaim{}, inPages(claims.List, p.shrink), claims.Watch),
+		volumes: p.watch(&corev1.PersistentVolume{}, inPages(volumes.List, p.shrink), volumes.Watch),
 		classes: storageinformers.NewStorageClassInformer(p.Client, 0, nil),
 	}
-	// These fail only once an informer has started.
-	_ = c.claims.SetTransform(p.shrink)
-	_ = c.volumes.SetTransform(p.shrink)
 	_, _ = c.classes.AddEventHandler(cache.ResourceEventHandlerFuncs{
 		AddFunc:    func(any) { p.noteSpaceChanged() },
 		DeleteFunc: func(any) { p.noteSpaceChanged() },
 	})
 	return c
+}
+
+func (p *provisioner) watch(example runtime.Object, list cache.ListWithContextFunc, watch cache.WatchFuncWithContext) *replayable {
+	informer := cache.NewSharedIndexInformer(&cache.ListWatch{ListWithContextFunc: list, WatchFuncWithContext: watch}, example, 0, cache.Indexers{})
+	_ = informer.SetTransform(p.shrink) // it fails only once the informer has started
+	return &replayable{SharedIndexInformer: informer}
+}
+
+// inPages shrinks each page of a list as it arrives. Left to itself, an informer
+// asks for a list that the server sends whole, and shrinks it only then.
+func inPages[List runtime.Object](list func(context.Context, metav1.ListOptions) (List, error), shrink cache.TransformFunc) cache.ListWithContextFunc {
+	const pageSize = 250
+	return func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
+		options.Limit, options.ResourceVersion, options.ResourceVersionMatch = pageSize, "", ""
+		page, err := list(ctx, options)
+		if err != nil {
+			return nil, err
+		}
+		items, err := meta.ExtractList(page)
+		for i := range items {
+			shrunk, _ := shrink(items[i])
+			items[i], _ = shrunk.(runtime.Object)
+		}
+		return page, errors.Join(err, meta.SetList(page, items))
+	}
 }
 
 func (c caches) start(ctx context.Context) {
@@ -73,6 +99,7 @@ func (p *provisioner) shrink(object any) (any, error) {
 	}
 	switch o := object.(type) {
 	case *corev1.PersistentVolumeClaim:
+		p.anticipate(o)
 		if o.Spec.VolumeName != "" || p.driverOfClaim(o) == nil {
 			return &corev1.PersistentVolumeClaim{ObjectMeta: identity(o.ObjectMeta)}, nil
 		}
@@ -83,6 +110,19 @@ func (p *provisioner) shrink(object any) (any, error) {
 		o.ManagedFields = nil
 	}
 	return object, nil
+}
+
+// anticipate names the provisioner on our copy of a claim for which the scheduler
+// has asked for a new volume. The controller manager is about to do the same, but
+// its 20 requests a second are what a burst of claims waits for. Where it finds
+// the PV made already, it has half as many to send.
+func (p *provisioner) anticipate(claim *corev1.PersistentVolumeClaim) {
+	if claim.Annotations[selectedNodeAnnotation] == "" || claim.Annotations[provisionerAnnotation] != "" {
+		return
+	}
+	if class, err := p.classLister().Get(util.GetPersistentVolumeClaimClass(claim)); err == nil && waitsForScheduler(class) {
+		claim.Annotations[provisionerAnnotation] = class.Provisioner
+	}
 }
 
 func (p *provisioner) driverOfClaim(claim *corev1.PersistentVolumeClaim) *Driver {

@@ -32,6 +32,7 @@ func (p *provisioner) keepHouse(ctx context.Context) {
 	if !cache.WaitForCacheSync(ctx.Done(), p.caches.synced) {
 		return
 	}
+	releaseStartUpPages()
 	go p.publishSpace(ctx)
 	events := record.NewBroadcaster(record.WithContext(ctx))
 	events.StartRecordingToSink(&typedcorev1.EventSinkImpl{Interface: p.Client.CoreV1().Events("")})
