@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [e2e, faults]
+  build-tags: [e2e, faults, account, guest]
   timeout: 15m
 linters:
   default: standard
@@ -44,6 +44,8 @@ linters:
     nolintlint:
       require-explanation: true
       require-specific: true
+issues:
+  max-same-issues: 0
 formatters:
   enable: [gofmt, goimports]
   settings:

@@ -22,13 +22,15 @@ list_tests    = $(shell go list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.Impor
 ROOT_TESTS    = $(call list_tests,)
 UNIT_TESTS    = $(call list_tests,-v)
 
-.PHONY: build lite image push demo test test-programs e2e e2e-programs bench e2e-deps lint fuzz clean always
+.PHONY: build lite image push demo test test-programs e2e e2e-programs conformance bench e2e-deps lint fuzz clean always
 
 build: $(BIN)/stowage $(BIN)/stowage-kube
 lite: $(BIN)/stowage-lite
 test-programs: $(BIN)/stowage $(BIN)/stowage-lite $(BIN)/stowage-faults
 e2e-programs: test-programs build $(BIN)/stowage-kube-faults
 	go build -C tests/osdserver -o $(abspath $(BIN))/osdserver .
+	go test -c -vet=off -tags guest -o $(BIN)/finder.test ./backends/internal/finder
+	install -m 644 "$$(go list -f '{{.Dir}}' google.golang.org/api/compute/v1)/compute-api.json" $(BIN)
 	GOARCH= go run ./install/image -bin $(BIN) -o $(BIN)/stowage.tar
 
 $(BIN)/stowage: always
@@ -64,6 +66,10 @@ test: test-programs
 e2e: e2e-programs
 	go test $(AS_ROOT) -tags e2e -timeout 25m -parallel 4 $(TESTFLAGS) ./tests/e2e/...
 
+# Against a real account, from one of its machines: make conformance POOL=FILE
+conformance:
+	go test -count=1 -vet=off -v -timeout 2h -tags account -exec '$(SUDO) unshare --mount' ./tests/account -pool '$(abspath $(POOL))'
+
 bench: e2e-programs
 	go test $(AS_ROOT) -tags e2e -timeout 60m -p 1 -run '^$$' -bench . -benchtime 1x $(TESTFLAGS) ./tests/e2e/...
 
@@ -71,7 +77,7 @@ e2e-deps:
 	$(SUDO) env "PATH=$(PATH)" STOWAGE_TEST_TOOLS=$(STOWAGE_TEST_TOOLS) tests/deps.sh
 
 lint:
-	go vet -tags e2e,faults ./...
+	go vet -tags e2e,faults,account,guest ./...
 	golangci-lint run
 	cd tests/osdserver && golangci-lint run
 	shellcheck .ci/run $(shell git ls-files '*.sh')

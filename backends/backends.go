@@ -69,8 +69,9 @@ type Attacher interface {
 	// volume is not attached.
 	AwaitDevice(ctx context.Context, v Volume) (device string, err error)
 
-	// Detach undoes Attach, even a partial one.
-	Detach(ctx context.Context, v Volume) error
+	// Detach undoes Attach, even a partial one. It is called when AttachedTo has
+	// named node, but another machine may have moved the volume since.
+	Detach(ctx context.Context, v Volume, node string) error
 }
 
 // Borrower is storage with volumes that Stowage did not create. The engine
@@ -79,6 +80,16 @@ type Borrower interface {
 	// Borrow is Lookup by the storage's own name for a volume, which it must
 	// check. The result has that name as Existing, the given key, and no labels.
 	Borrow(ctx context.Context, key, existing string) (Volume, error)
+}
+
+// Aliaser is a Borrower that attaches from afar. Detaching is then told only a
+// PV's name, on a machine with no state, so the storage must remember the rest.
+type Aliaser interface {
+	// Alias notes on a borrowed volume the key of the PV that stands for it.
+	Alias(ctx context.Context, v Volume, key string) error
+
+	// Resolve returns the storage's own name for the volume with that note, or nothing.
+	Resolve(ctx context.Context, key string) (existing string, err error)
 }
 
 // Fencer is storage on which a dead node can keep a volume from the others.

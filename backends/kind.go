@@ -1,5 +1,7 @@
 package backends
 
+import "strings"
+
 // Kind describes a backend, and makes one for a pool.
 type Kind struct {
 	Name    string
@@ -19,12 +21,23 @@ type Kind struct {
 	// node's own. Such a backend must be a Meter.
 	InlineByDefault bool
 
-	// AttachesRemotely is true if Attach works from another machine than the node.
+	// AttachesRemotely is true if Attach works from another machine than the
+	// node. Nodes are then known by InstanceOf their names.
 	AttachesRemotely bool
+
+	// Zoned is true if a volume is tied to a zone, which its first pod should choose.
+	Zoned bool
 
 	// New must do no I/O, since init calls it. It is nil in a build that leaves
 	// out the backend's SDK.
 	New func(Config) (Backend, error)
+}
+
+// InstanceOf returns the part of a node's or a virtual machine's name by which
+// the two are matched: the first label, in lower case.
+func InstanceOf(name string) string {
+	label, _, _ := strings.Cut(name, ".")
+	return lowerASCII(label)
 }
 
 // Reach says which nodes can use a volume.
@@ -48,6 +61,9 @@ type Config struct {
 	// Settings has passed the checks of the backend's options, and includes
 	// their defaults.
 	Settings Values
+
+	// ControllerAttaches is true for `attach: controller`.
+	ControllerAttaches bool
 
 	// Secrets came with this call, if any did.
 	Secrets Secrets

@@ -17,6 +17,9 @@ type Spec struct {
 	// ManyNodes asks for a volume that several nodes can use at once.
 	ManyNodes bool
 
+	// Zone is that of the node that was selected for the claim, if it has one.
+	Zone string
+
 	// ClaimLabels are for storage that can show them, or place volumes by them.
 	ClaimLabels map[string]string
 }
@@ -46,6 +49,9 @@ type Volume struct {
 	// OneNode is set where the backend reaches many nodes, but this volume does not.
 	OneNode bool
 
+	// Zone and Region, where set, are the only ones whose nodes can reach it.
+	Zone, Region string
+
 	// GID, unless zero, is a group that pods need in order to use the volume.
 	GID int
 }
@@ -55,6 +61,10 @@ type Volume struct {
 type Labels struct {
 	Name   string `json:"name"`
 	FSType string `json:"fsType,omitempty"`
+
+	// FSID is the UUID of a filesystem that the engine made. It proves that a
+	// device is this volume's.
+	FSID string `json:"fsID,omitempty"`
 
 	// Mode is the first mode of the volume's top directory, in octal.
 	Mode string `json:"mode,omitempty"`

@@ -3,14 +3,21 @@ package all
 
 import (
 	"stowage/backends"
+	"stowage/backends/azuredisk"
+	"stowage/backends/cinder"
 	"stowage/backends/dir"
+	"stowage/backends/gcepd"
 	"stowage/backends/glusterfs"
 	"stowage/backends/image"
 	"stowage/backends/portworx"
 	"stowage/backends/rbd"
+	"stowage/backends/vsphere"
 )
 
 // Kinds returns every backend. Those that this build leaves out have no New.
 func Kinds() []backends.Kind {
-	return []backends.Kind{image.Kind(), dir.Kind(), rbd.Kind(), glusterfs.Kind(), portworx.Kind()}
+	return []backends.Kind{
+		image.Kind(), dir.Kind(), rbd.Kind(), glusterfs.Kind(), portworx.Kind(),
+		cinder.Kind(), vsphere.Kind(), gcepd.Kind(), azuredisk.Kind(),
+	}
 }

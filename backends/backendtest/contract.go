@@ -1,6 +1,7 @@
 package backendtest
 
 import (
+	"os"
 	"strings"
 
 	"github.com/stretchr/testify/require"
@@ -131,33 +132,36 @@ func growth(f *fixture) {
 func attachment(f *fixture) {
 	attacher, _ := f.backend.(backends.Attacher)
 	v, ctx := f.create("data"), f.Context()
+	hostname, err := os.Hostname()
+	require.NoError(f, err)
+	here := backends.InstanceOf(hostname)
 	holder := func() string {
 		node, err := attacher.AttachedTo(ctx, v)
 		require.NoError(f, err)
 		return node
 	}
 	require.Empty(f, holder())
-	_, err := attacher.AwaitDevice(ctx, v)
+	_, err = attacher.AwaitDevice(ctx, v)
 	require.ErrorIs(f, err, backends.ErrNotFound)
 
 	for range 2 {
-		_, err = attacher.Attach(ctx, v, "node1")
+		_, err = attacher.Attach(ctx, v, here)
 		require.NoError(f, err)
 	}
 	device, err := attacher.AwaitDevice(ctx, v)
 	require.NoError(f, err)
 	require.FileExists(f, device)
 
-	_, err = attacher.Attach(ctx, v, "node2")
+	_, err = attacher.Attach(ctx, v, "elsewhere")
 	require.ErrorIs(f, err, backends.ErrInUse)
-	require.ErrorContains(f, err, "node1")
+	require.ErrorContains(f, err, here)
 	require.ErrorIs(f, f.backend.Delete(ctx, v.Key), backends.ErrInUse)
 	require.NoError(f, f.backend.Close(ctx, v.Key))
-	require.Equal(f, "node1", holder(), "Close does not undo Attach")
+	require.Equal(f, here, holder(), "Close does not undo Attach")
 	require.FileExists(f, device)
 
 	for range 2 {
-		require.NoError(f, attacher.Detach(ctx, v))
+		require.NoError(f, attacher.Detach(ctx, v, here))
 	}
 	require.Empty(f, holder())
 }

@@ -18,8 +18,7 @@ import (
 
 // Subject is a backend to test.
 type Subject struct {
-	// Pool is the text of a pool.yaml without its name, which the suite adds.
-	// Each case gets a new name and a new root.
+	// Pool is the text of a pool.yaml. Each case gets a new name and a new root.
 	Pool string
 
 	// Size is small, but one that the backend can make.
@@ -66,9 +65,9 @@ func newFixture(t *testing.T, s Subject) *fixture {
 	f := &fixture{size: s.Size, mounts: sandbox.Dir(t)}
 	var err error
 	name := backends.Key("", rand.Text()[:4])
-	f.pool, err = pool.Parse([]byte("name: " + name + "\n" + s.Pool))
+	f.pool, err = pool.Parse([]byte(s.Pool))
 	require.NoError(t, err)
-	f.pool.Root = sandbox.Dir(t)
+	f.pool.Name, f.pool.Root = name, sandbox.Dir(t)
 	f.backend, err = f.pool.Backend(nil)
 	require.NoError(t, err)
 	f.engine, err = engine.New(f.pool, nil)

@@ -38,7 +38,7 @@ func (b backend) start(share, dir string, serve func(host.Command, func() (bool,
 	if err := errors.Join(host.Disconnect(dir), host.MakeDir(dir), os.MkdirAll(logDir, 0o755)); err != nil {
 		return err
 	}
-	args := append(flags, "--no-daemon", "--volfile-id="+share, "--log-level=WARNING", "--log-file="+b.logFile(share))
+	args := append([]string{"--no-daemon", "--volfile-id=" + share, "--log-level=WARNING", "--log-file=" + b.logFile(share)}, flags...)
 	for server := range strings.SplitSeq(b.Settings["servers"], ",") {
 		args = append(args, "--volfile-server="+server)
 	}

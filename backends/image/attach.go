@@ -41,7 +41,7 @@ func (b backend) Attach(ctx context.Context, v backends.Volume, node string) (st
 	}
 	device, err := b.AwaitDevice(ctx, v)
 	if err != nil {
-		_ = b.Detach(context.WithoutCancel(ctx), v) // failing that, the caller's detach does it
+		_ = b.Detach(context.WithoutCancel(ctx), v, node) // failing that, the caller's detach does it
 	}
 	return device, err
 }
@@ -61,7 +61,7 @@ func (b backend) AwaitDevice(ctx context.Context, v backends.Volume) (string, er
 	return device.Name(), device.setAutoclear(false)
 }
 
-func (b backend) Detach(ctx context.Context, v backends.Volume) error {
+func (b backend) Detach(ctx context.Context, v backends.Volume, _ string) error {
 	if err := b.withImage(v.Key, func(image *os.File) error { return removeLoop(ctx, image) }); err != nil {
 		return err
 	}

@@ -11,5 +11,5 @@ import (
 func TestMain(m *testing.M) { sandbox.Main(m, sandbox.Options{}) }
 
 func TestConformance(t *testing.T) {
-	backendtest.Run(t, backendtest.Subject{Pool: "backend: image\nsettings: {keepFree: 0}", Size: 16 * backends.MiB})
+	backendtest.Run(t, backendtest.Subject{Pool: "name: test\nbackend: image\nsettings: {keepFree: 0}", Size: 16 * backends.MiB})
 }

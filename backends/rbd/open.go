@@ -158,7 +158,7 @@ func (b backend) Attach(ctx context.Context, v backends.Volume, node string) (st
 	}
 	device, err := b.open(ctx, v, node)
 	if err != nil && !wasOpen {
-		_ = b.Detach(ctx, v) // failing that, the caller's detach does it
+		_ = b.Detach(ctx, v, node) // failing that, the caller's detach does it
 	}
 	return device, err
 }
@@ -172,7 +172,7 @@ func (b backend) AwaitDevice(ctx context.Context, v backends.Volume) (string, er
 	return b.open(ctx, v, "")
 }
 
-func (b backend) Detach(ctx context.Context, v backends.Volume) error {
+func (b backend) Detach(ctx context.Context, v backends.Volume, _ string) error {
 	state, open, err := b.states.Read(v.Key)
 	if !open {
 		return err

@@ -26,11 +26,16 @@ func (e *Engine) attaching(ctx context.Context, name string, op func(context.Con
 }
 
 // Attach presents a volume's device to a node, until Detach.
-func (e *Engine) Attach(ctx context.Context, name, node string) (device string, err error) {
+func (e *Engine) Attach(ctx context.Context, r Request, node string) (device string, err error) {
 	if err := checkNode(node); err != nil {
 		return "", err
 	}
-	err = e.attaching(ctx, name, func(ctx context.Context, _ *held, a backends.Attacher, v backends.Volume) (err error) {
+	err = e.attaching(ctx, r.FullName(), func(ctx context.Context, _ *held, a backends.Attacher, v backends.Volume) (err error) {
+		if aliaser, ok := e.backend.(backends.Aliaser); ok && v.Existing != "" {
+			if err := aliaser.Alias(ctx, v, e.keyOf(r.Name)); err != nil {
+				return err
+			}
+		}
 		device, err = a.Attach(ctx, v, node)
 		return err
 	})
@@ -62,7 +67,7 @@ func (e *Engine) Detach(ctx context.Context, name, node string) error {
 		if err := h.requireUnused(ctx); err != nil {
 			return err
 		}
-		return a.Detach(ctx, v)
+		return a.Detach(ctx, v, node)
 	})
 }
 
@@ -70,12 +75,22 @@ func (e *Engine) ifAttached(ctx context.Context, name, node string, op func(cont
 	if err := checkNode(node); err != nil {
 		return err
 	}
-	err := e.attaching(ctx, name, func(ctx context.Context, h *held, a backends.Attacher, v backends.Volume) error {
+	if e.pool.Kind.AttachesRemotely {
+		node = backends.InstanceOf(node)
+	}
+	onNode := func(ctx context.Context, h *held, a backends.Attacher, v backends.Volume) error {
 		if holder, err := a.AttachedTo(ctx, v); holder != node {
 			return err
 		}
 		return op(ctx, h, a, v)
-	})
+	}
+	err := e.attaching(ctx, name, onNode)
+	if aliaser, ok := e.backend.(backends.Aliaser); ok && errors.Is(err, backends.ErrNotFound) {
+		var existing string
+		if existing, err = aliaser.Resolve(ctx, e.keyOf(name)); existing != "" {
+			err = e.attaching(ctx, borrowedPrefix+existing, onNode)
+		}
+	}
 	if errors.Is(err, backends.ErrNotFound) {
 		return nil
 	}

@@ -38,7 +38,7 @@ func (e *Engine) Create(ctx context.Context, r Request) (v backends.Volume, err 
 
 func (h *held) spec(fullName string, r Request) backends.Spec {
 	labels := backends.Labels{Name: fullName, FSType: r.FSType, Mode: r.Mode, Owner: r.Namespace, Claim: r.Claim}
-	return backends.Spec{Key: h.key, Size: r.Size, Labels: labels, Options: r.Options, ManyNodes: r.ManyNodes, ClaimLabels: r.ClaimLabels}
+	return backends.Spec{Key: h.key, Size: r.Size, Labels: labels, Options: r.Options, ManyNodes: r.ManyNodes, Zone: r.Zone, ClaimLabels: r.ClaimLabels}
 }
 
 func (h *held) create(ctx context.Context, fullName string, r Request) (backends.Volume, error) {

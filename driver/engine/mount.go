@@ -22,6 +22,7 @@ type Request struct {
 	// These are as in [backends.Spec].
 	Options     backends.Values
 	ManyNodes   bool
+	Zone        string
 	ClaimLabels map[string]string
 
 	// Namespace is to own the volume, and Claim is what it is made for.

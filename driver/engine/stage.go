@@ -116,6 +116,9 @@ func (s *staged) prepareDevice(ctx context.Context, readOnly bool) error {
 		return backends.ErrConflict.Errorf("volume %q should hold %s, but has %s; it is untouched, and is never reformatted: attach it, copy the device, and repair it with %s",
 			s.volume.Labels.Name, want, cmp.Or(super.FSType, "no valid superblock"), map[string]string{"ext4": "e2fsck", "xfs": "xfs_repair"}[want])
 	}
+	if err := s.checkIdentity(super); err != nil {
+		return err
+	}
 	if !super.NeedsCheck {
 		return nil
 	}
@@ -123,6 +126,16 @@ func (s *staged) prepareDevice(ctx context.Context, readOnly bool) error {
 		return err
 	}
 	return s.offline(func() error { return host.CheckExt4(ctx, s.device.Name()) })
+}
+
+// checkIdentity guards against being given another volume's device, as by a
+// LUN that has been used again.
+func (s *staged) checkIdentity(super host.Superblock) error {
+	if want := s.volume.Labels.FSID; want != "" && super.FSType != "" && super.ID != want {
+		return backends.ErrConflict.Errorf("%s holds the filesystem %s, but that of volume %q is %s; it is untouched: if the UUID was changed on purpose, change it back",
+			s.device.Name(), super.ID, s.volume.Labels.Name, want)
+	}
+	return nil
 }
 
 // format needs both our word that the device is new and its own evidence,
@@ -138,11 +151,17 @@ func (s *staged) format(ctx context.Context, readOnly bool) error {
 		} else if !blank {
 			return backends.ErrConflict.Errorf("volume %q should be blank, but holds data; it is untouched: find out what wrote to it, and delete it only if that is not needed", name)
 		}
-		if err := s.advance(ctx, backends.Formatting); err != nil {
+		labels := s.volume.Labels
+		labels.Setup, labels.FSID = backends.Formatting, host.NewFilesystemID()
+		if err := s.setLabels(ctx, labels); err != nil {
 			return err
 		}
 	}
-	disk := host.Disk{Path: s.device.Name(), Size: s.volume.Size, Zeroed: s.source.Zeroed}
+	super, err := host.ReadSuperblock(s.device)
+	if err = cmp.Or(err, s.checkIdentity(super)); err != nil {
+		return err
+	}
+	disk := host.Disk{ID: s.volume.Labels.FSID, Path: s.device.Name(), Size: s.volume.Size, Zeroed: s.source.Zeroed}
 	if err := host.Format(ctx, disk, s.volume.Labels.FSType); err != nil {
 		return err
 	}

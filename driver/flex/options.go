@@ -25,9 +25,10 @@ const (
 	secretPrefix    = kubernetesPrefix + "secret/"
 
 	// A provisioner tells of the claim that it is serving: its NAMESPACE/NAME,
-	// whether it wants several nodes at once, and its labels.
+	// whether it wants several nodes at once, its node's zone, and its labels.
 	ClaimKey         = kubernetesPrefix + "claim"
 	ManyNodesKey     = kubernetesPrefix + "claim.manyNodes"
+	ZoneKey          = kubernetesPrefix + "claim.zone"
 	ClaimLabelPrefix = kubernetesPrefix + "claim.label/"
 )
 
@@ -96,7 +97,7 @@ func parseRequest(object map[string]string, kind backends.Kind) (r engine.Reques
 	r.Namespace = values["namespace"]
 	r.Ephemeral = values["ephemeral"] == "true"
 	r.Existing = values["existing"]
-	r.Options = values
+	r.Options, r.Zone = values, object[ZoneKey]
 	r.Claim, r.ManyNodes, r.ClaimLabels = object[ClaimKey], object[ManyNodesKey] == "true", withPrefix(object, ClaimLabelPrefix)
 	return r, nil
 }

@@ -2,6 +2,7 @@ package flex
 
 import (
 	"context"
+	"maps"
 	"slices"
 	"strconv"
 	"strings"
@@ -119,6 +120,8 @@ func provision(ctx context.Context, c *call) (Reply, error) {
 		Labels:      map[string]string{pool.Label: c.pool.Name, pool.Vendor + "/backend": c.pool.Kind.Name},
 		Annotations: map[string]string{pool.Vendor + "/key": v.Key},
 	}
+	made.Topology = map[string]string{"topology.kubernetes.io/zone": v.Zone, "topology.kubernetes.io/region": v.Region}
+	maps.DeleteFunc(made.Topology, func(_, value string) bool { return value == "" })
 	if v.OneNode {
 		made.Reach = backends.OneNode
 	}
@@ -142,7 +145,7 @@ func unmount(ctx context.Context, c *call) (Reply, error) {
 }
 
 func attach(ctx context.Context, c *call) (Reply, error) {
-	device, err := c.engine.Attach(ctx, c.request.FullName(), c.args["NODE"])
+	device, err := c.engine.Attach(ctx, c.request, c.args["NODE"])
 	return Reply{Device: device}, err
 }
 

@@ -19,6 +19,9 @@ type Disk struct {
 	Path string
 	Size int64
 
+	// ID, if set, is the UUID that the filesystem is to have.
+	ID string
+
 	// SectorSize, if set, is that of the device through which it will be mounted.
 	SectorSize int
 
@@ -45,6 +48,9 @@ func ext4Arguments(disk Disk) []string {
 		extended += ",lazy_itable_init=1,lazy_journal_init=1"
 	}
 	args := []string{"-q", "-F", "-m", "0", "-E", extended}
+	if disk.ID != "" {
+		args = append(args, "-U", disk.ID)
+	}
 	// Left to itself, mkfs gives a disk below 512 MiB small blocks and four
 	// times the inodes, which it keeps however far it grows. Only the very
 	// smallest need that, or the journal would take most of them.
@@ -56,6 +62,9 @@ func ext4Arguments(disk Disk) []string {
 
 func xfsArguments(disk Disk) []string {
 	args := []string{"-q", "-f", "-K"}
+	if disk.ID != "" {
+		args = append(args, "-m", "uuid="+disk.ID)
+	}
 	if disk.SectorSize > 0 {
 		args = append(args, "-s", "size="+strconv.Itoa(disk.SectorSize))
 	}

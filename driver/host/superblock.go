@@ -1,6 +1,7 @@
 package host
 
 import (
+	"crypto/rand"
 	"encoding/binary"
 	"fmt"
 	"io"
@@ -10,6 +11,7 @@ import (
 type Superblock struct {
 	// FSType is "ext4", "xfs", or empty for anything else.
 	FSType    string
+	ID        string
 	BlockSize int64
 
 	// Used is as of the last unmount.
@@ -33,13 +35,24 @@ func ReadSuperblock(disk io.ReaderAt) (Superblock, error) {
 	return ext4Superblock(start[ext4Offset:]), nil
 }
 
+// NewFilesystemID returns a random UUID.
+func NewFilesystemID() string {
+	var id [16]byte
+	_, _ = rand.Read(id[:]) // it never fails
+	return formatUUID(id[:])
+}
+
+func formatUUID(b []byte) string {
+	return fmt.Sprintf("%x-%x-%x-%x-%x", b[:4], b[4:6], b[6:8], b[8:10], b[10:16])
+}
+
 // The offsets are those of struct xfs_dsb in the kernel's xfs_format.h.
 func xfsSuperblock(b []byte) Superblock {
-	const blockSizeAt, blocksAt, freeBlocksAt = 4, 8, 144
+	const blockSizeAt, blocksAt, idAt, freeBlocksAt = 4, 8, 32, 144
 	be := binary.BigEndian
 	blockSize := int64(be.Uint32(b[blockSizeAt:]))
 	used := int64(be.Uint64(b[blocksAt:]) - be.Uint64(b[freeBlocksAt:]))
-	return Superblock{FSType: "xfs", BlockSize: blockSize, Used: used * blockSize}
+	return Superblock{FSType: "xfs", ID: formatUUID(b[idAt:]), BlockSize: blockSize, Used: used * blockSize}
 }
 
 // The offsets are those of struct ext4_super_block in the kernel's ext4.h.
@@ -50,6 +63,7 @@ func ext4Superblock(b []byte) Superblock {
 		logBlockSizeAt                 = 0x18
 		magicAt, magic                 = 0x38, 0xef53
 		stateAt, clean                 = 0x3a, 1
+		idAt                           = 0x68
 		overheadAt                     = 0x248
 		maxLogBlockSize                = 6
 	)
@@ -62,7 +76,7 @@ func ext4Superblock(b []byte) Superblock {
 	blockSize := int64(1024) << logBlockSize
 	used := count(blocksAt, blocksHighAt) - count(freeBlocksAt, freeBlocksHighAt) - int64(le.Uint32(b[overheadAt:]))
 	return Superblock{
-		FSType: "ext4", BlockSize: blockSize, Used: max(used, 0) * blockSize,
+		FSType: "ext4", ID: formatUUID(b[idAt:]), BlockSize: blockSize, Used: max(used, 0) * blockSize,
 		NeedsCheck: le.Uint16(b[stateAt:]) != clean,
 	}
 }

@@ -94,7 +94,7 @@ func (p *Pool) setKind(text string) error {
 	var names []string
 	for _, kind := range all.Kinds() {
 		if kind.Name == strings.ToLower(text) {
-			p.Kind = kind
+			p.Kind, p.ControllerAttaches = kind, kind.AttachesRemotely
 			return nil
 		}
 		names = append(names, kind.Name)

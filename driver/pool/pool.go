@@ -84,7 +84,7 @@ func (p Pool) Backend(secrets backends.Secrets) (backends.Backend, error) {
 	if p.Kind.New == nil {
 		return nil, backends.ErrInvalid.Errorf("the lite build leaves out the backend %s; use the full one", p.Kind.Name)
 	}
-	return p.Kind.New(backends.Config{Pool: p.Name, Dir: p.Dir(), Settings: p.Settings, Secrets: secrets})
+	return p.Kind.New(backends.Config{Pool: p.Name, Dir: p.Dir(), Settings: p.Settings, ControllerAttaches: p.ControllerAttaches, Secrets: secrets})
 }
 
 // Text is the pool's file, comments included, with the root that is in force.

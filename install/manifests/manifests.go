@@ -48,7 +48,7 @@ type view struct {
 
 type poolView struct {
 	Name, Class, Text string
-	NodeLocal         bool
+	NodeLocal, Zoned  bool
 }
 
 // Write writes nothing unless the whole is valid.
@@ -71,7 +71,7 @@ func Write(w io.Writer, c Config) error {
 		}
 		digest.Write(text)
 		local := p.Kind.Reach == backends.OwnNode
-		v.Pools = append(v.Pools, poolView{Name: p.Name, Class: pool.Provisioner(p.Name), Text: string(text), NodeLocal: local})
+		v.Pools = append(v.Pools, poolView{Name: p.Name, Class: pool.Provisioner(p.Name), Text: string(text), NodeLocal: local, Zoned: p.Kind.Zoned})
 		v.AnyShared = v.AnyShared || !local
 		if p.ControllerAttaches {
 			v.Attaching = append(v.Attaching, p.Driver())

@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/sig-storage-lib-external-provisioner/v13/controller"
@@ -38,7 +39,17 @@ func (p *provisioner) Provision(ctx context.Context, o controller.ProvisionOptio
 		defer p.noteSpaceChanged()
 	}
 
-	reply, err := d.callWith(ctx, "provision", d.provisionOptions(o))
+	options := d.provisionOptions(o)
+	if d.pool != nil && !d.isNodeLocal() && o.SelectedNodeName != "" {
+		node, err := p.Client.CoreV1().Nodes().Get(ctx, o.SelectedNodeName, metav1.GetOptions{})
+		if apierrors.IsNotFound(err) {
+			return nil, controller.ProvisioningReschedule, err
+		} else if err != nil {
+			return nil, controller.ProvisioningNoChange, fmt.Errorf("looking up the selected node: %w", err)
+		}
+		options[flex.ZoneKey] = node.Labels[corev1.LabelTopologyZone]
+	}
+	reply, err := d.callWith(ctx, "provision", options)
 	switch {
 	case reply.Code == flex.NoSpace && d.isNodeLocal():
 		p.tooLarge.add(o.PVC.UID)

@@ -44,7 +44,9 @@ func TestConformance(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			backendtest.Run(t, subject(t))
+			s := subject(t)
+			s.Pool = "name: test\n" + s.Pool
+			backendtest.Run(t, s)
 		})
 	}
 }

@@ -220,7 +220,7 @@ func TestTheKernelsClientAndGrowingAMountedExt4InAGuest(t *testing.T) {
 		stowage-lite unmount m; [ -z "$(pgrep rbd-nbd)" ]
 
 		unset STOWAGE_POOL
-		stowage-lite mount m '{"name": "data", "size": "64Mi"}'; grows 256; stowage-lite unmount m`, "rbd", "nbd", "cbc", "aes_generic")
+		stowage-lite mount m '{"name": "data", "size": "64Mi"}'; grows 256; stowage-lite unmount m`, []string{"rbd", "nbd", "cbc", "aes_generic"})
 	dir := host.Mount("m", named("data"))
 	require.Equal(t, "kernel, nbd", host.Read(dir))
 	host.Unmount(dir)

@@ -41,7 +41,7 @@ PATH=%s:/usr/sbin:/usr/bin:/sbin:/bin /bin/chroot /host /bin/sh -exc 'cd /run; .
 
 // Run requires a shell script to succeed in a new guest, with the modules
 // loaded and the built programs on its PATH. It returns the guest's console.
-func Run(t testing.TB, script string, modules ...string) string {
+func Run(t testing.TB, script string, modules []string, qemuFlags ...string) string {
 	t.Helper()
 	kernel := harness.Tool("guest")
 	sandbox.Need(t, "qemu-system-x86_64", "cpio", "modprobe")
@@ -53,9 +53,9 @@ func Run(t testing.TB, script string, modules ...string) string {
 	modules = append(strings.Fields("virtio_pci virtio_net 9pnet_virtio 9p crc32c_generic ext4 loop"), modules...)
 	harness.Run(t, append([]string{"env", "-C", root, "sh", "-ec", buildInitrd, kernel}, modules...)...)
 
-	console := harness.Run(t, "timeout", "600", "qemu-system-x86_64", "-accel", "tcg", "-m", "1536", "-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot",
+	console := harness.Run(t, append([]string{"timeout", "600", "qemu-system-x86_64", "-accel", "tcg", "-m", "1536", "-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot",
 		"-kernel", filepath.Join(kernel, "vmlinuz"), "-initrd", filepath.Join(dir, "initrd"), "-append", "console=ttyS0 quiet panic=-1 mitigations=off",
-		"-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap", "-nic", "user,model=virtio-net-pci")
+		"-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap", "-nic", "user,model=virtio-net-pci"}, qemuFlags...)...)
 	if !strings.Contains(console, passed) {
 		t.Fatal(console)
 	}

@@ -1,0 +1,65 @@
+//go:build !lite
+
+package gcepd
+
+import (
+	"context"
+
+	"google.golang.org/api/compute/v1"
+)
+
+// api is the calls that we make, in one project. They are closures so that no
+// value of ours has the SDK's Service in its type: the linker would then keep
+// every call of Compute Engine, which is 12 MB.
+type api struct {
+	listDisks     func(ctx context.Context, filter string, each func(*compute.DiskAggregatedList) error) error
+	listInstances func(ctx context.Context, each func(*compute.InstanceAggregatedList) error) error
+	getDisk       func(ctx context.Context, zone, name string) (*compute.Disk, error)
+	getInstance   func(ctx context.Context, zone, name string) (*compute.Instance, error)
+
+	insert    func(ctx context.Context, zone string, d *compute.Disk) (*compute.Operation, error)
+	setLabels func(ctx context.Context, zone, name string, r *compute.ZoneSetLabelsRequest) (*compute.Operation, error)
+	resize    func(ctx context.Context, zone, name string, r *compute.DisksResizeRequest) (*compute.Operation, error)
+	remove    func(ctx context.Context, zone, name string) (*compute.Operation, error)
+	attach    func(ctx context.Context, zone, instance string, d *compute.AttachedDisk) (*compute.Operation, error)
+	detach    func(ctx context.Context, zone, instance, device string) (*compute.Operation, error)
+	wait      func(ctx context.Context, zone, operation string) (*compute.Operation, error)
+}
+
+func newAPI(s *compute.Service, project string) api {
+	return api{
+		listDisks: func(ctx context.Context, filter string, each func(*compute.DiskAggregatedList) error) error {
+			return s.Disks.AggregatedList(project).Filter(filter).Pages(ctx, each)
+		},
+		listInstances: func(ctx context.Context, each func(*compute.InstanceAggregatedList) error) error {
+			return s.Instances.AggregatedList(project).Pages(ctx, each)
+		},
+		getDisk: func(ctx context.Context, zone, name string) (*compute.Disk, error) {
+			return s.Disks.Get(project, zone, name).Context(ctx).Do()
+		},
+		getInstance: func(ctx context.Context, zone, name string) (*compute.Instance, error) {
+			return s.Instances.Get(project, zone, name).Context(ctx).Do()
+		},
+		insert: func(ctx context.Context, zone string, d *compute.Disk) (*compute.Operation, error) {
+			return s.Disks.Insert(project, zone, d).Context(ctx).Do()
+		},
+		setLabels: func(ctx context.Context, zone, name string, r *compute.ZoneSetLabelsRequest) (*compute.Operation, error) {
+			return s.Disks.SetLabels(project, zone, name, r).Context(ctx).Do()
+		},
+		resize: func(ctx context.Context, zone, name string, r *compute.DisksResizeRequest) (*compute.Operation, error) {
+			return s.Disks.Resize(project, zone, name, r).Context(ctx).Do()
+		},
+		remove: func(ctx context.Context, zone, name string) (*compute.Operation, error) {
+			return s.Disks.Delete(project, zone, name).Context(ctx).Do()
+		},
+		attach: func(ctx context.Context, zone, instance string, d *compute.AttachedDisk) (*compute.Operation, error) {
+			return s.Instances.AttachDisk(project, zone, instance, d).Context(ctx).Do()
+		},
+		detach: func(ctx context.Context, zone, instance, device string) (*compute.Operation, error) {
+			return s.Instances.DetachDisk(project, zone, instance, device).Context(ctx).Do()
+		},
+		wait: func(ctx context.Context, zone, operation string) (*compute.Operation, error) {
+			return s.ZoneOperations.Wait(project, zone, operation).Context(ctx).Do()
+		},
+	}
+}

@@ -1,0 +1,40 @@
+// Package gcepd serves zonal Persistent Disks of Google Compute Engine.
+package gcepd
+
+import (
+	"strings"
+
+	"stowage/backends"
+	"stowage/backends/internal/clouddisk"
+)
+
+var resourceName = backends.Word("-")
+
+// Kind describes the backend.
+func Kind() backends.Kind {
+	return clouddisk.Service{
+		Name: "gcepd", Summary: "A Persistent Disk of Google Compute Engine",
+		Zoned: true, Unit: backends.GiB, Connect: connect,
+		Options: backends.Options{
+			{Name: "project", Scope: backends.PoolScope, Required: true, Parse: backends.Word("-.:"), Help: "The project's id"},
+			{Name: "credentialsFile", Scope: backends.PoolScope, Help: "A service account's key, as JSON. Without it, the instance's own account is used"},
+			{Name: "endpoint", Scope: backends.PoolScope, Default: "https://compute.googleapis.com/compute/v1/", Parse: clouddisk.ParseURL, Help: "The API"},
+			{Name: "type", Scope: backends.ClassScope, Default: defaultType, Parse: resourceName, Help: "The disk type, such as pd-ssd"},
+			{Name: "zone", Scope: backends.ClassScope, Parse: resourceName, Help: "The zone"},
+			{Name: "zones", Scope: backends.ClassScope, Parse: parseZones, Help: "Zones to choose from, separated by commas"},
+			{Name: "replication-type", Scope: backends.ClassScope, Default: "none", Parse: backends.OneOf("none"), Help: "Regional disks are not supported"},
+		},
+	}.Kind()
+}
+
+const defaultType = "pd-standard"
+
+func parseZones(text string) (_ string, err error) {
+	zones := strings.Split(text, ",")
+	for i := range zones {
+		if zones[i], err = resourceName(strings.TrimSpace(zones[i])); err != nil {
+			return "", err
+		}
+	}
+	return strings.Join(zones, ","), nil
+}

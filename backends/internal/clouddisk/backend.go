@@ -1,0 +1,249 @@
+package clouddisk
+
+import (
+	"context"
+	"errors"
+	"maps"
+
+	"stowage/backends"
+	"stowage/driver/host"
+)
+
+type backend struct {
+	service Service
+	config  Config
+}
+
+// session is a connection, and the way to find one volume's disk.
+type session struct {
+	Cloud
+	key, existing string
+}
+
+// with repeats op once, in a new session, if it is refused: a token may expire
+// while an operation runs. Every op looks before it acts, so that is safe.
+func with[Result any](ctx context.Context, b backend, v backends.Volume, op func(session) (Result, error)) (result Result, err error) {
+	for range 2 {
+		var cloud Cloud
+		if cloud, err = b.service.Connect(ctx, b.config); err != nil {
+			break
+		}
+		result, err = op(session{cloud, v.Key, v.Existing})
+		cloud.Close(ctx)
+		if !errors.Is(err, backends.ErrDenied) {
+			break
+		}
+	}
+	return result, err
+}
+
+func (b backend) do(ctx context.Context, v backends.Volume, op func(session) error) error {
+	_, err := with(ctx, b, v, func(s session) (struct{}, error) { return struct{}{}, op(s) })
+	return err
+}
+
+// disk waits for whatever is being done to the disk, perhaps for a call that was killed.
+func (s session) disk(ctx context.Context) (d Disk, err error) {
+	err = Until(ctx, func() (_ bool, err error) {
+		if s.existing != "" {
+			d, err = s.Existing(ctx, s.existing)
+		} else {
+			d, err = s.Find(ctx, s.key)
+		}
+		return d.State != Changing, err
+	})
+	return d, err
+}
+
+// change runs op on the disk as it is now, until op is not raced.
+func (s session) change(ctx context.Context, op func(Disk) error) error {
+	var last error
+	err := Until(ctx, func() (bool, error) {
+		d, err := s.disk(ctx)
+		if err != nil {
+			return false, err
+		}
+		if last = op(d); errors.Is(last, ErrRaced) {
+			return false, nil
+		}
+		return true, last
+	})
+	if errors.Is(last, ErrRaced) && ctx.Err() != nil {
+		return backends.ErrUnavailable.Errorf("gave up: %w", last)
+	}
+	return err
+}
+
+func volumeOf(d Disk) (v backends.Volume, err error) {
+	v = backends.Volume{Key: d.Name, Size: d.Size, Zone: d.Zone, Region: d.Region}
+	v.Labels, err = d.labels()
+	return v, err
+}
+
+// lookup takes a disk whose creation failed for none. Create removes it.
+func (s session) lookup(ctx context.Context) (backends.Volume, error) {
+	d, err := s.disk(ctx)
+	if err != nil {
+		return backends.Volume{}, err
+	}
+	v, err := volumeOf(d)
+	switch {
+	case err != nil || d.State != Broken:
+		return v, err
+	case v.Labels.Setup == backends.Blank:
+		return backends.Volume{}, backends.ErrNotFound.Errorf("the creation of disk %s failed", d.ID)
+	}
+	return v, backends.ErrUnavailable.Errorf("the service reports a fault in disk %s; it is untouched, and needs the service's own tools", d.ID)
+}
+
+func (b backend) Lookup(ctx context.Context, key string) (backends.Volume, error) {
+	return with(ctx, b, backends.Volume{Key: key}, func(s session) (backends.Volume, error) { return s.lookup(ctx) })
+}
+
+func (b backend) Borrow(ctx context.Context, key, existing string) (backends.Volume, error) {
+	v := backends.Volume{Key: key, Existing: existing}
+	d, err := with(ctx, b, v, func(s session) (Disk, error) { return s.disk(ctx) })
+	v.Size = d.Size
+	return v, err
+}
+
+func (b backend) List(ctx context.Context) (volumes []backends.Volume, _ error) {
+	disks, err := with(ctx, b, backends.Volume{}, func(s session) ([]Disk, error) { return s.List(ctx) })
+	errs := []error{err}
+	for _, d := range disks {
+		if !backends.IsKey(d.Name) || !d.isLabelled() {
+			continue
+		}
+		v, err := volumeOf(d)
+		if errs = append(errs, err); v.Key == backends.Key(b.config.Pool, v.Labels.Name) {
+			volumes = append(volumes, v)
+		}
+	}
+	return volumes, errors.Join(errs...)
+}
+
+func (b backend) Create(ctx context.Context, spec backends.Spec) (backends.Volume, error) {
+	return with(ctx, b, backends.Volume{Key: spec.Key}, func(s session) (backends.Volume, error) {
+		v, err := s.lookup(ctx)
+		if errors.Is(err, backends.ErrNotFound) {
+			if err = b.create(ctx, s, spec); err == nil {
+				v, err = s.lookup(ctx)
+			}
+		}
+		if err != nil {
+			return v, err
+		}
+		return v, v.Satisfies(spec)
+	})
+}
+
+func (b backend) create(ctx context.Context, s session, spec backends.Spec) (err error) {
+	if spec.Labels.FSType, spec.Size, err = spec.Filesystem(b.service.Unit); err != nil {
+		return err
+	}
+	spec.Labels.Setup = backends.Blank
+	tags, err := withLabels(nil, spec.Labels)
+	if err != nil {
+		return err
+	}
+	stillborn := func(d Disk, l backends.Labels) bool { return d.State == Broken && l.Setup == backends.Blank }
+	if err := s.remove(ctx, stillborn); err != nil {
+		return err
+	}
+	if err = s.Create(ctx, spec, tags); err == nil || errors.Is(err, ErrRaced) {
+		host.Checkpoint("volume-drafted")
+		return nil
+	}
+	_ = s.remove(ctx, stillborn) // failing that, the next attempt does it
+	return err
+}
+
+// remove deletes the disk of ours that has the key, if it is to go.
+func (s session) remove(ctx context.Context, isToGo func(Disk, backends.Labels) bool) error {
+	err := s.change(ctx, func(d Disk) error {
+		labels, err := d.labels()
+		if err != nil || !isToGo(d, labels) {
+			return err
+		}
+		if d.Holder != "" {
+			return heldBy(d)
+		}
+		if err := s.Delete(ctx, d); err != nil {
+			return err
+		}
+		return ErrRaced // to look again, and see it gone
+	})
+	if errors.Is(err, backends.ErrNotFound) {
+		return nil
+	}
+	return err
+}
+
+func (b backend) Delete(ctx context.Context, key string) error {
+	return b.do(ctx, backends.Volume{Key: key}, func(s session) error {
+		return s.remove(ctx, func(Disk, backends.Labels) bool { return true })
+	})
+}
+
+func (b backend) Relabel(ctx context.Context, key string, l backends.Labels) error {
+	return b.do(ctx, backends.Volume{Key: key}, func(s session) error {
+		return s.change(ctx, func(d Disk) error {
+			tags, err := withLabels(d.Tags, l)
+			if err != nil {
+				return err
+			}
+			return s.SetTags(ctx, d, tags)
+		})
+	})
+}
+
+func (b backend) Alias(ctx context.Context, v backends.Volume, key string) error {
+	return b.do(ctx, v, func(s session) error {
+		return s.change(ctx, func(d Disk) error {
+			// While it is attached, the note is what will get it detached.
+			if d.Tags[aliasTag] == key || d.Tags[aliasTag] != "" && d.Holder != "" {
+				return nil
+			}
+			tags := map[string]string{}
+			maps.Copy(tags, d.Tags)
+			tags[aliasTag] = key
+			return s.SetTags(ctx, d, tags)
+		})
+	})
+}
+
+// Resolve prefers a disk that is attached: the PV may have stood for another one before.
+func (b backend) Resolve(ctx context.Context, key string) (string, error) {
+	return with(ctx, b, backends.Volume{}, func(s session) (string, error) {
+		disks, err := s.List(ctx)
+		for _, d := range disks {
+			if d.Tags[aliasTag] != key {
+				continue
+			}
+			if d, err = s.Existing(ctx, d.ID); err != nil || d.Holder != "" {
+				return d.ID, err
+			}
+		}
+		return "", err
+	})
+}
+
+func (b backend) Grow(ctx context.Context, v backends.Volume, size int64) (backends.Volume, error) {
+	err := b.do(ctx, v, func(s session) error {
+		return s.change(ctx, func(d Disk) error {
+			if d.Size < size {
+				if err := s.Resize(ctx, d, backends.RoundUp(size, b.service.Unit)); err != nil {
+					return err
+				}
+				return ErrRaced // to look again, and take the size that it really has
+			}
+			v.Size = d.Size
+			if d.Holder != thisInstance() {
+				return nil
+			}
+			_, err := s.device(ctx, d)
+			return err
+		})
+	})
+	return v, err
+}

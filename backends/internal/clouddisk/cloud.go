@@ -1,0 +1,128 @@
+// Package clouddisk makes a backend of a cloud's disk service. It has all that
+// such backends share: labels, retries, who holds a disk, and finding its device.
+package clouddisk
+
+import (
+	"context"
+	"errors"
+	"net/url"
+	"slices"
+	"strings"
+
+	"stowage/backends"
+	"stowage/backends/internal/finder"
+	"stowage/backends/internal/nodestate"
+)
+
+// Cloud is a session with a disk service. Methods that change something return
+// once the service has finished, with the error of an operation that failed late.
+// Instances are named as by [backends.InstanceOf].
+type Cloud interface {
+	// Find returns ErrNotFound only when the service says that there is no such disk.
+	Find(ctx context.Context, name string) (Disk, error)
+
+	// Existing is Find by whatever a PV may call a disk, which it must check.
+	Existing(ctx context.Context, reference string) (Disk, error)
+
+	// List may leave out each disk's Holder.
+	List(ctx context.Context) ([]Disk, error)
+
+	// Create makes a disk named s.Key, of s.Size, that has the tags from the start.
+	Create(ctx context.Context, s backends.Spec, tags map[string]string) error
+
+	SetTags(ctx context.Context, d Disk, tags map[string]string) error
+	Resize(ctx context.Context, d Disk, size int64) error
+	Delete(ctx context.Context, d Disk) error
+
+	// Attach is called for a disk with no Holder, and Detach for one with. An
+	// instance that no longer exists is success for Detach.
+	Attach(ctx context.Context, d Disk, instance string) error
+	Detach(ctx context.Context, d Disk) error
+
+	// Address is how the disk shows itself to its Holder.
+	Address(ctx context.Context, d Disk) (finder.Address, error)
+
+	Close(ctx context.Context)
+}
+
+// ErrRaced means that another change got in the way of this one. The disk
+// is looked at again, and the change is repeated if it is still needed.
+var ErrRaced = errors.New("another change was under way")
+
+// Disk is a disk as the service has it now.
+type Disk struct {
+	// ID is what Existing takes.
+	ID, Name     string
+	Size         int64
+	Tags         map[string]string
+	Zone, Region string
+	State        State
+
+	// Version is for a service that refuses a change to a disk that has changed since.
+	Version string
+
+	// Holder is the instance that it is attached to, if any.
+	Holder string
+}
+
+// State is whether a disk can be used.
+type State int
+
+// The states.
+const (
+	Settled  State = iota
+	Changing       // being created, attached, detached, resized or deleted
+	Broken
+)
+
+// Config is a pool's settings, and the files that they name.
+type Config struct {
+	backends.Config
+	nodestate.Store
+}
+
+func newConfig(c backends.Config) Config { return Config{c, nodestate.New(c, "", "")} }
+
+// ParseURL is the Parse of a setting that is a service's address.
+func ParseURL(text string) (string, error) {
+	if !strings.Contains(text, "://") {
+		text = "https://" + text
+	}
+	if u, err := url.Parse(text); err != nil || u.Scheme != "https" && u.Scheme != "http" || u.Host == "" || u.User != nil {
+		return "", errors.New("it must be a host, or an https URL with no password in it")
+	}
+	return text, nil
+}
+
+// Service describes a cloud's backend.
+type Service struct {
+	Name, Summary string
+	Options       backends.Options
+	Zoned         bool
+
+	// Unit is what sizes are rounded up to.
+	Unit int64
+
+	// Connect is nil in a build that leaves out the SDK.
+	Connect Connect
+}
+
+// Connect opens a session.
+type Connect func(context.Context, Config) (Cloud, error)
+
+// Kind returns the backend's description.
+func (s Service) Kind() backends.Kind {
+	kind := backends.Kind{
+		Name: s.Name, Summary: s.Summary, Reach: backends.OneNode, Zoned: s.Zoned,
+		Block: true, EnforcesSize: true, AttachesRemotely: true,
+		Options: slices.Concat(s.Options, backends.Options{
+			{Name: "caFile", Scope: backends.PoolScope, Help: "A file with the authority of the service's certificate, in place of the system's"},
+			backends.FSTypeOption,
+			backends.ModeOption,
+		}),
+	}
+	if s.Connect != nil {
+		kind.New = func(c backends.Config) (backends.Backend, error) { return backend{s, newConfig(c)}, nil }
+	}
+	return kind
+}

@@ -1,0 +1,97 @@
+//go:build !lite
+
+package clouddisk
+
+import (
+	"bytes"
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"io"
+	"net/http"
+	"strconv"
+	"strings"
+	"time"
+
+	"stowage/backends"
+)
+
+// Transport returns one that trusts the pool's caFile, if it has one, and waits
+// when it is throttled. base, if not nil, has the vendor's own TLS settings.
+func (c Config) Transport(base *tls.Config) (http.RoundTripper, error) {
+	transport := &http.Transport{Proxy: http.ProxyFromEnvironment, TLSClientConfig: base, DisableKeepAlives: true}
+	authority, err := c.ReadSetting("caFile")
+	if authority != nil {
+		roots := x509.NewCertPool()
+		if !roots.AppendCertsFromPEM(authority) {
+			return nil, backends.ErrInvalid.Errorf("the pool's caFile holds no certificate in PEM form")
+		}
+		transport.TLSClientConfig = &tls.Config{RootCAs: roots, MinVersion: tls.VersionTLS12}
+	}
+	return patient{transport}, err
+}
+
+// patient repeats only a request that was turned away unread. One whose answer
+// was lost may have been carried out.
+type patient struct{ next http.RoundTripper }
+
+func (p patient) RoundTrip(request *http.Request) (*http.Response, error) {
+	var body []byte
+	if request.Body != nil {
+		defer request.Body.Close()
+		var err error
+		if body, err = io.ReadAll(request.Body); err != nil {
+			return nil, err
+		}
+	}
+	for pause := time.Second; ; pause *= 2 {
+		attempt := request.Clone(request.Context())
+		if attempt.Body, attempt.ContentLength = nil, int64(len(body)); len(body) > 0 {
+			attempt.Body = io.NopCloser(bytes.NewReader(body))
+		}
+		response, err := p.next.RoundTrip(attempt)
+		if err != nil {
+			return nil, err
+		}
+		wait, told := retryAfter(response)
+		throttled := response.StatusCode == http.StatusTooManyRequests || told && response.StatusCode == http.StatusServiceUnavailable
+		if !told {
+			wait = pause
+		}
+		if deadline, limited := request.Context().Deadline(); !throttled || limited && time.Until(deadline) < wait {
+			return response, nil
+		}
+		response.Body.Close()
+		if err := sleep(request.Context(), wait); err != nil {
+			return nil, err
+		}
+	}
+}
+
+func retryAfter(response *http.Response) (wait time.Duration, told bool) {
+	text := response.Header.Get("Retry-After")
+	if seconds, err := strconv.Atoi(text); err == nil {
+		return time.Duration(seconds) * time.Second, true
+	}
+	date, err := http.ParseTime(text)
+	return time.Until(date), err == nil
+}
+
+// Explain gives an error of the service its kind, by its HTTP status, which is
+// zero if there was no answer. A 404 gets none: only the caller knows what was missing.
+func Explain(service string, status int, err error) error {
+	text := strings.Join(strings.Fields(err.Error()), " ")
+	text = text[:min(len(text), 600)]
+	switch {
+	case errors.Is(err, context.DeadlineExceeded), errors.Is(err, context.Canceled), errors.As(err, new(backends.Failure)):
+		return err
+	case errors.As(err, new(*tls.CertificateVerificationError)):
+		return backends.ErrDenied.Errorf("%s is not trusted; set the pool's caFile: %s", service, text)
+	case status == http.StatusUnauthorized, status == http.StatusForbidden:
+		return backends.ErrDenied.Errorf("%s refuses us; check the pool's credentials and their rights: %s", service, text)
+	case status == http.StatusBadRequest:
+		return backends.ErrInvalid.Errorf("%s refuses the request; check the class's parameters: %s", service, text)
+	}
+	return backends.ErrUnavailable.Errorf("%s failed; try again: %s", service, text)
+}

@@ -1,0 +1,233 @@
+//go:build !lite
+
+package vsphere
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/url"
+	"path"
+	"slices"
+	"strings"
+
+	"github.com/vmware/govmomi/fault"
+	"github.com/vmware/govmomi/find"
+	"github.com/vmware/govmomi/object"
+	vimsession "github.com/vmware/govmomi/session"
+	"github.com/vmware/govmomi/vim25"
+	"github.com/vmware/govmomi/vim25/soap"
+	"github.com/vmware/govmomi/vim25/types"
+
+	"stowage/backends"
+	"stowage/backends/internal/clouddisk"
+)
+
+const (
+	serviceName = "vCenter"
+	kibibyte    = 1 << 10
+)
+
+// cloud knows a disk by its path, "[DATASTORE] DIRECTORY/NAME.vmdk".
+type cloud struct {
+	client     *vim25.Client
+	finder     *find.Finder
+	datacenter *object.Datacenter
+	home       *object.Datastore
+	pool       string
+}
+
+func connect(ctx context.Context, config clouddisk.Config) (clouddisk.Cloud, error) {
+	password, err := config.ReadSetting("passwordFile")
+	if err != nil {
+		return nil, err
+	}
+	address, err := url.Parse(config.Settings["url"])
+	if err != nil {
+		return nil, err
+	}
+	address.Path = cmp.Or(strings.TrimSuffix(address.Path, "/"), vim25.Path)
+	soapClient := soap.NewClient(address, false)
+	if soapClient.Transport, err = config.Transport(nil); err != nil {
+		return nil, err
+	}
+	c := cloud{pool: config.Pool}
+	if c.client, err = vim25.NewClient(ctx, soapClient); err != nil {
+		return nil, explain(err)
+	}
+	login := url.UserPassword(config.Settings["user"], string(bytes.TrimRight(password, "\r\n")))
+	if err := vimsession.NewManager(c.client).Login(ctx, login); err != nil {
+		return nil, explain(err)
+	}
+	c.finder = find.NewFinder(c.client)
+	if c.datacenter, err = c.finder.Datacenter(ctx, config.Settings["datacenter"]); err == nil {
+		c.home, err = c.finder.SetDatacenter(c.datacenter).Datastore(ctx, config.Settings["defaultDatastore"])
+	}
+	if err != nil {
+		c.Close(ctx)
+		return nil, explain(err)
+	}
+	return c, nil
+}
+
+// Close logs out, since a vCenter has room for only so many sessions.
+func (c cloud) Close(ctx context.Context) { _ = vimsession.NewManager(c.client).Logout(ctx) }
+
+func explain(err error) error {
+	is := func(kinds ...types.BaseMethodFault) bool {
+		return slices.ContainsFunc(kinds, func(kind types.BaseMethodFault) bool { return fault.Is(err, kind) })
+	}
+	switch {
+	case err == nil:
+		return nil
+	case is(&types.ConcurrentAccess{}, &types.TaskInProgress{}, &types.FileAlreadyExists{}):
+		return fmt.Errorf("%w: %w", clouddisk.ErrRaced, err)
+	case is(&types.InvalidLogin{}, &types.NoPermission{}, &types.NotAuthenticated{}):
+		return clouddisk.Explain(serviceName, http.StatusForbidden, err)
+	case is(&types.NoDiskSpace{}):
+		return backends.ErrNoSpace.Errorf("the datastore is full: %w", err)
+	case is(&types.FileLocked{}):
+		return backends.ErrInUse.Errorf("a virtual machine has the disk: %w", err)
+	case errors.As(err, new(*find.NotFoundError)):
+		return backends.ErrInvalid.Errorf("%s has no such thing: %w", serviceName, err)
+	}
+	return clouddisk.Explain(serviceName, 0, err)
+}
+
+func finish(ctx context.Context) func(*object.Task, error) error {
+	return func(task *object.Task, err error) error {
+		if err != nil {
+			return err
+		}
+		return task.WaitEx(ctx)
+	}
+}
+
+func (c cloud) directory() string { return "stowage/" + c.pool }
+
+func (c cloud) makeDirectory(ctx context.Context, datastore *object.Datastore) error {
+	err := object.NewFileManager(c.client).MakeDirectory(ctx, datastore.Path(c.directory()), c.datacenter, true)
+	if fault.Is(err, &types.FileAlreadyExists{}) {
+		return nil
+	}
+	return explain(err)
+}
+
+// search returns nothing where the directory is missing.
+func (c cloud) search(ctx context.Context, datastore *object.Datastore, dir, pattern string, query ...types.BaseFileQuery) ([]types.BaseFileInfo, error) {
+	browser, err := datastore.Browser(ctx)
+	if err != nil {
+		return nil, explain(err)
+	}
+	spec := &types.HostDatastoreBrowserSearchSpec{MatchPattern: []string{pattern}, Query: query, Details: &types.FileQueryFlags{FileType: true}}
+	task, err := browser.SearchDatastore(ctx, datastore.Path(dir), spec)
+	if err != nil {
+		return nil, explain(err)
+	}
+	info, err := task.WaitForResultEx(ctx)
+	if fault.Is(err, &types.FileNotFound{}) {
+		return nil, nil
+	}
+	if err != nil {
+		return nil, explain(err)
+	}
+	results, _ := info.Result.(types.HostDatastoreBrowserSearchResults)
+	return results.File, nil
+}
+
+// measure sets the disk's size, which stays zero if its file is missing.
+func (c cloud) measure(ctx context.Context, d *clouddisk.Disk) error {
+	var place object.DatastorePath
+	if !place.FromString(d.ID) || path.Ext(place.Path) != ".vmdk" || strings.ContainsAny(place.Datastore+place.Path, "[]*?") {
+		return backends.ErrInvalid.Errorf("%s is not a disk's path, such as [datastore1] disks/data.vmdk", backends.Quote(d.ID))
+	}
+	d.ID = place.String()
+	datastore, err := c.finder.Datastore(ctx, place.Datastore)
+	if err != nil {
+		return explain(err)
+	}
+	query := &types.VmDiskFileQuery{Details: &types.VmDiskFileQueryFlags{CapacityKb: true}}
+	files, err := c.search(ctx, datastore, path.Dir(place.Path), path.Base(place.Path), query)
+	for _, file := range files {
+		if disk, ok := file.(*types.VmDiskFileInfo); ok {
+			d.Size = disk.CapacityKb * kibibyte
+		}
+	}
+	return err
+}
+
+func (c cloud) Find(ctx context.Context, name string) (clouddisk.Disk, error) {
+	d, err := c.readEntry(ctx, name)
+	if err == nil {
+		err = c.measure(ctx, &d)
+	}
+	if err != nil {
+		return d, err
+	}
+	if d.Size == 0 {
+		d.State = clouddisk.Broken
+		return d, nil
+	}
+	return d, c.findHolder(ctx, &d)
+}
+
+func (c cloud) Existing(ctx context.Context, reference string) (clouddisk.Disk, error) {
+	d := clouddisk.Disk{ID: reference}
+	if err := c.measure(ctx, &d); err != nil {
+		return d, err
+	}
+	if d.Size == 0 {
+		return d, backends.ErrNotFound.Errorf("there is no disk %s", d.ID)
+	}
+	d.Name = backends.Key(c.pool, d.ID)
+	entry, err := c.readEntry(ctx, d.Name)
+	if d.Tags = entry.Tags; err != nil && !errors.Is(err, backends.ErrNotFound) {
+		return d, err
+	}
+	return d, c.findHolder(ctx, &d)
+}
+
+// Create writes the entry first, so that no disk is ever without one.
+func (c cloud) Create(ctx context.Context, s backends.Spec, tags map[string]string) (err error) {
+	datastore := c.home
+	if name := s.Options["datastore"]; name != "" {
+		if datastore, err = c.finder.Datastore(ctx, name); err != nil {
+			return explain(err)
+		}
+	}
+	d := clouddisk.Disk{ID: datastore.Path(c.directory() + "/" + s.Key + ".vmdk"), Name: s.Key}
+	if err := c.makeDirectory(ctx, datastore); err != nil {
+		return err
+	}
+	if err := c.writeEntry(ctx, d, tags, false); err != nil {
+		return err
+	}
+	format := map[string]types.VirtualDiskType{"zeroedthick": types.VirtualDiskTypePreallocated, "eagerzeroedthick": types.VirtualDiskTypeEagerZeroedThick}
+	spec := &types.FileBackedVirtualDiskSpec{CapacityKb: s.Size / kibibyte, VirtualDiskSpec: types.VirtualDiskSpec{
+		DiskType:    string(cmp.Or(format[s.Options["diskformat"]], types.VirtualDiskTypeThin)),
+		AdapterType: string(types.VirtualDiskAdapterTypeLsiLogic),
+	}}
+	return explain(finish(ctx)(object.NewVirtualDiskManager(c.client).CreateVirtualDisk(ctx, d.ID, c.datacenter, spec)))
+}
+
+func (c cloud) Delete(ctx context.Context, d clouddisk.Disk) error {
+	if d.Size > 0 {
+		err := finish(ctx)(object.NewVirtualDiskManager(c.client).DeleteVirtualDisk(ctx, d.ID, c.datacenter))
+		if err != nil && !fault.Is(err, &types.FileNotFound{}) {
+			return explain(err)
+		}
+	}
+	return c.removeEntry(ctx, d.Name)
+}
+
+func (c cloud) Resize(ctx context.Context, d clouddisk.Disk, size int64) error {
+	if d.Holder == "" {
+		return explain(finish(ctx)(object.NewVirtualDiskManager(c.client).ExtendVirtualDisk(ctx, d.ID, c.datacenter, size/kibibyte, new(false))))
+	}
+	return c.reconfigureHolder(ctx, d, types.VirtualDeviceConfigSpecOperationEdit, func(device *types.VirtualDisk) {
+		device.CapacityInBytes, device.CapacityInKB = size, size/kibibyte
+	})
+}

@@ -1,0 +1,110 @@
+package clouds
+
+import (
+	"encoding/hex"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"sync"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+
+	"stowage/backends"
+	"stowage/tests/internal/harness"
+	"stowage/tests/sandbox"
+)
+
+// Machines is the hardware of a cloud: a file for each disk, and a sysfs tree for each machine.
+type Machines struct {
+	// Zones has each machine, with the last character of its zone's name.
+	Zones map[string]string
+
+	t       testing.TB
+	dir     string
+	mutex   sync.Mutex
+	plugged map[string]plug
+}
+
+type plug struct{ device, entry string }
+
+// NewMachines makes the machines.
+func NewMachines(t testing.TB, zones map[string]string) *Machines {
+	m := &Machines{Zones: zones, t: t, dir: sandbox.Dir(t), plugged: map[string]plug{}}
+	for name := range zones {
+		assert.NoError(t, os.MkdirAll(filepath.Join(m.Sysfs(name), "class/block"), 0o755))
+	}
+	return m
+}
+
+// Sysfs is a machine's tree.
+func (m *Machines) Sysfs(machine string) string { return filepath.Join(m.dir, machine) }
+
+// Plugged counts the disks that are attached.
+func (m *Machines) Plugged() int {
+	m.mutex.Lock()
+	defer m.mutex.Unlock()
+	return len(m.plugged)
+}
+
+func (m *Machines) file(disk string) string { return filepath.Join(m.dir, backends.Key("", disk)) }
+
+func (m *Machines) run(argv ...string) string {
+	output, err := harness.Try(exec.Command(argv[0], argv[1:]...))
+	assert.NoError(m.t, err)
+	return output
+}
+
+// size makes a disk, or grows it.
+func (m *Machines) size(disk string, bytes int64) string {
+	m.mutex.Lock()
+	defer m.mutex.Unlock()
+	m.run("truncate", fmt.Sprint("--size=", bytes), m.file(disk))
+	if p, ok := m.plugged[disk]; ok {
+		m.run("losetup", "--set-capacity", p.device)
+	}
+	return m.file(disk)
+}
+
+func (m *Machines) destroy(disk string) { _ = os.Remove(m.file(disk)) }
+
+// attach shows a disk to a machine, with files in its sysfs entry. If place is
+// set, the entry's device is there.
+func (m *Machines) attach(machine, disk, place string, files map[string]string) {
+	m.mutex.Lock()
+	defer m.mutex.Unlock()
+	device := m.run("losetup", "--find", "--show", m.file(disk))
+	name := filepath.Base(device)
+	draft, entry := filepath.Join(m.Sysfs(machine), name), filepath.Join(m.Sysfs(machine), "class/block", name)
+	if place == "" {
+		place = name
+	}
+	place = filepath.Join(m.Sysfs(machine), "devices", place)
+	m.run("sh", "-ec", `rm -rf "$1"; mkdir -p "$0" "$1"; ln -s "$1" "$0/device"; cat /sys/block/`+name+`/dev >"$0/dev"`, draft, place)
+	for file, content := range files {
+		assert.NoError(m.t, os.WriteFile(filepath.Join(draft, file), []byte(content), 0o644))
+	}
+	assert.NoError(m.t, os.Rename(draft, entry))
+	m.plugged[disk] = plug{device, entry}
+}
+
+func (m *Machines) detach(disk string) {
+	m.mutex.Lock()
+	defer m.mutex.Unlock()
+	if p, ok := m.plugged[disk]; ok {
+		assert.NoError(m.t, os.RemoveAll(p.entry))
+		m.run("losetup", "--detach", p.device)
+		delete(m.plugged, disk)
+	}
+}
+
+// page83 is a SCSI device identification page with one designator.
+func page83(codeSet, kind byte, value string) map[string]string {
+	return map[string]string{"device/vpd_pg83": string([]byte{0, 0x83, 0, byte(4 + len(value)), codeSet, kind, 0, byte(len(value))}) + value}
+}
+
+func wwnPage(wwn string) map[string]string {
+	value, _ := hex.DecodeString(wwn)
+	return page83(1, 3, string(value))
+}
