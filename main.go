@@ -9,12 +9,18 @@ import (
 	"syscall"
 
 	"stowage/driver/cli"
+	"stowage/driver/host"
 )
 
 func main() {
+	os.Exit(run())
+}
+
+func run() int {
+	if host.IsGuard() {
+		return host.Guard()
+	}
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
 	context.AfterFunc(ctx, stop) // a second signal kills
-	status := cli.Run(ctx, os.Args)
-	stop()
-	os.Exit(status)
+	return cli.Run(ctx, os.Args)
 }

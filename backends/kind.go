@@ -12,8 +12,7 @@ type Kind struct {
 	// Block is true if volumes are devices that carry a filesystem.
 	Block bool
 
-	// EnforcesSize is true if writes stop at a volume's size, unless the pool
-	// has turned off its setting quota.
+	// EnforcesSize is true if writes stop at a volume's size. See also [Rationer].
 	EnforcesSize bool
 
 	// InlineByDefault lets pods create volumes in a pool that has no inline
@@ -31,6 +30,14 @@ type Kind struct {
 	// New must do no I/O, since init calls it. It is nil in a build that leaves
 	// out the backend's SDK.
 	New func(Config) (Backend, error)
+}
+
+// Rationer is storage that enforces sizes only where the pool and the node let
+// it. It overrides [Kind.EnforcesSize].
+type Rationer interface {
+	// EnforcesSize answers for one volume or, given no key, for new ones. For
+	// that it needs no privilege and no network, since init asks.
+	EnforcesSize(key string) bool
 }
 
 // InstanceOf returns the part of a node's or a virtual machine's name by which

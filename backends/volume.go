@@ -22,6 +22,9 @@ type Spec struct {
 
 	// ClaimLabels are for storage that can show them, or place volumes by them.
 	ClaimLabels map[string]string
+
+	// Snapshot marks a clone that will only ever be cloned in turn.
+	Snapshot bool
 }
 
 // Filesystem returns the filesystem of a new device, and a size for it in whole units.
@@ -75,6 +78,10 @@ type Labels struct {
 	// Claim is the NAMESPACE/NAME of the claim that the volume was made for.
 	Claim string `json:"claim,omitempty"`
 
+	// Origin is the name of what the volume is a copy of, and Copied the Unix time of that.
+	Origin string `json:"origin,omitempty"`
+	Copied int64  `json:"copied,omitempty"`
+
 	Setup Setup `json:"setup,omitempty"`
 
 	// Mounted is set once the volume may hold somebody's data.
@@ -110,6 +117,7 @@ func (v Volume) Satisfies(s Spec) error {
 		{"mode", has.Mode, want.Mode},
 		{"namespace", has.Owner, want.Owner},
 		{"claim", has.Claim, want.Claim},
+		{"source", has.Origin, want.Origin},
 	} {
 		if field.want != "" && field.want != field.has {
 			return ErrConflict.Errorf("volume %q exists with %s %q, not %q; ask for what it has, or use another name",

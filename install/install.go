@@ -142,7 +142,7 @@ func checkSameStorage(ctx context.Context, dir string, next pool.Pool) error {
 	if err != nil {
 		return err
 	}
-	volumes, err := e.List(ctx, false)
+	volumes, err := e.Contents(ctx)
 	if len(volumes) > 0 {
 		return backends.ErrConflict.Errorf("the installed pool %q (backend %s, root %s) has volumes, such as %q, that it would lose sight of; keep its backend and root, give the new pool another name, or move or remove the volumes first",
 			current.Name, current.Kind.Name, current.Root, volumes[0].Labels.Name)

@@ -33,6 +33,9 @@ var distributions = []struct{ name, pluginDir, marker string }{
 type PluginDir struct {
 	Path   string `json:"path"`
 	Reason string `json:"reason"`
+
+	// isGuess is set where nothing shows that the machine has a kubelet.
+	isGuess bool
 }
 
 // FindPluginDir asks the running kubelet's flags and files, and failing that
@@ -56,11 +59,11 @@ func FindPluginDir(root string) (PluginDir, error) {
 	for _, d := range distributions {
 		for _, sign := range []string{d.pluginDir, d.marker} {
 			if _, err := os.Stat(filepath.Join(root, sign)); err == nil {
-				return PluginDir{d.pluginDir, fmt.Sprintf("no kubelet process was found, and %s shows that this is %s", sign, d.name)}, nil
+				return PluginDir{Path: d.pluginDir, Reason: fmt.Sprintf("no kubelet process was found, and %s shows that this is %s", sign, d.name)}, nil
 			}
 		}
 	}
-	return PluginDir{DefaultPluginDir, "no kubelet process was found, and this is the default of Kubernetes"}, nil
+	return PluginDir{Path: DefaultPluginDir, Reason: "no kubelet process was found, and this is the default of Kubernetes", isGuess: true}, nil
 }
 
 // kubelet is a running process.
@@ -120,7 +123,7 @@ func (k kubelet) absolute(path string) string {
 // from last to first, then its main file.
 func (k kubelet) pluginDir() (PluginDir, error) {
 	if path := k.flag("--volume-plugin-dir"); path != "" {
-		return PluginDir{k.absolute(path), "the kubelet runs with --volume-plugin-dir"}, nil
+		return PluginDir{Path: k.absolute(path), Reason: "the kubelet runs with --volume-plugin-dir"}, nil
 	}
 	files, err := k.configFiles()
 	if err != nil {
@@ -138,10 +141,10 @@ func (k kubelet) pluginDir() (PluginDir, error) {
 			return PluginDir{}, fmt.Errorf("%s: %w", file, err)
 		}
 		if config.VolumePluginDir != "" {
-			return PluginDir{k.absolute(config.VolumePluginDir), "the kubelet's " + file + " sets volumePluginDir"}, nil
+			return PluginDir{Path: k.absolute(config.VolumePluginDir), Reason: "the kubelet's " + file + " sets volumePluginDir"}, nil
 		}
 	}
-	return PluginDir{DefaultPluginDir, "the kubelet sets no directory, so its default is in force"}, nil
+	return PluginDir{Path: DefaultPluginDir, Reason: "the kubelet sets no directory, so its default is in force"}, nil
 }
 
 func (k kubelet) configFiles() (files []string, err error) {

@@ -18,7 +18,7 @@ import (
 
 // dataCases go through the engine and the kernel.
 func dataCases() []testCase {
-	enforcesSize := func(f *fixture) bool { return f.pool.EnforcesSize() }
+	enforcesSize := func(f *fixture) bool { return f.pool.EnforcesSize("") }
 	return []testCase{
 		{name: "a new volume is empty and anybody's to write", run: newVolume},
 		{name: "data outlives its mounts and stays in its volume", run: persistence},
@@ -132,7 +132,7 @@ func growthWithData(f *fixture) {
 	dir = f.mountNew("data")
 	f.requireData(dir, data)
 	require.GreaterOrEqual(f, f.lookup(f.spec("data").Key).Size, 3*f.size)
-	if f.pool.EnforcesSize() {
+	if f.pool.EnforcesSize("") {
 		after, _, err := host.FilesystemSpace(dir)
 		require.NoError(f, err)
 		require.Greater(f, after.Total, 2*before.Total)

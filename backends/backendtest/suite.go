@@ -6,6 +6,7 @@ package backendtest
 import (
 	"crypto/rand"
 	"path/filepath"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -27,7 +28,7 @@ type Subject struct {
 
 // Run runs every case that applies to the subject.
 func Run(t *testing.T, s Subject) {
-	for _, c := range append(contractCases(), dataCases()...) {
+	for _, c := range slices.Concat(contractCases(), dataCases(), cloneCases()) {
 		f := newFixture(t, s)
 		if c.applies != nil && !c.applies(f) {
 			continue

@@ -2,6 +2,7 @@
 package dir
 
 import (
+	"cmp"
 	"context"
 	"io/fs"
 	"os"
@@ -22,23 +23,34 @@ const (
 func Kind() backends.Kind {
 	return backends.Kind{
 		Name:    name,
-		Summary: "A directory on the node, at native speed. Its size is recorded but not enforced",
+		Summary: "A directory on the node, at native speed. Its size is enforced where the filesystem has project quotas",
 		Reach:   backends.OwnNode,
-		Options: backends.Options{backends.ModeOption},
+		Options: backends.Options{
+			{
+				Name: "quota", Scope: backends.PoolScope, Default: "auto", Parse: parseQuota,
+				Help: "Hold each new volume to its size: auto where the filesystem can; true to refuse to provision where it cannot; or false",
+			},
+			backends.ModeOption,
+		},
 		New: func(c backends.Config) (backends.Backend, error) {
-			return backend{catalog.New(name, c.Dir, removeTree)}, nil
+			return backend{catalog.New(name, c.Dir, removeTree), c.Settings["quota"]}, nil
 		},
 	}
 }
 
-type backend struct{ catalog.Catalog }
+type backend struct {
+	catalog.Catalog
+	quota string
+}
 
 func (b backend) Create(ctx context.Context, s backends.Spec) (backends.Volume, error) {
-	return b.Add(ctx, s, func(dir string, _ *catalog.Entry) error {
-		if err := b.checkRoom(ctx, s.Size); err != nil {
+	return b.Add(ctx, s, func(dir string, e *catalog.Entry) (err error) {
+		data := filepath.Join(dir, dataDir)
+		if err := cmp.Or(b.checkRoom(ctx, s.Size), os.Mkdir(data, 0o700)); err != nil {
 			return err
 		}
-		return os.Mkdir(filepath.Join(dir, dataDir), 0o700)
+		e.Project, err = b.takeProject(data)
+		return err
 	})
 }
 
@@ -51,12 +63,19 @@ func removeTree(dir string) error {
 	if err := host.CheckUnmounted(dir); err != nil {
 		return err
 	}
+	if err := freeProject(dir); err != nil {
+		return err
+	}
 	return os.RemoveAll(dir)
 }
 
 func (b backend) Open(_ context.Context, v backends.Volume) (backends.Source, error) {
 	data := b.Path(v.Key, dataDir)
-	return backends.Source{Dir: data}, host.CheckDir(data)
+	entry, err := b.Read(v.Key)
+	if err = cmp.Or(err, host.CheckDir(data)); err != nil {
+		return backends.Source{}, err
+	}
+	return backends.Source{Dir: data}, b.applyLimit(v.Key, entry)
 }
 
 func (backend) Close(context.Context, string) error { return nil }
@@ -66,6 +85,14 @@ func (b backend) Grow(ctx context.Context, v backends.Volume, size int64) (backe
 		return v, nil
 	}
 	if err := b.checkRoom(ctx, size-v.Size); err != nil {
+		return v, err
+	}
+	// The limit goes first. A mounted volume has no next Open to make up for a kill in between.
+	entry, err := b.Read(v.Key)
+	if entry.Size = size; err == nil {
+		err = b.applyLimit(v.Key, entry)
+	}
+	if err != nil {
 		return v, err
 	}
 	return b.Resize(v, size)
@@ -86,8 +113,12 @@ func (b backend) Space(context.Context) (backends.Space, error) {
 	return space, err
 }
 
-// Used walks the volume, as du does.
+// Used asks the quota, or else walks the volume, as du does.
 func (b backend) Used(ctx context.Context, v backends.Volume) (int64, error) {
+	if entry, err := b.Read(v.Key); err == nil && b.isLimited(v.Key, entry) {
+		quota, err := host.ProjectQuota(b.Dir, entry.Project)
+		return quota.Used, err
+	}
 	const statBlockSize = 512
 	var used int64
 	linked := map[uint64]bool{}

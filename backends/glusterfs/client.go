@@ -20,6 +20,10 @@ import (
 // logDir is rotated by the distribution's package.
 const logDir = "/var/log/glusterfs"
 
+func (backend) ExamineNode(context.Context) []backends.Finding {
+	return append(host.NeedTools(backends.Fault, "glusterfs"), host.NeedDevice("/dev/fuse", "fuse")...)
+}
+
 func (b backend) clientsDir() string { return filepath.Join(b.Dir, "clients") }
 
 func (b backend) lockClients(ctx context.Context) (*os.File, error) {

@@ -8,9 +8,9 @@ import (
 	"os"
 	"path/filepath"
 	"strconv"
-	"strings"
 
 	"stowage/backends"
+	"stowage/backends/internal/catalog"
 	"stowage/driver/host"
 )
 
@@ -67,7 +67,7 @@ func (s store) releaseGID(dir string) error {
 		return host.IgnoreMissing(err)
 	}
 	link := filepath.Join(s.dir, "gids", filepath.Base(gid))
-	if owner, err := os.Readlink(link); err != nil || owner != strings.TrimPrefix(filepath.Base(dir), ".") {
+	if owner, err := os.Readlink(link); err != nil || owner != catalog.KeyOf(dir) {
 		return host.IgnoreMissing(err)
 	}
 	return os.Remove(link)

@@ -20,8 +20,10 @@ const (
 	defaultSoftLimit = math.MaxUint64
 )
 
+func (b backend) EnforcesSize(string) bool { return b.Settings["quota"] == "true" }
+
 func (b backend) setQuota(dir string, size int64) error {
-	if b.Settings["quota"] != "true" {
+	if !b.EnforcesSize("") {
 		return nil
 	}
 	limit := binary.BigEndian.AppendUint64(binary.BigEndian.AppendUint64(nil, uint64(size)), defaultSoftLimit)

@@ -41,17 +41,16 @@ func Kind() backends.Kind {
 		},
 		New: func(c backends.Config) (backends.Backend, error) {
 			keepFree, err := parseMargin(c.Settings["keepFree"])
-			return backend{
-				Catalog:  catalog.New(name, c.Dir, removeFiles),
-				keepFree: keepFree,
-				thin:     c.Settings["thin"] == "true",
-			}, err
+			b := backend{poolDir: c.Dir, keepFree: keepFree, thin: c.Settings["thin"] == "true"}
+			b.Catalog = catalog.New(name, c.Dir, b.removeFiles)
+			return b, err
 		},
 	}
 }
 
 type backend struct {
 	catalog.Catalog
+	poolDir  string
 	keepFree margin
 	thin     bool
 }
@@ -62,7 +61,7 @@ func (b backend) Create(ctx context.Context, s backends.Spec) (backends.Volume, 
 		if e.Labels.FSType, e.Size, err = s.Filesystem(backends.MiB); err != nil {
 			return err
 		}
-		image, err := host.OpenNoFollow(filepath.Join(dir, imageFile), os.O_RDWR|os.O_CREATE|os.O_EXCL)
+		image, err := createImage(dir)
 		if err != nil {
 			return err
 		}
@@ -76,11 +75,15 @@ func (b backend) Create(ctx context.Context, s backends.Spec) (backends.Volume, 
 			return err
 		}
 		// Some versions of mkfs write zeroes by punching holes.
-		if err := b.fillHoles(image, e.Size); err != nil {
+		if err := b.fillHoles(image, backends.Extent{End: e.Size}); err != nil {
 			return err
 		}
 		return image.Sync()
 	})
+}
+
+func createImage(dir string) (*os.File, error) {
+	return host.OpenNoFollow(filepath.Join(dir, imageFile), os.O_RDWR|os.O_CREATE|os.O_EXCL)
 }
 
 // directIOSectorSize returns the smallest sector with which a loop device can
@@ -113,7 +116,10 @@ func (b backend) Delete(ctx context.Context, key string) error {
 }
 
 // removeFiles needs no recursion, and so cannot cross a mount.
-func removeFiles(dir string) error {
+func (b backend) removeFiles(dir string) error {
+	if err := host.IgnoreMissing(os.Remove(filepath.Join(b.sharersDir(), catalog.KeyOf(dir)))); err != nil {
+		return err
+	}
 	entries, err := host.ReadDir(dir)
 	if err != nil {
 		return err
@@ -171,7 +177,7 @@ func (b backend) Open(ctx context.Context, v backends.Volume) (backends.Source, 
 		// Growing a filesystem punches holes. A full pool is no reason to
 		// withhold the data, and the next Open tries again.
 		if info, err := image.Stat(); err == nil {
-			_ = b.fillHoles(image, info.Size())
+			_ = b.fillHoles(image, backends.Extent{End: info.Size()})
 		}
 		device.Close()
 		image.Close()

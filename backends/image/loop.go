@@ -58,8 +58,8 @@ func loopPath(number int) string { return "/dev/loop" + strconv.Itoa(number) }
 
 // inspectLoop opens a device and identifies its file, or returns errNoLoop if
 // the device does not exist or has no file.
-func inspectLoop(number int) (loop, fileID, error) {
-	f, err := os.Open(loopPath(number))
+func inspectLoop(path string) (loop, fileID, error) {
+	f, err := os.Open(path)
 	if err == nil {
 		var status *unix.LoopInfo64
 		if status, err = unix.IoctlLoopGetStatus64(int(f.Fd())); err == nil {
@@ -80,7 +80,7 @@ func findLoop(image *os.File) (loop, error) {
 		return loop{}, err
 	}
 	for _, number := range id.loopNumbers() {
-		device, file, err := inspectLoop(number)
+		device, file, err := inspectLoop(loopPath(number))
 		if errors.Is(err, errNoLoop) {
 			continue
 		}
@@ -169,7 +169,7 @@ func removeLoop(ctx context.Context, image *os.File) error {
 }
 
 func servesAnother(number int, id fileID) bool {
-	device, file, err := inspectLoop(number)
+	device, file, err := inspectLoop(loopPath(number))
 	if err != nil {
 		return false
 	}

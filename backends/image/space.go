@@ -49,8 +49,31 @@ func (m margin) of(total int64) int64 {
 
 func (b backend) Space(context.Context) (backends.Space, error) {
 	space, _, err := host.FilesystemSpace(b.Dir)
-	space.Free = max(space.Free-b.keepFree.of(space.Total), 0)
-	return space, err
+	owed, owedErr := b.owed()
+	space.Free = max(space.Free-owed-b.keepFree.of(space.Total), 0)
+	return space, errors.Join(err, owedErr)
+}
+
+// allocate runs take if the pool can give so many bytes. Two volumes must not
+// both count on the same free space. The lock covers only take, which writes no data.
+func (b backend) allocate(ctx context.Context, need int64, take func() error) error {
+	lock, err := host.LockDir(ctx, b.Dir)
+	if err != nil {
+		return err
+	}
+	defer lock.Close()
+	space, err := b.Space(ctx)
+	if err != nil {
+		return err
+	}
+	if space.Free == 0 || !b.thin && need > space.Free {
+		return backends.ErrNoSpace.Errorf("%s is needed, but the pool has only %s to give, after keepFree's %s; free space in %s, ask for less, or lower keepFree",
+			backends.FormatSize(need), backends.FormatSize(space.Free), backends.FormatSize(b.keepFree.of(space.Total)), b.Dir)
+	}
+	if err = take(); errors.Is(err, unix.EFBIG) {
+		return backends.ErrInvalid.Errorf("the filesystem of %s cannot hold a file so large; ask for less", b.Dir)
+	}
+	return err
 }
 
 // extend lengthens an image to size, and reserves the space. If it fails, the
@@ -60,49 +83,36 @@ func (b backend) extend(ctx context.Context, image *os.File, size int64) error {
 	if err != nil || size <= info.Size() {
 		return err
 	}
-	// Two volumes must not both count on the same free space. The lock covers
-	// only the allocation, which writes no data.
-	lock, err := host.LockDir(ctx, b.Dir)
-	if err != nil {
+	return b.allocate(ctx, size-info.Size(), func() error {
+		err := b.fillHoles(image, backends.Extent{End: size})
+		if err == nil {
+			err = image.Truncate(size)
+		}
+		if err != nil {
+			_ = image.Truncate(info.Size()) // gives back what was allocated past the end
+		}
 		return err
-	}
-	defer lock.Close()
-
-	space, err := b.Space(ctx)
-	if err != nil {
-		return err
-	}
-	if need := size - info.Size(); space.Free == 0 || !b.thin && need > space.Free {
-		return backends.ErrNoSpace.Errorf("%s is needed, but the pool has only %s to give, after keepFree's %s; free space in %s, ask for less, or lower keepFree",
-			backends.FormatSize(need), backends.FormatSize(space.Free), backends.FormatSize(b.keepFree.of(space.Total)), b.Dir)
-	}
-	if err = b.fillHoles(image, size); err == nil {
-		err = image.Truncate(size)
-	}
-	if err != nil {
-		_ = image.Truncate(info.Size()) // gives back what was allocated past the end
-	}
-	if errors.Is(err, unix.EFBIG) {
-		return backends.ErrInvalid.Errorf("the filesystem of %s cannot hold a file of %s; ask for less", b.Dir, backends.FormatSize(size))
-	}
-	return err
+	})
 }
 
-// fillHoles allocates whatever is unallocated in the first size bytes. It
-// changes neither content nor length.
-func (b backend) fillHoles(image *os.File, size int64) error {
+// fillHoles allocates whatever is unallocated in parts of an image. It changes
+// neither content nor length. It asks for the holes alone, since xfs wants
+// free space for all that it is asked, even what the file has already.
+func (b backend) fillHoles(image *os.File, parts ...backends.Extent) error {
 	if b.thin {
 		return nil
 	}
-	var err error = unix.EINTR
-	for errors.Is(err, unix.EINTR) {
-		err = unix.Fallocate(int(image.Fd()), unix.FALLOC_FL_KEEP_SIZE, 0, size)
-	}
-	if errors.Is(err, unix.EOPNOTSUPP) {
-		return backends.ErrUnavailable.Errorf("the filesystem of %s cannot reserve space; move the pool's root, or set thin: true", b.Dir)
-	}
-	if err != nil {
-		return fmt.Errorf("reserving %s in %s: %w", backends.FormatSize(size), b.Dir, err)
+	for _, hole := range without(parts, host.AllocatedExtents(image)) {
+		var err error = unix.EINTR
+		for errors.Is(err, unix.EINTR) {
+			err = unix.Fallocate(int(image.Fd()), unix.FALLOC_FL_KEEP_SIZE, hole.Start, hole.End-hole.Start)
+		}
+		if errors.Is(err, unix.EOPNOTSUPP) {
+			return backends.ErrUnavailable.Errorf("the filesystem of %s cannot reserve space; move the pool's root, or set thin: true", b.Dir)
+		}
+		if err != nil {
+			return fmt.Errorf("reserving %s in %s: %w", backends.FormatSize(hole.End-hole.Start), b.Dir, err)
+		}
 	}
 	return nil
 }

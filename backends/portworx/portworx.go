@@ -54,6 +54,9 @@ func (b backend) Lookup(ctx context.Context, key string) (backends.Volume, error
 	if err != nil {
 		return backends.Volume{}, err
 	}
+	if b.isUnfinishedClone(found) {
+		return backends.Volume{}, backends.ErrNotFound.Errorf("the cloning of volume %s was cut short", key)
+	}
 	return labelled(found)
 }
 
@@ -121,14 +124,19 @@ func (b backend) describe(s backends.Spec) (*api.VolumeSpec, *api.VolumeLocator,
 		return nil, nil, backends.ErrInvalid.Errorf(`only a shared volume can be ReadWriteMany or ReadOnlyMany; add sharedv4: "true" to the class`)
 	}
 	volumeSpec.Size = uint64(backends.RoundUp(s.Size, backends.GiB))
+	s.Labels = labels
+	locator, err = b.locator(s, locator.VolumeLabels)
+	return volumeSpec, locator, err
+}
 
-	// The class's labels win over the claim's, whose author is trusted less.
+// locator lets the class's labels win over the claim's, whose author is trusted less.
+func (b backend) locator(s backends.Spec, classLabels map[string]string) (_ *api.VolumeLocator, err error) {
 	all := map[string]string{}
 	maps.Copy(all, s.ClaimLabels)
-	maps.Copy(all, locator.VolumeLabels)
+	maps.Copy(all, classLabels)
 	all[poolLabel] = b.Pool
-	all[labelsLabel], err = host.EncodeLabels(labels)
-	return volumeSpec, &api.VolumeLocator{Name: s.Key, VolumeLabels: all}, err
+	all[labelsLabel], err = host.EncodeLabels(s.Labels)
+	return &api.VolumeLocator{Name: s.Key, VolumeLabels: all}, err
 }
 
 func (b backend) Relabel(ctx context.Context, key string, l backends.Labels) error {
@@ -153,7 +161,7 @@ func (b backend) Delete(ctx context.Context, key string) error {
 	if err != nil {
 		return err
 	}
-	if _, err := labelled(found); err != nil {
+	if _, err := labelled(found); err != nil && !b.isUnfinishedClone(found) {
 		return err
 	}
 	if found.State == api.VolumeState_VOLUME_STATE_ATTACHED || len(found.AttachPath) > 0 {

@@ -48,12 +48,17 @@ func (i image) cookie(ctx context.Context) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	path := filepath.Join(i.Dir, "node-id")
+	id, err := i.nodeID(ctx)
+	return hostname + "/" + id + "/" + i.key, err
+}
+
+func (b backend) nodeID(ctx context.Context) (string, error) {
+	path := filepath.Join(b.Dir, "node-id")
 	id, err := os.ReadFile(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		id, err = createOnce(ctx, path, []byte(rand.Text()))
 	}
-	return hostname + "/" + strings.TrimSpace(string(id)) + "/" + i.key, err
+	return strings.TrimSpace(string(id)), err
 }
 
 // createOnce returns the content of whichever call was first.

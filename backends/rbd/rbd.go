@@ -83,17 +83,30 @@ func (i image) info(ctx context.Context) (imageInfo, error) {
 	return decode[imageInfo](i.rbd(ctx, "info", "--format=json", i.name))
 }
 
-// labels returns ErrNotFound for an image that has none: Create was cut short.
+func (i image) metadata(ctx context.Context) (map[string]string, error) {
+	return decode[map[string]string](i.rbd(ctx, "image-meta", "list", "--format=json", i.name))
+}
+
+var errUnlabelled = backends.ErrConflict.Errorf("it has none of Stowage's labels, and is left alone")
+
 func (i image) labels(ctx context.Context) (backends.Labels, error) {
-	metadata, err := decode[map[string]string](i.rbd(ctx, "image-meta", "list", "--format=json", i.name))
+	metadata, err := i.metadata(ctx)
 	if err != nil {
 		return backends.Labels{}, err
 	}
 	text, ok := metadata[labelsKey]
 	if !ok {
-		return backends.Labels{}, backends.ErrNotFound.Errorf("image %s has no labels", i.name)
+		return backends.Labels{}, fmt.Errorf("the image %s exists, but %w", i.name, errUnlabelled)
 	}
 	return host.DecodeLabels("the metadata of image "+i.name, text)
+}
+
+func (i image) setLabels(ctx context.Context, l backends.Labels) error {
+	text, err := host.EncodeLabels(l)
+	if err == nil {
+		_, err = i.rbd(ctx, "image-meta", "set", i.name, labelsKey, text)
+	}
+	return err
 }
 
 func (b backend) Lookup(ctx context.Context, key string) (backends.Volume, error) {
@@ -115,41 +128,24 @@ func (b backend) Borrow(ctx context.Context, key, existing string) (backends.Vol
 }
 
 func (b backend) Create(ctx context.Context, s backends.Spec) (backends.Volume, error) {
-	if v, err := b.Lookup(ctx, s.Key); err == nil {
-		return v, v.Satisfies(s)
-	} else if !errors.Is(err, backends.ErrNotFound) {
-		return v, err
-	}
-	labels := s.Labels
-	fsType, size, err := s.Filesystem(backends.MiB)
-	if err != nil {
-		return backends.Volume{}, err
-	}
-	labels.FSType, labels.Setup = fsType, backends.Blank
-	features := cmp.Or(s.Options["imageFeatures"], defaultFeatures)
-	_, err = b.image(s.Key, s.Key).rbd(ctx, "create", sizeFlag(size), "--image-feature="+features, s.Key)
-	if err != nil && host.ExitStatus(err) != statusExists {
-		return backends.Volume{}, err
-	}
-	host.Checkpoint("volume-drafted")
-	if err := b.Relabel(ctx, s.Key, labels); err != nil {
-		return backends.Volume{}, err
-	}
-	v, err := b.Lookup(ctx, s.Key)
-	if err != nil {
-		return v, err
-	}
-	return b.Grow(ctx, v, size) // if an earlier attempt asked for less
+	return b.add(ctx, s, pending{}, func(draft image) error {
+		labels := s.Labels
+		fsType, size, err := s.Filesystem(backends.MiB)
+		if err != nil {
+			return err
+		}
+		labels.FSType, labels.Setup = fsType, backends.Blank
+		if _, err := draft.rbd(ctx, "create", sizeFlag(size), "--image-feature="+cmp.Or(s.Options["imageFeatures"], defaultFeatures), draft.name); err != nil {
+			return err
+		}
+		return draft.setLabels(ctx, labels)
+	})
 }
 
 func sizeFlag(size int64) string { return "--size=" + strconv.FormatInt(size/backends.MiB, 10) + "M" }
 
 func (b backend) Relabel(ctx context.Context, key string, l backends.Labels) error {
-	text, err := host.EncodeLabels(l)
-	if err == nil {
-		_, err = b.image(key, key).rbd(ctx, "image-meta", "set", key, labelsKey, text)
-	}
-	return err
+	return b.image(key, key).setLabels(ctx, l)
 }
 
 func (b backend) List(ctx context.Context) ([]backends.Volume, error) {
@@ -163,7 +159,7 @@ func (b backend) List(ctx context.Context) ([]backends.Volume, error) {
 	for n, name := range names {
 		if backends.IsKey(name) {
 			lookups.Go(func() error {
-				if found[n], errs[n] = b.Lookup(ctx, name); errors.Is(errs[n], backends.ErrNotFound) {
+				if found[n], errs[n] = b.Lookup(ctx, name); errors.Is(errs[n], backends.ErrNotFound) || errors.Is(errs[n], errUnlabelled) {
 					errs[n] = nil
 				}
 				return nil
@@ -186,18 +182,34 @@ func (b backend) Delete(ctx context.Context, key string) error {
 		return errors.Join(err, backends.ErrInUse.Errorf("image %s is open on this node; unmount or detach it first", key))
 	}
 	i := b.image(key, key)
-	if _, err := i.takeFence(ctx); err != nil {
+	if _, err := i.labels(ctx); errors.Is(err, backends.ErrNotFound) {
+		return b.Sweep(ctx, key)
+	} else if err != nil {
 		return err
 	}
-	host.Checkpoint("volume-withdrawn")
-	_, err := i.rbd(ctx, "remove", "--no-progress", key)
-	if err == nil || errors.Is(err, backends.ErrNotFound) {
+	return b.pend(ctx, key, pending{}, func() error {
+		if _, err := i.takeFence(ctx); err != nil {
+			return err
+		}
+		host.Checkpoint("fenced")
+		if err := unlessMissing(i.removeDraftSnapshots(ctx)); err != nil {
+			return err
+		}
+		if err := i.remove(ctx); err != nil {
+			return err
+		}
+		host.Checkpoint("volume-withdrawn")
 		return i.removeFence(ctx)
-	}
+	})
+}
+
+// remove leaves an image that has clones in Ceph's trash, from which it goes with the last of them.
+func (i image) remove(ctx context.Context) error {
+	_, err := i.rbd(ctx, "remove", "--no-progress", "--rbd-move-parent-to-trash-on-remove=true", i.name)
 	if status := host.ExitStatus(err); status == statusBusy || status == statusNotEmpty {
-		err = backends.ErrInUse.Errorf("image %s has snapshots or another client: %w", key, err)
+		return backends.ErrInUse.Errorf("image %s has snapshots or another client: %w", i.name, err)
 	}
-	return errors.Join(err, i.dropFence(ctx))
+	return unlessMissing(err)
 }
 
 func (b backend) Grow(ctx context.Context, v backends.Volume, size int64) (backends.Volume, error) {

@@ -29,6 +29,7 @@ func (p *program) commands() []*cli.Command {
 	dirFlag := &cli.StringFlag{Name: "plugin-dir", Usage: "the kubelet's plugin directory, `DIR` (default: $STOWAGE_PLUGIN_DIR, or else found)"}
 	credentialsFlag := &cli.StringFlag{Name: "credentials", Usage: "copy the files in `DIR` to the pool's credentials directory"}
 	quickFlag := &cli.BoolFlag{Name: "quick", Usage: "do not measure how much is in use, which for some backends means reading every directory"}
+	fixFlag := &cli.BoolFlag{Name: "fix", Usage: "make the repairs that are safe; none removes data"}
 	table := []command{
 		{"install", "", "Install or upgrade the pool's driver for the kubelet", []cli.Flag{dirFlag, credentialsFlag}, p.install},
 		{"uninstall", "", "Remove the pool's driver, and keep its data", []cli.Flag{dirFlag}, p.uninstall},
@@ -38,14 +39,28 @@ func (p *program) commands() []*cli.Command {
 		{"grant", "NAME NAMESPACE", "Hand a volume with a plain name to a namespace", nil, p.withEngine(grant)},
 		{"takeover", "NAME", "Cut off the dead node that holds a shared volume, and free the volume", nil, p.withEngine(takeOver)},
 		{"gc", "", "Release what killed calls and vanished mounts have left", nil, p.withEngine(collect)},
+		{"doctor", "", "Check the pool on this node, and say how to mend what is wrong", []cli.Flag{dirFlag, fixFlag}, p.doctor},
 		{"df", "", "Show the pool, and the space that it can give", nil, p.withEngine(describePool)},
 		{"backends", "", "List the backends and their options", nil, listBackends},
+		{"completion", "SHELL", "Print the completion script for bash or zsh", nil, p.completion},
 		{"version", "", "Show the version", nil, showVersion},
 	}
+	snapshot := p.define(command{"snapshot", "create|ls|rm", "Take, list and remove snapshots", nil, func(*cli.Context) (report, error) {
+		return nil, backends.ErrInvalid.Errorf("usage: stowage snapshot create|ls|rm")
+	}})[0]
+	snapshot.Subcommands = p.define(
+		command{"snapshot create", "VOLUME NAME", "Take a snapshot; provision restores it with the option fromSnapshot", nil, p.withEngine(takeSnapshot)},
+		command{"snapshot ls", "", "List the pool's snapshots", nil, p.withEngine(listSnapshots)},
+		command{"snapshot rm", "NAME", "Remove a snapshot", nil, p.withEngine(removeSnapshot)},
+	)
+	return append(p.define(table...), snapshot)
+}
+
+func (p *program) define(table ...command) []*cli.Command {
 	commands := make([]*cli.Command, len(table))
 	for i, cmd := range table {
 		commands[i] = &cli.Command{
-			Name: cmd.name, ArgsUsage: cmd.args, Category: commandCategory, HideHelpCommand: true,
+			Name: strings.TrimPrefix(cmd.name, "snapshot "), ArgsUsage: cmd.args, Category: commandCategory, HideHelpCommand: true,
 			Usage:     strings.TrimPrefix(cmd.args+": "+cmd.summary, ": "),
 			UsageText: strings.TrimSpace("stowage [--pool FILE|NAME] " + cmd.name + " [OPTION...] " + cmd.args),
 			Flags:     append([]cli.Flag{commandline.OutputFlag()}, cmd.flags...),

@@ -56,17 +56,9 @@ func (p *program) inPluginDir(c *cli.Context, run func(context.Context, pool.Poo
 	if dir.Path, err = filepath.Abs(dir.Path); err != nil {
 		return nil, err
 	}
-	search := p.search(c)
-	chosen, err := search.Find()
+	chosen, err := p.installedOrChosen(c)
 	if err != nil {
 		return nil, err
-	}
-	// A bare `install` upgrades the program. It must not undo edits to the pool.
-	if chosen.File == "" {
-		search.Choice = chosen.Name
-		if chosen, err = search.Find(); err != nil {
-			return nil, err
-		}
 	}
 	ctx, cancel := context.WithTimeout(c.Context, chosen.Timeout)
 	defer cancel()
@@ -75,4 +67,15 @@ func (p *program) inPluginDir(c *cli.Context, run func(context.Context, pool.Poo
 		return nil, err
 	}
 	return i, nil
+}
+
+// installedOrChosen puts the installed pool.yaml, which may have been edited, in the place of the built-in pool.
+func (p *program) installedOrChosen(c *cli.Context) (pool.Pool, error) {
+	search := p.search(c)
+	chosen, err := search.Find()
+	if err != nil || chosen.File != "" {
+		return chosen, err
+	}
+	search.Choice = chosen.Name
+	return search.Find()
 }

@@ -24,6 +24,7 @@ type volume struct {
 	FSType       string  `json:"fsType,omitempty"`
 	Owner        string  `json:"owner,omitempty"`
 	Claim        string  `json:"claim,omitempty"`
+	Source       string  `json:"source,omitempty"`
 	Growing      bool    `json:"growing,omitempty"`
 	AttachedTo   string  `json:"attachedTo,omitempty"`
 	Mounts       []mount `json:"mounts"`
@@ -36,9 +37,9 @@ type mount struct {
 
 func (t target) volume(s engine.Status) volume {
 	v := volume{
-		Name: s.Labels.Name, Pool: t.pool.Name, Key: s.Key, Size: s.Size, SizeEnforced: t.pool.EnforcesSize(),
+		Name: s.Labels.Name, Pool: t.pool.Name, Key: s.Key, Size: s.Size, SizeEnforced: s.SizeEnforced,
 		Used: s.Used, FSType: s.Labels.FSType, Owner: s.Labels.Owner, Claim: s.Labels.Claim,
-		Growing: s.Labels.Growing, AttachedTo: s.AttachedTo, Mounts: []mount{},
+		Source: s.Labels.Origin, Growing: s.Labels.Growing, AttachedTo: s.AttachedTo, Mounts: []mount{},
 	}
 	for _, m := range s.Mounts {
 		v.Mounts = append(v.Mounts, mount(m))
@@ -67,7 +68,7 @@ func (v volume) Print(w io.Writer) {
 	}
 	for _, row := range [][2]string{
 		{"Name", v.Name}, {"Pool", v.Pool}, {"Key", v.Key}, {"Size", size}, {"Used", sizeIfKnown(v.Used)},
-		{"Filesystem", v.FSType}, {"Owner", v.Owner}, {"Claim", v.Claim}, {"Attached to", v.AttachedTo},
+		{"Filesystem", v.FSType}, {"Owner", v.Owner}, {"Claim", v.Claim}, {"Copied from", v.Source}, {"Attached to", v.AttachedTo},
 		{"Mounted at", strings.Join(v.mountedAt(), "\n\t")},
 	} {
 		fmt.Fprintf(w, "%s:\t%s\n", row[0], cmp.Or(row[1], "-"))
@@ -86,12 +87,20 @@ func (list volumes) Print(w io.Writer) {
 
 func list(ctx context.Context, t target) (report, error) {
 	statuses, err := t.engine.List(ctx, !t.quick)
-	if len(statuses) == 0 && err != nil {
+	return rowsOf[volumes](statuses, err, t.volume)
+}
+
+// rowsOf reports a list that may have been read only in part.
+func rowsOf[Rows interface {
+	~[]Row
+	report
+}, Item, Row any](items []Item, err error, row func(Item) Row) (report, error) {
+	if len(items) == 0 && err != nil {
 		return nil, err
 	}
-	rows := volumes{}
-	for _, s := range statuses {
-		rows = append(rows, t.volume(s))
+	rows := Rows{}
+	for _, item := range items {
+		rows = append(rows, row(item))
 	}
 	return rows, err
 }

@@ -19,17 +19,27 @@ func (e *Engine) Create(ctx context.Context, r Request) (v backends.Volume, err 
 	if r.ManyNodes && e.pool.Kind.Reach != backends.ManyNodes {
 		return v, backends.ErrInvalid.Errorf("a volume of pool %q serves one node at a time, and cannot be ReadWriteMany or ReadOnlyMany; ask for ReadWriteOnce, which pods on that node can share", e.pool.Name)
 	}
-	if r.Size == 0 {
+	origin, err := r.origin()
+	if err != nil {
+		return v, err
+	}
+	if r.Size == 0 && origin == "" {
 		return v, backends.ErrInvalid.Errorf(`the size is missing; give one, such as "size": "1Gi"`)
 	}
 	if r.ReadOnly || r.Ephemeral {
 		return v, backends.ErrInvalid.Errorf("readOnly and ephemeral are options of a mount, and a new volume would not keep them; remove them here")
 	}
 	err = e.change(ctx, e.keyOf(r.Name), func(ctx context.Context, h *held) error {
-		if v, err = h.lookup(ctx, r.Name); errors.Is(err, backends.ErrNotFound) {
-			v, err = h.create(ctx, r.Name, r)
-		} else if err == nil {
-			err = v.Satisfies(h.spec(r.Name, r))
+		s := h.spec(r.Name, r)
+		s.Labels.Origin = origin
+		switch v, err = h.lookup(ctx, r.Name); {
+		case err == nil:
+			err = v.Satisfies(s)
+		case !errors.Is(err, backends.ErrNotFound):
+		case origin != "":
+			v, err = h.clone(ctx, s, func(_, _ int64) {})
+		default:
+			v, err = h.create(ctx, s)
 		}
 		return err
 	})
@@ -41,12 +51,12 @@ func (h *held) spec(fullName string, r Request) backends.Spec {
 	return backends.Spec{Key: h.key, Size: r.Size, Labels: labels, Options: r.Options, ManyNodes: r.ManyNodes, Zone: r.Zone, ClaimLabels: r.ClaimLabels}
 }
 
-func (h *held) create(ctx context.Context, fullName string, r Request) (backends.Volume, error) {
-	if err := h.reserve(ctx, fullName, r.Size); err != nil {
+func (h *held) create(ctx context.Context, s backends.Spec) (backends.Volume, error) {
+	if err := h.reserve(ctx, s.Labels.Name, s.Size); err != nil {
 		return backends.Volume{}, err
 	}
-	r.Mode = cmp.Or(r.Mode, backends.ModeOption.Default)
-	return h.backend.Create(ctx, h.spec(fullName, r))
+	s.Labels.Mode = cmp.Or(s.Labels.Mode, backends.ModeOption.Default)
+	return h.backend.Create(ctx, s)
 }
 
 // Delete removes a volume and its data, unless it is mounted or attached. A

@@ -4,11 +4,12 @@
 //
 // It keeps this in the pool's directory:
 //
-//	records/KEY/       the volume's lock
-//	records/KEY/ID     a record: the volume may be mounted at one directory
-//	targets/ID         a link to that record, for calls that know only the directory
-//	staging/KEY/       the volume may be open; a call mounts it here to prepare it
-//	inline/KEY         a size that an inline volume is about to have
+//	records/KEY/          the volume's lock
+//	records/KEY/ID        a record: the volume may be mounted at one directory
+//	records/KEY/.frozen   a copy may have frozen the volume
+//	targets/ID            a link to a record, for calls that know only the directory
+//	staging/KEY/          the volume may be open; a call mounts it here to prepare it
+//	inline/KEY            a size that an inline volume is about to have
 //
 // All of it is written before the thing that it stands for, and removed after.
 // So it says what may exist; the kernel and the storage say what does.
@@ -80,6 +81,9 @@ func (e *Engine) lookup(ctx context.Context, name string) (backends.Volume, erro
 	if e.pool.Kind.Reach == backends.OwnNode {
 		where = " on this node"
 	}
+	if snapshot, ok := strings.CutPrefix(name, snapshotPrefix); ok {
+		return v, backends.ErrNotFound.Errorf("pool %q has no snapshot %q%s; `stowage snapshot ls` shows what it has", e.pool.Name, snapshot, where)
+	}
 	return v, backends.ErrNotFound.Errorf("pool %q has no volume %q%s; `stowage ls` shows what it has, and provision makes one", e.pool.Name, name, where)
 }
 
@@ -90,6 +94,9 @@ type held struct {
 
 	// unmounted is the ID of the directory that this call was asked to unmount.
 	unmounted string
+
+	// keepsData stops a release from removing even an ephemeral volume.
+	keepsData bool
 }
 
 // relabel stores a volume's labels, unless it is borrowed.
@@ -131,7 +138,11 @@ func (e *Engine) locked(ctx context.Context, key string, op func(context.Context
 		return err
 	}
 	defer dropLock(lock)
-	return op(host.Inherit(ctx, lock), &held{Engine: e, key: key})
+	h := &held{Engine: e, key: key}
+	if err := h.thawAbandoned(); err != nil {
+		log.Printf("%s may be frozen: %v", key, err)
+	}
+	return op(host.Inherit(ctx, lock), h)
 }
 
 func takeLock(ctx context.Context, dir string) (*os.File, error) {

@@ -21,8 +21,15 @@ type traces struct {
 // keys that had some. The only data that it removes is that of ephemeral
 // volumes whose pods are gone, and of deletions that were cut short.
 func (e *Engine) GC(ctx context.Context) (cleaned []string, err error) {
-	found, err := e.scan(ctx)
+	found, err := e.scanNode()
 	errs := []error{err}
+	if sweeper, ok := e.backend.(backends.Sweeper); ok {
+		keys, err := sweeper.Debris(ctx)
+		errs = append(errs, err)
+		for _, key := range keys {
+			found[key] = traces{targets: found[key].targets, debris: true}
+		}
+	}
 	for _, key := range slices.Sorted(maps.Keys(found)) {
 		err := e.locked(ctx, key, func(ctx context.Context, h *held) error {
 			before := h.countState(found[key].targets)
@@ -39,7 +46,7 @@ func (e *Engine) GC(ctx context.Context) (cleaned []string, err error) {
 	return cleaned, errors.Join(errs...)
 }
 
-func (e *Engine) scan(ctx context.Context) (map[string]traces, error) {
+func (e *Engine) scanNode() (map[string]traces, error) {
 	found := map[string]traces{}
 	var errs []error
 	for _, dir := range []string{recordsDir, stagingDir, inlineDir} {
@@ -51,19 +58,12 @@ func (e *Engine) scan(ctx context.Context) (map[string]traces, error) {
 			}
 		}
 	}
-	if sweeper, ok := e.backend.(backends.Sweeper); ok {
-		keys, err := sweeper.Debris(ctx)
-		errs = append(errs, err)
-		for _, key := range keys {
-			found[key] = traces{debris: true}
-		}
-	}
 	targets, err := host.ReadDir(e.path(targetsDir))
 	for _, target := range targets {
 		key, err := e.holderOf(target.Name())
 		errs = append(errs, err)
 		if key != "" {
-			found[key] = traces{targets: append(found[key].targets, target.Name()), debris: found[key].debris}
+			found[key] = traces{targets: append(found[key].targets, target.Name())}
 		}
 	}
 	return found, errors.Join(append(errs, err)...)

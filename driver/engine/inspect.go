@@ -15,9 +15,10 @@ type Status struct {
 	backends.Volume
 
 	// Used is nil where it is not known.
-	Used       *int64
-	AttachedTo string
-	Mounts     []Mount
+	Used         *int64
+	SizeEnforced bool
+	AttachedTo   string
+	Mounts       []Mount
 }
 
 // Mount is one place where a volume is mounted.
@@ -29,8 +30,8 @@ type Mount struct {
 // List returns the pool's volumes by name. It takes no lock. If some cannot be
 // read, it returns the others together with an error.
 func (e *Engine) List(ctx context.Context, withUse bool) ([]Status, error) {
-	volumes, err := e.backend.List(ctx)
-	slices.SortFunc(volumes, func(a, b backends.Volume) int { return strings.Compare(a.Labels.Name, b.Labels.Name) })
+	volumes, err := e.Contents(ctx)
+	volumes = slices.DeleteFunc(volumes, func(v backends.Volume) bool { return isSnapshot(v.Labels.Name) })
 	errs := []error{err}
 	statuses := make([]Status, len(volumes))
 	for i, v := range volumes {
@@ -38,6 +39,13 @@ func (e *Engine) List(ctx context.Context, withUse bool) ([]Status, error) {
 		errs = append(errs, err)
 	}
 	return statuses, errors.Join(errs...)
+}
+
+// Contents returns the pool's volumes and snapshots by name, as the storage has them.
+func (e *Engine) Contents(ctx context.Context) ([]backends.Volume, error) {
+	volumes, err := e.backend.List(ctx)
+	slices.SortFunc(volumes, func(a, b backends.Volume) int { return strings.Compare(a.Labels.Name, b.Labels.Name) })
+	return volumes, err
 }
 
 // Describe returns one volume. It takes no lock.
@@ -53,7 +61,7 @@ func (e *Engine) Describe(ctx context.Context, fullName string, withUse bool) (S
 }
 
 func (e *Engine) status(ctx context.Context, v backends.Volume, withUse bool) (Status, error) {
-	s := Status{Volume: v}
+	s := Status{Volume: v, SizeEnforced: e.pool.EnforcesSize(v.Key)}
 	uses, err := e.uses(v.Key)
 	errs := []error{err}
 	for _, u := range uses {

@@ -19,6 +19,9 @@ type Request struct {
 	// Existing names storage that Stowage did not create, in place of Name.
 	Existing string
 
+	// FromSnapshot or FromVolume names what a new volume is to be a copy of.
+	FromSnapshot, FromVolume string
+
 	// These are as in [backends.Spec].
 	Options     backends.Values
 	ManyNodes   bool
@@ -61,6 +64,9 @@ func (e *Engine) Stage(ctx context.Context, dir string, r Request) error {
 }
 
 func (e *Engine) mount(ctx context.Context, dir string, r Request, a access) error {
+	if r.FromSnapshot != "" || r.FromVolume != "" {
+		return backends.ErrInvalid.Errorf("a mount never makes a copy; give fromSnapshot or fromVolume to provision, and then mount without it")
+	}
 	key := e.keyOf(a.fullName)
 	dir, err := e.checkTarget(ctx, dir, key)
 	if err != nil {
@@ -103,7 +109,7 @@ func (h *held) obtain(ctx context.Context, r Request, a access) (backends.Volume
 	if errors.Is(err, backends.ErrNotFound) {
 		if a.size > 0 {
 			r.Namespace = a.owner
-			return h.create(ctx, a.fullName, r)
+			return h.create(ctx, h.spec(a.fullName, r))
 		}
 		if a.mustOwn {
 			return v, backends.ErrNotFound.Errorf("%w; for an inline volume, add the option size", err)

@@ -19,8 +19,14 @@ const (
 //	NAMESPACE/NAME        inline
 //	NAMESPACE/NAME/UID    inline and ephemeral
 //	existing:NAME         borrowed, by the storage's own name for it
+//	snapshot:NAME         a snapshot, which no caller can name as a volume
 
-const borrowedPrefix = "existing:"
+const (
+	borrowedPrefix = "existing:"
+	snapshotPrefix = "snapshot:"
+)
+
+func isSnapshot(fullName string) bool { return strings.HasPrefix(fullName, snapshotPrefix) }
 
 func isBorrowed(fullName string) bool { return strings.HasPrefix(fullName, borrowedPrefix) }
 

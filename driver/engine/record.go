@@ -149,6 +149,13 @@ func (r record) isMounted(ownNamespace string) (bool, error) {
 	return host.IsMountPointIn(r.Namespace, r.Dir)
 }
 
+// podIsGone goes by Dir, which is PODS/UID/volumes/DRIVER/NAME. The kubelet also
+// removes NAME after a failed mount. Without PODS we are merely looking from the wrong place.
+func (r record) podIsGone() bool {
+	podDir := filepath.Join(r.Dir, "../../..")
+	return !exists(podDir) && exists(filepath.Dir(podDir))
+}
+
 // inUse explains why a volume with this use cannot be taken away.
 func (u use) inUse() error {
 	if u.doubt != nil {

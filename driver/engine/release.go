@@ -69,11 +69,10 @@ func (h *held) release(ctx context.Context) (remaining []use, err error) {
 // discardEphemeral deletes an ephemeral volume, unless its pod may come back to
 // it: after a reboot the mount is gone, but the pod and its directory are not.
 func (h *held) discardEphemeral(ctx context.Context, u use) (gone bool, err error) {
-	// Dir is PODS/UID/volumes/DRIVER/NAME, which the kubelet also removes after a
-	// failed mount. Without PODS we are merely looking from the wrong place.
-	podDir := filepath.Join(u.Dir, "../../..")
-	podIsGone := !exists(podDir) && exists(filepath.Dir(podDir))
-	if u.id != h.unmounted && !podIsGone {
+	if h.keepsData {
+		return false, nil
+	}
+	if u.id != h.unmounted && !u.podIsGone() {
 		v, err := h.backend.Lookup(ctx, h.key)
 		if v.Labels.Mounted || err != nil && !errors.Is(err, backends.ErrNotFound) {
 			return false, err

@@ -82,7 +82,7 @@ func (h *held) withStaged(ctx context.Context, v backends.Volume, readOnly bool,
 }
 
 func (s *staged) mountSource() error {
-	return host.MountSource(s.source, s.volume.Labels.FSType, s.dir)
+	return host.MountSource(s.source, s.volume.Labels, s.dir)
 }
 
 func (s *staged) setLabels(ctx context.Context, l backends.Labels) error {

@@ -2,6 +2,7 @@ package flex
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -44,7 +45,17 @@ func CommonOptions() backends.Options {
 		{Name: "ephemeral", Scope: backends.PodScope, Default: "false", Parse: backends.ParseBool, Help: "Make an inline volume private to its pod, and remove it with the pod"},
 		{Name: "namespace", Scope: backends.PodScope, Help: "The namespace that owns a new volume with a plain name"},
 		{Name: "existing", Scope: backends.ClassScope, Help: "In a PV: storage that Stowage did not create, by the storage's own name for it"},
+		{Name: "fromSnapshot", Scope: backends.ClassScope, Parse: notEmpty, Help: "For provision: the snapshot that the volume is to start as"},
+		{Name: "fromVolume", Scope: backends.ClassScope, Parse: notEmpty, Help: "For provision: the volume that it is to be a clone of"},
 	}
+}
+
+// notEmpty keeps a script's unset variable from giving an empty volume in place of a copy.
+func notEmpty(text string) (string, error) {
+	if text == "" {
+		return "", errors.New("it is empty; give a name, or remove the option")
+	}
+	return text, nil
 }
 
 func asBytes(parse func(string) (int64, error)) func(string) (string, error) {
@@ -96,7 +107,7 @@ func parseRequest(object map[string]string, kind backends.Kind) (r engine.Reques
 	r.Mode = values[backends.ModeOption.Name]
 	r.Namespace = values["namespace"]
 	r.Ephemeral = values["ephemeral"] == "true"
-	r.Existing = values["existing"]
+	r.Existing, r.FromSnapshot, r.FromVolume = values["existing"], values["fromSnapshot"], values["fromVolume"]
 	r.Options, r.Zone = values, object[ZoneKey]
 	r.Claim, r.ManyNodes, r.ClaimLabels = object[ClaimKey], object[ManyNodesKey] == "true", withPrefix(object, ClaimLabelPrefix)
 	return r, nil

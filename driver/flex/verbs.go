@@ -107,7 +107,7 @@ func initialise(_ context.Context, c *call) (Reply, error) {
 		SELinuxRelabel:   true,
 		// The kubelet measures a volume by statfs. Where that shows the node's
 		// disk, no figure is better than a wrong one.
-		SupportsMetrics: c.pool.EnforcesSize(),
+		SupportsMetrics: c.pool.EnforcesSize(""),
 	}}, nil
 }
 

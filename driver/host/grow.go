@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 	mountutils "k8s.io/mount-utils"
@@ -39,13 +38,13 @@ func GrowMounted(ctx context.Context, device *os.File, dir string) error {
 	}
 	defer top.Close()
 	blocks := uint64(size / super.BlockSize)
-	switch _, _, errno := unix.Syscall(unix.SYS_IOCTL, top.Fd(), resizeFS, uintptr(unsafe.Pointer(&blocks))); errno {
-	case 0:
+	switch err := ioctl(top, resizeFS, &blocks); {
+	case err == nil:
 		return nil
-	case unix.EPERM, unix.EOPNOTSUPP:
-		return fmt.Errorf("%w (%s)", ErrOnlineGrowth, errno.Error())
+	case errors.Is(err, unix.EPERM), errors.Is(err, unix.EOPNOTSUPP):
+		return fmt.Errorf("%w (%s)", ErrOnlineGrowth, err.Error())
 	default:
-		return fmt.Errorf("growing the filesystem on %s: %w", device.Name(), errno)
+		return fmt.Errorf("growing the filesystem on %s: %w", device.Name(), err)
 	}
 }
 

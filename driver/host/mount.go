@@ -61,18 +61,22 @@ func mountFlags(path string) (int64, error) {
 
 // MountSource mounts an open volume, writable, at dir. Mounts of one device
 // share one filesystem in the kernel, so this is safe while it is in use.
-func MountSource(source backends.Source, fsType, dir string) error {
+func MountSource(source backends.Source, l backends.Labels, dir string) error {
 	if source.Device == "" {
 		return mount(source.Dir, dir, "", unix.MS_BIND, "")
 	}
 	options := ""
-	if source.Zeroed && fsType == "ext4" {
+	switch {
+	case l.FSType == "ext4" && source.Zeroed:
 		// Zeroing inode tables through a loop device punches holes in its file.
 		options = "noinit_itable"
+	case l.FSType == "xfs" && l.Origin != "":
+		// A copy has its original's UUID, which cannot be changed while its log is dirty.
+		options = "nouuid"
 	}
-	err := mount(source.Device, dir, fsType, volumeFlags, options)
+	err := mount(source.Device, dir, l.FSType, volumeFlags, options)
 	if errors.Is(err, unix.ENODEV) {
-		return backends.ErrUnavailable.Errorf("this kernel has no %[1]s; load it with `modprobe %[1]s`", fsType)
+		return backends.ErrUnavailable.Errorf("this kernel has no %[1]s; load it with `modprobe %[1]s`", l.FSType)
 	}
 	return err
 }

@@ -120,13 +120,12 @@ func (c Command) complaint(said string) string {
 }
 
 func (c Command) prepare(ctx context.Context) (*exec.Cmd, error) {
-	searchPath := strings.TrimPrefix(os.Getenv("PATH")+":"+standardPath, ":")
-	path, err := findTool(c.Name, searchPath)
+	path, err := findTool(c.Name)
 	if err != nil {
 		return nil, err
 	}
 	cmd := exec.CommandContext(ctx, path, c.Args...)
-	cmd.Env = append(os.Environ(), "LC_ALL=C", "PATH="+searchPath)
+	cmd.Env = append(os.Environ(), "LC_ALL=C", "PATH="+searchPath())
 	return cmd, nil
 }
 
@@ -152,8 +151,10 @@ func memoryFile(content []byte) (*os.File, error) {
 	return f, nil
 }
 
-func findTool(name, searchPath string) (string, error) {
-	for _, dir := range filepath.SplitList(searchPath) {
+func searchPath() string { return strings.TrimPrefix(os.Getenv("PATH")+":"+standardPath, ":") }
+
+func findTool(name string) (string, error) {
+	for _, dir := range filepath.SplitList(searchPath()) {
 		if !filepath.IsAbs(dir) {
 			continue
 		}

@@ -63,8 +63,15 @@ func (i Inline) Admits(namespace string) bool {
 	return slices.Contains(i.Namespaces, "*") || slices.Contains(i.Namespaces, namespace)
 }
 
-// EnforcesSize reports whether writes stop at a volume's size.
-func (p Pool) EnforcesSize() bool { return p.Kind.EnforcesSize && p.Settings["quota"] != "false" }
+// EnforcesSize reports whether writes stop at the size of the volume with this
+// key or, given none, at that of a new volume.
+func (p Pool) EnforcesSize(key string) bool {
+	backend, _ := p.Backend(nil)
+	if rationer, ok := backend.(backends.Rationer); ok {
+		return rationer.EnforcesSize(key)
+	}
+	return p.Kind.EnforcesSize
+}
 
 // Dir holds the pool's records, log and node-local data.
 func (p Pool) Dir() string { return filepath.Join(p.Root, p.Name) }

@@ -11,6 +11,8 @@ import (
 	"stowage/tests/internal/cluster"
 )
 
+const prefersFirst = "affinity: {nodeAffinity: {preferredDuringSchedulingIgnoredDuringExecution: [{weight: 100, preference: {matchFields: [{key: metadata.name, operator: In, values: [node1]}]}}]}}"
+
 func TestTheLifeOfAClaim(t *testing.T) {
 	t.Parallel()
 	i := newInstallation(t, "life")
@@ -111,7 +113,6 @@ func TestAStatefulSetsPodsComeBackToTheirData(t *testing.T) {
 func TestAClaimTooLargeForOneNodeLandsOnTheOther(t *testing.T) {
 	t.Parallel()
 	i := newInstallation(t, "capacity")
-	prefersFirst := "affinity: {nodeAffinity: {preferredDuringSchedulingIgnoredDuringExecution: [{weight: 100, preference: {matchFields: [{key: metadata.name, operator: In, values: [node1]}]}}]}}"
 	i.Apply(cluster.Claim("large", "stowage-small", "150Mi", ""))
 	i.Run(pod{Name: "large", Volume: cluster.Claimed("large"), Spec: prefersFirst})
 	require.Equal(t, "node2", i.Get("pod/large", "{.spec.nodeName}"))
@@ -152,4 +153,31 @@ func TestWhatCannotBeHonouredIsRefusedWithAnEvent(t *testing.T) {
 	for _, node := range i.Nodes {
 		require.Empty(t, i.stored(node, "local"))
 	}
+}
+
+func TestAClonedClaimStartsWithItsSourcesDataOnItsSourcesNode(t *testing.T) {
+	t.Parallel()
+	i := newInstallation(t, "clone")
+	i.Apply(cluster.Claim("source", "stowage-local", "16Mi", ""))
+	i.Run(pod{Name: "source", Node: "node2", Volume: cluster.Claimed("source")})
+	i.Exec("source", "echo shared >/data/file")
+
+	from := "dataSource: {kind: PersistentVolumeClaim, name: source}"
+	i.Apply(cluster.Claim("clone", "stowage-local", "48Mi", from))
+	i.Run(pod{Name: "clone", Volume: cluster.Claimed("clone"), Spec: prefersFirst})
+	require.Equal(t, "node2", i.Get("pod/clone", "{.spec.nodeName}"))
+	require.Greater(t, mebibytesIn(i.Namespace, "clone"), 32)
+	for _, name := range []string{"source", "clone"} {
+		i.Exec(name, "hostname >>/data/file")
+	}
+	require.Equal(t, "shared\nsource", i.Exec("source", "cat /data/file"))
+
+	i.Apply(cluster.Claim("small", i.class("clone-at-once", "stowage-local", ""), "8Mi", from))
+	i.AwaitEvent("small", "cannot be smaller")
+	i.Apply(cluster.Claim("foreign", i.class("clone-elsewhere", "stowage-small", ""), "16Mi", from))
+	i.AwaitEvent("foreign", "not in the pool small")
+	source := i.bound("source")
+	i.Delete("pod/source", "pvc/source", "pvc/small", "pvc/foreign")
+	i.AwaitGone("pv/" + source)
+	require.Equal(t, "shared\nclone", i.Exec("clone", "cat /data/file"))
 }

@@ -116,20 +116,12 @@ func TestAThinPoolReservesNothing(t *testing.T) {
 	d.Unmount(dir)
 }
 
-// onSmallDisk moves the pool to a real filesystem of 64 MiB.
-func onSmallDisk(t *testing.T, d driver) {
-	run(t, "sh", "-c", `truncate -s 64M "$0" && mkfs.ext4 -q -m0 -T largefile -J size=4 "$0" && mkdir "$1" && mount -o loop "$0" "$1"`, d.Path("disk"), d.Root)
-	t.Cleanup(func() {
-		if !t.Failed() {
-			d.RequireNoLeftovers()
-		}
-		require.NoError(t, unix.Unmount(d.Root, unix.MNT_DETACH))
-	})
-}
+// onSmallDisk gives the pool 64 MiB.
+func onSmallDisk(d driver) { d.onDisk("64M", "mkfs.ext4 -m0 -T largefile -J size=4") }
 
 func TestTwoVolumesCannotCountOnTheSameSpace(t *testing.T) {
 	d := newDriver(t, "backend: image")
-	onSmallDisk(t, d)
+	onSmallDisk(d)
 	provision := func(name string) []string { return []string{"provision", named(name, "size", "48Mi")} }
 	for range 5 {
 		require.Equal(t, map[string]int{"": 1, "NoSpace": 1}, d.AtOnce(provision("a"), provision("b")))
@@ -148,9 +140,18 @@ func TestTwoVolumesCannotCountOnTheSameSpace(t *testing.T) {
 	d.OK("delete", named("a"))
 }
 
+func TestAVolumeCanHaveMostOfAnXFSPool(t *testing.T) {
+	sandbox.Need(t, "mkfs.xfs")
+	d := newDriver(t, imagePool)
+	d.onDisk("400M", "mkfs.xfs")
+	d.Seed("size", "200Mi")
+	d.OK("expandfs", named("data"), "", "", "290Mi", "200Mi")
+	require.GreaterOrEqual(t, allocated(t, d.image()), int64(290*mebibyte))
+}
+
 func TestPodsStopWhenThePoolIsReadOnly(t *testing.T) {
 	d := newDriver(t, imagePool)
-	onSmallDisk(t, d)
+	onSmallDisk(d)
 	d.Seed()
 	dir := d.Mount("m", named("data"))
 	run(t, "mount", "--bind", "-o", "ro", d.Root, d.Root)

@@ -66,6 +66,17 @@ func (d driver) mountTmpfs(dir, options string) string {
 	return dir
 }
 
+// onDisk moves the pool to a real filesystem of its own.
+func (d driver) onDisk(size, mkfs string) {
+	run(d.T, "sh", "-ec", `truncate -s "$2" "$0"; $3 -q "$0"; mkdir "$1"; mount -o loop "$0" "$1"`, d.Path("disk"), d.Root, size, mkfs)
+	d.T.Cleanup(func() {
+		if !d.T.Failed() {
+			d.RequireNoLeftovers()
+		}
+		require.NoError(d.T, unix.Unmount(d.Root, unix.MNT_DETACH))
+	})
+}
+
 func capacity(t testing.TB, dir string) int64 {
 	t.Helper()
 	var stat unix.Statfs_t

@@ -72,6 +72,11 @@ func (d *driver) Create(ctx context.Context, locator *api.VolumeLocator, source 
 	return id, err
 }
 
+func (d *driver) Snapshot(parent string, readOnly bool, locator *api.VolumeLocator, noRetry bool) (id string, err error) {
+	err = d.change("snapshot", func() error { id, err = d.VolumeDriver.Snapshot(parent, readOnly, locator, noRetry); return err })
+	return id, err
+}
+
 func (d *driver) Delete(ctx context.Context, id string) error {
 	return d.change("delete", func() error { return d.VolumeDriver.Delete(ctx, id) })
 }
@@ -105,6 +110,9 @@ func (d *driver) Set(id string, locator *api.VolumeLocator, spec *api.VolumeSpec
 		v, err := d.store.GetVol(id)
 		if err != nil {
 			return err
+		}
+		if v.Locator.VolumeLabels == nil {
+			v.Locator.VolumeLabels = map[string]string{}
 		}
 		for key, value := range locator.GetVolumeLabels() {
 			v.Locator.VolumeLabels[key] = value

@@ -62,8 +62,12 @@ func inherit(cgroup, setting string) error {
 	return os.WriteFile(filepath.Join(cgroup, setting), value, 0)
 }
 
-// joinCgroups also puts each cgroup in the place of its hierarchy's root.
+// joinCgroups also puts each cgroup in the place of its hierarchy's root. With
+// none, it hides the hierarchies, so that no process can move itself in the host's.
 func joinCgroups() error {
+	if os.Getenv(cgroupsVariable) == "" {
+		return unix.Mount("tmpfs", "/sys/fs/cgroup", "tmpfs", unix.MS_RDONLY, "")
+	}
 	for line := range strings.Lines(os.Getenv(cgroupsVariable)) {
 		cgroup, mountpoint, _ := strings.Cut(strings.TrimSpace(line), " ")
 		if err := os.WriteFile(filepath.Join(cgroup, "cgroup.procs"), []byte("0"), 0); err != nil {

@@ -13,6 +13,8 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
+
+	"stowage/driver/host"
 )
 
 // The test binary runs three times: outside, as process 1, and as the tests.
@@ -36,6 +38,8 @@ func Main(m *testing.M, o Options) {
 	var status int
 	var err error
 	switch stage := os.Getenv(stageVariable); {
+	case host.IsGuard():
+		status = host.Guard()
 	case stage == asTests:
 		status = m.Run()
 	case stage == asInit:

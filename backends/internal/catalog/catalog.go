@@ -35,6 +35,9 @@ type Entry struct {
 
 	// GID is the volume's own group, if it has one.
 	GID int `json:"gid,omitempty"`
+
+	// Project is the volume's own for quotas, if it has one.
+	Project uint32 `json:"project,omitempty"`
 }
 
 // Catalog is the part of a backend that such backends have in common.
@@ -54,7 +57,11 @@ func New(backend, poolDir string, remove func(dir string) error) Catalog {
 // Path returns where a volume keeps the named file.
 func (c Catalog) Path(key, name string) string { return filepath.Join(c.Dir, key, name) }
 
-func (c Catalog) debrisDir(key string) string { return filepath.Join(c.Dir, "."+key) }
+// DebrisDir is where a volume is while it is being made or removed.
+func (c Catalog) DebrisDir(key string) string { return filepath.Join(c.Dir, "."+key) }
+
+// KeyOf undoes DebrisDir.
+func KeyOf(debrisDir string) string { return strings.TrimPrefix(filepath.Base(debrisDir), ".") }
 
 // Add implements Create. fill puts the backend's files into a new directory,
 // makes them durable and completes the entry.
@@ -78,7 +85,7 @@ func (c Catalog) Add(ctx context.Context, s backends.Spec, fill func(dir string,
 }
 
 func (c Catalog) build(s backends.Spec, fill func(dir string, e *Entry) error) error {
-	draft := c.debrisDir(s.Key)
+	draft := c.DebrisDir(s.Key)
 	if err := os.Mkdir(draft, 0o700); err != nil {
 		return err
 	}
@@ -124,6 +131,12 @@ func (c Catalog) Read(key string) (Entry, error) {
 	return entry, nil
 }
 
+// ReadDebris returns the entry in a directory of debris, which may have none.
+func ReadDebris(dir string) (entry Entry, err error) {
+	err = host.ReadDocument(filepath.Join(dir, entryFile), &entry)
+	return entry, host.IgnoreMissing(err)
+}
+
 // Update changes a volume's entry, atomically and durably.
 func (c Catalog) Update(key string, change func(*Entry)) error {
 	entry, err := c.Read(key)
@@ -153,7 +166,7 @@ func (c Catalog) Remove(ctx context.Context, key string, unused func() error) er
 	if err := unused(); err != nil {
 		return err
 	}
-	if err := os.Rename(c.Path(key, ""), c.debrisDir(key)); err != nil {
+	if err := os.Rename(c.Path(key, ""), c.DebrisDir(key)); err != nil {
 		return err
 	}
 	// After a crash the volume must be whole or gone.
@@ -199,12 +212,12 @@ func (c Catalog) Debris(context.Context) ([]string, error) {
 
 // Sweep implements [backends.Sweeper].
 func (c Catalog) Sweep(_ context.Context, key string) error {
-	for _, dir := range []string{c.Dir, c.debrisDir(key)} {
+	for _, dir := range []string{c.Dir, c.DebrisDir(key)} {
 		if err := host.CheckDir(dir); err != nil {
 			return host.IgnoreMissing(err)
 		}
 	}
-	return c.remove(c.debrisDir(key))
+	return c.remove(c.DebrisDir(key))
 }
 
 // scan passes over names that are not keys, such as the lost+found of a disk

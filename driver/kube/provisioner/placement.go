@@ -19,12 +19,15 @@ import (
 // of one process, the selected node's or the leader.
 func (p *provisioner) ShouldProvision(ctx context.Context, claim *corev1.PersistentVolumeClaim) bool {
 	d := p.driverOfClaim(claim)
-	switch selected := claim.Annotations[selectedNodeAnnotation]; {
-	case d == nil:
-		return false
-	case !d.isNodeLocal():
-		return p.leading.Load()
-	case selected != "":
+	if d == nil || !d.isNodeLocal() {
+		return d != nil && p.leading.Load()
+	}
+	// A clone is made where its source is, whichever node the scheduler selected.
+	// The scheduler then finds the claim bound, and places the pod by its PV.
+	if source, _ := p.sourceOf(ctx, d, claim); source != nil && source.Annotations[NodeAnnotation] != "" {
+		return source.Annotations[NodeAnnotation] == p.Node
+	}
+	if selected := claim.Annotations[selectedNodeAnnotation]; selected != "" {
 		return selected == p.Node
 	}
 	if err := p.volunteer(ctx, claim); err != nil && !apierrors.IsConflict(err) {

@@ -27,6 +27,10 @@ func (p *provisioner) Provision(ctx context.Context, o controller.ProvisionOptio
 	if err := d.checkClaim(o); err != nil {
 		return nil, controller.ProvisioningFinished, err
 	}
+	source, err := p.sourceOf(ctx, d, o.PVC)
+	if err != nil {
+		return nil, controller.ProvisioningFinished, err
+	}
 	pv := newVolume(d, o)
 	if d.isNodeLocal() {
 		// Before the volume exists, so that a failure leaves nothing.
@@ -40,6 +44,9 @@ func (p *provisioner) Provision(ctx context.Context, o controller.ProvisionOptio
 	}
 
 	options := d.provisionOptions(o)
+	if source != nil {
+		options["fromVolume"] = driverName(source)
+	}
 	if d.pool != nil && !d.isNodeLocal() && o.SelectedNodeName != "" {
 		node, err := p.Client.CoreV1().Nodes().Get(ctx, o.SelectedNodeName, metav1.GetOptions{})
 		if apierrors.IsNotFound(err) {
@@ -51,7 +58,8 @@ func (p *provisioner) Provision(ctx context.Context, o controller.ProvisionOptio
 	}
 	reply, err := d.callWith(ctx, "provision", options)
 	switch {
-	case reply.Code == flex.NoSpace && d.isNodeLocal():
+	// A static PV does not say which node has it, so its clone tries one after another.
+	case d.isNodeLocal() && (source == nil && reply.Code == flex.NoSpace || source != nil && reply.Code == flex.NotFound && source.Annotations[NodeAnnotation] == ""):
 		p.tooLarge.add(o.PVC.UID)
 		return nil, controller.ProvisioningReschedule, fmt.Errorf("on node %s, %w", p.Node, err)
 	case err != nil:
@@ -77,8 +85,6 @@ func (p *provisioner) ownNode(ctx context.Context) (node *corev1.Node, hostname 
 func (d *Driver) checkClaim(o controller.ProvisionOptions) error {
 	spec := o.PVC.Spec
 	switch {
-	case spec.DataSource != nil || spec.DataSourceRef != nil:
-		return errors.New("this driver cannot fill a volume from a dataSource, and it would be empty; remove dataSource")
 	case d.pool == nil:
 		return nil
 	case spec.Selector != nil:

@@ -177,10 +177,7 @@ func TestGlusterStopsInMidOperation(t *testing.T) {
 	var reply strings.Builder
 	half.Stdout = &reply
 	require.NoError(t, half.Start())
-	harness.Await(t, func() error {
-		_, err := harness.Try(exec.Command("grep", "State:.T", fmt.Sprint("/proc/", half.Process.Pid, "/status")))
-		return err
-	})
+	harness.AwaitStopped(t, half.Process.Pid)
 	gluster.Kill(t)
 	require.NoError(t, half.Process.Signal(unix.SIGCONT))
 	require.Error(t, half.Wait())

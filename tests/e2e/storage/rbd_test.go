@@ -5,6 +5,7 @@ package storage
 import (
 	"encoding/base64"
 	"os/exec"
+	"path/filepath"
 	"strconv"
 	"strings"
 	"testing"
@@ -224,4 +225,55 @@ func TestTheKernelsClientAndGrowingAMountedExt4InAGuest(t *testing.T) {
 	dir := host.Mount("m", named("data"))
 	require.Equal(t, "kernel, nbd", host.Read(dir))
 	host.Unmount(dir)
+}
+
+func TestDoctorFindsAWrongKeyADeadServerAndADeadClient(t *testing.T) {
+	t.Parallel()
+	ceph := servers.GetCeph(t)
+	installed := func(d harness.Driver) harness.Driver {
+		d = d.With("STOWAGE_PLUGIN_DIR=" + d.Path("plugins"))
+		d.Text("install")
+		return d
+	}
+	wrong := harness.NewNamedDriver(t, "doctor", ceph.Pool("mapper: fuse, keyFile: /etc/passwd"))
+	silent := harness.NewNamedDriver(t, "doctor", "backend: rbd\ntimeout: 5s\nsettings: {mapper: fuse, monitors: ['"+harness.HostIP+":6790'], keyFile: "+ceph.KeyFile+"}")
+	for _, d := range []harness.Driver{wrong, silent} {
+		require.Equal(t, []string{"fault storage"}, installed(d).Doctor())
+	}
+
+	d := installed(glusterDriver(t, "doctor"))
+	dir := d.Mount("m", named("data", "size", "16Mi"))
+	require.Empty(t, d.Doctor())
+	require.NoError(t, unix.Kill(fuseDaemon(d, "glusterfs"), unix.SIGKILL))
+	require.Equal(t, []string{"fault mounts", "fault mounts"}, d.Doctor("--fix"), "the pod's, and the client's own")
+	d.Unmount(dir)
+	require.Empty(t, d.Doctor())
+}
+
+func TestAChainOfClonesStaysShortAndLeavesNothingInCeph(t *testing.T) {
+	t.Parallel()
+	ceph := servers.GetCeph(t)
+	ceph.Admin(t, "ceph osd pool create clones 1; rbd pool init clones; ceph auth get-or-create client.clones mon 'profile rbd' osd 'profile rbd pool=clones' >clones.key")
+	pool := strings.Replace(ceph.Pool("mapper: fuse, pool: clones, keyFile: "+filepath.Dir(ceph.KeyFile)+"/clones.key"), "user: kube", "user: clones", 1)
+	d := harness.NewNamedDriver(t, "clones", pool)
+	d.Seed()
+	dir := d.Mount("m", named("data"))
+	d.Write(dir, "written, and not synced")
+	for _, step := range []string{"frozen", "captured", "volume-drafted"} {
+		d.KillAt(step, "provision", named("1", "fromVolume", "data"))
+	}
+	d.OK("provision", named("1", "fromVolume", "data"))
+	d.Unmount(dir)
+
+	// As if it were the twelfth of a chain.
+	ceph.Admin(t, "rbd image-meta set clones/"+backends.Key("clones", "1")+" stowage.depth 12")
+	d.OK("provision", named("2", "fromVolume", "1"))
+	require.Contains(t, ceph.Admin(t, "rbd info clones/"+backends.Key("clones", "1")), "parent:")
+	require.NotContains(t, ceph.Admin(t, "rbd info clones/"+backends.Key("clones", "2")), "parent:")
+	require.Equal(t, "written, and not synced", d.Read(d.Mount("m", named("2"))))
+	d.Unmount(dir)
+	for _, name := range []string{"data", "1", "2"} {
+		d.OK("delete", named(name))
+	}
+	require.Empty(t, ceph.Admin(t, "rbd ls clones; rbd trash ls --all clones; rados -p clones ls | grep -E 'stowage|rbd_(data|header|id)' || true"))
 }

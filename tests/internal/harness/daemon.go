@@ -32,6 +32,15 @@ func Await(t testing.TB, try func() error) {
 	}
 }
 
+// AwaitStopped returns once a process has had a SIGSTOP.
+func AwaitStopped(t testing.TB, pid int) {
+	t.Helper()
+	Await(t, func() error {
+		_, err := Try(exec.Command("grep", "State:.T", fmt.Sprint("/proc/", pid, "/status")))
+		return err
+	})
+}
+
 // HostIP is the sandbox's own address, which a cluster's nodes and pods can reach.
 // It is that of the Service "kubernetes", so pods find the API with no kube-proxy.
 const HostIP = "10.96.0.1"

@@ -1,6 +1,7 @@
 package harness
 
 import (
+	"encoding/json"
 	"os"
 	"path/filepath"
 	"sync"
@@ -84,4 +85,32 @@ func (d Driver) AtOnce(calls ...[]string) map[string]int {
 	}
 	running.Wait()
 	return codes
+}
+
+// Doctor returns each finding as "SEVERITY CHECK", followed by " fixable" if it
+// is. It holds the exit status to them.
+func (d Driver) Doctor(flags ...string) (findings []string) {
+	d.T.Helper()
+	output, exit := d.Command(append([]string{"doctor", "-o", "json"}, flags...)...).Output()
+	var diagnosis struct {
+		Healthy  bool `json:"healthy"`
+		Findings []struct {
+			Check    string `json:"check"`
+			Severity string `json:"severity"`
+			Problem  string `json:"problem"`
+			Remedy   string `json:"remedy"`
+			Fixable  bool   `json:"fixable"`
+		} `json:"findings"`
+	}
+	require.NoError(d.T, json.Unmarshal(output, &diagnosis), "%s", output)
+	hasFault := false
+	for _, f := range diagnosis.Findings {
+		d.T.Logf("%s: %s", f.Check, f.Problem)
+		require.NotEmpty(d.T, f.Remedy)
+		hasFault = hasFault || f.Severity == "fault"
+		findings = append(findings, f.Severity+" "+f.Check+map[bool]string{true: " fixable"}[f.Fixable])
+	}
+	require.Equal(d.T, hasFault, exit != nil)
+	require.Equal(d.T, hasFault, !diagnosis.Healthy)
+	return findings
 }

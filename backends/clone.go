@@ -1,0 +1,31 @@
+package backends
+
+import "context"
+
+// Cloner is storage that can copy a volume as it is at one instant. That is
+// also how snapshots are made: a snapshot is a clone that is never opened.
+type Cloner interface {
+	// Clone is Create for a volume that starts with another's content, and is
+	// independent of it from then on: either may be deleted first. s has its
+	// labels in full, and a size no less than the original's.
+	Clone(ctx context.Context, from Original, s Spec) (Volume, error)
+}
+
+// Original is a volume that is being copied. The engine holds its lock.
+type Original struct {
+	Volume
+
+	// Hold runs capture while the filesystem is consistent on its device, and
+	// this node's writers wait. If Hold fails, so has the capture.
+	Hold func(capture func() error) error
+
+	// Unused may be called during Hold. It returns, in order, parts of the
+	// device that hold nothing.
+	Unused func() ([]Extent, error)
+
+	// Progress is for a copy that takes time.
+	Progress func(done, total int64)
+}
+
+// Extent is the bytes from Start up to End.
+type Extent struct{ Start, End int64 }

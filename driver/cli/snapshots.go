@@ -1,0 +1,76 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"os"
+	"strings"
+	"time"
+
+	"golang.org/x/term"
+
+	"stowage/backends"
+	"stowage/driver/engine"
+	"stowage/driver/flex"
+)
+
+type snapshot struct {
+	Name   string    `json:"name"`
+	Volume string    `json:"volume"`
+	Size   int64     `json:"size"`
+	Taken  time.Time `json:"taken"`
+}
+
+func (s snapshot) Print(w io.Writer) {
+	fmt.Fprintf(w, "took snapshot %q of volume %q\n", s.Name, s.Volume)
+}
+
+type snapshots []snapshot
+
+func (list snapshots) Print(w io.Writer) {
+	fmt.Fprintln(w, "NAME\tVOLUME\tSIZE\tTAKEN")
+	for _, s := range list {
+		fmt.Fprintf(w, "%s\t%s\t%s\t%s\n", s.Name, s.Volume, backends.FormatSize(s.Size), s.Taken.Format(time.RFC3339))
+	}
+}
+
+func takeSnapshot(ctx context.Context, t target) (report, error) {
+	var bar progressBar
+	defer bar.clear()
+	taken, err := t.engine.TakeSnapshot(ctx, t.args.Get(0), t.args.Get(1), bar.show)
+	if err != nil {
+		return nil, err
+	}
+	return snapshot(taken), nil
+}
+
+func listSnapshots(ctx context.Context, t target) (report, error) {
+	found, err := t.engine.Snapshots(ctx)
+	return rowsOf[snapshots](found, err, func(s engine.Snapshot) snapshot { return snapshot(s) })
+}
+
+func removeSnapshot(ctx context.Context, t target) (report, error) {
+	if err := t.engine.DeleteSnapshot(ctx, t.args.First()); err != nil {
+		return nil, err
+	}
+	return message{Status: flex.Success, Message: fmt.Sprintf("removed snapshot %q", t.args.First())}, nil
+}
+
+// progressBar draws on standard error, if that is a terminal.
+type progressBar struct{ drawn time.Time }
+
+func (b *progressBar) show(done, total int64) {
+	const width, period = 30, 100 * time.Millisecond
+	if done < total && time.Since(b.drawn) < period || !term.IsTerminal(int(os.Stderr.Fd())) {
+		return
+	}
+	b.drawn = time.Now()
+	fmt.Fprintf(os.Stderr, "\r[%-*s] %s of %s\x1b[K", width, strings.Repeat("#", int(done*width/total)), backends.FormatSize(done), backends.FormatSize(total))
+}
+
+func (b *progressBar) clear() {
+	if !b.drawn.IsZero() {
+		fmt.Fprintf(os.Stderr, "\r\x1b[K")
+	}
+}

@@ -1,0 +1,95 @@
+package host
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/moby/sys/mountinfo"
+	"golang.org/x/sys/unix"
+
+	"stowage/backends"
+)
+
+func kernelRelease() string {
+	var name unix.Utsname
+	_ = unix.Uname(&name) // it cannot fail
+	return unix.ByteSliceToString(name.Release[:])
+}
+
+func kernelIsAtLeast(major, minor int) bool {
+	var hasMajor, hasMinor int
+	_, _ = fmt.Sscanf(kernelRelease(), "%d.%d", &hasMajor, &hasMinor)
+	return cmp.Or(hasMajor-major, hasMinor-minor) >= 0
+}
+
+// NeedTools returns a finding for each tool that is not installed.
+func NeedTools(severity backends.Severity, names ...string) (findings []backends.Finding) {
+	for _, name := range names {
+		if _, err := findTool(name); err != nil {
+			findings = append(findings, backends.Finding{
+				Check: "tools", Subject: name, Severity: severity, Problem: "it is not installed", Remedy: "install the package " + packageOf[name],
+			})
+		}
+	}
+	return findings
+}
+
+// NeedModule returns a finding unless the kernel has a filesystem or a driver, or can load it.
+func NeedModule(severity backends.Severity, name string) []backends.Finding {
+	filesystems, _ := os.ReadFile("/proc/filesystems")
+	loadable, _ := os.ReadFile(filepath.Join("/lib/modules", kernelRelease(), "modules.dep"))
+	if _, err := os.Stat("/sys/module/" + name); err == nil || strings.Contains(string(filesystems), "\t"+name+"\n") || strings.Contains(string(loadable), "/"+name+".ko") {
+		return nil
+	}
+	return []backends.Finding{{
+		Check: "kernel", Subject: name, Severity: severity, Problem: "this kernel neither has it nor can load it", Remedy: "install the kernel's modules, or a kernel that has it",
+	}}
+}
+
+// NeedDevice returns a finding unless the device by which a module is reached opens.
+func NeedDevice(path, module string) []backends.Finding {
+	f, err := os.OpenFile(path, os.O_RDWR, 0)
+	if err == nil {
+		f.Close()
+		return nil
+	}
+	return []backends.Finding{{
+		Check: "kernel", Subject: module, Severity: backends.Fault, Problem: err.Error(), Remedy: "run `modprobe " + module + "`; in a container, mount the node's /dev",
+	}}
+}
+
+// FUSEMounts returns those at or below dir. It reads the whole mount table.
+func FUSEMounts(dir string) (points []string, err error) {
+	mounts, err := mountinfo.GetMounts(mountinfo.PrefixFilter(dir))
+	for _, m := range mounts {
+		if strings.HasPrefix(m.FSType, "fuse") {
+			points = append(points, m.Mountpoint)
+		}
+	}
+	return points, err
+}
+
+// Probe measures a mount whose client may be dead, or may never answer.
+func Probe(ctx context.Context, dir string) (backends.Space, error) {
+	const patience = 5 * time.Second
+	var space backends.Space
+	answer := make(chan error, 1)
+	go func() {
+		var err error
+		space, _, err = FilesystemSpace(dir)
+		answer <- err
+	}()
+	select {
+	case err := <-answer:
+		return space, err
+	case <-ctx.Done():
+		return backends.Space{}, ctx.Err()
+	case <-time.After(patience):
+		return backends.Space{}, fmt.Errorf("it has not answered in %s", patience)
+	}
+}

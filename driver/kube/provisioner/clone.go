@@ -1,0 +1,54 @@
+package provisioner
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+)
+
+// sourceOf returns the PV that a claim is to be a clone of, or nil if it is to
+// be empty. Only the bond between a PV and a claim in the same namespace leads
+// to one, so a claim's author can copy only what their pods could mount.
+func (p *provisioner) sourceOf(ctx context.Context, d *Driver, claim *corev1.PersistentVolumeClaim) (*corev1.PersistentVolume, error) {
+	ref := claim.Spec.DataSourceRef
+	if old := claim.Spec.DataSource; ref == nil && old != nil {
+		ref = &corev1.TypedObjectReference{APIGroup: old.APIGroup, Kind: old.Kind, Name: old.Name}
+	}
+	switch {
+	case ref == nil:
+		return nil, nil
+	case d.pool == nil:
+		return nil, errors.New("this driver cannot fill a volume from a dataSource, and it would be empty; remove dataSource")
+	case ref.Kind != "PersistentVolumeClaim" || ref.APIGroup != nil && *ref.APIGroup != "" || ref.Namespace != nil && *ref.Namespace != claim.Namespace:
+		return nil, errors.New("only another claim in the same namespace can be a dataSource; name one, or remove dataSource")
+	}
+	source, err := p.Client.CoreV1().PersistentVolumeClaims(claim.Namespace).Get(ctx, ref.Name, metav1.GetOptions{})
+	if err != nil {
+		return nil, fmt.Errorf("looking up the dataSource: %w", err)
+	}
+	notBound := fmt.Errorf("the dataSource, claim %s, has no volume yet; start a pod on it", ref.Name)
+	if source.Spec.VolumeName == "" {
+		return nil, notBound
+	}
+	pv, err := p.Client.CoreV1().PersistentVolumes().Get(ctx, source.Spec.VolumeName, metav1.GetOptions{})
+	switch {
+	case err != nil:
+		return nil, fmt.Errorf("looking up the volume of the dataSource: %w", err)
+	case pv.Spec.ClaimRef == nil || pv.Spec.ClaimRef.UID != source.UID:
+		return nil, notBound
+	case pv.Spec.FlexVolume == nil || pv.Spec.FlexVolume.Driver != d.FlexName:
+		return nil, fmt.Errorf("the dataSource, claim %s, is not in the pool %s; give the clone the same StorageClass", ref.Name, d.pool.Name)
+	}
+	return pv, nil
+}
+
+// driverName is what the driver calls a PV's volume.
+func driverName(pv *corev1.PersistentVolume) string {
+	if existing := pv.Spec.FlexVolume.Options["existing"]; existing != "" {
+		return "existing:" + existing
+	}
+	return pv.Name
+}

@@ -1,0 +1,53 @@
+package install
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+
+	"stowage/backends"
+	"stowage/driver/pool"
+)
+
+// Examine compares what the kubelet would run for a pool with this program, which has the given version.
+func Examine(ctx context.Context, p pool.Pool, pluginDir PluginDir, version string) []backends.Finding {
+	dir := pool.DriverDir(pluginDir.Path, p.Name)
+	reinstall := "run `stowage install`"
+	if p.File != "" {
+		reinstall = "run `stowage --pool " + p.File + " install`"
+	}
+	finding := func(severity backends.Severity, format string, args ...any) []backends.Finding {
+		return []backends.Finding{{Check: "installation", Subject: dir, Severity: severity, Problem: fmt.Sprintf(format, args...), Remedy: reinstall}}
+	}
+	if _, err := os.Lstat(dir); errors.Is(err, fs.ErrNotExist) {
+		severity := backends.Fault
+		if pluginDir.isGuess {
+			severity = backends.Warning // the machine may have no kubelet
+		}
+		return finding(severity, "the driver is not installed there (%s)", pluginDir.Reason)
+	}
+	installed, err := installedPool(dir)
+	if err != nil {
+		return finding(backends.Fault, "its pool is broken: %v", err)
+	}
+	if installed.Dir() != p.Dir() || installed.Kind.Name != p.Kind.Name {
+		return finding(backends.Warning, "it serves the backend %s in %s, and not the pool that was examined", installed.Kind.Name, installed.Dir())
+	}
+	var build struct{ Version string }
+	output, err := exec.CommandContext(ctx, filepath.Join(dir, p.Name), "version", "-o=json").Output()
+	if err == nil {
+		err = json.Unmarshal(output, &build)
+	}
+	if err != nil {
+		return finding(backends.Fault, "the driver does not run: %v", err)
+	}
+	if build.Version != version {
+		return finding(backends.Warning, "the driver has version %s, and this program %s", build.Version, version)
+	}
+	return nil
+}
