@@ -1,6 +1,8 @@
 BIN     ?= bin
 DIST    ?= dist
-VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
+PREFIX  ?= /usr/local
+ARCHES  ?= amd64 arm64
+VERSION ?= $(shell install/packages/version.sh)
 SEED    ?= 1
 
 # For another machine: make build lite GOARCH=arm64
@@ -22,7 +24,7 @@ list_tests    = $(shell go list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.Impor
 ROOT_TESTS    = $(call list_tests,)
 UNIT_TESTS    = $(call list_tests,-v)
 
-.PHONY: build lite image push demo test test-programs e2e e2e-programs conformance bench e2e-deps lint fuzz clean always
+.PHONY: build lite install dist image push demo test test-programs e2e e2e-programs e2e-packages conformance bench e2e-deps lint fuzz clean always
 
 build: $(BIN)/stowage $(BIN)/stowage-kube
 lite: $(BIN)/stowage-lite
@@ -32,6 +34,12 @@ e2e-programs: test-programs build $(BIN)/stowage-kube-faults
 	go test -c -vet=off -tags guest -o $(BIN)/finder.test ./backends/internal/finder
 	install -m 644 "$$(go list -f '{{.Dir}}' google.golang.org/api/compute/v1)/compute-api.json" $(BIN)
 	GOARCH= go run ./install/image -bin $(BIN) -o $(BIN)/stowage.tar
+
+e2e-packages:
+	$(MAKE) dist ARCHES=$(shell go env GOHOSTARCH) DIST=$(BIN)/dist
+	rm -rf $(BIN)/packages $(BIN)/installed && mv $(BIN)/dist/packages $(BIN) && rm -r $(BIN)/dist
+	clone=$$(mktemp -d) && git clone --quiet . $$clone && $(MAKE) -C $$clone install SUDO= BIN=bin DESTDIR=$(abspath $(BIN))/installed; \
+		status=$$?; rm -rf $$clone; exit $$status
 
 $(BIN)/stowage: always
 	$(call compile,.)
@@ -50,6 +58,25 @@ $(BIN)/stowage-kube: always
 $(BIN)/stowage-kube-faults: always
 	$(call compile,./driver/kube,lite$(comma)faults)
 
+$(BIN)/completion: always
+	mkdir -p $@
+	GOARCH= go run -tags urfave_cli_no_docs,lite . completion bash >$@/stowage
+	GOARCH= go run -tags urfave_cli_no_docs,lite . completion zsh >$@/_stowage
+
+install: build lite $(BIN)/completion
+	$(SUDO) install -D -t '$(DESTDIR)$(PREFIX)/bin' $(BIN)/stowage $(BIN)/stowage-lite $(BIN)/stowage-kube
+	$(SUDO) ln -sf stowage-kube '$(DESTDIR)$(PREFIX)/bin/kubectl-stowage'
+	$(SUDO) install -D -m 644 -t '$(DESTDIR)$(PREFIX)/share/bash-completion/completions' $(BIN)/completion/stowage
+	$(SUDO) install -D -m 644 -t '$(DESTDIR)$(PREFIX)/share/zsh/site-functions' $(BIN)/completion/_stowage
+
+dist: $(BIN)/completion
+	rm -rf $(DIST)/packages && mkdir -p $(DIST)/packages
+	set -e; for arch in $(ARCHES); do \
+		$(MAKE) build lite GOARCH=$$arch BIN=$(DIST)/$$arch; \
+		install/packages/build.sh $(VERSION) $$arch $(DIST)/$$arch $(BIN)/completion $(DIST)/packages; \
+	done
+	cd $(DIST)/packages && sha256sum stowage* >SHA256SUMS
+
 image: build lite
 	GOARCH= go run ./install/image -bin $(BIN) -o $(DIST)/stowage.tar
 
@@ -63,7 +90,7 @@ test: test-programs
 	RAPID_SEED=$(SEED) RAPID_CHECKS=2000 go test -vet=off $(UNIT_TESTS)
 	go test $(AS_ROOT) $(ROOT_TESTS)
 
-e2e: e2e-programs
+e2e: e2e-programs e2e-packages
 	go test $(AS_ROOT) -tags e2e -timeout 25m -parallel 4 $(TESTFLAGS) ./tests/e2e/...
 
 # Against a real account, from one of its machines: make conformance POOL=FILE

@@ -8,7 +8,7 @@ packages=(
 	e2fsprogs xfsprogs util-linux iproute2 openssl procps
 	etcd-server containerd runc containernetworking-plugins busybox-static
 	ceph-mon ceph-osd ceph-common rbd-fuse rbd-nbd glusterfs-server glusterfs-client
-	python3-cinder qemu-system-x86 kmod cpio
+	python3-cinder qemu-system-x86 kmod cpio debootstrap rpm zsh fio jq
 )
 
 if ! dpkg --status "${packages[@]}" >/dev/null 2>&1; then
@@ -32,6 +32,15 @@ if [[ ! -e $tools/guest/vmlinuz ]]; then
 	rm "$kernel"_*.deb
 	depmod --basedir . "${kernel#linux-image-}"
 	ln -s boot/vmlinuz-* vmlinuz
+fi
+
+# A Debian with nothing added, into which the packages are installed.
+if [[ ! -e $tools/debian ]]; then
+	# shellcheck disable=SC2016 # apt's own variable
+	mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Release: bookworm' | sed -n 1p)
+	rm -rf --one-file-system "$tools/debian.new"
+	unshare --mount debootstrap --variant=minbase bookworm "$tools/debian.new" "$mirror" >/dev/null
+	mv "$tools/debian.new" "$tools/debian"
 fi
 
 if [[ ! -x $kubernetes/bin/kubelet ]]; then
