@@ -19,12 +19,12 @@ comma := ,
 # lint runs go vet, which takes minutes, so the tests do not.
 # Tests are compiled as the user, and only those that mount are run as root.
 SUDO          = $(if $(filter 0,$(shell id -u)),,sudo)
-AS_ROOT       = -count=1 -vet=off -exec '$(SUDO) env "PATH=$(PATH)" CI=$(CI) STOWAGE_TEST_LOGS=$(STOWAGE_TEST_LOGS) STOWAGE_TEST_TOOLS=$(STOWAGE_TEST_TOOLS) STOWAGE_TEST_BIN=$(abspath $(BIN))'
+AS_ROOT       = -count=1 -vet=off -exec '$(SUDO) env "PATH=$(PATH)" CI=$(CI) STOWAGE_TEST_SEED=$(SEED) STOWAGE_TEST_SOAK=$(SOAK) STOWAGE_TEST_LOGS=$(STOWAGE_TEST_LOGS) STOWAGE_TEST_TOOLS=$(STOWAGE_TEST_TOOLS) STOWAGE_TEST_BIN=$(abspath $(BIN))'
 list_tests    = $(shell go list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.ImportPath}} {{.TestImports}} {{.XTestImports}}{{end}}' ./... | grep $1 '\[.*stowage/tests/sandbox' | cut -d' ' -f1)
 ROOT_TESTS    = $(call list_tests,)
 UNIT_TESTS    = $(call list_tests,-v)
 
-.PHONY: build lite install dist image push demo test test-programs e2e e2e-programs e2e-packages conformance bench e2e-deps lint fuzz clean always
+.PHONY: build lite install dist image push demo test test-programs e2e e2e-programs e2e-packages soak conformance bench bench-programs e2e-deps lint fuzz clean always
 
 build: $(BIN)/stowage $(BIN)/stowage-kube
 lite: $(BIN)/stowage-lite
@@ -93,11 +93,20 @@ test: test-programs
 e2e: e2e-programs e2e-packages
 	go test $(AS_ROOT) -tags e2e -timeout 25m -parallel 4 $(TESTFLAGS) ./tests/e2e/...
 
+soak: SOAK = 1
+soak: e2e-programs
+	go test $(AS_ROOT) -tags e2e -timeout 3h -parallel 4 -run 'Model|AtEveryStep|PowerLoss' $(TESTFLAGS) ./tests/kernel ./tests/e2e/storage
+
 # Against a real account, from one of its machines: make conformance POOL=FILE
 conformance:
 	go test -count=1 -vet=off -v -timeout 2h -tags account -exec '$(SUDO) unshare --mount' ./tests/account -pool '$(abspath $(POOL))'
 
-bench: e2e-programs
+bench-programs: test-programs $(BIN)/empty
+
+$(BIN)/empty: always
+	$(call compile,./tests/e2e/speed/empty)
+
+bench: e2e-programs bench-programs
 	go test $(AS_ROOT) -tags e2e -timeout 60m -p 1 -run '^$$' -bench . -benchtime 1x $(TESTFLAGS) ./tests/e2e/...
 
 e2e-deps:

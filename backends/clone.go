@@ -15,8 +15,8 @@ type Cloner interface {
 type Original struct {
 	Volume
 
-	// Hold runs capture while the filesystem is consistent on its device, and
-	// this node's writers wait. If Hold fails, so has the capture.
+	// Hold runs capture once this node has written what it had cached. If the
+	// volume is a device, its writers wait meanwhile. If Hold fails, so has the capture.
 	Hold func(capture func() error) error
 
 	// Unused may be called during Hold. It returns, in order, parts of the

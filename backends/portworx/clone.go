@@ -33,7 +33,11 @@ func (b backend) Clone(ctx context.Context, from backends.Original, s backends.S
 	if err := b.Delete(ctx, s.Key); err != nil {
 		return backends.Volume{}, err
 	}
-	id, err := request(ctx, b, s.Key, func(d volume.VolumeDriver) (string, error) { return d.Snapshot(parent.Id, s.Snapshot, locator, false) })
+	var id string
+	err = from.Hold(func() (err error) {
+		id, err = request(ctx, b, s.Key, func(d volume.VolumeDriver) (string, error) { return d.Snapshot(parent.Id, s.Snapshot, locator, false) })
+		return err
+	})
 	if err == nil && !s.Snapshot {
 		if _, err = b.Grow(ctx, backends.Volume{Key: s.Key}, s.Size); err == nil {
 			err = b.do(ctx, s.Key, func(d volume.VolumeDriver) error { return d.Set(id, locator, nil) })

@@ -24,6 +24,14 @@ func (r Request) origin() (string, error) {
 	return "", nil
 }
 
+// releaseOrigin is for the repeat of a call that was killed with its copy made, and the origin still open.
+func (e *Engine) releaseOrigin(ctx context.Context, origin string) error {
+	if origin == "" {
+		return nil
+	}
+	return e.change(ctx, e.keyOf(origin), func(context.Context, *held) error { return nil })
+}
+
 // clone makes the held volume as a copy of s.Labels.Origin.
 func (h *held) clone(ctx context.Context, s backends.Spec, progress func(done, total int64)) (v backends.Volume, err error) {
 	cloner, ok := h.backend.(backends.Cloner)
@@ -83,7 +91,7 @@ func (h *held) withOriginal(ctx context.Context, v backends.Volume, op func(back
 	if !h.pool.Kind.Block || isIdleHere || isSnapshot(v.Labels.Name) {
 		return op(backends.Original{
 			Volume: v,
-			Hold:   func(capture func() error) error { return capture() },
+			Hold:   func(capture func() error) error { return afterFlush(remaining, capture) },
 			Unused: func() ([]backends.Extent, error) { return nil, nil },
 		})
 	}
@@ -94,6 +102,19 @@ func (h *held) withOriginal(ctx context.Context, v backends.Volume, op func(back
 			Unused: func() ([]backends.Extent, error) { return host.UnusedExtents(s.dir) },
 		})
 	})
+}
+
+// afterFlush needs only one of the mounts, since they share a filesystem.
+func afterFlush(uses []use, capture func() error) error {
+	for _, u := range uses {
+		if visible, _ := host.IsMountPoint(u.Dir); visible {
+			if err := host.Flush(u.Dir); err != nil {
+				return err
+			}
+			break
+		}
+	}
+	return capture()
 }
 
 func (h *held) frozenMark() string { return h.path(recordsDir, h.key, ".frozen") }

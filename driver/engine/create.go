@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"os"
 
 	"stowage/backends"
 )
@@ -28,6 +29,9 @@ func (e *Engine) Create(ctx context.Context, r Request) (v backends.Volume, err 
 	}
 	if r.ReadOnly || r.Ephemeral {
 		return v, backends.ErrInvalid.Errorf("readOnly and ephemeral are options of a mount, and a new volume would not keep them; remove them here")
+	}
+	if err := e.releaseOrigin(ctx, origin); err != nil {
+		return v, err
 	}
 	err = e.change(ctx, e.keyOf(r.Name), func(ctx context.Context, h *held) error {
 		s := h.spec(r.Name, r)
@@ -57,6 +61,29 @@ func (h *held) create(ctx context.Context, s backends.Spec) (backends.Volume, er
 	}
 	s.Labels.Mode = cmp.Or(s.Labels.Mode, backends.ModeOption.Default)
 	return h.backend.Create(ctx, s)
+}
+
+func (h *held) creatingMark() string { return h.path(recordsDir, h.key, ".creating") }
+
+// createForMount leaves word for the release, since a mount that was killed may never be repeated.
+func (h *held) createForMount(ctx context.Context, s backends.Spec) (backends.Volume, error) {
+	if err := os.WriteFile(h.creatingMark(), nil, 0o600); err != nil {
+		return backends.Volume{}, err
+	}
+	v, err := h.create(ctx, s)
+	return v, errors.Join(err, os.Remove(h.creatingMark()))
+}
+
+func (h *held) sweepAbandoned(ctx context.Context) error {
+	if !exists(h.creatingMark()) {
+		return nil
+	}
+	if sweeper, ok := h.backend.(backends.Sweeper); ok {
+		if err := sweeper.Sweep(ctx, h.key); err != nil {
+			return err
+		}
+	}
+	return os.Remove(h.creatingMark())
 }
 
 // Delete removes a volume and its data, unless it is mounted or attached. A

@@ -47,7 +47,7 @@ func (h *held) release(ctx context.Context) (remaining []use, err error) {
 		host.Checkpoint("closed")
 	}
 
-	leftovers := []error{h.cancelReservation()}
+	leftovers := []error{h.sweepAbandoned(ctx), h.cancelReservation()}
 	if wasStaged {
 		leftovers = append(leftovers, os.Remove(staging))
 	}

@@ -28,6 +28,9 @@ func (e *Engine) TakeSnapshot(ctx context.Context, volume, name string, progress
 	if err := errors.Join(checkFullName(volume), CheckName(name)); err != nil {
 		return taken, err
 	}
+	if err := e.releaseOrigin(ctx, volume); err != nil {
+		return taken, err
+	}
 	fullName := snapshotPrefix + name
 	err = e.change(ctx, e.keyOf(fullName), func(ctx context.Context, h *held) error {
 		v, err := h.lookup(ctx, fullName)

@@ -44,6 +44,16 @@ func Sync(path string) error {
 	return f.Sync()
 }
 
+// Flush writes out all that is cached of the filesystem at dir.
+func Flush(dir string) error {
+	f, err := os.Open(dir)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	return os.NewSyscallError("syncfs", unix.Syncfs(int(f.Fd())))
+}
+
 // OpenNoFollow opens a file that the pool owns, which is never a symbolic link.
 func OpenNoFollow(path string, flags int) (*os.File, error) {
 	f, err := os.OpenFile(path, flags|unix.O_NOFOLLOW, 0o600)

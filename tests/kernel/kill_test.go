@@ -5,8 +5,17 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"stowage/tests/internal/kills"
 	"stowage/tests/sandbox"
 )
+
+func TestKillsAtEveryStep(t *testing.T) {
+	t.Parallel()
+	t.Run("image", func(t *testing.T) {
+		kills.Run(t, kills.Subject{Pool: imagePool, Has: []kills.Ability{kills.Devices, kills.Copies}})
+	})
+	t.Run("dir", func(t *testing.T) { kills.Run(t, kills.Subject{Pool: dirPool}) })
+}
 
 func TestAKillDuringMkfsConverges(t *testing.T) {
 	d := newDriver(t, imagePool)

@@ -97,9 +97,8 @@ func (d *driver) Unmount(ctx context.Context, id, dir string, options map[string
 func (d *driver) Detach(ctx context.Context, id string, options map[string]string) error {
 	return d.change("detach", func() error {
 		v, err := d.store.GetVol(id)
-		if err == nil && v.DevicePath != "" && v.Format == api.FSType_FS_TYPE_EXT4 {
-			// Growing a mounted ext4 takes a capability that the tests may lack, so it happens here.
-			_ = run("sh", "-c", `e2fsck -fp "$0"; resize2fs "$0"`, v.DevicePath)
+		if err == nil && v.DevicePath != "" {
+			growExt4(v, v.DevicePath)
 		}
 		return d.VolumeDriver.Detach(ctx, id, options)
 	})
@@ -134,13 +133,24 @@ func (d *driver) grow(v *api.Volume, size uint64) error {
 	if v.Spec.Shared || v.Spec.Sharedv4 {
 		return nil
 	}
-	if err := os.Truncate(d.file(v.Id), int64(size)); err != nil || v.DevicePath == "" {
+	if err := os.Truncate(d.file(v.Id), int64(size)); err != nil {
 		return err
+	}
+	if v.DevicePath == "" {
+		growExt4(v, d.file(v.Id))
+		return nil
 	}
 	if err := run("losetup", "--set-capacity", v.DevicePath); err != nil || v.Format != api.FSType_FS_TYPE_XFS || len(v.AttachPath) == 0 {
 		return err
 	}
 	return run("xfs_growfs", v.AttachPath[0])
+}
+
+// growExt4 is for a volume that is not mounted: the other way takes a capability that the tests may lack.
+func growExt4(v *api.Volume, disk string) {
+	if v.Format == api.FSType_FS_TYPE_EXT4 {
+		_ = run("sh", "-c", `e2fsck -fp "$0"; resize2fs "$0"`, disk)
+	}
 }
 
 func run(name string, args ...string) error {

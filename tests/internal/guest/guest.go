@@ -4,11 +4,14 @@
 package guest
 
 import (
+	"context"
 	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -43,6 +46,17 @@ PATH=%s:/usr/sbin:/usr/bin:/sbin:/bin /bin/chroot /host /bin/sh -exc 'cd /run; .
 // loaded and the built programs on its PATH. It returns the guest's console.
 func Run(t testing.TB, script string, modules []string, qemuFlags ...string) string {
 	t.Helper()
+	console, err := harness.Try(Command(t, script, modules, qemuFlags...))
+	require.NoError(t, err)
+	if !strings.Contains(console, passed) {
+		t.Fatal(console)
+	}
+	return console
+}
+
+// Command returns the guest that Run would start. Its standard output is the console.
+func Command(t testing.TB, script string, modules []string, qemuFlags ...string) *exec.Cmd {
+	t.Helper()
 	kernel := harness.Tool("guest")
 	sandbox.Need(t, "qemu-system-x86_64", "cpio", "modprobe")
 	dir := sandbox.Dir(t)
@@ -53,11 +67,9 @@ func Run(t testing.TB, script string, modules []string, qemuFlags ...string) str
 	modules = append(strings.Fields("virtio_pci virtio_net 9pnet_virtio 9p crc32c_generic ext4 loop"), modules...)
 	harness.Run(t, append([]string{"env", "-C", root, "sh", "-ec", buildInitrd, kernel}, modules...)...)
 
-	console := harness.Run(t, append([]string{"timeout", "600", "qemu-system-x86_64", "-accel", "tcg", "-m", "1536", "-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot",
+	ctx, cancel := context.WithTimeout(t.Context(), 10*time.Minute)
+	t.Cleanup(cancel)
+	return exec.CommandContext(ctx, "qemu-system-x86_64", append([]string{"-accel", "tcg", "-m", "1536", "-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot",
 		"-kernel", filepath.Join(kernel, "vmlinuz"), "-initrd", filepath.Join(dir, "initrd"), "-append", "console=ttyS0 quiet panic=-1 mitigations=off",
 		"-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap", "-nic", "user,model=virtio-net-pci"}, qemuFlags...)...)
-	if !strings.Contains(console, passed) {
-		t.Fatal(console)
-	}
-	return console
 }

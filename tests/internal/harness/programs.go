@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strconv"
 )
 
 // programsVariable names the directory of built programs. The Makefile sets it,
@@ -35,4 +36,13 @@ func Build(top string, targets ...string) func(scratch string) error {
 		}
 		return os.Setenv(programsVariable, bin)
 	}
+}
+
+// Soaking is true under `make soak`, in which the tests of faults take as long as they need.
+func Soaking() bool { return os.Getenv("STOWAGE_TEST_SOAK") != "" }
+
+// RandomSeed is the Makefile's SEED.
+func RandomSeed() int {
+	seed, _ := strconv.Atoi(cmp.Or(os.Getenv("STOWAGE_TEST_SEED"), "1"))
+	return seed
 }

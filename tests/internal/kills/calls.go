@@ -1,0 +1,160 @@
+package kills
+
+import (
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"stowage/tests/internal/harness"
+)
+
+// call starts, and must end, with only the volume "data", which holds the seed and is idle.
+type call struct {
+	name  string
+	needs Ability
+
+	// prepare returns the call's arguments.
+	prepare func(harness.Driver) []string
+
+	// usesDir is set if the call mounts or unmounts the directory "m", and content is what that must hold.
+	usesDir bool
+	content string
+
+	// refusal is what a repeat may say, where that is not success.
+	refusal string
+
+	// undo checks that the call's effect is whole or absent, and whole if the call has finished.
+	undo func(d harness.Driver, finished bool)
+}
+
+// Ephemeral is the full name of one of the volumes that the calls make.
+const Ephemeral = "shop/scratch/uid"
+
+const (
+	seed = "precious"
+	size = "16Mi"
+)
+
+var (
+	data      = harness.Named("data")
+	ephemeral = harness.FromPod("shop", "scratch", "size", size, "ephemeral", "true", "kubernetes.io/pod.uid", "uid")
+)
+
+func just(args ...string) func(harness.Driver) []string {
+	return func(harness.Driver) []string { return args }
+}
+
+func after(setUp func(harness.Driver), args ...string) func(harness.Driver) []string {
+	return func(d harness.Driver) []string {
+		setUp(d)
+		return args
+	}
+}
+
+// rewritten mounts the volume, and leaves it with data that only the unmount will write.
+func rewritten(verb ...string) func(harness.Driver) {
+	return func(d harness.Driver) {
+		d.OK(append(verb, data)...)
+		require.NoError(d.T, os.Remove(d.Path("m", "file")))
+		d.Write(d.Path("m"), seed)
+	}
+}
+
+// The driver's working directory is the test's, so "m" is a path.
+func calls() []call {
+	attach := func(d harness.Driver) { d.OK("attach", data, "node") }
+	return []call{
+		{name: "provision", prepare: just("provision", harness.Named("other", "size", size)), undo: removeOther("", true)},
+		{name: "delete", prepare: after(fillOther, "delete", harness.Named("other")), undo: removeOther("other's", false)},
+		{name: "mount", prepare: just("mount", "m", data), usesDir: true, content: seed},
+		{name: "mount-new", prepare: just("mount", "m", harness.Named("other", "size", size)), usesDir: true, undo: removeOther("", true)},
+		{
+			name: "mount-second", prepare: after(func(d harness.Driver) { d.Mount("first", data) }, "mount", "m", data), usesDir: true, content: seed,
+			undo: func(d harness.Driver, _ bool) {
+				require.Equal(d.T, seed, d.Read(d.Path("first")))
+				d.Unmount(d.Path("first"))
+			},
+		},
+		{name: "unmount", prepare: after(rewritten("mount", "m"), "unmount", "m"), usesDir: true, content: seed},
+		{name: "mount-ephemeral", prepare: just("mount", "m", ephemeral), usesDir: true, undo: endPod},
+		{name: "unmount-ephemeral", prepare: after(func(d harness.Driver) { d.Mount("m", ephemeral) }, "unmount", "m"), usesDir: true, undo: endPod},
+		{name: "mountdevice", prepare: just("mountdevice", "m", "", data), usesDir: true, content: seed},
+		{name: "unmountdevice", prepare: after(rewritten("mountdevice", "m", ""), "unmountdevice", "m"), usesDir: true, content: seed},
+		{name: "attach", needs: Devices, prepare: just("attach", data, "node"), undo: detach(true)},
+		{name: "detach", needs: Devices, prepare: after(attach, "detach", "data", "node"), undo: detach(false)},
+		{name: "expandfs", prepare: after(fillOther, "expandfs", harness.Named("other"), "", "", "48Mi", size), undo: checkGrowth},
+		{name: "expandvolume", prepare: after(fillOther, "expandvolume", harness.Named("other"), "", "48Mi", size), undo: checkGrowth},
+		{name: "grant", prepare: just("grant", "data", "shop"), undo: func(d harness.Driver, finished bool) {
+			require.True(d.T, !finished || d.Describe("data").Owner == "shop")
+			d.Text("grant", "data", "bank")
+		}},
+		{name: "gc", prepare: after(func(d harness.Driver) { require.NoError(d.T, unix.Unmount(d.Mount("m", data), 0)) }, "gc")},
+		{name: "clone", needs: Copies, prepare: just("provision", harness.Named("other", "fromVolume", "data")), undo: removeOther(seed, true)},
+		{name: "snapshot", needs: Copies, prepare: just("snapshot", "create", "data", "monday"), refusal: "exists", undo: removeSnapshot(true)},
+		{
+			name: "snapshot-rm", needs: Copies, prepare: after(func(d harness.Driver) { d.Text("snapshot", "create", "data", "monday") }, "snapshot", "rm", "monday"),
+			refusal: "has no snapshot", undo: removeSnapshot(false),
+		},
+	}
+}
+
+func fillOther(d harness.Driver) {
+	dir := d.Mount("other", harness.Named("other", "size", size))
+	d.Write(dir, "other's")
+	d.Unmount(dir)
+}
+
+// outcome requires that a call which has finished has had its effect.
+func outcome(d harness.Driver, finished, want, got bool) bool {
+	if finished {
+		require.Equal(d.T, want, got)
+	}
+	return got
+}
+
+func removeOther(content string, isMade bool) func(harness.Driver, bool) {
+	return func(d harness.Driver, finished bool) {
+		d.RequireNoLeftovers()
+		if outcome(d, finished, isMade, slices.Contains(d.Names(), "other")) {
+			require.Equal(d.T, content, d.Read(d.Mount("other", harness.Named("other"))))
+			d.Unmount(d.Path("other"))
+			d.OK("delete", harness.Named("other"))
+		}
+	}
+}
+
+func checkGrowth(d harness.Driver, finished bool) {
+	d.RequireNoLeftovers()
+	dir := d.Mount("other", harness.Named("other"))
+	if outcome(d, finished, true, d.Describe("other").Size == 48<<20) {
+		harness.Run(d.T, "dd", "if=/dev/zero", "of="+dir+"/big", "bs=1M", "count=20")
+	}
+	require.Equal(d.T, "other's", d.Read(dir))
+	d.Unmount(dir)
+	d.OK("delete", harness.Named("other"))
+}
+
+// endPod does as the kubelet does. Until then an ephemeral volume is kept, in case its pod comes back.
+func endPod(d harness.Driver, _ bool) { d.Unmount(d.Path("m")) }
+
+func detach(attaches bool) func(harness.Driver, bool) {
+	return func(d harness.Driver, finished bool) {
+		if outcome(d, finished, attaches, *d.OK("isattached", data, "node").Attached) {
+			require.FileExists(d.T, d.OK("waitforattach", "", data).Device)
+			d.OK("detach", "data", "node")
+		}
+	}
+}
+
+func removeSnapshot(isMade bool) func(harness.Driver, bool) {
+	return func(d harness.Driver, finished bool) {
+		if outcome(d, finished, isMade, strings.Contains(d.Text("snapshot", "ls"), "monday")) {
+			d.OK("provision", harness.Named("other", "fromSnapshot", "monday"))
+			removeOther(seed, true)(d, true)
+			d.Text("snapshot", "rm", "monday")
+		}
+	}
+}
