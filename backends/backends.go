@@ -32,6 +32,10 @@ type Backend interface {
 	List(ctx context.Context) ([]Volume, error)
 
 	// Relabel replaces the volume's labels, atomically and durably.
+	//
+	// Some storage seals them at creation. It reports every volume as Mounted,
+	// so that none is there for a namespace to claim, and Setup as it observes it.
+	// Its Relabel ignores those two, and is ErrInvalid for any other change.
 	Relabel(ctx context.Context, key string, l Labels) error
 
 	// Delete removes the volume and its data. A missing volume is success. One

@@ -6,10 +6,13 @@ import (
 	"stowage/backends/azuredisk"
 	"stowage/backends/cinder"
 	"stowage/backends/dir"
+	"stowage/backends/flocker"
 	"stowage/backends/gcepd"
 	"stowage/backends/glusterfs"
 	"stowage/backends/image"
+	"stowage/backends/photon"
 	"stowage/backends/portworx"
+	"stowage/backends/quobyte"
 	"stowage/backends/rbd"
 	"stowage/backends/vsphere"
 )
@@ -17,7 +20,7 @@ import (
 // Kinds returns every backend. Those that this build leaves out have no New.
 func Kinds() []backends.Kind {
 	return []backends.Kind{
-		image.Kind(), dir.Kind(), rbd.Kind(), glusterfs.Kind(), portworx.Kind(),
-		cinder.Kind(), vsphere.Kind(), gcepd.Kind(), azuredisk.Kind(),
+		image.Kind(), dir.Kind(), rbd.Kind(), glusterfs.Kind(), portworx.Kind(), quobyte.Kind(),
+		cinder.Kind(), vsphere.Kind(), gcepd.Kind(), azuredisk.Kind(), photon.Kind(), flocker.Kind(),
 	}
 }

@@ -23,6 +23,7 @@ import (
 	"stowage/backends"
 	"stowage/backends/internal/clouddisk"
 	"stowage/backends/internal/finder"
+	"stowage/backends/internal/remote"
 )
 
 const serviceName = "Azure"
@@ -37,8 +38,10 @@ type cloud struct {
 	subscription, group string
 }
 
+var _ clouddisk.Editor = cloud{}
+
 func connect(_ context.Context, c clouddisk.Config) (clouddisk.Cloud, error) {
-	transport, err := c.Transport(nil)
+	transport, err := remote.Transport(c.Store, nil)
 	if err != nil {
 		return nil, err
 	}
@@ -88,11 +91,11 @@ func explain(err error) error {
 		return nil
 	}
 	if failed, ok := errors.AsType[*azidentity.AuthenticationFailedError](err); ok && failed.RawResponse != nil && failed.RawResponse.StatusCode < http.StatusInternalServerError {
-		return clouddisk.Explain(serviceName, http.StatusUnauthorized, err)
+		return remote.Explain(serviceName, http.StatusUnauthorized, err)
 	}
 	response, ok := errors.AsType[*azcore.ResponseError](err)
 	if !ok {
-		return clouddisk.Explain(serviceName, 0, err)
+		return remote.Explain(serviceName, 0, err)
 	}
 	var body struct{ Error struct{ Message string } }
 	if payload, err := runtime.Payload(response.RawResponse); err == nil {
@@ -107,7 +110,7 @@ func explain(err error) error {
 			return backends.ErrNoSpace.Errorf("%s: %w", serviceName, err)
 		}
 	}
-	return clouddisk.Explain(serviceName, response.StatusCode, err)
+	return remote.Explain(serviceName, response.StatusCode, err)
 }
 
 // isMissing is false for a missing resource group, which is more likely a mistake in the pool.

@@ -8,6 +8,7 @@ import (
 
 	"stowage/backends"
 	"stowage/backends/internal/clouddisk"
+	"stowage/backends/internal/remote"
 )
 
 const defaultSKU = "Standard_LRS"
@@ -23,8 +24,8 @@ func Kind() backends.Kind {
 			{Name: "subscription", Scope: backends.PoolScope, Required: true, Parse: resourceName, Help: "The subscription's id"},
 			{Name: "resourceGroup", Scope: backends.PoolScope, Required: true, Parse: resourceName, Help: "The group of the disks and of the nodes"},
 			{Name: "credentialsFile", Scope: backends.PoolScope, Help: "An azure.json with tenantId, aadClientId and aadClientSecret. Without a secret, the machine's managed identity is used"},
-			{Name: "endpoint", Scope: backends.PoolScope, Default: "https://management.azure.com", Parse: clouddisk.ParseURL, Help: "The Resource Manager"},
-			{Name: "authority", Scope: backends.PoolScope, Default: "https://login.microsoftonline.com", Parse: clouddisk.ParseURL, Help: "Where to sign in"},
+			{Name: "endpoint", Scope: backends.PoolScope, Default: "https://management.azure.com", Parse: remote.ParseURL, Help: "The Resource Manager"},
+			{Name: "authority", Scope: backends.PoolScope, Default: "https://login.microsoftonline.com", Parse: remote.ParseURL, Help: "Where to sign in"},
 			{Name: "skuName", Scope: backends.ClassScope, Default: defaultSKU, Parse: parseSKU, Help: "The kind of disk, such as Premium_LRS"},
 			{Name: "storageAccountType", Scope: backends.ClassScope, Parse: parseSKU, Help: "Another name for skuName"},
 			{Name: "location", Scope: backends.ClassScope, Parse: backends.Word(""), Help: "The region. By default, that of the group's virtual machines"},

@@ -1,12 +1,14 @@
 package backendtest
 
 import (
+	"errors"
 	"os"
 	"strings"
 
 	"github.com/stretchr/testify/require"
 
 	"stowage/backends"
+	"stowage/backends/internal/sealed"
 )
 
 // contractCases call the backend directly.
@@ -70,13 +72,21 @@ func labels(f *fixture) {
 	v, err := f.backend.Create(f.Context(), s)
 	require.NoError(f, err)
 	want := s.Labels
-	want.FSType, want.Setup = v.Labels.FSType, v.Labels.Setup
+	want.FSType, want.FSID, want.Setup, want.Mounted = v.Labels.FSType, v.Labels.FSID, v.Labels.Setup, v.Labels.Mounted
 	require.Equal(f, want, f.lookup(v.Key).Labels)
-	require.Contains(f, []backends.Setup{backends.Blank, backends.Formatted}, want.Setup)
+	if f.pool.Kind.Options.Has(backends.ModeOption) {
+		require.Contains(f, []backends.Setup{backends.Blank, backends.Formatted}, want.Setup, "its mode is still to be applied")
+	}
 	require.Equal(f, f.pool.Kind.Options.Has(backends.FSTypeOption), want.FSType != "")
 
 	want.Owner, want.Claim, want.Setup, want.Mounted, want.Growing = "bank", "", backends.Ready, true, true
-	require.NoError(f, f.backend.Relabel(f.Context(), v.Key, want))
+	err = f.backend.Relabel(f.Context(), v.Key, want)
+	isSealed := errors.Is(err, sealed.ErrLabels)
+	require.Equal(f, isSealed, v.Labels.Mounted, "a new volume is there to be claimed, unless the claim could not be kept")
+	if isSealed {
+		want, err = v.Labels, f.backend.Relabel(f.Context(), v.Key, v.Labels)
+	}
+	require.NoError(f, err)
 	require.Equal(f, want, f.lookup(v.Key).Labels)
 }
 

@@ -19,8 +19,10 @@ import (
 // dataCases go through the engine and the kernel.
 func dataCases() []testCase {
 	enforcesSize := func(f *fixture) bool { return f.pool.EnforcesSize("") }
+	hasMode := func(f *fixture) bool { return f.pool.Kind.Options.Has(backends.ModeOption) }
 	return []testCase{
 		{name: "a new volume is empty and anybody's to write", run: newVolume},
+		{name: "the mode is applied once, and is then the user's", applies: hasMode, run: mode},
 		{name: "data outlives its mounts and stays in its volume", run: persistence},
 		{name: "a volume that is made again is empty", run: recreation},
 		{name: "a read-only mount sits beside a writable one", run: readOnly},
@@ -72,10 +74,11 @@ func newVolume(f *fixture) {
 	var stat unix.Statfs_t
 	require.NoError(f, unix.Statfs(dir, &stat))
 	require.EqualValues(f, unix.ST_NODEV|unix.ST_NOSUID, stat.Flags&(unix.ST_NODEV|unix.ST_NOSUID|unix.ST_RDONLY))
+}
 
-	// The mode is applied once. After that it is the user's.
+func mode(f *fixture) {
 	private := engine.Request{Name: "private", Size: f.size, Mode: "0750"}
-	dir = f.mount("private", private)
+	dir := f.mount("private", private)
 	f.requireMode(dir, 0o750)
 	require.NoError(f, os.Chmod(dir, 0o700))
 	f.unmount(dir)

@@ -21,6 +21,7 @@ import (
 	"stowage/backends"
 	"stowage/backends/internal/clouddisk"
 	"stowage/backends/internal/finder"
+	"stowage/backends/internal/remote"
 )
 
 const (
@@ -33,6 +34,8 @@ const (
 // cloud knows a disk by its id, since names are not unique.
 type cloud struct{ cinder, nova *gophercloud.ServiceClient }
 
+var _ clouddisk.Editor = cloud{}
+
 func connect(ctx context.Context, c clouddisk.Config) (clouddisk.Cloud, error) {
 	text, err := c.ReadSetting("cloudsFile")
 	if err != nil {
@@ -43,7 +46,7 @@ func connect(ctx context.Context, c clouddisk.Config) (clouddisk.Cloud, error) {
 		// Without the parser's words, which may quote a password.
 		return nil, backends.ErrDenied.Errorf("the pool's cloudsFile is not a clouds.yaml with the entry %q and the files that it names", c.Settings["cloud"])
 	}
-	transport, err := c.Transport(tlsConfig)
+	transport, err := remote.Transport(c.Store, tlsConfig)
 	if err != nil {
 		return nil, err
 	}
@@ -72,7 +75,7 @@ func explain(err error) error {
 	if errors.As(err, new(*gophercloud.ErrUnableToReauthenticate)) {
 		response.Actual = http.StatusUnauthorized
 	}
-	return clouddisk.Explain(serviceName, response.Actual, err)
+	return remote.Explain(serviceName, response.Actual, err)
 }
 
 func isMissing(err error) bool { return gophercloud.ResponseCodeIs(err, http.StatusNotFound) }
@@ -133,8 +136,7 @@ func (c cloud) Find(ctx context.Context, name string) (clouddisk.Disk, error) {
 }
 
 func (c cloud) Existing(ctx context.Context, id string) (clouddisk.Disk, error) {
-	const uuidLength = 36
-	if len(id) != uuidLength || strings.Trim(id, "0123456789abcdef-") != "" {
+	if !remote.IsUUID(id) {
 		return clouddisk.Disk{}, backends.ErrInvalid.Errorf("existing is a volume's id, since names are not unique, and %s is not one", backends.Quote(id))
 	}
 	v, err := volumes.Get(ctx, c.cinder, id).Extract()
@@ -149,7 +151,7 @@ func (c cloud) Existing(ctx context.Context, id string) (clouddisk.Disk, error) 
 
 // settle waits for what Cinder has accepted, which must leave the volume with one of the statuses.
 func (c cloud) settle(ctx context.Context, id, action string, statuses ...string) error {
-	return clouddisk.Until(ctx, func() (bool, error) {
+	return remote.Until(ctx, func() (bool, error) {
 		switch v, err := volumes.Get(ctx, c.cinder, id).Extract(); {
 		case isMissing(err) && len(statuses) == 0:
 			return true, nil

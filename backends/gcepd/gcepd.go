@@ -21,6 +21,7 @@ import (
 	"stowage/backends"
 	"stowage/backends/internal/clouddisk"
 	"stowage/backends/internal/finder"
+	"stowage/backends/internal/remote"
 )
 
 const serviceName = "Compute Engine"
@@ -31,8 +32,10 @@ type cloud struct {
 	project string
 }
 
+var _ clouddisk.Editor = cloud{}
+
 func connect(ctx context.Context, c clouddisk.Config) (clouddisk.Cloud, error) {
-	transport, err := c.Transport(nil)
+	transport, err := remote.Transport(c.Store, nil)
 	if err != nil {
 		return nil, err
 	}
@@ -60,11 +63,11 @@ func explain(err error) error {
 		return nil
 	}
 	if refusal, ok := errors.AsType[*oauth2.RetrieveError](err); ok && refusal.Response.StatusCode < http.StatusInternalServerError {
-		return clouddisk.Explain(serviceName, http.StatusUnauthorized, err)
+		return remote.Explain(serviceName, http.StatusUnauthorized, err)
 	}
 	api, ok := errors.AsType[*googleapi.Error](err)
 	if !ok {
-		return clouddisk.Explain(serviceName, 0, err)
+		return remote.Explain(serviceName, 0, err)
 	}
 	for _, item := range api.Errors {
 		// Each has two spellings: at once in a reply, or late in an operation.
@@ -77,7 +80,7 @@ func explain(err error) error {
 			return backends.ErrInUse.Errorf("%s: %s", serviceName, item.Message)
 		}
 	}
-	return clouddisk.Explain(serviceName, api.Code, err)
+	return remote.Explain(serviceName, api.Code, err)
 }
 
 func isMissing(err error) bool {

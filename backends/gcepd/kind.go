@@ -6,6 +6,7 @@ import (
 
 	"stowage/backends"
 	"stowage/backends/internal/clouddisk"
+	"stowage/backends/internal/remote"
 )
 
 var resourceName = backends.Word("-")
@@ -18,7 +19,7 @@ func Kind() backends.Kind {
 		Options: backends.Options{
 			{Name: "project", Scope: backends.PoolScope, Required: true, Parse: backends.Word("-.:"), Help: "The project's id"},
 			{Name: "credentialsFile", Scope: backends.PoolScope, Help: "A service account's key, as JSON. Without it, the instance's own account is used"},
-			{Name: "endpoint", Scope: backends.PoolScope, Default: "https://compute.googleapis.com/compute/v1/", Parse: clouddisk.ParseURL, Help: "The API"},
+			{Name: "endpoint", Scope: backends.PoolScope, Default: "https://compute.googleapis.com/compute/v1/", Parse: remote.ParseURL, Help: "The API"},
 			{Name: "type", Scope: backends.ClassScope, Default: defaultType, Parse: resourceName, Help: "The disk type, such as pd-ssd"},
 			{Name: "zone", Scope: backends.ClassScope, Parse: resourceName, Help: "The zone"},
 			{Name: "zones", Scope: backends.ClassScope, Parse: parseZones, Help: "Zones to choose from, separated by commas"},

@@ -7,6 +7,7 @@ import (
 
 	"stowage/backends"
 	"stowage/backends/internal/clouddisk"
+	"stowage/backends/internal/remote"
 )
 
 // Kind describes the backend.
@@ -15,7 +16,7 @@ func Kind() backends.Kind {
 		Name: "vsphere", Summary: "A virtual disk on a vSphere datastore",
 		Unit: backends.MiB, Connect: connect,
 		Options: backends.Options{
-			{Name: "url", Scope: backends.PoolScope, Required: true, Parse: clouddisk.ParseURL, Help: "The vCenter"},
+			{Name: "url", Scope: backends.PoolScope, Required: true, Parse: remote.ParseURL, Help: "The vCenter"},
 			{Name: "user", Scope: backends.PoolScope, Required: true, Help: "The user to log in as"},
 			{Name: "passwordFile", Scope: backends.PoolScope, Required: true, Help: "A file with the password"},
 			{Name: "datacenter", Scope: backends.PoolScope, Required: true, Parse: parseName, Help: "The datacenter of the nodes and the datastores"},

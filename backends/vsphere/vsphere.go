@@ -24,6 +24,7 @@ import (
 
 	"stowage/backends"
 	"stowage/backends/internal/clouddisk"
+	"stowage/backends/internal/remote"
 )
 
 const (
@@ -40,6 +41,8 @@ type cloud struct {
 	pool       string
 }
 
+var _ clouddisk.Editor = cloud{}
+
 func connect(ctx context.Context, config clouddisk.Config) (clouddisk.Cloud, error) {
 	password, err := config.ReadSetting("passwordFile")
 	if err != nil {
@@ -51,7 +54,7 @@ func connect(ctx context.Context, config clouddisk.Config) (clouddisk.Cloud, err
 	}
 	address.Path = cmp.Or(strings.TrimSuffix(address.Path, "/"), vim25.Path)
 	soapClient := soap.NewClient(address, false)
-	if soapClient.Transport, err = config.Transport(nil); err != nil {
+	if soapClient.Transport, err = remote.Transport(config.Store, nil); err != nil {
 		return nil, err
 	}
 	c := cloud{pool: config.Pool}
@@ -86,7 +89,7 @@ func explain(err error) error {
 	case is(&types.ConcurrentAccess{}, &types.TaskInProgress{}, &types.FileAlreadyExists{}):
 		return fmt.Errorf("%w: %w", clouddisk.ErrRaced, err)
 	case is(&types.InvalidLogin{}, &types.NoPermission{}, &types.NotAuthenticated{}):
-		return clouddisk.Explain(serviceName, http.StatusForbidden, err)
+		return remote.Explain(serviceName, http.StatusForbidden, err)
 	case is(&types.NoDiskSpace{}):
 		return backends.ErrNoSpace.Errorf("the datastore is full: %w", err)
 	case is(&types.FileLocked{}):
@@ -94,7 +97,7 @@ func explain(err error) error {
 	case errors.As(err, new(*find.NotFoundError)):
 		return backends.ErrInvalid.Errorf("%s has no such thing: %w", serviceName, err)
 	}
-	return clouddisk.Explain(serviceName, 0, err)
+	return remote.Explain(serviceName, 0, err)
 }
 
 func finish(ctx context.Context) func(*object.Task, error) error {

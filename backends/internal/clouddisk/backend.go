@@ -3,9 +3,10 @@ package clouddisk
 import (
 	"context"
 	"errors"
-	"maps"
 
 	"stowage/backends"
+	"stowage/backends/internal/remote"
+	"stowage/backends/internal/sealed"
 	"stowage/driver/host"
 )
 
@@ -18,6 +19,7 @@ type backend struct {
 type session struct {
 	Cloud
 	key, existing string
+	sealed        bool
 }
 
 // with repeats op once, in a new session, if it is refused: a token may expire
@@ -28,7 +30,7 @@ func with[Result any](ctx context.Context, b backend, v backends.Volume, op func
 		if cloud, err = b.service.Connect(ctx, b.config); err != nil {
 			break
 		}
-		result, err = op(session{cloud, v.Key, v.Existing})
+		result, err = op(session{cloud, v.Key, v.Existing, b.service.Sealed})
 		cloud.Close(ctx)
 		if !errors.Is(err, backends.ErrDenied) {
 			break
@@ -44,7 +46,7 @@ func (b backend) do(ctx context.Context, v backends.Volume, op func(session) err
 
 // disk waits for whatever is being done to the disk, perhaps for a call that was killed.
 func (s session) disk(ctx context.Context) (d Disk, err error) {
-	err = Until(ctx, func() (_ bool, err error) {
+	err = remote.Until(ctx, func() (_ bool, err error) {
 		if s.existing != "" {
 			d, err = s.Existing(ctx, s.existing)
 		} else {
@@ -58,7 +60,7 @@ func (s session) disk(ctx context.Context) (d Disk, err error) {
 // change runs op on the disk as it is now, until op is not raced.
 func (s session) change(ctx context.Context, op func(Disk) error) error {
 	var last error
-	err := Until(ctx, func() (bool, error) {
+	err := remote.Until(ctx, func() (bool, error) {
 		d, err := s.disk(ctx)
 		if err != nil {
 			return false, err
@@ -88,12 +90,21 @@ func (s session) lookup(ctx context.Context) (backends.Volume, error) {
 	}
 	v, err := volumeOf(d)
 	switch {
-	case err != nil || d.State != Broken:
+	case err != nil:
 		return v, err
-	case v.Labels.Setup == backends.Blank:
+	case s.isStillborn(d, v.Labels):
 		return backends.Volume{}, backends.ErrNotFound.Errorf("the creation of disk %s failed", d.ID)
+	case d.State == Broken:
+		return v, backends.ErrUnavailable.Errorf("the service reports a fault in disk %s; it is untouched, and needs the service's own tools", d.ID)
+	case s.sealed && d.Holder == thisInstance():
+		v.Labels.Setup, err = s.observeSetup(ctx, d)
 	}
-	return v, backends.ErrUnavailable.Errorf("the service reports a fault in disk %s; it is untouched, and needs the service's own tools", d.ID)
+	return v, err
+}
+
+// isStillborn does not go by sealed labels, which say Blank for ever.
+func (s session) isStillborn(d Disk, l backends.Labels) bool {
+	return d.State == Stillborn || d.State == Broken && l.Setup == backends.Blank && !s.sealed
 }
 
 func (b backend) Lookup(ctx context.Context, key string) (backends.Volume, error) {
@@ -142,19 +153,22 @@ func (b backend) create(ctx context.Context, s session, spec backends.Spec) (err
 		return err
 	}
 	spec.Labels.Setup = backends.Blank
+	if s.sealed {
+		spec.Labels = sealed.Labels(spec.Labels)
+		spec.Labels.FSID = host.NewFilesystemID()
+	}
 	tags, err := withLabels(nil, spec.Labels)
 	if err != nil {
 		return err
 	}
-	stillborn := func(d Disk, l backends.Labels) bool { return d.State == Broken && l.Setup == backends.Blank }
-	if err := s.remove(ctx, stillborn); err != nil {
+	if err := s.remove(ctx, s.isStillborn); err != nil {
 		return err
 	}
 	if err = s.Create(ctx, spec, tags); err == nil || errors.Is(err, ErrRaced) {
 		host.Checkpoint("volume-drafted")
 		return nil
 	}
-	_ = s.remove(ctx, stillborn) // failing that, the next attempt does it
+	_ = s.remove(ctx, s.isStillborn) // failing that, the next attempt does it
 	return err
 }
 
@@ -183,67 +197,4 @@ func (b backend) Delete(ctx context.Context, key string) error {
 	return b.do(ctx, backends.Volume{Key: key}, func(s session) error {
 		return s.remove(ctx, func(Disk, backends.Labels) bool { return true })
 	})
-}
-
-func (b backend) Relabel(ctx context.Context, key string, l backends.Labels) error {
-	return b.do(ctx, backends.Volume{Key: key}, func(s session) error {
-		return s.change(ctx, func(d Disk) error {
-			tags, err := withLabels(d.Tags, l)
-			if err != nil {
-				return err
-			}
-			return s.SetTags(ctx, d, tags)
-		})
-	})
-}
-
-func (b backend) Alias(ctx context.Context, v backends.Volume, key string) error {
-	return b.do(ctx, v, func(s session) error {
-		return s.change(ctx, func(d Disk) error {
-			// While it is attached, the note is what will get it detached.
-			if d.Tags[aliasTag] == key || d.Tags[aliasTag] != "" && d.Holder != "" {
-				return nil
-			}
-			tags := map[string]string{}
-			maps.Copy(tags, d.Tags)
-			tags[aliasTag] = key
-			return s.SetTags(ctx, d, tags)
-		})
-	})
-}
-
-// Resolve prefers a disk that is attached: the PV may have stood for another one before.
-func (b backend) Resolve(ctx context.Context, key string) (string, error) {
-	return with(ctx, b, backends.Volume{}, func(s session) (string, error) {
-		disks, err := s.List(ctx)
-		for _, d := range disks {
-			if d.Tags[aliasTag] != key {
-				continue
-			}
-			if d, err = s.Existing(ctx, d.ID); err != nil || d.Holder != "" {
-				return d.ID, err
-			}
-		}
-		return "", err
-	})
-}
-
-func (b backend) Grow(ctx context.Context, v backends.Volume, size int64) (backends.Volume, error) {
-	err := b.do(ctx, v, func(s session) error {
-		return s.change(ctx, func(d Disk) error {
-			if d.Size < size {
-				if err := s.Resize(ctx, d, backends.RoundUp(size, b.service.Unit)); err != nil {
-					return err
-				}
-				return ErrRaced // to look again, and take the size that it really has
-			}
-			v.Size = d.Size
-			if d.Holder != thisInstance() {
-				return nil
-			}
-			_, err := s.device(ctx, d)
-			return err
-		})
-	})
-	return v, err
 }

@@ -5,13 +5,12 @@ package clouddisk
 import (
 	"context"
 	"errors"
-	"net/url"
 	"slices"
-	"strings"
 
 	"stowage/backends"
 	"stowage/backends/internal/finder"
 	"stowage/backends/internal/nodestate"
+	"stowage/backends/internal/remote"
 )
 
 // Cloud is a session with a disk service. Methods that change something return
@@ -30,8 +29,6 @@ type Cloud interface {
 	// Create makes a disk named s.Key, of s.Size, that has the tags from the start.
 	Create(ctx context.Context, s backends.Spec, tags map[string]string) error
 
-	SetTags(ctx context.Context, d Disk, tags map[string]string) error
-	Resize(ctx context.Context, d Disk, size int64) error
 	Delete(ctx context.Context, d Disk) error
 
 	// Attach is called for a disk with no Holder, and Detach for one with. An
@@ -43,6 +40,12 @@ type Cloud interface {
 	Address(ctx context.Context, d Disk) (finder.Address, error)
 
 	Close(ctx context.Context)
+}
+
+// Editor is a Cloud that can change a disk. All are, unless their Service is Sealed.
+type Editor interface {
+	SetTags(ctx context.Context, d Disk, tags map[string]string) error
+	Resize(ctx context.Context, d Disk, size int64) error
 }
 
 // ErrRaced means that another change got in the way of this one. The disk
@@ -73,6 +76,7 @@ const (
 	Settled  State = iota
 	Changing       // being created, attached, detached, resized or deleted
 	Broken
+	Stillborn // its creation failed, by the service's own account, so it has never held data
 )
 
 // Config is a pool's settings, and the files that they name.
@@ -83,22 +87,14 @@ type Config struct {
 
 func newConfig(c backends.Config) Config { return Config{c, nodestate.New(c, "", "")} }
 
-// ParseURL is the Parse of a setting that is a service's address.
-func ParseURL(text string) (string, error) {
-	if !strings.Contains(text, "://") {
-		text = "https://" + text
-	}
-	if u, err := url.Parse(text); err != nil || u.Scheme != "https" && u.Scheme != "http" || u.Host == "" || u.User != nil {
-		return "", errors.New("it must be a host, or an https URL with no password in it")
-	}
-	return text, nil
-}
-
 // Service describes a cloud's backend.
 type Service struct {
 	Name, Summary string
 	Options       backends.Options
 	Zoned         bool
+
+	// Sealed is true if a disk's tags and size are for ever those that it was made with.
+	Sealed bool
 
 	// Unit is what sizes are rounded up to.
 	Unit int64
@@ -116,13 +112,18 @@ func (s Service) Kind() backends.Kind {
 		Name: s.Name, Summary: s.Summary, Reach: backends.OneNode, Zoned: s.Zoned,
 		Block: true, EnforcesSize: true, AttachesRemotely: true,
 		Options: slices.Concat(s.Options, backends.Options{
-			{Name: "caFile", Scope: backends.PoolScope, Help: "A file with the authority of the service's certificate, in place of the system's"},
+			remote.CAFileOption,
 			backends.FSTypeOption,
 			backends.ModeOption,
 		}),
 	}
 	if s.Connect != nil {
-		kind.New = func(c backends.Config) (backends.Backend, error) { return backend{s, newConfig(c)}, nil }
+		kind.New = func(c backends.Config) (backends.Backend, error) {
+			if s.Sealed {
+				return sealedBackend{backend{s, newConfig(c)}}, nil
+			}
+			return editableBackend{backend{s, newConfig(c)}}, nil
+		}
 	}
 	return kind
 }

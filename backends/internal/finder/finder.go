@@ -189,17 +189,31 @@ func Await(ctx context.Context, a Address, size int64) (device string, err error
 	return "", backends.ErrUnavailable.Errorf("the disk is attached, but no device with the %s has appeared; check that this machine is the instance of its hostname", a)
 }
 
+// Forget takes a disk that is about to be detached from the kernel, for a bus
+// that does not report removals. A device that lingered would lend this disk's
+// address to the next one in its place. Await finds the disk again if it stays.
+func Forget(a Address) {
+	if e, _ := find(a); e != "" {
+		request(filepath.Join(string(e), "device/delete"), "1")
+	}
+}
+
 // rescan prompts the kernel, which not every hypervisor tells of a new disk or a new size.
 func rescan(found entry) {
-	files, request := []string{filepath.Join(string(found), "device/rescan")}, "1"
+	files, what := []string{filepath.Join(string(found), "device/rescan")}, "1"
 	if found == "" {
 		files, _ = filepath.Glob(sysfs("class/scsi_host/*/scan"))
-		request = "- - -"
+		what = "- - -"
 	}
 	for _, file := range files {
-		if f, err := os.OpenFile(file, os.O_WRONLY, 0); err == nil {
-			_, _ = f.WriteString(request) // the next round shows whether it helped
-			f.Close()
-		}
+		request(file, what) // the next round shows whether it helped
+	}
+}
+
+// request writes to a file in sysfs that not every device has.
+func request(file, what string) {
+	if f, err := os.OpenFile(file, os.O_WRONLY, 0); err == nil {
+		_, _ = f.WriteString(what)
+		f.Close()
 	}
 }

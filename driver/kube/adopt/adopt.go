@@ -16,7 +16,6 @@ import (
 	"k8s.io/client-go/kubernetes"
 
 	"stowage/driver/host"
-	"stowage/driver/pool"
 )
 
 const (
@@ -87,7 +86,7 @@ func (c Cluster) plan(ctx context.Context, name, identity string) (*saved, error
 	case err != nil:
 		return nil, err
 	case !isInTree(pv):
-		return nil, errors.New("it is not an in-tree rbd, glusterfs or portworxVolume")
+		return nil, errors.New("it is not an in-tree rbd, glusterfs, portworxVolume, quobyte, photonPersistentDisk or flocker")
 	case pv.Spec.VolumeMode != nil && *pv.Spec.VolumeMode == corev1.PersistentVolumeBlock:
 		return nil, errors.New("FlexVolume has no raw block volumes")
 	case pv.DeletionTimestamp != nil:
@@ -100,9 +99,6 @@ func (c Cluster) plan(ctx context.Context, name, identity string) (*saved, error
 	poolName, text, err := src.pool()
 	if err != nil {
 		return nil, err
-	}
-	if src.credentials != "" {
-		text += "# Once the manifests are applied, give the pool its key:\n#   " + fmt.Sprintf(src.credentials, pool.Provisioner(poolName)) + "\n"
 	}
 	s := &saved{Cluster: identity, Volume: pv, Adopted: src.volume(pv, poolName), PoolText: text}
 	if s.Claim, err = c.claimOf(ctx, pv); err != nil {

@@ -25,12 +25,19 @@ type source struct {
 	fsType   string
 	readOnly bool
 
+	// nodeAttaches is for a backend whose controller could not detach existing disks.
+	nodeAttaches bool
+
+	// todo is what the operator must add to the pool, since no PV says it.
+	todo string
+
 	// credentials tells the operator how to give them to the pool, which is %s in it.
 	credentials string
 }
 
 func isInTree(pv *corev1.PersistentVolume) bool {
-	return pv.Spec.RBD != nil || pv.Spec.Glusterfs != nil || pv.Spec.PortworxVolume != nil
+	s := pv.Spec
+	return s.RBD != nil || s.Glusterfs != nil || s.PortworxVolume != nil || s.Quobyte != nil || s.PhotonPersistentDisk != nil || s.Flocker != nil
 }
 
 func (c Cluster) sourceOf(ctx context.Context, pv *corev1.PersistentVolume) (source, error) {
@@ -43,6 +50,12 @@ func (c Cluster) sourceOf(ctx context.Context, pv *corev1.PersistentVolume) (sou
 		return rbdSource(spec.RBD, claimNamespace), nil
 	case spec.Glusterfs != nil:
 		return c.glusterSource(ctx, spec.Glusterfs, claimNamespace)
+	case spec.Quobyte != nil:
+		return quobyteSource(spec.Quobyte), nil
+	case spec.PhotonPersistentDisk != nil:
+		return photonSource(spec.PhotonPersistentDisk), nil
+	case spec.Flocker != nil:
+		return flockerSource(spec.Flocker), nil
 	default:
 		px := spec.PortworxVolume
 		return source{backend: "portworx", existing: px.VolumeID, readOnly: px.ReadOnly}, nil
@@ -60,19 +73,51 @@ func rbdSource(v *corev1.RBDPersistentVolumeSource, claimNamespace string) sourc
 	if ref := v.SecretRef; ref != nil {
 		key = fmt.Sprintf("kubectl -n %s get secret %s -o 'jsonpath={.data.key}' | base64 -d", cmp.Or(ref.Namespace, claimNamespace), ref.Name)
 	}
-	s := source{
-		backend: "rbd", existing: v.RBDImage, readOnly: v.ReadOnly,
+	return source{
+		backend: "rbd", existing: v.RBDImage, fsType: knownFSType(v.FSType), readOnly: v.ReadOnly,
 		settings: [][2]string{
 			{"monitors", quoted(slices.Sorted(slices.Values(v.CephMonitors)))},
 			{"pool", quoted(cmp.Or(v.RBDPool, "rbd"))}, {"user", quoted(user)}, {"keyFile", "key"},
 		},
 		credentials: key + " | kubectl -n stowage create secret generic %s --from-file=key=/dev/stdin",
 	}
-	// The driver goes by the superblock, which for ext2 and ext3 says ext4.
-	if v.FSType == "ext4" || v.FSType == "xfs" {
-		s.fsType = v.FSType
+}
+
+// knownFSType leaves the rest to the superblock, which for ext2 and ext3 says ext4.
+func knownFSType(fsType string) string {
+	if fsType == "ext4" || fsType == "xfs" {
+		return fsType
 	}
-	return s
+	return ""
+}
+
+// quobyteSource keeps the user and the group that the in-tree plugin mapped all access to.
+func quobyteSource(v *corev1.QuobyteVolumeSource) source {
+	registries := strings.FieldsFunc(v.Registry, func(r rune) bool { return r == ',' || r == ' ' })
+	slices.Sort(registries)
+	return source{
+		backend: "quobyte", existing: cmp.Or(v.User, "root") + "#" + cmp.Or(v.Group, "nfsnobody") + "@" + v.Volume, readOnly: v.ReadOnly,
+		settings: [][2]string{{"registry", quoted(registries)}},
+	}
+}
+
+// The in-tree plugins took these services' addresses from the kubelet's own
+// configuration. The stand-ins are under .invalid, which never resolves.
+
+func photonSource(v *corev1.PhotonPersistentDiskVolumeSource) source {
+	return source{
+		backend: "photon", existing: strings.ToLower(v.PdID), fsType: knownFSType(v.FSType), nodeAttaches: true,
+		settings: [][2]string{{"endpoint", "photon.invalid"}, {"project", "unknown"}},
+		todo:     "set endpoint and project as in the cloud provider's configuration, and tokenFile unless authentication is off",
+	}
+}
+
+func flockerSource(v *corev1.FlockerVolumeSource) source {
+	return source{
+		backend: "flocker", existing: cmp.Or(v.DatasetUUID, v.DatasetName),
+		settings: [][2]string{{"endpoint", "flocker.invalid:4523"}},
+		todo:     "set endpoint to the control service, and caFile, certFile and keyFile unless they are in /etc/flocker",
+	}
 }
 
 func (c Cluster) glusterSource(ctx context.Context, v *corev1.GlusterfsPersistentVolumeSource, namespace string) (source, error) {
@@ -100,6 +145,9 @@ func (c Cluster) glusterSource(ctx context.Context, v *corev1.GlusterfsPersisten
 // settings, so that every run gives the same one.
 func (s source) pool() (name, text string, err error) {
 	body := "backend: " + s.backend + "\n"
+	if s.nodeAttaches {
+		body += "attach: node\n"
+	}
 	if len(s.settings) > 0 {
 		body += "settings:\n"
 	}
@@ -109,6 +157,12 @@ func (s source) pool() (name, text string, err error) {
 	sum := sha256.Sum256([]byte(body))
 	name = fmt.Sprintf("%s-%x", s.backend, sum[:3])
 	text = "name: " + name + "\n" + body
+	if s.todo != "" {
+		text += "# Before you install this pool, " + s.todo + ". Keep its name.\n"
+	}
+	if s.credentials != "" {
+		text += "# Once the manifests are applied, give the pool its key:\n#   " + fmt.Sprintf(s.credentials, pool.Provisioner(name)) + "\n"
+	}
 	_, err = pool.Parse([]byte(text))
 	return name, text, err
 }

@@ -1,6 +1,6 @@
 //go:build e2e
 
-// Package clouds tests the cloud disks' backends against what stands in for each cloud.
+// Package clouds tests the backends that talk to a service over HTTPS, against what stands in for each.
 package clouds
 
 import (
@@ -26,11 +26,12 @@ var (
 
 	services = map[string]func(testing.TB, *clouds.Machines) *clouds.Cloud{
 		"cinder": clouds.NewOpenStack, "vsphere": clouds.NewVSphere, "gcepd": clouds.NewGCE, "azuredisk": clouds.NewAzure,
+		"photon": func(t testing.TB, m *clouds.Machines) *clouds.Cloud { return clouds.NewPhoton(t, m).Cloud },
 	}
 )
 
 func TestMain(m *testing.M) {
-	sandbox.Main(m, sandbox.Options{Prepare: harness.Build("../../..", "e2e-programs")})
+	sandbox.Main(m, sandbox.Options{Prepare: harness.Build("../../..", "e2e-programs"), Cgroups: true})
 }
 
 // site is one cloud, with three machines in one zone.
@@ -69,7 +70,8 @@ func TestEachCloud(t *testing.T) {
 				{"disks attached at once do not collide", attachAtOnce},
 				{"an operation fails late", lateFailures},
 				{"throttling, a lost reply and expired tokens", roughService},
-				{"a service that is down or refuses is not an empty one", outage},
+				{"a service that is down or hangs is not an empty one", func(s site) { outage(s, []string{"detach", "absent", "node1"}) }},
+				{"wrong credentials", wrongCredentials},
 				{"a machine that no longer exists", machineGone},
 			} {
 				t.Run(c.name, func(t *testing.T) {
@@ -89,8 +91,12 @@ func nodeMode(s site) {
 	a.Write(dir, "precious")
 	require.Contains(s, b.Fails("InUse", "mount", b.Path("m"), named("data")), "node1")
 	b.Fails("InUse", "delete", named("data"))
-	a.OK("expandfs", named("data"), "", dir, "2Gi", "1Gi")
-	harness.Run(s, "fallocate", "--length=1500M", dir+"/big")
+	if grow := []string{"expandfs", named("data"), "", dir, "2Gi", "1Gi"}; s.Sealed {
+		require.Contains(s, a.Fails("Invalid", grow...), "cannot grow")
+	} else {
+		a.OK(grow...)
+		harness.Run(s, "fallocate", "--length=1500M", dir+"/big")
+	}
 	a.Unmount(dir)
 
 	b.KillAt("attached", "mount", b.Path("m"), named("data"))
@@ -141,10 +147,15 @@ func existingDisk(s site) {
 	require.Contains(s, d.Fails("Conflict", "mount", d.Path("m"), options), "never reformatted")
 	harness.Run(s, "mkfs.ext4", "-q", "-d", filepath.Dir(d.WriteFile("content/file", "old")), file)
 
-	s.on("control", "").OK("attach", options, "node1")
+	if s.Sealed {
+		require.Contains(s, s.on("control", "").Fails("Invalid", "attach", options, "node1"), "attach: node")
+		d = s.on("node1", "attach: node")
+	} else {
+		s.on("control", "").OK("attach", options, "node1")
+	}
 	require.Equal(s, "old", d.Read(d.Mount("m", options)))
 	d.Unmount(d.Path("m"))
-	require.Equal(s, 1, s.Plugged())
+	require.Equal(s, !s.Sealed, s.Plugged() == 1, "what a controller has attached stays")
 	s.on("control", "").OK("detach", "static.pv", "node1")
 	d.Fails("Denied", "delete", options)
 	d.Fails("Invalid", "mount", d.Path("m"), fromPod("shop", "static.pv", "existing", "../*"))
@@ -188,8 +199,12 @@ func lateFailures(s site) {
 }
 
 func roughService(s site) {
-	d := s.on("control", "")
-	for _, faults := range []clouds.Faults{{Throttle: 2}, {ExpireTokens: true}, {LoseCreateReply: true}} {
+	createsOnce(s, clouds.Faults{Throttle: 2}, clouds.Faults{ExpireTokens: true}, clouds.Faults{LoseCreateReply: true})
+}
+
+func createsOnce(s site, each ...clouds.Faults) {
+	d := harness.NewDriver(s.T, s.Pool)
+	for _, faults := range each {
 		s.Inject(faults)
 		if reply := d.Call("provision", named("data", "size", "1Gi")); reply.Status != "Success" {
 			require.True(s, faults.LoseCreateReply && reply.Code == "Unavailable", "%+v: %s", faults, reply.Output)
@@ -202,15 +217,21 @@ func roughService(s site) {
 	}
 }
 
-func outage(s site) {
-	d := s.on("control", "timeout: 2s")
+// outage tries delete, and any more calls that would succeed for a volume that is missing.
+func outage(s site, more ...[]string) {
+	d := harness.NewDriver(s.T, s.Pool+"timeout: 1s")
+	defer s.Inject(clouds.Faults{})
 	s.Inject(clouds.Faults{Down: true})
-	d.OK("init")
-	for _, args := range [][]string{{"delete", named("absent")}, {"detach", "absent", "node1"}} {
+	for _, args := range append(more, []string{"delete", named("absent")}) {
 		d.Fails("Unavailable", args...)
 	}
-	s.Inject(clouds.Faults{})
+	s.Inject(clouds.Faults{Hang: true})
+	d.OK("init")
+	d.Fails("Unavailable", "delete", named("absent"))
+}
 
+func wrongCredentials(s site) {
+	d := harness.NewDriver(s.T, "")
 	// The pool's last setting is its credentials.
 	file := strings.TrimRight(s.Pool[strings.LastIndex(s.Pool, " ")+1:], "}\n")
 	text, err := os.ReadFile(file)

@@ -99,8 +99,12 @@ func TestTheFullBuildIsSmallAndTheLiteOneHasNoCloud(t *testing.T) {
 	info, err := os.Stat(harness.Program("stowage"))
 	require.NoError(t, err)
 	require.Less(t, info.Size(), int64(40e6))
-	d := harness.NewDriver(t, "backend: gcepd\nsettings: {project: p}")
-	d.OK("init") // which also shows that nothing else is printed
-	d.Argv = []string{harness.Program("stowage-lite")}
-	require.Contains(t, d.Fails("Invalid", "init"), "lite")
+	for backend, settings := range map[string]string{
+		"gcepd": "project: p", "quobyte": "registry: ['r:1']", "photon": "endpoint: e, project: p", "flocker": "endpoint: e",
+	} {
+		d := harness.NewDriver(t, "backend: "+backend+"\nsettings: {"+settings+"}")
+		d.OK("init") // which also shows that nothing else is printed
+		d.Argv = []string{harness.Program("stowage-lite")}
+		require.Contains(t, d.Fails("Invalid", "init"), "lite")
+	}
 }

@@ -1,6 +1,6 @@
-// Package clouds stands in for the clouds' disk services. The services are real
-// Cinder, govmomi's simulator, and simulators of our own; the machines' side is
-// always real, with a loop device for each attached disk.
+// Package clouds stands in for storage services that are reached over HTTPS. They
+// are real Cinder, govmomi's simulator, and simulators of our own; the machines'
+// side is always real, with a loop device or a mount for each volume in use.
 package clouds
 
 import (
@@ -16,6 +16,7 @@ import (
 	"net/http/httptest"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strconv"
 	"sync"
@@ -44,6 +45,9 @@ type Cloud struct {
 
 	// Pool is a pool.yaml without its name, and Secret the text that proves who we are.
 	Pool, Secret string
+
+	// Sealed is true if disks can be neither grown nor tagged again.
+	Sealed bool
 
 	// Disks counts those whose names start so.
 	Disks func(prefix string) int
@@ -82,6 +86,9 @@ type Faults struct {
 
 	// Down answers every request with 500, until it is cleared.
 	Down bool
+
+	// Hang answers no request, until it is cleared.
+	Hang bool
 }
 
 // Inject replaces the faults.
@@ -135,6 +142,8 @@ func (c *Cloud) serve(server *httptest.Server, service http.Handler, isCreate fu
 		switch creates := isCreate(r, body); {
 		case c.faults.Down:
 			http.Error(w, "down", http.StatusInternalServerError)
+		case c.faults.Hang:
+			c.unlocked(func() { <-r.Context().Done() })
 		case c.faults.Throttle > 0 && creates:
 			c.faults.Throttle--
 			c.notBefore = time.Now().Add(time.Second)
@@ -196,10 +205,38 @@ func (c *Cloud) writeFile(t testing.TB, name, text string) string {
 // object is a JSON object.
 type object = map[string]any
 
-func answer(w http.ResponseWriter, status int, body object) {
+func answer[Body any](w http.ResponseWriter, status int, body Body) {
 	w.Header().Set("Content-Type", "application/json")
 	w.WriteHeader(status)
 	_ = json.NewEncoder(w).Encode(body)
+}
+
+func objectOf[Item any](item Item) (o object) {
+	text, _ := json.Marshal(item)
+	_ = json.Unmarshal(text, &o)
+	return o
+}
+
+// decodeStrictly refuses a field that the specification does not have.
+func decodeStrictly[Body any](r io.Reader) (body Body, err error) {
+	decoder := json.NewDecoder(r)
+	decoder.DisallowUnknownFields()
+	err = decoder.Decode(&body)
+	return body, err
+}
+
+var uuidPattern = regexp.MustCompile(`^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$`)
+
+// count returns how many items match, with the service at rest.
+func count[Item any](c *Cloud, items map[string]Item, matches func(Item) bool) (n int) {
+	c.mutex.Lock()
+	defer c.mutex.Unlock()
+	for _, item := range items {
+		if matches(item) {
+			n++
+		}
+	}
+	return n
 }
 
 // page returns the names on the page that a token stands for, and the next token, if there is one.

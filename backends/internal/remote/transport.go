@@ -1,6 +1,6 @@
 //go:build !lite
 
-package clouddisk
+package remote
 
 import (
 	"bytes"
@@ -9,27 +9,41 @@ import (
 	"crypto/x509"
 	"errors"
 	"io"
+	"net"
 	"net/http"
 	"strconv"
 	"strings"
 	"time"
 
 	"stowage/backends"
+	"stowage/backends/internal/nodestate"
 )
 
-// Transport returns one that trusts the pool's caFile, if it has one, and waits
-// when it is throttled. base, if not nil, has the vendor's own TLS settings.
-func (c Config) Transport(base *tls.Config) (http.RoundTripper, error) {
-	transport := &http.Transport{Proxy: http.ProxyFromEnvironment, TLSClientConfig: base, DisableKeepAlives: true}
-	authority, err := c.ReadSetting("caFile")
-	if authority != nil {
-		roots := x509.NewCertPool()
-		if !roots.AppendCertsFromPEM(authority) {
-			return nil, backends.ErrInvalid.Errorf("the pool's caFile holds no certificate in PEM form")
-		}
-		transport.TLSClientConfig = &tls.Config{RootCAs: roots, MinVersion: tls.VersionTLS12}
+// Authority returns the pool's caFile, or nil if it has none.
+func Authority(pool nodestate.Store) (*x509.CertPool, error) {
+	text, err := pool.ReadSetting(CAFileOption.Name)
+	if text == nil {
+		return nil, err
 	}
-	return patient{transport}, err
+	roots := x509.NewCertPool()
+	if !roots.AppendCertsFromPEM(text) {
+		return nil, backends.ErrInvalid.Errorf("the pool's caFile holds no certificate in PEM form")
+	}
+	return roots, nil
+}
+
+// Transport is TransportWith the pool's caFile, or else with vendors, which may be nil.
+func Transport(pool nodestate.Store, vendors *tls.Config) (http.RoundTripper, error) {
+	roots, err := Authority(pool)
+	if roots == nil {
+		return TransportWith(vendors), err
+	}
+	return TransportWith(&tls.Config{RootCAs: roots, MinVersion: tls.VersionTLS12}), nil
+}
+
+// TransportWith returns one that waits when it is throttled.
+func TransportWith(config *tls.Config) http.RoundTripper {
+	return patient{&http.Transport{Proxy: http.ProxyFromEnvironment, TLSClientConfig: config, DisableKeepAlives: true}}
 }
 
 // patient repeats only a request that was turned away unread. One whose answer
@@ -78,6 +92,12 @@ func retryAfter(response *http.Response) (wait time.Duration, told bool) {
 	return time.Until(date), err == nil
 }
 
+// refusesOurCertificate looks for the peer's TLS alert, which has no exported type.
+func refusesOurCertificate(err error) bool {
+	alert, ok := errors.AsType[*net.OpError](err)
+	return ok && alert.Op == "remote error" && strings.Contains(alert.Err.Error(), "certificate")
+}
+
 // Explain gives an error of the service its kind, by its HTTP status, which is
 // zero if there was no answer. A 404 gets none: only the caller knows what was missing.
 func Explain(service string, status int, err error) error {
@@ -88,7 +108,7 @@ func Explain(service string, status int, err error) error {
 		return err
 	case errors.As(err, new(*tls.CertificateVerificationError)):
 		return backends.ErrDenied.Errorf("%s is not trusted; set the pool's caFile: %s", service, text)
-	case status == http.StatusUnauthorized, status == http.StatusForbidden:
+	case status == http.StatusUnauthorized, status == http.StatusForbidden, refusesOurCertificate(err):
 		return backends.ErrDenied.Errorf("%s refuses us; check the pool's credentials and their rights: %s", service, text)
 	case status == http.StatusBadRequest:
 		return backends.ErrInvalid.Errorf("%s refuses the request; check the class's parameters: %s", service, text)

@@ -1,4 +1,4 @@
-package clouddisk
+package remote
 
 import (
 	"context"

@@ -1,0 +1,76 @@
+package clouddisk
+
+import (
+	"context"
+	"maps"
+
+	"stowage/backends"
+)
+
+// editableBackend is the backend of a cloud that is an Editor.
+type editableBackend struct{ backend }
+
+func (s session) editor() Editor { return s.Cloud.(Editor) }
+
+func (b editableBackend) Relabel(ctx context.Context, key string, l backends.Labels) error {
+	return b.do(ctx, backends.Volume{Key: key}, func(s session) error {
+		return s.change(ctx, func(d Disk) error {
+			tags, err := withLabels(d.Tags, l)
+			if err != nil {
+				return err
+			}
+			return s.editor().SetTags(ctx, d, tags)
+		})
+	})
+}
+
+func (b editableBackend) Alias(ctx context.Context, v backends.Volume, key string) error {
+	return b.do(ctx, v, func(s session) error {
+		return s.change(ctx, func(d Disk) error {
+			// While it is attached, the note is what will get it detached.
+			if d.Tags[aliasTag] == key || d.Tags[aliasTag] != "" && d.Holder != "" {
+				return nil
+			}
+			tags := map[string]string{}
+			maps.Copy(tags, d.Tags)
+			tags[aliasTag] = key
+			return s.editor().SetTags(ctx, d, tags)
+		})
+	})
+}
+
+// Resolve prefers a disk that is attached: the PV may have stood for another one before.
+func (b editableBackend) Resolve(ctx context.Context, key string) (string, error) {
+	return with(ctx, b.backend, backends.Volume{}, func(s session) (string, error) {
+		disks, err := s.List(ctx)
+		for _, d := range disks {
+			if d.Tags[aliasTag] != key {
+				continue
+			}
+			if d, err = s.Existing(ctx, d.ID); err != nil || d.Holder != "" {
+				return d.ID, err
+			}
+		}
+		return "", err
+	})
+}
+
+func (b editableBackend) Grow(ctx context.Context, v backends.Volume, size int64) (backends.Volume, error) {
+	err := b.do(ctx, v, func(s session) error {
+		return s.change(ctx, func(d Disk) error {
+			if d.Size < size {
+				if err := s.editor().Resize(ctx, d, backends.RoundUp(size, b.service.Unit)); err != nil {
+					return err
+				}
+				return ErrRaced // to look again, and take the size that it really has
+			}
+			v.Size = d.Size
+			if d.Holder != thisInstance() {
+				return nil
+			}
+			_, err := s.device(ctx, d)
+			return err
+		})
+	})
+	return v, err
+}

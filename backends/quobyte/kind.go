@@ -1,0 +1,54 @@
+// Package quobyte serves Quobyte volumes. It makes them through the JSON-RPC
+// API, and reaches them through one client on each node.
+package quobyte
+
+import (
+	"fmt"
+	"net"
+	"net/netip"
+
+	"stowage/backends"
+	"stowage/backends/internal/remote"
+)
+
+var (
+	userOption   = backends.Option{Name: "user", Scope: backends.ClassScope, Default: "root", Parse: backends.Word("-_.@"), Help: "The owner of a new volume's top directory"}
+	groupOption  = backends.Option{Name: "group", Scope: backends.ClassScope, Default: "root", Parse: backends.Word("-_.@"), Help: "Its group"}
+	tenantOption = backends.Option{Name: "quobyteTenant", Scope: backends.ClassScope, Default: "DEFAULT", Help: "The tenant, by name or UUID"}
+	configOption = backends.Option{Name: "quobyteConfig", Scope: backends.ClassScope, Default: "BASE", Help: "The volume configuration, which Quobyte 3 and later ignore"}
+)
+
+// Kind describes the backend.
+func Kind() backends.Kind {
+	return backends.Kind{
+		Name: "quobyte", Summary: "A Quobyte volume under a quota, on any number of nodes at once",
+		Reach: backends.ManyNodes, EnforcesSize: true, New: newBackend,
+		Options: backends.Options{
+			{Name: "registry", Scope: backends.PoolScope, Required: true, List: true, Parse: parseRegistry, Help: "The registries, each as HOST:PORT"},
+			{
+				Name: "apiServer", Scope: backends.PoolScope, Parse: remote.ParseURL, Replaces: []string{"quobyteAPIServer"},
+				Help: "The API's URL. Without it the pool serves only existing storage",
+			},
+			{Name: "apiUser", Scope: backends.PoolScope, Default: "admin", Help: "The user to log in as"},
+			{Name: "passwordFile", Scope: backends.PoolScope, Replaces: []string{"adminSecretName", "adminSecretNamespace"}, Help: "A file with the password"},
+			remote.CAFileOption,
+			userOption, groupOption, tenantOption, configOption,
+			{Name: "createQuota", Scope: backends.ClassScope, Default: "true", Parse: backends.OneOf("true"), Help: "Every volume gets a quota"},
+			backends.ModeOption,
+		},
+	}
+}
+
+// parseRegistry keeps an address from being taken for a flag, a volume or two addresses.
+func parseRegistry(text string) (string, error) {
+	name, port, splitErr := net.SplitHostPort(text)
+	_, nameErr := backends.Word("-._")(name)
+	if address, err := netip.ParseAddr(name); err == nil && address.Zone() == "" {
+		nameErr = nil
+	}
+	port, portErr := backends.Between(1, 65535)(port)
+	if splitErr != nil || nameErr != nil || portErr != nil {
+		return "", fmt.Errorf("%s is not HOST:PORT; give several as a list, such as [one:7861, two:7861]", backends.Quote(text))
+	}
+	return net.JoinHostPort(name, port), nil
+}

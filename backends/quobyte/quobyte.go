@@ -1,0 +1,229 @@
+//go:build !lite
+
+package quobyte
+
+import (
+	"cmp"
+	"context"
+	"errors"
+
+	"stowage/backends"
+	"stowage/backends/internal/nodestate"
+	"stowage/backends/internal/remote"
+	"stowage/driver/host"
+)
+
+type backend struct {
+	backends.Config
+	states nodestate.Store
+}
+
+func newBackend(c backends.Config) (backends.Backend, error) {
+	return backend{c, nodestate.New(c, "", "")}, nil
+}
+
+// stored is a volume of ours, which is named by its key.
+type stored struct {
+	backends.Volume
+	uuid  string
+	quota quota
+}
+
+// isUnfinished is true between the two calls that make a volume. One that has
+// been used is whole, even if somebody has removed its quota.
+func (s stored) isUnfinished() bool { return s.Size == 0 && s.Labels.Setup == backends.Formatted }
+
+// read reports false for a volume that has no label of ours.
+func (a api) read(ctx context.Context, v listedVolume) (s stored, ours bool, err error) {
+	text, err := a.label(ctx, v.UUID)
+	if text == "" {
+		return s, false, err
+	}
+	s.uuid, s.Key = v.UUID, v.Name
+	if s.Labels, err = host.DecodeLabels("the label of volume "+v.UUID, text); err != nil {
+		return s, false, err
+	}
+	s.quota, err = a.quota(ctx, v.UUID)
+	s.Size = s.quota.size()
+	return s, err == nil, err
+}
+
+// find allows for names being unique only within a tenant.
+func (a api) find(ctx context.Context, key string) (stored, error) {
+	all, err := a.volumes(ctx)
+	if err != nil {
+		return stored{}, err
+	}
+	var found []stored
+	absence := backends.ErrNotFound.Errorf("Quobyte has no volume named %s", key)
+	for _, v := range all {
+		if v.Name != key || v.Erasing {
+			continue
+		}
+		s, ours, err := a.read(ctx, v)
+		if err != nil {
+			return stored{}, err
+		}
+		if ours {
+			found = append(found, s)
+		} else {
+			absence = backends.ErrConflict.Errorf("the volume %s is named %s, but has no label of Stowage's that the pool's apiUser can see; it is left alone", v.UUID, key)
+		}
+	}
+	switch len(found) {
+	case 0:
+		return stored{}, absence
+	case 1:
+		return found[0], nil
+	}
+	return stored{}, backends.ErrConflict.Errorf("the volumes %s and %s are both named %s, so neither is used; rename the one that is not the volume", found[0].uuid, found[1].uuid, key)
+}
+
+func (b backend) find(ctx context.Context, key string) (api, stored, error) {
+	a, err := b.connect()
+	if err != nil {
+		return a, stored{}, err
+	}
+	s, err := a.find(ctx, key)
+	return a, s, err
+}
+
+// Lookup takes an unfinished volume for none. Create finishes it.
+func (b backend) Lookup(ctx context.Context, key string) (backends.Volume, error) {
+	_, s, err := b.find(ctx, key)
+	if s.isUnfinished() {
+		return backends.Volume{}, backends.ErrNotFound.Errorf("the volume %s has no quota yet", s.uuid)
+	}
+	return s.Volume, err
+}
+
+func (b backend) List(ctx context.Context) (volumes []backends.Volume, _ error) {
+	a, err := b.connect()
+	if errors.Is(err, errNoAPI) {
+		return nil, nil
+	}
+	if err != nil {
+		return nil, err
+	}
+	all, err := a.volumes(ctx)
+	errs := []error{err}
+	for _, v := range all {
+		if !backends.IsKey(v.Name) || v.Erasing {
+			continue
+		}
+		s, ours, err := a.read(ctx, v)
+		if errs = append(errs, err); ours && s.Key == backends.Key(b.Pool, s.Labels.Name) {
+			volumes = append(volumes, s.Volume)
+		}
+	}
+	return volumes, errors.Join(errs...)
+}
+
+func (b backend) Relabel(ctx context.Context, key string, l backends.Labels) error {
+	a, s, err := b.find(ctx, key)
+	if err != nil {
+		return err
+	}
+	text, err := host.EncodeLabels(l)
+	if err != nil {
+		return err
+	}
+	return a.command(ctx, "setLabels", params{"label": []label{{volumeEntity, s.uuid, labelName, text}}})
+}
+
+func (b backend) Create(ctx context.Context, spec backends.Spec) (backends.Volume, error) {
+	a, s, err := b.find(ctx, spec.Key)
+	if errors.Is(err, backends.ErrNotFound) {
+		s, err = a.draft(ctx, spec)
+	}
+	if err != nil {
+		return backends.Volume{}, err
+	}
+	if s.isUnfinished() {
+		host.Checkpoint("volume-drafted")
+		s.Size = backends.RoundUp(spec.Size, backends.MiB)
+		if err := s.Satisfies(spec); err != nil {
+			return backends.Volume{}, err
+		}
+		if err := a.finish(ctx, s); err != nil {
+			return backends.Volume{}, err
+		}
+	}
+	return s.Volume, s.Satisfies(spec)
+}
+
+// draft makes a volume with its label. Its name may be taken by one that another
+// machine has just made, which serves as well, or by one that is being erased.
+func (a api) draft(ctx context.Context, spec backends.Spec) (s stored, err error) {
+	option := func(o backends.Option) string { return cmp.Or(spec.Options[o.Name], o.Default) }
+	tenant, err := a.tenantID(ctx, option(tenantOption))
+	if err != nil {
+		return s, err
+	}
+	spec.Labels.Setup = backends.Formatted
+	text, err := host.EncodeLabels(spec.Labels)
+	if err != nil {
+		return s, err
+	}
+	var refused error
+	err = remote.Until(ctx, func() (_ bool, err error) {
+		refused = a.command(ctx, "createVolume", params{
+			"name": spec.Key, "tenant_id": tenant, "configuration_name": option(configOption),
+			"root_user_id": option(userOption), "root_group_id": option(groupOption),
+			"access_mode": 700, // octal digits, until the first mount gives it its mode
+			"label":       []label{{Name: labelName, Value: text}},
+		})
+		if refused != nil && !isNameTaken(refused) {
+			return false, refused
+		}
+		if s, err = a.find(ctx, spec.Key); refused != nil && errors.Is(err, backends.ErrNotFound) {
+			return false, nil
+		}
+		return true, err
+	})
+	if ctx.Err() != nil && isNameTaken(refused) {
+		err = backends.ErrUnavailable.Errorf("Quobyte is still erasing an earlier volume named %s; try again later", spec.Key)
+	}
+	return s, err
+}
+
+// finish gives a draft its size, and removes it if Quobyte will not.
+func (a api) finish(ctx context.Context, s stored) error {
+	err := a.setSize(ctx, s.quota, s.Size)
+	if errors.As(err, new(*refusal)) {
+		if now, _ := a.find(ctx, s.Key); now.isUnfinished() {
+			_ = a.erase(ctx, now.uuid) // failing that, `ls` shows it and the next attempt uses it
+		}
+	}
+	return err
+}
+
+func (b backend) Grow(ctx context.Context, v backends.Volume, size int64) (backends.Volume, error) {
+	if v.Existing != "" && size > v.Size {
+		return v, backends.ErrInvalid.Errorf("Stowage sets no quota on %s; give it more with Quobyte's own tools", backends.Quote(v.Existing))
+	}
+	if size <= v.Size {
+		return v, nil
+	}
+	// Another node may have grown it further meanwhile.
+	a, s, err := b.find(ctx, v.Key)
+	if err != nil || size <= s.Size {
+		return s.Volume, err
+	}
+	s.Size = backends.RoundUp(size, backends.MiB)
+	return s.Volume, a.setSize(ctx, s.quota, s.Size)
+}
+
+func (b backend) Delete(ctx context.Context, key string) error {
+	if _, open, err := b.states.Read(key); open || err != nil {
+		return cmp.Or(err, backends.ErrInUse.Errorf("the volume is open on this node; unmount it first"))
+	}
+	a, s, err := b.find(ctx, key)
+	if errors.Is(err, backends.ErrNotFound) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	return a.erase(ctx, s.uuid)
+}
