@@ -125,7 +125,6 @@ func (b backend) startOwnClient(ctx context.Context, share string) (*os.File, er
 	if err := b.start(share, dir, serve, quotaClientFlag); err != nil {
 		return nil, err
 	}
-	host.Checkpoint("client-started")
 	root, err := openClient(dir)
 	if err = errors.Join(err, removeClient(dir)); root == nil || err != nil {
 		return nil, backends.ErrUnavailable.Errorf("the GlusterFS client ended at once; see %s: %w", b.logFile(share), errors.Join(err, root.Close()))

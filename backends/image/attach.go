@@ -65,7 +65,6 @@ func (b backend) Detach(ctx context.Context, v backends.Volume, _ string) error 
 	if err := b.withImage(v.Key, func(image *os.File) error { return removeLoop(ctx, image) }); err != nil {
 		return err
 	}
-	host.Checkpoint("loop-removed")
 	if err := os.Remove(b.Path(v.Key, attachmentFile)); err != nil {
 		return host.IgnoreMissing(err)
 	}

@@ -96,7 +96,6 @@ func (b backend) release(ctx context.Context, key, id, dir string) error {
 	if err := host.Unmount(dir); err != nil {
 		return err
 	}
-	host.Checkpoint("server-unmounted")
 	if err := b.do(ctx, key, func(d volume.VolumeDriver) error { return d.Detach(ctx, id, nil) }); !errors.Is(err, backends.ErrInUse) {
 		return err
 	}

@@ -43,7 +43,6 @@ func (b backend) open(ctx context.Context, v backends.Volume, node string) (devi
 	if err != nil {
 		return "", err
 	}
-	host.Checkpoint("mapped")
 	return device, i.registerClients(ctx)
 }
 
@@ -113,7 +112,6 @@ func (i image) release(ctx context.Context, state nodestate.State) error {
 	if err := unmap(ctx, i.mapper(state)); err != nil {
 		return err
 	}
-	host.Checkpoint("unmapped")
 	// A reboot loses the key of a secretRef. Its pod must still be able to stop.
 	if err := i.dropFence(ctx); errors.Is(err, errNoKey) {
 		log.Printf("image %s stays fenced to this node: %v", i.name, err)

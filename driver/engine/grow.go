@@ -106,7 +106,6 @@ func (h *held) growStorage(ctx context.Context, v backends.Volume, size int64) (
 		v.Labels = before
 		_ = h.relabel(ctx, v)
 	}
-	host.Checkpoint("storage-grown")
 	return grown, err
 }
 

@@ -94,11 +94,7 @@ func (e *Engine) mount(ctx context.Context, dir string, r Request, a access) err
 				return err
 			}
 			host.Checkpoint("staged")
-			if err := commit(s.dir, dir, r.ReadOnly); err != nil {
-				return err
-			}
-			host.Checkpoint("committed")
-			return nil
+			return commit(s.dir, dir, r.ReadOnly)
 		})
 	})
 }

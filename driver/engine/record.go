@@ -82,7 +82,6 @@ func (h *held) writeRecord(r record) (err error) {
 	if err != nil {
 		return err
 	}
-	host.Checkpoint("target-claimed")
 	if err := host.WriteDocument(path, &r); err != nil {
 		if !exists(path) {
 			_ = h.removeRecord(id)

@@ -44,7 +44,6 @@ func (h *held) release(ctx context.Context) (remaining []use, err error) {
 		if err := h.backend.Close(ctx, h.key); err != nil {
 			return nil, err
 		}
-		host.Checkpoint("closed")
 	}
 
 	leftovers := []error{h.sweepAbandoned(ctx), h.cancelReservation()}
@@ -116,7 +115,6 @@ func (e *Engine) Unmount(ctx context.Context, dir string) error {
 		if err := h.unmount(ctx, dir); err != nil {
 			return err
 		}
-		host.Checkpoint("unmounted")
 		h.unmounted = id
 		if _, err := h.release(ctx); err != nil {
 			return err

@@ -16,27 +16,10 @@ import (
 	"stowage/backends/all"
 	"stowage/driver/flex"
 	"stowage/driver/pool"
+	"stowage/tests/internal/manual"
 )
 
 var update = flag.Bool("update", false, "rewrite the option tables")
-
-const top = "../.."
-
-func read(t *testing.T, path string) string {
-	text, err := os.ReadFile(path)
-	require.NoError(t, err)
-	return string(text)
-}
-
-func pages(t *testing.T) []string {
-	paths := []string{top + "/README.md"}
-	for _, pattern := range []string{"/docs/*.md", "/docs/*/*.md"} {
-		found, err := filepath.Glob(top + pattern)
-		require.NoError(t, err)
-		paths = append(paths, found...)
-	}
-	return paths
-}
 
 func TestOptionTablesComeFromTheCode(t *testing.T) {
 	tables := map[string]backends.Options{"protocol.md": flex.CommonOptions()}
@@ -50,32 +33,27 @@ func TestOptionTablesComeFromTheCode(t *testing.T) {
 			table += fmt.Sprintf("| `%s` | %s | %s | %s |\n", o.Name, o.Scope, o.DefaultText(), o.Help)
 		}
 		table += "<!-- end -->"
-		path := filepath.Join(top, "docs", page)
+		path := filepath.Join(manual.Top, "docs", page)
 		if *update {
-			require.NoError(t, os.WriteFile(path, []byte(generated.ReplaceAllLiteralString(read(t, path), table)), 0o644))
+			require.NoError(t, os.WriteFile(path, []byte(generated.ReplaceAllLiteralString(manual.Read(t, path), table)), 0o644))
 		}
-		require.Equal(t, table, generated.FindString(read(t, path)), "run: go test ./tests/docs -update")
+		require.Equal(t, table, generated.FindString(manual.Read(t, path)), "run: go test ./tests/docs -update")
 	}
 }
 
 func TestEveryExamplePoolIsValid(t *testing.T) {
-	var examples int
-	for _, page := range pages(t) {
-		for _, block := range regexp.MustCompile("(?s)```yaml\n(name: .*?)```").FindAllStringSubmatch(read(t, page), -1) {
-			_, err := pool.Parse([]byte(block[1]))
-			require.NoError(t, err, page)
-			examples++
-		}
+	for _, example := range manual.Examples(t, "yaml", "name: ") {
+		_, err := pool.Parse([]byte(example))
+		require.NoError(t, err, example)
 	}
-	require.Positive(t, examples)
 }
 
 func TestLinksLeadSomewhere(t *testing.T) {
 	punctuation := regexp.MustCompile(`[^a-z0-9 -]`)
-	for _, page := range pages(t) {
-		for _, link := range regexp.MustCompile(`\]\(([^):#]+)(?:#([^)]+))?\)`).FindAllStringSubmatch(read(t, page), -1) {
+	for _, page := range manual.Pages(t) {
+		for _, link := range regexp.MustCompile(`\]\(([^):#]+)(?:#([^)]+))?\)`).FindAllStringSubmatch(manual.Read(t, page), -1) {
 			anchors := []string{""}
-			for line := range strings.Lines(read(t, filepath.Join(filepath.Dir(page), link[1]))) {
+			for line := range strings.Lines(manual.Read(t, filepath.Join(filepath.Dir(page), link[1]))) {
 				if strings.HasPrefix(line, "#") {
 					anchors = append(anchors, strings.ReplaceAll(strings.TrimSpace(punctuation.ReplaceAllString(strings.ToLower(line), "")), " ", "-"))
 				}

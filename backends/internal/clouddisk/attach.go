@@ -65,11 +65,7 @@ func (s session) detach(ctx context.Context, instance string) error {
 				return err
 			}
 		}
-		if err := s.Detach(ctx, d); err != nil {
-			return err
-		}
-		host.Checkpoint("detached")
-		return nil
+		return s.Detach(ctx, d)
 	})
 	if errors.Is(err, backends.ErrNotFound) {
 		return nil

@@ -13,6 +13,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"stowage/backends"
 	"stowage/driver/kube/provisioner"
 	"stowage/driver/pool"
 )
@@ -163,8 +164,10 @@ func (s source) pool() (name, text string, err error) {
 	if s.credentials != "" {
 		text += "# Once the manifests are applied, give the pool its key:\n#   " + fmt.Sprintf(s.credentials, pool.Provisioner(name)) + "\n"
 	}
-	_, err = pool.Parse([]byte(text))
-	return name, text, err
+	if _, err := pool.Parse([]byte(text)); err != nil {
+		return "", "", backends.ErrInvalid.Errorf("its source makes no valid pool: %w", err)
+	}
+	return name, text, nil
 }
 
 // volume returns the PV that takes the old one's place. No provisioner will
