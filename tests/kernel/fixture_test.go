@@ -35,7 +35,7 @@ func TestPoolsOfEveryFormatVersionOpenWhole(t *testing.T) {
 func requireStoredVolumes(t *testing.T, d driver) {
 	require.Subset(t, d.Names(), []string{"owned", "pv.grown", "shop/inline"})
 	require.EqualValues(t, 16*mebibyte, d.Describe("pv.grown").Size)
-	d.Fails("Forbidden", "mount", d.Path("m"), fromPod("other", "owned"))
+	d.Fails("Denied", "mount", d.Path("m"), fromPod("other", "owned"))
 	for name, more := range map[string][]string{"owned": nil, "pv.grown": nil, "inline": {"size", "4Mi"}} {
 		dir := d.Mount(name, fromPod("shop", name, more...))
 		require.Equal(t, name+"\n", d.Read(dir))
