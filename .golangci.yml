@@ -41,6 +41,7 @@ linters:
     misspell:
       locale: UK
       mode: restricted
+      ignore-rules: [flavor, flavors] # Photon's own term
     nolintlint:
       require-explanation: true
       require-specific: true

@@ -49,11 +49,21 @@ func connect(ctx context.Context, c clouddisk.Config) (clouddisk.Cloud, error) {
 	} else if account, err := google.JWTConfigFromJSON(key, compute.ComputeScope); err != nil {
 		return nil, backends.ErrDenied.Errorf("the pool's credentialsFile is not a service account's key in JSON")
 	} else {
-		tokens = account.TokenSource(context.WithValue(ctx, oauth2.HTTPClient, &http.Client{Transport: transport}))
+		tokens = account.TokenSource(context.WithValue(ctx, oauth2.HTTPClient, &http.Client{Transport: boundTransport{ctx, transport}}))
 	}
 	client := &http.Client{Transport: &oauth2.Transport{Source: tokens, Base: transport}}
 	service, err := compute.NewService(ctx, option.WithHTTPClient(client), option.WithEndpoint(c.Settings["endpoint"]))
 	return cloud{newAPI(service, c.Settings["project"]), c.Settings["project"]}, err
+}
+
+// boundTransport ends its requests with the call. The library asks for a token with no deadline.
+type boundTransport struct {
+	ctx  context.Context
+	base http.RoundTripper
+}
+
+func (t boundTransport) RoundTrip(r *http.Request) (*http.Response, error) {
+	return t.base.RoundTrip(r.WithContext(t.ctx))
 }
 
 func (cloud) Close(context.Context) {}

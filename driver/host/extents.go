@@ -30,10 +30,10 @@ type mapping struct {
 }
 
 type mapRequest struct {
-	inFlags, outFlags, room, filled uint32
-	_                               [6]uint64
-	low, high                       mapping
-	found                           [extentsPerRequest]mapping
+	_, _, room, filled uint32
+	_                  [6]uint64
+	low, high          mapping
+	found              [extentsPerRequest]mapping
 }
 
 // UnusedExtents returns, in order, the free space on the device of the frozen
@@ -96,9 +96,9 @@ type fileExtent struct {
 }
 
 type fileMapRequest struct {
-	start, length          uint64
-	flags, filled, room, _ uint32
-	found                  [extentsPerRequest]fileExtent
+	start, length      uint64
+	_, filled, room, _ uint32
+	found              [extentsPerRequest]fileExtent
 }
 
 func mapFile(f *os.File, visit func(fileExtent)) error {

@@ -21,10 +21,10 @@ const (
 
 // diskQuota is struct if_dqblk.
 type diskQuota struct {
-	hardBlocks, softBlocks, usedBytes  uint64
-	hardInodes, softInodes, usedInodes uint64
-	_                                  [2]uint64
-	valid                              uint32
+	hardBlocks, _, usedBytes uint64
+	_, _, usedInodes         uint64
+	_                        [2]uint64
+	valid                    uint32
 }
 
 // fileAttributes is struct fsxattr.

@@ -77,7 +77,7 @@ func TestAcknowledgedVolumesSurvivePowerLoss(t *testing.T) {
 	}
 	checks := map[string]string{}
 	for boot := range cuts {
-		qemu := guest.Command(t, fmt.Sprintln(bootScript, fmt.Sprint("boot=", boot, ";"), workScript), modules, drive...)
+		qemu := guest.Command(t, bootScript+fmt.Sprintf("boot=%d\n", boot)+workScript, modules, drive...)
 		console, err := qemu.StdoutPipe()
 		require.NoError(t, err)
 		require.NoError(t, qemu.Start())
