@@ -1,6 +1,7 @@
 package glusterfs
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -17,8 +18,13 @@ import (
 // Pods share one FUSE client for each share, at POOL/clients/SHARE. Only Open
 // starts it: were the provisioner to, it would die with that container.
 
-// logDir is rotated by the distribution's package.
-const logDir = "/var/log/glusterfs"
+const (
+	// logDir is rotated by the distribution's package.
+	logDir = "/var/log/glusterfs"
+
+	// startingPrefix marks where a call's own client is mounted, until the call has opened it.
+	startingPrefix = ".starting-"
+)
 
 func (backend) ExamineNode(context.Context) []backends.Finding {
 	return append(host.NeedTools(backends.Fault, "glusterfs"), host.NeedDevice("/dev/fuse", "fuse")...)
@@ -26,11 +32,22 @@ func (backend) ExamineNode(context.Context) []backends.Finding {
 
 func (b backend) clientsDir() string { return filepath.Join(b.Dir, "clients") }
 
+// lockClients also ends any client that a killed call was starting.
 func (b backend) lockClients(ctx context.Context) (*os.File, error) {
 	if err := host.MakeDir(b.clientsDir()); err != nil {
 		return nil, err
 	}
-	return host.LockDir(ctx, b.clientsDir())
+	lock, err := host.LockDir(ctx, b.clientsDir())
+	if err != nil {
+		return nil, err
+	}
+	entries, _ := lock.Readdirnames(0)
+	for _, name := range entries {
+		if strings.HasPrefix(name, startingPrefix) {
+			_ = removeClient(filepath.Join(b.clientsDir(), name)) // a read-only pool must not stop an unmount
+		}
+	}
+	return lock, nil
 }
 
 func (b backend) logFile(share string) string {
@@ -89,7 +106,11 @@ func removeClient(dir string) error {
 	if err := host.Disconnect(dir); err != nil {
 		return err
 	}
-	return host.IgnoreMissing(os.Remove(dir))
+	err := os.Remove(dir)
+	if errors.Is(err, unix.EBUSY) { // a killed call's client has mounted just now
+		err = cmp.Or(host.Disconnect(dir), os.Remove(dir))
+	}
+	return host.IgnoreMissing(err)
 }
 
 // withClient uses the shared client if there is one that works.
@@ -116,8 +137,8 @@ func (b backend) startOwnClient(ctx context.Context, share string) (*os.File, er
 		return nil, err
 	}
 	defer lock.Close()
-	// One name, so that each call clears what a killed one left.
-	dir := filepath.Join(b.clientsDir(), ".starting")
+	// Named for the share, since a killed call's client may yet mount here.
+	dir := filepath.Join(b.clientsDir(), startingPrefix+share)
 	serve := func(c host.Command, ready func() (bool, error)) error {
 		_, err := c.Serve(ctx, ready)
 		return err
@@ -147,12 +168,8 @@ func (b backend) startSharedClient(ctx context.Context, share string) (dir strin
 }
 
 // leaveSharedClient forgets a volume, and unmounts its share if it was the last.
-func (b backend) leaveSharedClient(ctx context.Context, share, key string) error {
-	lock, err := b.lockClients(ctx)
-	if err != nil {
-		return err
-	}
-	defer lock.Close()
+// The caller has the lock on the clients.
+func (b backend) leaveSharedClient(share, key string) error {
 	keys, err := b.states.Keys()
 	if err != nil {
 		return err

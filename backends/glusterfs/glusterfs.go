@@ -260,6 +260,11 @@ func (b backend) Open(ctx context.Context, v backends.Volume) (backends.Source, 
 
 // Close asks nothing of the servers or the client, either of which may be dead.
 func (b backend) Close(ctx context.Context, key string) error {
+	lock, err := b.lockClients(ctx)
+	if err != nil {
+		return err
+	}
+	defer lock.Close()
 	state, open, err := b.states.Read(key)
 	if err != nil {
 		return err
@@ -267,5 +272,5 @@ func (b backend) Close(ctx context.Context, key string) error {
 	if !open {
 		return b.states.Remove(key)
 	}
-	return b.leaveSharedClient(ctx, state.Name, key)
+	return b.leaveSharedClient(state.Name, key)
 }

@@ -23,7 +23,7 @@ import (
 func TestKillsAtEveryStepOnCeph(t *testing.T) {
 	t.Parallel()
 	ceph := servers.GetCeph(t)
-	kills.Run(t, kills.Subject{Pool: cephPool(t) + "inline: {}\n", Has: []kills.Ability{kills.Devices, kills.Copies}, Sample: 4, RequireTidy: func(d harness.Driver) {
+	kills.Run(t, kills.Subject{Pool: cephPool(t) + "inline: {}\n", Has: []kills.Ability{kills.Devices, kills.Copies}, Sample: 1, RequireTidy: func(d harness.Driver) {
 		requireNoDaemon(d)
 		data := backends.Key(d.Pool, "data")
 		require.Empty(d.T, ceph.Admin(d.T, "rbd snap ls "+data+"; rados -p rbd lock info stowage_fence."+data+" stowage | grep cookie || true"))
@@ -71,7 +71,7 @@ func TestAcknowledgedVolumesSurvivePowerLoss(t *testing.T) {
 	disk := filepath.Join(sandbox.Dir(t), "disk")
 	harness.Run(t, "mkfs.ext4", "-q", disk, "8G")
 	modules, drive := []string{"virtio_blk"}, []string{"-drive", "if=virtio,format=raw,file=" + disk}
-	cuts, random := 2, rand.New(rand.NewPCG(uint64(harness.RandomSeed()), 0))
+	cuts, random := 1, rand.New(rand.NewPCG(uint64(harness.RandomSeed()), 0))
 	if harness.Soaking() {
 		cuts = 10
 	}

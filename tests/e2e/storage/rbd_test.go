@@ -205,7 +205,8 @@ func TestTheKernelsClientAndGrowingAMountedExt4InAGuest(t *testing.T) {
 	host := harness.NewNamedDriver(t, "guest", cephPool(t))
 	host.Seed("size", "64Mi")
 	pool := func(mapper string) string {
-		return host.WriteFile(mapper+".yaml", "name: guest\n"+ceph.Pool("mapper: "+mapper+", keyFile: "+ceph.KeyFile))
+		// An emulated guest that shares its cores needs minutes to load Ceph's tools.
+		return host.WriteFile(mapper+".yaml", "name: guest\ntimeout: 10m\n"+ceph.Pool("mapper: "+mapper+", keyFile: "+ceph.KeyFile))
 	}
 	guest.Run(t, `data='{"name": "data"}'
 		grows() { stowage-lite expandfs "$data" '' m "$1Mi" 0; [ $(($(stat -fc '%b * %S' m) >> 20)) -gt $(($1 * 3 / 4)) ]; }

@@ -67,7 +67,7 @@ func Command(t testing.TB, script string, modules []string, qemuFlags ...string)
 	modules = append(strings.Fields("virtio_pci virtio_net 9pnet_virtio 9p crc32c_generic ext4 loop"), modules...)
 	harness.Run(t, append([]string{"env", "-C", root, "sh", "-ec", buildInitrd, kernel}, modules...)...)
 
-	ctx, cancel := context.WithTimeout(t.Context(), 10*time.Minute)
+	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Minute)
 	t.Cleanup(cancel)
 	return exec.CommandContext(ctx, "qemu-system-x86_64", append([]string{"-accel", "tcg", "-m", "1536", "-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot",
 		"-kernel", filepath.Join(kernel, "vmlinuz"), "-initrd", filepath.Join(dir, "initrd"), "-append", "console=ttyS0 quiet panic=-1 mitigations=off",

@@ -22,7 +22,7 @@ const patience = 2 * time.Minute
 func Await(t testing.TB, try func() error) {
 	t.Helper()
 	deadline := time.Now().Add(patience)
-	for pause := 20 * time.Millisecond; ; pause = min(2*pause, 500*time.Millisecond) {
+	for pause := 20 * time.Millisecond; ; pause = min(2*pause, time.Second) {
 		err := try()
 		if err == nil || time.Now().After(deadline) {
 			require.NoError(t, err)

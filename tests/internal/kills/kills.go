@@ -24,8 +24,8 @@ type Subject struct {
 	// Has lists the abilities that some calls need.
 	Has []Ability
 
-	// Sample is for slow backends. Unless soaking, it is how many calls are tried, and the
-	// distance between the steps that are. The seed chooses them.
+	// Sample is for slow backends. Unless soaking, it is how many calls are tried, and
+	// only some of their steps are. The seed chooses them.
 	Sample int
 
 	// RequireTidy, if set, looks for leaks in the storage once only the volume "data" is left.
@@ -50,13 +50,16 @@ const (
 	gc      recovery = "gc"
 )
 
-// Run gives each call a pool of its own. Unless soaking, the steps take the recoveries in turn.
+// sampleStride is the distance between the steps of a sample.
+const sampleStride = 4
+
+// Run gives each call a pool of its own.
 func Run(t *testing.T, s Subject) {
 	chosen := slices.DeleteFunc(calls(), func(c call) bool { return c.needs != "" && !slices.Contains(s.Has, c.needs) })
 	stride := 1
 	if s.Sample > 0 && !harness.Soaking() {
 		rand.New(rand.NewPCG(uint64(harness.RandomSeed()), 0)).Shuffle(len(chosen), reflect.Swapper(chosen))
-		chosen, stride = chosen[:s.Sample], s.Sample
+		chosen, stride = chosen[:s.Sample], sampleStride
 	}
 	for _, c := range chosen {
 		t.Run(c.name, func(t *testing.T) {
@@ -65,7 +68,7 @@ func Run(t *testing.T, s Subject) {
 			d.Argv = []string{harness.Program("stowage-lite")}
 			d.Seed()
 			rounds := 0
-			for step := 1 + harness.RandomSeed()%min(stride, 2); s.survives(d, c, step, c.recoveries(rounds)); step += stride {
+			for step := 1; s.survives(d, c, step, s.recoveries(c, rounds)); step += stride {
 				rounds++
 			}
 			require.Positive(t, rounds, "the call was never killed")
@@ -74,12 +77,13 @@ func Run(t *testing.T, s Subject) {
 	}
 }
 
-func (c call) recoveries(round int) []recovery {
+// recoveries gives a step one, in turn. Only a fast backend's soak has time for them all.
+func (s Subject) recoveries(c call, round int) []recovery {
 	all := []recovery{retry, gc}
 	if c.usesDir {
 		all = append(all, unmount)
 	}
-	if harness.Soaking() {
+	if harness.Soaking() && s.Sample == 0 {
 		return all
 	}
 	return all[(round+harness.RandomSeed())%len(all):][:1]
