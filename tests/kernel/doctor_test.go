@@ -19,8 +19,13 @@ import (
 
 // newPatient is an installed pool with the volume "data", in which doctor finds nothing.
 func newPatient(t *testing.T, poolText string) driver {
+	t.Parallel()
+	return newLonePatient(t, poolText)
+}
+
+func newLonePatient(t *testing.T, poolText string) driver {
 	sandbox.Need(t, "mkfs.xfs")
-	d := newDriver(t, poolText)
+	d := newLoneDriver(t, poolText)
 	d.onDisk("256M", "mkfs.ext4")
 	d = driver{d.With("STOWAGE_PLUGIN_DIR=" + d.Path("plugins"))}
 	d.Text("install")
@@ -84,7 +89,7 @@ func TestDoctorExaminesTheInstallation(t *testing.T) {
 }
 
 func TestDoctorNamesWhatTheNodeLacks(t *testing.T) {
-	d := newPatient(t, imagePool)
+	d := newLonePatient(t, imagePool) // its copies of the mount table would hold other tests' volumes
 	tool := func(name string) string {
 		path, err := exec.LookPath(name)
 		require.NoError(t, err)

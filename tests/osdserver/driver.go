@@ -23,7 +23,7 @@ type driver struct {
 	store volume.Store
 	dir   string
 
-	// The library's search for a free loop device is not safe in parallel.
+	// mutex keeps the catalogue in step with the changes.
 	mutex sync.Mutex
 }
 
