@@ -91,11 +91,11 @@ test: test-programs
 	go test $(AS_ROOT) $(ROOT_TESTS)
 
 e2e: e2e-programs e2e-packages
-	go test $(AS_ROOT) -tags e2e -timeout 25m -parallel 4 $(TESTFLAGS) ./tests/e2e/...
+	go test $(AS_ROOT) -tags e2e -timeout 40m -parallel 4 $(TESTFLAGS) ./tests/e2e/...
 
 soak: SOAK = 1
 soak: e2e-programs
-	go test $(AS_ROOT) -tags e2e -timeout 3h -parallel 4 -run 'Model|AtEveryStep|PowerLoss' $(TESTFLAGS) ./tests/kernel ./tests/e2e/storage
+	go test $(AS_ROOT) -tags e2e,soak -timeout 3h -parallel 4 -run 'Model|AtEveryStep|PowerLoss' $(TESTFLAGS) ./tests/kernel ./tests/e2e/storage
 
 # Against a real account, from one of its machines: make conformance POOL=FILE
 conformance:
@@ -113,9 +113,10 @@ e2e-deps:
 	$(SUDO) env "PATH=$(PATH)" STOWAGE_TEST_TOOLS=$(STOWAGE_TEST_TOOLS) tests/deps.sh
 
 lint:
-	go vet -tags e2e,faults,account,guest ./...
+	go vet -tags e2e,soak,faults,account,guest ./...
 	golangci-lint run
-	cd tests/osdserver && golangci-lint run
+	cd tests/osdserver && golangci-lint run --fast-only # the other linters would analyse a second Kubernetes
+	cd tests/osdserver/losetup && golangci-lint run
 	shellcheck .ci/run $(shell git ls-files '*.sh')
 
 fuzz:

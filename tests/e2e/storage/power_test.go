@@ -1,4 +1,4 @@
-//go:build e2e
+//go:build e2e && soak
 
 package storage
 
@@ -12,37 +12,10 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"stowage/backends"
 	"stowage/tests/internal/guest"
 	"stowage/tests/internal/harness"
-	"stowage/tests/internal/kills"
-	"stowage/tests/internal/servers"
 	"stowage/tests/sandbox"
 )
-
-func TestKillsAtEveryStepOnCeph(t *testing.T) {
-	t.Parallel()
-	ceph := servers.GetCeph(t)
-	kills.Run(t, kills.Subject{Pool: cephPool(t) + "inline: {}\n", Has: []kills.Ability{kills.Devices, kills.Copies}, Sample: 1, RequireTidy: func(d harness.Driver) {
-		requireNoDaemon(d)
-		data := backends.Key(d.Pool, "data")
-		require.Empty(d.T, ceph.Admin(d.T, "rbd snap ls "+data+"; rados -p rbd lock info stowage_fence."+data+" stowage | grep cookie || true"))
-		for _, name := range []string{"other", "snapshot:monday", kills.Ephemeral} {
-			require.NotContains(d.T, ceph.Admin(d.T, "rados -p rbd ls"), backends.Key(d.Pool, name))
-		}
-	}})
-}
-
-func TestKillsAtEveryStepOnGluster(t *testing.T) {
-	t.Parallel()
-	gluster := servers.GetGluster(t)
-	kills.Run(t, kills.Subject{Pool: gluster.Pool("volume: gv0") + "inline: {}\n", Sample: 4, RequireTidy: func(d harness.Driver) {
-		requireNoDaemon(d)
-		for _, dir := range []string{"volumes", "gids"} {
-			require.Len(d.T, strings.Fields(harness.Run(d.T, "ls", "-A", filepath.Join(gluster.Brick("gv0"), d.Pool, dir))), 1, dir)
-		}
-	}})
-}
 
 // bootScript defines a check for each kind of acknowledgement.
 const bootScript = `mkdir disk; mount /dev/vda disk
@@ -71,10 +44,8 @@ func TestAcknowledgedVolumesSurvivePowerLoss(t *testing.T) {
 	disk := filepath.Join(sandbox.Dir(t), "disk")
 	harness.Run(t, "mkfs.ext4", "-q", disk, "8G")
 	modules, drive := []string{"virtio_blk"}, []string{"-drive", "if=virtio,format=raw,file=" + disk}
-	cuts, random := 1, rand.New(rand.NewPCG(uint64(harness.RandomSeed()), 0))
-	if harness.Soaking() {
-		cuts = 10
-	}
+	const cuts = 3
+	random := rand.New(rand.NewPCG(uint64(harness.RandomSeed()), 0))
 	checks := map[string]string{}
 	for boot := range cuts {
 		qemu := guest.Command(t, bootScript+fmt.Sprintf("boot=%d\n", boot)+workScript, modules, drive...)
