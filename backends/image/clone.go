@@ -28,8 +28,14 @@ func (b backend) Clone(ctx context.Context, from backends.Original, s backends.S
 		return backends.Volume{}, err
 	}
 	defer original.Close()
+	// After a killed Grow the file, and then its filesystem, may be larger than the entry says.
+	info, err := original.Stat()
+	if err != nil {
+		return backends.Volume{}, err
+	}
+	size := backends.RoundUp(max(s.Size, info.Size()), backends.MiB)
 	return b.Add(ctx, s, func(dir string, e *catalog.Entry) error {
-		e.Labels, e.Size, e.SectorSize = s.Labels, backends.RoundUp(s.Size, backends.MiB), entry.SectorSize
+		e.Labels, e.Size, e.SectorSize = s.Labels, size, entry.SectorSize
 		image, err := createImage(dir)
 		if err != nil {
 			return err

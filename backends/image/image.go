@@ -212,6 +212,7 @@ func (b backend) Grow(ctx context.Context, v backends.Volume, size int64) (backe
 	if err := image.Sync(); err != nil {
 		return v, err
 	}
+	host.Checkpoint("image-extended")
 	if device, err := findLoop(image); err == nil {
 		defer device.Close()
 		if err := device.rereadSize(); err != nil {

@@ -79,16 +79,31 @@ func (b backend) publish(ctx context.Context, key string, build func(draft image
 func (b backend) Debris(context.Context) (keys []string, err error) {
 	entries, err := host.ReadDir(b.pendingDir())
 	for _, entry := range entries {
-		if backends.IsKey(entry.Name()) {
-			keys = append(keys, entry.Name())
+		if key := host.FinalName(entry.Name()); backends.IsKey(key) {
+			keys = append(keys, key)
 		}
 	}
-	return keys, err
+	begun, statesErr := b.states.Keys()
+	for _, key := range begun {
+		if _, open, err := b.states.Read(key); !open && err == nil && backends.IsKey(key) {
+			keys = append(keys, key)
+		}
+	}
+	return keys, errors.Join(err, statesErr)
 }
 
 func (b backend) Sweep(ctx context.Context, key string) error {
+	// A killed Attach has no record by which Close would come to its half-made state.
+	if _, open, err := b.states.Read(key); !open && err == nil {
+		if err := b.states.Remove(key); err != nil {
+			return err
+		}
+	}
 	var p pending
 	path := filepath.Join(b.pendingDir(), key)
+	if err := host.IgnoreMissing(os.Remove(filepath.Join(b.pendingDir(), host.DraftName(key)))); err != nil {
+		return err
+	}
 	if err := host.ReadDocument(path, &p); err != nil {
 		return host.IgnoreMissing(err)
 	}

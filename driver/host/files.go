@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -33,6 +34,14 @@ func ReplaceFile(path string, data []byte, mode fs.FileMode) error {
 
 // DraftName is the file that a killed ReplaceFile may leave beside name.
 func DraftName(name string) string { return "." + name + ".new" }
+
+// FinalName undoes DraftName, and leaves any other name as it is.
+func FinalName(name string) string {
+	if inner := strings.TrimSuffix(strings.TrimPrefix(name, "."), ".new"); DraftName(inner) == name {
+		return inner
+	}
+	return name
+}
 
 // Sync makes a file, or the entries of a directory, durable.
 func Sync(path string) error {

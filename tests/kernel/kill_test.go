@@ -64,3 +64,19 @@ func TestDeleteRacingUnmountLeaksNoDevice(t *testing.T) {
 		d.RequireNoLeftovers()
 	}
 }
+
+func TestACopyIsWholeAfterAKilledGrowthOfItsSource(t *testing.T) {
+	d := newDriver(t, imagePool)
+	d.Seed()
+	d.KillAt("image-extended", "expandvolume", named("data"), "", "48Mi", "16Mi")
+	d.RequireSeed() // the filesystem now fills the file
+	d.Text("snapshot", "create", "data", "monday")
+	for name, source := range map[string][]string{"clone": {"fromVolume", "data"}, "restored": {"fromSnapshot", "monday"}} {
+		for range 2 {
+			d.OK("provision", named(name, source...))
+		}
+		require.EqualValues(t, 48*mebibyte, d.Describe(name).Size)
+		require.Equal(t, "precious", d.Read(d.Mount(name, named(name))))
+		d.Unmount(d.Path(name))
+	}
+}

@@ -44,9 +44,17 @@ func (d Driver) RequireSeed() {
 	d.Unmount(dir)
 }
 
+// withoutForks lasts until its result is called. A child that another test
+// starts has our descriptors until its exec, and would keep a mount busy.
+func withoutForks() (end func()) {
+	syscall.ForkLock.RLock()
+	return syscall.ForkLock.RUnlock
+}
+
 // Write puts a file into a volume.
 func (d Driver) Write(dir, text string) {
 	d.T.Helper()
+	defer withoutForks()()
 	require.NoError(d.T, os.WriteFile(filepath.Join(dir, "file"), []byte(text), 0o644))
 }
 
@@ -54,6 +62,7 @@ func (d Driver) Write(dir, text string) {
 func (d Driver) Read(dir string) string {
 	d.T.Helper()
 	require.Len(d.T, sandbox.Mounts(d.T, dir), 1)
+	defer withoutForks()()
 	text, err := os.ReadFile(filepath.Join(dir, "file"))
 	if !os.IsNotExist(err) {
 		require.NoError(d.T, err)
