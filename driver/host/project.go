@@ -22,8 +22,7 @@ const (
 // diskQuota is struct if_dqblk.
 type diskQuota struct {
 	hardBlocks, _, usedBytes uint64
-	_, _, usedInodes         uint64
-	_                        [2]uint64
+	_                        [5]uint64 // inodes, and grace times
 	valid                    uint32
 }
 
