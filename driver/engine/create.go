@@ -38,6 +38,7 @@ func (e *Engine) Create(ctx context.Context, r Request) (v backends.Volume, err 
 		s.Labels.Origin = origin
 		switch v, err = h.lookup(ctx, r.Name); {
 		case err == nil:
+			_ = h.sweep(ctx) // gc tries again
 			err = v.Satisfies(s)
 		case !errors.Is(err, backends.ErrNotFound):
 		case origin != "":
@@ -78,12 +79,18 @@ func (h *held) sweepAbandoned(ctx context.Context) error {
 	if !exists(h.creatingMark()) {
 		return nil
 	}
-	if sweeper, ok := h.backend.(backends.Sweeper); ok {
-		if err := sweeper.Sweep(ctx, h.key); err != nil {
-			return err
-		}
+	if err := h.sweep(ctx); err != nil {
+		return err
 	}
 	return os.Remove(h.creatingMark())
+}
+
+// sweep is also for the repeat of a call that was killed with nothing left to do but tidy up.
+func (h *held) sweep(ctx context.Context) error {
+	if sweeper, ok := h.backend.(backends.Sweeper); ok {
+		return sweeper.Sweep(ctx, h.key)
+	}
+	return nil
 }
 
 // Delete removes a volume and its data, unless it is mounted or attached. A

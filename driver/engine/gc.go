@@ -78,8 +78,8 @@ func (h *held) collect(ctx context.Context, found traces) error {
 	for _, id := range found.targets {
 		h.dropDanglingTarget(id)
 	}
-	if sweeper, ok := h.backend.(backends.Sweeper); ok && found.debris {
-		errs = append(errs, sweeper.Sweep(ctx, h.key))
+	if found.debris {
+		errs = append(errs, h.sweep(ctx))
 	}
 	return errors.Join(errs...)
 }
