@@ -209,7 +209,7 @@ func (m fuseMapper) remove(ctx context.Context, device string) error {
 		return err
 	}
 	m.server().End(ctx)
-	return nil
+	return host.Disconnect(m.dir()) // a killed call's client may have mounted meanwhile
 }
 
 // resize goes through the file, since rbd-fuse does not hear of any other change.
