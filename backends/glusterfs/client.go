@@ -1,7 +1,6 @@
 package glusterfs
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -44,7 +43,7 @@ func (b backend) lockClients(ctx context.Context) (*os.File, error) {
 	entries, _ := lock.Readdirnames(0)
 	for _, name := range entries {
 		if strings.HasPrefix(name, startingPrefix) {
-			_ = removeClient(filepath.Join(b.clientsDir(), name)) // a read-only pool must not stop an unmount
+			_ = host.RemoveMountPoint(filepath.Join(b.clientsDir(), name)) // the next call tries again
 		}
 	}
 	return lock, nil
@@ -74,7 +73,7 @@ func (b backend) start(share, dir string, serve func(host.Command, func() (bool,
 	if err == nil {
 		return nil
 	}
-	_ = removeClient(dir)
+	_ = host.RemoveMountPoint(dir)
 	if errors.As(err, new(backends.Failure)) {
 		return err
 	}
@@ -100,17 +99,6 @@ func openClient(dir string) (*os.File, error) {
 func through(root *os.File, op func(root string) error) error {
 	defer root.Close()
 	return op(fmt.Sprintf("/proc/self/fd/%d", root.Fd()))
-}
-
-func removeClient(dir string) error {
-	if err := host.Disconnect(dir); err != nil {
-		return err
-	}
-	err := os.Remove(dir)
-	if errors.Is(err, unix.EBUSY) { // a killed call's client has mounted just now
-		err = cmp.Or(host.Disconnect(dir), os.Remove(dir))
-	}
-	return host.IgnoreMissing(err)
 }
 
 // withClient uses the shared client if there is one that works.
@@ -147,7 +135,7 @@ func (b backend) startOwnClient(ctx context.Context, share string) (*os.File, er
 		return nil, err
 	}
 	root, err := openClient(dir)
-	if err = errors.Join(err, removeClient(dir)); root == nil || err != nil {
+	if err = errors.Join(err, host.RemoveMountPoint(dir)); root == nil || err != nil {
 		return nil, backends.ErrUnavailable.Errorf("the GlusterFS client ended at once; see %s: %w", b.logFile(share), errors.Join(err, root.Close()))
 	}
 	return root, nil
@@ -179,7 +167,7 @@ func (b backend) leaveSharedClient(share, key string) error {
 			return b.states.Remove(key)
 		}
 	}
-	if err := removeClient(filepath.Join(b.clientsDir(), share)); err != nil {
+	if err := host.RemoveMountPoint(filepath.Join(b.clientsDir(), share)); err != nil {
 		return err
 	}
 	return b.states.Remove(key)

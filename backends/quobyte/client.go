@@ -129,10 +129,7 @@ func (b backend) Close(ctx context.Context, key string) error {
 		return err
 	}
 	if slices.Equal(keys, []string{key}) {
-		if err := host.Disconnect(b.clientDir()); err != nil {
-			return err
-		}
-		if err := host.IgnoreMissing(os.Remove(b.clientDir())); err != nil {
+		if err := host.RemoveMountPoint(b.clientDir()); err != nil {
 			return err
 		}
 	}

@@ -83,21 +83,14 @@ func (b backend) Debris(context.Context) (keys []string, err error) {
 			keys = append(keys, key)
 		}
 	}
-	begun, statesErr := b.states.Keys()
-	for _, key := range begun {
-		if _, open, err := b.states.Read(key); !open && err == nil && backends.IsKey(key) {
-			keys = append(keys, key)
-		}
-	}
-	return keys, errors.Join(err, statesErr)
+	states, statesErr := b.states.Debris()
+	return append(keys, states...), errors.Join(err, statesErr)
 }
 
 func (b backend) Sweep(ctx context.Context, key string) error {
 	// A killed Attach has no record by which Close would come to its half-made state.
-	if _, open, err := b.states.Read(key); !open && err == nil {
-		if err := b.states.Remove(key); err != nil {
-			return err
-		}
+	if err := b.states.Sweep(key); err != nil {
+		return err
 	}
 	var p pending
 	path := filepath.Join(b.pendingDir(), key)

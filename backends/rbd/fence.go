@@ -4,11 +4,9 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
-	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 
 	"stowage/backends"
@@ -18,16 +16,7 @@ import (
 // The fence is a RADOS lock on an object beside the image. It cannot be on the
 // image itself, where it would stop the writes of an image with the feature
 // exclusive-lock; and that feature alone does not fence, since clients hand it over.
-const (
-	lockName = "stowage"
-
-	// clientsAttribute has the holder's cookie, and then the addresses of its
-	// Ceph clients. Ceph forgets a silent client after 30 seconds, but it may wake.
-	clientsAttribute = "stowage.clients"
-
-	// blocklistSeconds is five years. Ceph's default is an hour.
-	blocklistSeconds = "157680000"
-)
+const lockName = "stowage"
 
 func (i image) fenceObject() string { return "stowage_fence." + i.name }
 
@@ -148,80 +137,6 @@ func (i image) breakFence(ctx context.Context, h holder) error {
 func (i image) removeFence(ctx context.Context) error {
 	if _, err := i.rados(ctx, "rm", i.fenceObject()); !isAbsent(err) {
 		return err
-	}
-	return nil
-}
-
-// watchers returns the addresses of the clients that have the image open.
-func (i image) watchers(ctx context.Context) (addresses []string, err error) {
-	status, err := decode[struct{ Watchers []struct{ Address string } }](i.rbd(ctx, "status", "--format=json", i.name))
-	for _, watcher := range status.Watchers {
-		addresses = append(addresses, watcher.Address)
-	}
-	return addresses, err
-}
-
-// registerClients tells a later Evict whom to cut off. It then checks that no
-// Evict came first, which would have missed them.
-func (i image) registerClients(ctx context.Context) error {
-	addresses, err := i.watchers(ctx)
-	if err != nil {
-		return err
-	}
-	if len(addresses) == 0 {
-		return backends.ErrInUse.Errorf("this node's client has lost image %s, as after a takeover; stop the pods here that use it, and try again", i.name)
-	}
-	cookie, err := i.cookie(ctx)
-	if err != nil {
-		return err
-	}
-	if _, err := i.rados(ctx, "setxattr", i.fenceObject(), clientsAttribute, cookie+" "+strings.Join(addresses, " ")); err != nil {
-		return err
-	}
-	if _, isUs, err := i.holder(ctx); isUs || err != nil {
-		return err
-	}
-	return backends.ErrInUse.Errorf("the volume was taken over just now; try again")
-}
-
-func (b backend) Evict(ctx context.Context, v backends.Volume) (string, error) {
-	i := b.imageOf(v)
-	h, isUs, err := i.holder(ctx)
-	if err != nil || h.Cookie == "" {
-		return "", err
-	}
-	if isUs {
-		return "", backends.ErrInUse.Errorf("this node has the volume itself; detach it instead")
-	}
-	watchers, err := i.watchers(ctx)
-	if err != nil {
-		return "", err
-	}
-	if err := i.blocklist(ctx, h, watchers); err != nil {
-		return "", err
-	}
-	host.Checkpoint("blocklisted")
-	if err := i.breakFence(ctx, h); err != nil {
-		return "", err
-	}
-	// For a client that the holder registered while we were at it.
-	return h.node(), i.blocklist(ctx, h, nil)
-}
-
-// blocklist cuts off the holder's registered clients, and others.
-func (i image) blocklist(ctx context.Context, h holder, addresses []string) error {
-	registered, err := i.rados(ctx, "getxattr", i.fenceObject(), clientsAttribute)
-	if err != nil && !isAbsent(err) {
-		return err
-	}
-	if fields := strings.Fields(string(registered)); len(fields) > 0 && fields[0] == h.Cookie {
-		addresses = append(addresses, fields[1:]...)
-	}
-	slices.Sort(addresses)
-	for _, address := range slices.Compact(addresses) {
-		if _, err := i.run(ctx, "ceph", "osd", "blocklist", "add", address, blocklistSeconds); err != nil {
-			return fmt.Errorf("blocklisting %s of node %s: %w", address, h.node(), err)
-		}
 	}
 	return nil
 }

@@ -185,6 +185,9 @@ func (m fuseMapper) create(ctx context.Context) (string, error) {
 	if err := m.remove(ctx, ""); err != nil {
 		return "", err
 	}
+	if err := host.MakeDir(m.dir()); err != nil {
+		return "", err
+	}
 	cmd, err := m.command("rbd-fuse", "-f", "-p", m.Settings["pool"], "-r", m.name, m.dir())
 	if err != nil {
 		return "", err
@@ -205,11 +208,11 @@ func (m fuseMapper) remove(ctx context.Context, device string) error {
 			return err
 		}
 	}
-	if err := host.Disconnect(m.dir()); err != nil {
+	if err := host.RemoveMountPoint(m.dir()); err != nil {
 		return err
 	}
 	m.server().End(ctx)
-	return host.Disconnect(m.dir()) // a killed call's client may have mounted meanwhile
+	return nil
 }
 
 // resize goes through the file, since rbd-fuse does not hear of any other change.

@@ -195,7 +195,11 @@ func (b backend) Delete(ctx context.Context, key string) error {
 		if err := unlessMissing(i.removeDraftSnapshots(ctx)); err != nil {
 			return err
 		}
-		if err := i.remove(ctx); err != nil {
+		err := i.remove(ctx)
+		if errors.Is(err, backends.ErrInUse) && i.outlastDeadClients(ctx) {
+			err = i.remove(ctx)
+		}
+		if err != nil {
 			return err
 		}
 		host.Checkpoint("volume-withdrawn")

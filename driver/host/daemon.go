@@ -129,7 +129,7 @@ func (s Server) Signal(signal unix.Signal) {
 
 // End waits for it to exit, now that its mount or device is gone, and kills it if it does not.
 func (s Server) End(ctx context.Context) {
-	const patience = 2 * time.Second
+	const patience = 10 * time.Second // on a busy node, signing off from its server takes seconds
 	proc := s.find()
 	if proc == nil {
 		return

@@ -1,6 +1,7 @@
 package host
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -136,6 +137,21 @@ func Disconnect(dir string) error {
 		return fmt.Errorf("unmounting %s: %w", dir, err)
 	}
 	return nil
+}
+
+// RemoveMountPoint is Disconnect, and then removes dir, so that a killed call's
+// client, which may still be starting, cannot mount there. On a read-only
+// filesystem dir stays.
+func RemoveMountPoint(dir string) error {
+	const attempts = 3
+	var err error = unix.EBUSY
+	for n := 0; n < attempts && errors.Is(err, unix.EBUSY); n++ {
+		err = cmp.Or(Disconnect(dir), os.Remove(dir))
+	}
+	if errors.Is(err, unix.EROFS) {
+		return nil
+	}
+	return IgnoreMissing(err)
 }
 
 // CheckUnmounted returns ErrInUse if anything is mounted in the tree at path,

@@ -12,6 +12,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"stowage/backends"
 	"stowage/driver/host"
@@ -56,7 +57,7 @@ func (s Store) secretFile(key string) string {
 	return filepath.Join(secretsDir, backends.Key(s.config.Dir, key))
 }
 
-// MountDir exists while the state does.
+// MountDir is made by Write.
 func (s Store) MountDir(key string) string { return filepath.Join(s.dir(key), "mount") }
 
 // Read reports whether the volume may be open, and how.
@@ -72,6 +73,25 @@ func (s Store) Keys() (keys []string, err error) {
 		keys = append(keys, entry.Name())
 	}
 	return keys, err
+}
+
+// Debris returns the keys whose first Write was cut short.
+func (s Store) Debris() ([]string, error) {
+	keys, err := s.Keys()
+	return slices.DeleteFunc(keys, func(key string) bool { return !s.isDebris(key) }), err
+}
+
+// Sweep removes what such a Write left.
+func (s Store) Sweep(key string) error {
+	if !s.isDebris(key) {
+		return nil
+	}
+	return s.Remove(key)
+}
+
+func (s Store) isDebris(key string) bool {
+	_, open, err := s.Read(key)
+	return !open && err == nil && backends.IsKey(key)
 }
 
 // Write makes the state durable, and keeps this call's secret for Close.

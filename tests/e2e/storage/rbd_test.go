@@ -109,6 +109,18 @@ func TestANodeThatRebootsGetsItsVolumeBack(t *testing.T) {
 	requireNoDaemon(d)
 }
 
+func TestAnEphemeralVolumeEndsWithItsPodThoughItsClientDied(t *testing.T) {
+	t.Parallel()
+	ceph := servers.GetCeph(t)
+	d := harness.NewNamedDriver(t, "crash", cephPool(t)+"inline: {}\n")
+	dir := d.Mount("m", fromPod("shop", "scratch", "size", "16Mi", "ephemeral", "true", "kubernetes.io/pod.uid", "uid"))
+	image := backends.Key("crash", "shop/scratch/uid")
+	require.NoError(t, unix.Kill(fuseDaemon(d, "rbd-fuse"), unix.SIGKILL))
+	require.Contains(t, ceph.Admin(t, "rbd status "+image), "watcher=")
+	d.Unmount(dir)
+	require.NotContains(t, ceph.Admin(t, "rados -p rbd ls"), image)
+}
+
 func TestAnExistingImageIsNeverFormattedOrDeleted(t *testing.T) {
 	t.Parallel()
 	ceph := servers.GetCeph(t)

@@ -1,0 +1,128 @@
+package rbd
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"stowage/backends"
+	"stowage/driver/host"
+)
+
+const (
+	// clientsAttribute has the cookie of the fence's last holder, and then the
+	// addresses of its Ceph clients. Ceph forgets a silent client, but it may wake.
+	clientsAttribute = "stowage.clients"
+
+	// forgetting is a little more than the 30 seconds that Ceph takes for that.
+	forgetting = 40 * time.Second
+
+	// blocklistSeconds is five years. Ceph's default is an hour.
+	blocklistSeconds = "157680000"
+)
+
+// watchers returns the addresses of the clients that have the image open.
+func (i image) watchers(ctx context.Context) (addresses []string, err error) {
+	status, err := decode[struct{ Watchers []struct{ Address string } }](i.rbd(ctx, "status", "--format=json", i.name))
+	for _, watcher := range status.Watchers {
+		addresses = append(addresses, watcher.Address)
+	}
+	return addresses, err
+}
+
+// registerClients tells a later Evict whom to cut off. It then checks that no
+// Evict came first, which would have missed them.
+func (i image) registerClients(ctx context.Context) error {
+	addresses, err := i.watchers(ctx)
+	if err != nil {
+		return err
+	}
+	if len(addresses) == 0 {
+		return backends.ErrInUse.Errorf("this node's client has lost image %s, as after a takeover; stop the pods here that use it, and try again", i.name)
+	}
+	cookie, err := i.cookie(ctx)
+	if err != nil {
+		return err
+	}
+	if _, err := i.rados(ctx, "setxattr", i.fenceObject(), clientsAttribute, cookie+" "+strings.Join(addresses, " ")); err != nil {
+		return err
+	}
+	if _, isUs, err := i.holder(ctx); isUs || err != nil {
+		return err
+	}
+	return backends.ErrInUse.Errorf("the volume was taken over just now; try again")
+}
+
+func (i image) registeredClients(ctx context.Context) (cookie string, addresses []string, err error) {
+	text, err := i.rados(ctx, "getxattr", i.fenceObject(), clientsAttribute)
+	if isAbsent(err) {
+		return "", nil, nil
+	}
+	cookie, rest, _ := strings.Cut(string(text), " ")
+	return cookie, strings.Fields(rest), err
+}
+
+// outlastDeadClients reports whether the image has lost its last watcher. It
+// waits only for those of a node that has given up the fence: they died without
+// signing off. It does not blocklist them, since one may be a tool of an admin's.
+func (i image) outlastDeadClients(ctx context.Context) bool {
+	_, registered, err := i.registeredClients(ctx)
+	if err != nil {
+		return false
+	}
+	isStranger := func(address string) bool { return !slices.Contains(registered, address) }
+	for began := time.Now(); time.Since(began) < forgetting; time.Sleep(time.Second) {
+		watchers, err := i.watchers(ctx)
+		if err != nil || slices.ContainsFunc(watchers, isStranger) {
+			return false
+		}
+		if len(watchers) == 0 {
+			return true
+		}
+	}
+	return false
+}
+
+func (b backend) Evict(ctx context.Context, v backends.Volume) (string, error) {
+	i := b.imageOf(v)
+	h, isUs, err := i.holder(ctx)
+	if err != nil || h.Cookie == "" {
+		return "", err
+	}
+	if isUs {
+		return "", backends.ErrInUse.Errorf("this node has the volume itself; detach it instead")
+	}
+	watchers, err := i.watchers(ctx)
+	if err != nil {
+		return "", err
+	}
+	if err := i.blocklist(ctx, h, watchers); err != nil {
+		return "", err
+	}
+	host.Checkpoint("blocklisted")
+	if err := i.breakFence(ctx, h); err != nil {
+		return "", err
+	}
+	// For a client that the holder registered while we were at it.
+	return h.node(), i.blocklist(ctx, h, nil)
+}
+
+// blocklist cuts off the holder's registered clients, and others.
+func (i image) blocklist(ctx context.Context, h holder, addresses []string) error {
+	cookie, registered, err := i.registeredClients(ctx)
+	if err != nil {
+		return err
+	}
+	if cookie == h.Cookie {
+		addresses = append(addresses, registered...)
+	}
+	slices.Sort(addresses)
+	for _, address := range slices.Compact(addresses) {
+		if _, err := i.run(ctx, "ceph", "osd", "blocklist", "add", address, blocklistSeconds); err != nil {
+			return fmt.Errorf("blocklisting %s of node %s: %w", address, h.node(), err)
+		}
+	}
+	return nil
+}
