@@ -49,7 +49,8 @@ type Backend interface {
 	Open(ctx context.Context, v Volume) (Source, error)
 
 	// Close undoes Open, even a partial one, but not Attach. It gets no
-	// secrets, and succeeds for a volume that is closed or missing.
+	// secrets, and succeeds for a volume that is closed or missing. It removes
+	// its files in the pool last: EROFS from those means that the volume is closed.
 	Close(ctx context.Context, key string) error
 }
 

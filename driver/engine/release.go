@@ -9,6 +9,8 @@ import (
 	"strings"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"stowage/backends"
 	"stowage/driver/host"
 )
@@ -41,7 +43,10 @@ func (h *held) release(ctx context.Context) (remaining []use, err error) {
 		}
 	}
 	if len(remaining) == 0 && (wasStaged || len(ended) > 0) {
-		if err := h.backend.Close(ctx, h.key); err != nil {
+		if err := h.backend.Close(ctx, h.key); errors.Is(err, unix.EROFS) {
+			log.Printf("left for gc: %s: %v", h.key, err)
+			return nil, nil
+		} else if err != nil {
 			return nil, err
 		}
 	}
