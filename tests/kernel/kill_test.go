@@ -69,8 +69,9 @@ func TestACopyIsWholeAfterAKilledGrowthOfItsSource(t *testing.T) {
 	d := newDriver(t, imagePool)
 	d.Seed()
 	d.KillAt("image-extended", "expandvolume", named("data"), "", "48Mi", "16Mi")
-	d.RequireSeed() // the filesystem now fills the file
 	d.Text("snapshot", "create", "data", "monday")
+	d.RequireSeed()
+	require.EqualValues(t, 48*mebibyte, d.Describe("data").Size, "the filesystem now fills the file")
 	for name, source := range map[string][]string{"clone": {"fromVolume", "data"}, "restored": {"fromSnapshot", "monday"}} {
 		for range 2 {
 			d.OK("provision", named(name, source...))
