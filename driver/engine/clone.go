@@ -50,7 +50,7 @@ func (h *held) clone(ctx context.Context, s backends.Spec, progress func(done, t
 		return source.withOriginal(ctx, original, func(from backends.Original) (err error) {
 			if s, err = inherit(s, from.Volume, h.pool.Kind.Block); err == nil {
 				from.Progress = progress
-				v, err = cloner.Clone(ctx, from, s)
+				v, err = h.whileCreating(func() (backends.Volume, error) { return cloner.Clone(ctx, from, s) })
 			}
 			return err
 		})

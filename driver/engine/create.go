@@ -38,7 +38,6 @@ func (e *Engine) Create(ctx context.Context, r Request) (v backends.Volume, err 
 		s.Labels.Origin = origin
 		switch v, err = h.lookup(ctx, r.Name); {
 		case err == nil:
-			_ = h.sweep(ctx) // gc tries again
 			err = v.Satisfies(s)
 		case !errors.Is(err, backends.ErrNotFound):
 		case origin != "":
@@ -61,17 +60,18 @@ func (h *held) create(ctx context.Context, s backends.Spec) (backends.Volume, er
 		return backends.Volume{}, err
 	}
 	s.Labels.Mode = cmp.Or(s.Labels.Mode, backends.ModeOption.Default)
-	return h.backend.Create(ctx, s)
+	return h.whileCreating(func() (backends.Volume, error) { return h.backend.Create(ctx, s) })
 }
 
 func (h *held) creatingMark() string { return h.path(recordsDir, h.key, ".creating") }
 
-// createForMount leaves word for the release, since a mount that was killed may never be repeated.
-func (h *held) createForMount(ctx context.Context, s backends.Spec) (backends.Volume, error) {
+// whileCreating leaves word for the next release. A killed call may never be
+// repeated, or its repeat may find the volume made, with only the tidying undone.
+func (h *held) whileCreating(create func() (backends.Volume, error)) (backends.Volume, error) {
 	if err := os.WriteFile(h.creatingMark(), nil, 0o600); err != nil {
 		return backends.Volume{}, err
 	}
-	v, err := h.create(ctx, s)
+	v, err := create()
 	return v, errors.Join(err, os.Remove(h.creatingMark()))
 }
 
@@ -85,7 +85,6 @@ func (h *held) sweepAbandoned(ctx context.Context) error {
 	return os.Remove(h.creatingMark())
 }
 
-// sweep is also for the repeat of a call that was killed with nothing left to do but tidy up.
 func (h *held) sweep(ctx context.Context) error {
 	if sweeper, ok := h.backend.(backends.Sweeper); ok {
 		return sweeper.Sweep(ctx, h.key)

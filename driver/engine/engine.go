@@ -7,7 +7,7 @@
 //	records/KEY/          the volume's lock
 //	records/KEY/ID        a record: the volume may be mounted at one directory
 //	records/KEY/.frozen   a copy may have frozen the volume
-//	records/KEY/.creating a mount may have left the volume half made
+//	records/KEY/.creating a call may have left the volume half made
 //	targets/ID            a link to a record, for calls that know only the directory
 //	staging/KEY/          the volume may be open; a call mounts it here to prepare it
 //	inline/KEY            a size that an inline volume is about to have
@@ -138,7 +138,7 @@ func (e *Engine) locked(ctx context.Context, key string, op func(context.Context
 	if err != nil {
 		return err
 	}
-	defer dropLock(lock)
+	defer dropLock(ctx, lock)
 	h := &held{Engine: e, key: key}
 	if err := h.thawAbandoned(); err != nil {
 		log.Printf("%s may be frozen: %v", key, err)
@@ -170,17 +170,19 @@ func takeLock(ctx context.Context, dir string) (*os.File, error) {
 	return nil, fmt.Errorf("locking %s: %w", dir, ctx.Err())
 }
 
-// dropLock removes the directory if it is empty. It takes the lock afresh for
-// that, since a tool that was left to finish may still have the first one.
-func dropLock(lock *os.File) {
-	lock.Close()
-	again, err := os.Open(lock.Name())
-	if err != nil {
-		return
+// dropLock removes the directory if it is empty. Once ctx has ended, a tool that
+// was left to finish may share the lock, so then it must first be won afresh.
+func dropLock(ctx context.Context, lock *os.File) {
+	if ctx.Err() != nil {
+		lock.Close()
+		var err error
+		if lock, err = os.Open(lock.Name()); err != nil {
+			return
+		}
 	}
-	defer again.Close()
-	if mine, _ := host.TryLock(again); mine && isCurrent(again) {
-		_ = os.Remove(again.Name()) // fails while it holds records
+	defer lock.Close()
+	if mine, _ := host.TryLock(lock); mine && isCurrent(lock) {
+		_ = os.Remove(lock.Name()) // fails while it holds records
 	}
 }
 

@@ -105,7 +105,7 @@ func (h *held) obtain(ctx context.Context, r Request, a access) (backends.Volume
 	if errors.Is(err, backends.ErrNotFound) {
 		if a.size > 0 {
 			r.Namespace = a.owner
-			return h.createForMount(ctx, h.spec(a.fullName, r))
+			return h.create(ctx, h.spec(a.fullName, r))
 		}
 		if a.mustOwn {
 			return v, backends.ErrNotFound.Errorf("%w; for an inline volume, add the option size", err)

@@ -35,7 +35,6 @@ func (e *Engine) TakeSnapshot(ctx context.Context, volume, name string, progress
 	err = e.change(ctx, e.keyOf(fullName), func(ctx context.Context, h *held) error {
 		v, err := h.lookup(ctx, fullName)
 		if err == nil {
-			_ = h.sweep(ctx) // gc tries again
 			old := snapshotOf(v)
 			return backends.ErrConflict.Errorf("snapshot %q exists, taken of %q at %s; use another name, or remove it first", name, old.Volume, old.Taken.Format(time.RFC3339))
 		}
