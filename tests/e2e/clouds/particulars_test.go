@@ -108,3 +108,10 @@ func TestTheFullBuildIsSmallAndTheLiteOneHasNoCloud(t *testing.T) {
 		require.Contains(t, d.Fails("Invalid", "init"), "lite")
 	}
 }
+
+func TestTheFullBuildStartsWithoutAGarbageCollection(t *testing.T) {
+	t.Parallel()
+	trace := harness.NewDriver(t, "").With("GODEBUG=inittrace=1,gctrace=1").Text("--version")
+	require.Regexp(t, `(?s)/roomyheap @.*/vim25/types @.*/openstorage/api @`, trace)
+	require.NotContains(t, trace, "\ngc 1 @")
+}
