@@ -16,8 +16,8 @@ import (
 	"stowage/driver/host"
 )
 
-// DefaultPluginDir is the kubelet's own default.
-const DefaultPluginDir = "/usr/libexec/kubernetes/kubelet-plugins/volume/exec"
+// defaultPluginDir is the kubelet's own default.
+const defaultPluginDir = "/usr/libexec/kubernetes/kubelet-plugins/volume/exec"
 
 // distributions are consulted where no kubelet runs. One is recognised by its
 // plugin directory, or by a path that it has before its kubelet first starts.
@@ -63,7 +63,7 @@ func FindPluginDir(root string) (PluginDir, error) {
 			}
 		}
 	}
-	return PluginDir{Path: DefaultPluginDir, Reason: "no kubelet process was found, and this is the default of Kubernetes", isGuess: true}, nil
+	return PluginDir{Path: defaultPluginDir, Reason: "no kubelet process was found, and this is the default of Kubernetes", isGuess: true}, nil
 }
 
 // kubelet is a running process.
@@ -144,7 +144,7 @@ func (k kubelet) pluginDir() (PluginDir, error) {
 			return PluginDir{Path: k.absolute(config.VolumePluginDir), Reason: "the kubelet's " + file + " sets volumePluginDir"}, nil
 		}
 	}
-	return PluginDir{Path: DefaultPluginDir, Reason: "the kubelet sets no directory, so its default is in force"}, nil
+	return PluginDir{Path: defaultPluginDir, Reason: "the kubelet sets no directory, so its default is in force"}, nil
 }
 
 func (k kubelet) configFiles() (files []string, err error) {

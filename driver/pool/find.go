@@ -60,7 +60,7 @@ func (s Search) file() (string, error) {
 		}
 		return "", nil
 	}
-	if info, err := os.Stat(s.Choice); !IsName(s.Choice) || err == nil && !info.IsDir() {
+	if info, err := os.Stat(s.Choice); !isName(s.Choice) || err == nil && !info.IsDir() {
 		return s.Choice, nil
 	}
 	pluginDir, err := s.PluginDir()

@@ -73,8 +73,8 @@ func onlyDocument(text []byte) (*yaml.Node, error) {
 	}
 }
 
-// IsName reports whether text may name a pool.
-func IsName(text string) bool { return len(text) <= maxNameLength && IsDNSLabel(text) }
+// isName reports whether text may name a pool.
+func isName(text string) bool { return len(text) <= maxNameLength && IsDNSLabel(text) }
 
 // IsDNSLabel reports whether text has the form of a namespace's name.
 func IsDNSLabel(text string) bool {
@@ -83,7 +83,7 @@ func IsDNSLabel(text string) bool {
 }
 
 func (p *Pool) setName(text string) error {
-	if !IsName(text) {
+	if !isName(text) {
 		return fmt.Errorf("%s must be up to %d lower-case letters, digits and inner hyphens", backends.Quote(text), maxNameLength)
 	}
 	p.Name = text
