@@ -50,7 +50,7 @@ type Backend interface {
 
 	// Close undoes Open, even a partial one, but not Attach. It gets no
 	// secrets, and succeeds for a volume that is closed or missing. It removes
-	// its files in the pool last: EROFS from those means that the volume is closed.
+	// its files in the pool last, so that it does its work though they are read-only.
 	Close(ctx context.Context, key string) error
 }
 
@@ -102,12 +102,9 @@ type Fencer interface {
 	// Evict cuts off the node that holds the volume, and only then frees the
 	// volume. It returns that node, or nothing if there was none.
 	Evict(ctx context.Context, v Volume) (node string, err error)
-}
 
-// Unsticker is storage whose client on the node can hang an unmount for ever.
-type Unsticker interface {
-	// Unstick is called while an unmount drags on. It must not give up data
-	// that could still be written.
+	// Unstick is called while an unmount drags on, as one may for ever on a node
+	// that has been cut off. It must not give up data that could still be written.
 	Unstick(ctx context.Context, key string) error
 }
 

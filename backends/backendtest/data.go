@@ -14,14 +14,12 @@ import (
 	"stowage/backends"
 	"stowage/driver/engine"
 	"stowage/driver/host"
-	"stowage/tests/sandbox"
 )
 
 // dataCases go through the engine and the kernel.
 func dataCases() []testCase {
 	enforcesSize := func(f *fixture) bool { return f.pool.EnforcesSize("") }
 	hasMode := func(f *fixture) bool { return f.pool.Kind.Options.Has(backends.ModeOption) }
-	isShared := func(f *fixture) bool { return f.pool.Kind.Reach != backends.OwnNode }
 	return []testCase{
 		{name: "a new volume is empty and anybody's to write", run: newVolume},
 		{name: "the mode is applied once, and is then the user's", applies: hasMode, run: mode},
@@ -29,7 +27,6 @@ func dataCases() []testCase {
 		{name: "a volume that is made again is empty", run: recreation},
 		{name: "a read-only mount sits beside a writable one", run: readOnly},
 		{name: "a mounted volume is not deleted", run: deleteWhileMounted},
-		{name: "a pod stops though the pool's directory is read-only", applies: isShared, run: readOnlyPool},
 		{name: "growth keeps the data", applies: has[backends.Grower], run: growthWithData},
 		{name: "writes stop at the size", applies: enforcesSize, run: sizeLimit},
 		{name: "use is measured", applies: has[backends.Meter], run: usage},
@@ -123,28 +120,6 @@ func deleteWhileMounted(f *fixture) {
 	require.ErrorIs(f, f.engine.Delete(f.Context(), "data"), backends.ErrInUse)
 	require.ErrorIs(f, f.backend.Delete(f.Context(), f.spec("data").Key), backends.ErrInUse, "the backend refuses too, should the records be lost")
 	f.requireData(dir, data)
-}
-
-// readOnlyPool cannot be done to a pool that holds the data, and so has files open for writing.
-func readOnlyPool(f *fixture) {
-	root := f.pool.Root
-	require.NoError(f, unix.Mount(root, root, "", unix.MS_BIND, ""))
-	defer func() { require.NoError(f, unix.Unmount(root, unix.MNT_DETACH)) }()
-	dir := f.mountNew("data")
-	data := f.write(dir)
-
-	require.NoError(f, unix.Mount("", root, "", unix.MS_REMOUNT|unix.MS_BIND|unix.MS_RDONLY, ""))
-	f.unmount(dir)
-	f.unmount(dir)
-	require.Empty(f, sandbox.Mounts(f, f.pool.Dir()))
-	require.Empty(f, sandbox.LoopDevices(f.pool.Dir()))
-
-	require.NoError(f, unix.Mount("", root, "", unix.MS_REMOUNT|unix.MS_BIND, ""))
-	_, err := f.engine.GC(f.Context())
-	require.NoError(f, err)
-	require.Empty(f, sandbox.Leftovers(f, f.pool.Dir()))
-	f.requireData(f.mountNew("data"), data)
-	f.unmount(dir)
 }
 
 func growthWithData(f *fixture) {

@@ -43,10 +43,7 @@ func (h *held) release(ctx context.Context) (remaining []use, err error) {
 		}
 	}
 	if len(remaining) == 0 && (wasStaged || len(ended) > 0) {
-		if err := h.backend.Close(ctx, h.key); errors.Is(err, unix.EROFS) {
-			log.Printf("left for gc: %s: %v", h.key, err)
-			return nil, nil
-		} else if err != nil {
+		if err := h.backend.Close(ctx, h.key); err != nil {
 			return nil, err
 		}
 	}
@@ -121,7 +118,9 @@ func (e *Engine) Unmount(ctx context.Context, dir string) error {
 			return err
 		}
 		h.unmounted = id
-		if _, err := h.release(ctx); err != nil {
+		if _, err := h.release(ctx); errors.Is(err, unix.EROFS) || host.IsUnreadable(err) {
+			log.Printf("left for gc: %s: %v", key, err) // no retry mends the pool's files, and the pod must stop
+		} else if err != nil {
 			return err
 		}
 		h.dropDanglingTarget(id)
@@ -132,7 +131,7 @@ func (e *Engine) Unmount(ctx context.Context, dir string) error {
 // unmount blocks in the kernel until the volume's data is written.
 func (h *held) unmount(ctx context.Context, dir string) error {
 	const tooLong = 2 * time.Second
-	if unsticker, ok := h.backend.(backends.Unsticker); ok {
+	if fencer, ok := h.backend.(backends.Fencer); ok {
 		ctx, done := context.WithCancel(ctx)
 		defer done()
 		go func() {
@@ -141,7 +140,7 @@ func (h *held) unmount(ctx context.Context, dir string) error {
 				case <-ctx.Done():
 					return
 				case <-time.After(tooLong):
-					_ = unsticker.Unstick(ctx, h.key) // the next round tries again
+					_ = fencer.Unstick(ctx, h.key) // the next round tries again
 				}
 			}
 		}()

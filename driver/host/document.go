@@ -2,6 +2,7 @@ package host
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -47,8 +48,18 @@ func ReadDocument(path string, doc Document) error {
 	if err != nil {
 		return err
 	}
-	return decodeDocument(path, data, doc)
+	if err := decodeDocument(path, data, doc); err != nil {
+		return unreadable{err}
+	}
+	return nil
 }
+
+type unreadable struct{ error }
+
+func (u unreadable) Unwrap() error { return u.error }
+
+// IsUnreadable reports whether ReadDocument found a file damaged, or of a newer format.
+func IsUnreadable(err error) bool { return errors.As(err, new(unreadable)) }
 
 func decodeDocument(where string, data []byte, doc Document) error {
 	// A newer format may not decode, but its version does.
