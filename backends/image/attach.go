@@ -39,6 +39,9 @@ func (b backend) Attach(ctx context.Context, v backends.Volume, node string) (st
 	if err := host.WriteDocument(b.Path(v.Key, attachmentFile), &attachment{Node: node}); err != nil {
 		return "", err
 	}
+	if err := host.Sync(b.Path(v.Key, "")); err != nil {
+		return "", err
+	}
 	device, err := b.AwaitDevice(ctx, v)
 	if err != nil {
 		_ = b.Detach(context.WithoutCancel(ctx), v, node) // failing that, the caller's detach does it
