@@ -117,7 +117,7 @@ type Meter interface {
 	Used(ctx context.Context, v Volume) (int64, error)
 }
 
-// Sweeper is storage in which a killed Create or Delete leaves debris.
+// Sweeper is storage in which a killed call leaves debris.
 type Sweeper interface {
 	// Debris returns the keys that may have some.
 	Debris(ctx context.Context) ([]string, error)

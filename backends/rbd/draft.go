@@ -88,7 +88,6 @@ func (b backend) Debris(context.Context) (keys []string, err error) {
 }
 
 func (b backend) Sweep(ctx context.Context, key string) error {
-	// A killed Attach has no record by which Close would come to its half-made state.
 	if err := b.states.Sweep(key); err != nil {
 		return err
 	}

@@ -30,14 +30,16 @@ func (e *Engine) Attach(ctx context.Context, r Request, node string) (device str
 	if err := checkNode(node); err != nil {
 		return "", err
 	}
-	err = e.attaching(ctx, r.FullName(), func(ctx context.Context, _ *held, a backends.Attacher, v backends.Volume) (err error) {
+	err = e.attaching(ctx, r.FullName(), func(ctx context.Context, h *held, a backends.Attacher, v backends.Volume) error {
 		if aliaser, ok := e.backend.(backends.Aliaser); ok && v.Existing != "" {
 			if err := aliaser.Alias(ctx, v, e.keyOf(r.Name)); err != nil {
 				return err
 			}
 		}
-		device, err = a.Attach(ctx, v, node)
-		return err
+		return h.untidily(func() (err error) {
+			device, err = a.Attach(ctx, v, node)
+			return err
+		})
 	})
 	return device, err
 }
@@ -67,7 +69,7 @@ func (e *Engine) Detach(ctx context.Context, name, node string) error {
 		if err := h.requireUnused(ctx); err != nil {
 			return err
 		}
-		return a.Detach(ctx, v, node)
+		return h.untidily(func() error { return a.Detach(ctx, v, node) })
 	})
 }
 

@@ -48,11 +48,14 @@ func (h *held) clone(ctx context.Context, s backends.Spec, progress func(done, t
 			return err
 		}
 		return source.withOriginal(ctx, original, func(from backends.Original) (err error) {
-			if s, err = inherit(s, from.Volume, h.pool.Kind.Block); err == nil {
-				from.Progress = progress
-				v, err = h.whileCreating(func() (backends.Volume, error) { return cloner.Clone(ctx, from, s) })
+			if s, err = inherit(s, from.Volume, h.pool.Kind.Block); err != nil {
+				return err
 			}
-			return err
+			from.Progress = progress
+			return h.untidily(func() (err error) {
+				v, err = cloner.Clone(ctx, from, s)
+				return err
+			})
 		})
 	})
 	return v, err

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"os"
 
 	"stowage/backends"
 )
@@ -55,41 +54,16 @@ func (h *held) spec(fullName string, r Request) backends.Spec {
 	return backends.Spec{Key: h.key, Size: r.Size, Labels: labels, Options: r.Options, ManyNodes: r.ManyNodes, Zone: r.Zone, ClaimLabels: r.ClaimLabels}
 }
 
-func (h *held) create(ctx context.Context, s backends.Spec) (backends.Volume, error) {
+func (h *held) create(ctx context.Context, s backends.Spec) (v backends.Volume, err error) {
 	if err := h.reserve(ctx, s.Labels.Name, s.Size); err != nil {
-		return backends.Volume{}, err
+		return v, err
 	}
 	s.Labels.Mode = cmp.Or(s.Labels.Mode, backends.ModeOption.Default)
-	return h.whileCreating(func() (backends.Volume, error) { return h.backend.Create(ctx, s) })
-}
-
-func (h *held) creatingMark() string { return h.path(recordsDir, h.key, ".creating") }
-
-// whileCreating leaves word for the next release. A killed call may never be
-// repeated, or its repeat may find the volume made, with only the tidying undone.
-func (h *held) whileCreating(create func() (backends.Volume, error)) (backends.Volume, error) {
-	if err := os.WriteFile(h.creatingMark(), nil, 0o600); err != nil {
-		return backends.Volume{}, err
-	}
-	v, err := create()
-	return v, errors.Join(err, os.Remove(h.creatingMark()))
-}
-
-func (h *held) sweepAbandoned(ctx context.Context) error {
-	if !exists(h.creatingMark()) {
-		return nil
-	}
-	if err := h.sweep(ctx); err != nil {
+	err = h.untidily(func() (err error) {
+		v, err = h.backend.Create(ctx, s)
 		return err
-	}
-	return os.Remove(h.creatingMark())
-}
-
-func (h *held) sweep(ctx context.Context) error {
-	if sweeper, ok := h.backend.(backends.Sweeper); ok {
-		return sweeper.Sweep(ctx, h.key)
-	}
-	return nil
+	})
+	return v, err
 }
 
 // Delete removes a volume and its data, unless it is mounted or attached. A

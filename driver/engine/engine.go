@@ -7,7 +7,7 @@
 //	records/KEY/          the volume's lock
 //	records/KEY/ID        a record: the volume may be mounted at one directory
 //	records/KEY/.frozen   a copy may have frozen the volume
-//	records/KEY/.creating a call may have left the volume half made
+//	records/KEY/.untidy   a killed call may have left debris
 //	targets/ID            a link to a record, for calls that know only the directory
 //	staging/KEY/          the volume may be open; a call mounts it here to prepare it
 //	inline/KEY            a size that an inline volume is about to have

@@ -123,6 +123,10 @@ func (b backend) Close(ctx context.Context, key string) error {
 	return b.config.Remove(key)
 }
 
+func (b backend) Debris(context.Context) ([]string, error) { return b.config.Debris() }
+
+func (b backend) Sweep(_ context.Context, key string) error { return b.config.Sweep(key) }
+
 // keepUntilDetach stops Close from undoing an attachment to this instance.
 func (b backend) keepUntilDetach(key, node string) error {
 	if b.config.ControllerAttaches {

@@ -75,13 +75,14 @@ func (s Store) Keys() (keys []string, err error) {
 	return keys, err
 }
 
-// Debris returns the keys whose first Write was cut short.
+// Debris returns the keys whose first Write, or whose Remove, was cut short. Close
+// comes to those of a mount, but an attachment has no record that would lead it there.
 func (s Store) Debris() ([]string, error) {
 	keys, err := s.Keys()
 	return slices.DeleteFunc(keys, func(key string) bool { return !s.isDebris(key) }), err
 }
 
-// Sweep removes what such a Write left.
+// Sweep removes what such a call left.
 func (s Store) Sweep(key string) error {
 	if !s.isDebris(key) {
 		return nil
@@ -121,12 +122,13 @@ func (s Store) Remove(key string) error {
 		return host.IgnoreMissing(err)
 	}
 	state := filepath.Join(s.dir(key), stateFile)
-	for _, path := range []string{s.MountDir(key), s.secretFile(key), state, filepath.Join(s.dir(key), host.DraftName(stateFile)), s.dir(key)} {
+	for _, path := range []string{s.MountDir(key), s.secretFile(key), state, filepath.Join(s.dir(key), host.DraftName(stateFile))} {
 		if err := host.IgnoreMissing(os.Remove(path)); err != nil {
 			return err
 		}
 	}
-	return nil
+	host.Checkpoint("state-removed")
+	return host.IgnoreMissing(os.Remove(s.dir(key)))
 }
 
 // Credential returns this call's secret, or else the one with which the volume

@@ -121,6 +121,17 @@ func TestAnEphemeralVolumeEndsWithItsPodThoughItsClientDied(t *testing.T) {
 	require.NotContains(t, ceph.Admin(t, "rados -p rbd ls"), image)
 }
 
+func TestARepeatedDetachRemovesWhatTheFirstLeft(t *testing.T) {
+	t.Parallel()
+	d := harness.NewNamedDriver(t, "redetach", cephPool(t))
+	d.OK("provision", named("data", "size", "16Mi"))
+	d.OK("attach", named("data"), "node")
+	d.KillAt("state-removed", "detach", "data", "node")
+	require.NotEmpty(t, sandbox.Leftovers(t, d.PoolPath()))
+	d.OK("detach", "data", "node")
+	d.RequireNoLeftovers()
+}
+
 func TestAnExistingImageIsNeverFormattedOrDeleted(t *testing.T) {
 	t.Parallel()
 	ceph := servers.GetCeph(t)
