@@ -229,6 +229,7 @@ func (m fuseMapper) resize(ctx context.Context, size int64) error {
 	if err := os.Truncate(m.file(), max(size, info.Size)); err != nil {
 		return err
 	}
+	host.Checkpoint("image-extended")
 	_, err = losetup(ctx, "--set-capacity", device)
 	return err
 }

@@ -132,6 +132,19 @@ func TestARepeatedDetachRemovesWhatTheFirstLeft(t *testing.T) {
 	d.RequireNoLeftovers()
 }
 
+func TestARepeatedGrowthReachesTheLoopDevice(t *testing.T) {
+	t.Parallel()
+	d := harness.NewNamedDriver(t, "regrow", cephPool(t))
+	d.Seed("size", "16Mi")
+	grow := []string{"expandfs", named("data"), "", "", "48Mi", "16Mi"}
+	d.KillAt("image-extended", grow...)
+	d.OK(grow...)
+	dir := d.Mount("m", named("data"))
+	harness.Run(t, "fallocate", "--length=20M", dir+"/big")
+	require.Equal(t, "precious", d.Read(dir))
+	d.Unmount(dir)
+}
+
 func TestAnExistingImageIsNeverFormattedOrDeleted(t *testing.T) {
 	t.Parallel()
 	ceph := servers.GetCeph(t)
