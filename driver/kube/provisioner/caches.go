@@ -142,16 +142,16 @@ func (p *provisioner) driverOfVolume(pv *corev1.PersistentVolume) *Driver {
 // when what this process may do with them has changed.
 type replayable struct {
 	cache.SharedIndexInformer
-	library cache.ResourceEventHandler
+	handler cache.ResourceEventHandler
 }
 
 func (r *replayable) AddEventHandlerWithResyncPeriod(handler cache.ResourceEventHandler, _ time.Duration) (cache.ResourceEventHandlerRegistration, error) {
-	r.library = handler
+	r.handler = handler
 	return r.AddEventHandler(handler)
 }
 
 func (r *replayable) replay() {
 	for _, object := range r.GetStore().List() {
-		r.library.OnAdd(object, false)
+		r.handler.OnAdd(object, false)
 	}
 }

@@ -14,7 +14,7 @@ import (
 )
 
 type poolMetrics struct {
-	library                       metrics.Metrics
+	operations                    metrics.Metrics
 	total, free, volumes, orphans *prometheus.GaugeVec
 	failures                      *prometheus.CounterVec
 }
@@ -25,16 +25,16 @@ func newMetrics() poolMetrics {
 		return promauto.NewGaugeVec(prometheus.GaugeOpts{Name: name, Help: help}, byPool)
 	}
 	m := poolMetrics{
-		library:  metrics.New("stowage"),
-		total:    gauge("stowage_pool_size_bytes", "The size of a node-local pool's filesystem."),
-		free:     gauge("stowage_pool_free_bytes", "What new volumes can have of a node-local pool."),
-		volumes:  gauge("stowage_pool_volumes", "Volumes in the pool, at the last round of housekeeping."),
-		orphans:  gauge("stowage_pool_orphaned_volumes", "Volumes that were made for a claim and have no PersistentVolume."),
-		failures: promauto.NewCounterVec(prometheus.CounterOpts{Name: "stowage_housekeeping_failures_total", Help: "Rounds of housekeeping that failed."}, byPool),
+		operations: metrics.New("stowage"),
+		total:      gauge("stowage_pool_size_bytes", "The size of a node-local pool's filesystem."),
+		free:       gauge("stowage_pool_free_bytes", "What new volumes can have of a node-local pool."),
+		volumes:    gauge("stowage_pool_volumes", "Volumes in the pool, at the last round of housekeeping."),
+		orphans:    gauge("stowage_pool_orphaned_volumes", "Volumes that were made for a claim and have no PersistentVolume."),
+		failures:   promauto.NewCounterVec(prometheus.CounterOpts{Name: "stowage_housekeeping_failures_total", Help: "Rounds of housekeeping that failed."}, byPool),
 	}
 	prometheus.MustRegister(
-		m.library.PersistentVolumeClaimProvisionTotal, m.library.PersistentVolumeClaimProvisionFailedTotal, m.library.PersistentVolumeClaimProvisionDurationSeconds,
-		m.library.PersistentVolumeDeleteTotal, m.library.PersistentVolumeDeleteFailedTotal, m.library.PersistentVolumeDeleteDurationSeconds)
+		m.operations.PersistentVolumeClaimProvisionTotal, m.operations.PersistentVolumeClaimProvisionFailedTotal, m.operations.PersistentVolumeClaimProvisionDurationSeconds,
+		m.operations.PersistentVolumeDeleteTotal, m.operations.PersistentVolumeDeleteFailedTotal, m.operations.PersistentVolumeDeleteDurationSeconds)
 	return m
 }
 

@@ -74,7 +74,7 @@ func Run(ctx context.Context, c Config) error {
 		controller.VolumesInformer(p.caches.volumes),
 		controller.ClassesInformer(p.caches.classes),
 		controller.VolumeName(p.volumeName),
-		controller.MetricsInstance(p.metrics.library),
+		controller.MetricsInstance(p.metrics.operations),
 		controller.Threadiness(workers),
 		controller.RateLimiter(backOff()),
 		controller.FailedProvisionThreshold(0),
