@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"stowage/backends"
+	"stowage/backends/internal/remote"
 	"stowage/driver/host"
 )
 
@@ -16,8 +17,8 @@ const (
 	// addresses of its Ceph clients. Ceph forgets a silent client, but it may wake.
 	clientsAttribute = "stowage.clients"
 
-	// forgetting is a little more than the 30 seconds that Ceph takes for that.
-	forgetting = 40 * time.Second
+	// forgetting is safely more than the 30 seconds that Ceph takes for that.
+	forgetting = 45 * time.Second
 
 	// blocklistSeconds is five years. Ceph's default is an hour.
 	blocklistSeconds = "157680000"
@@ -73,16 +74,14 @@ func (i image) outlastDeadClients(ctx context.Context) bool {
 		return false
 	}
 	isStranger := func(address string) bool { return !slices.Contains(registered, address) }
-	for began := time.Now(); time.Since(began) < forgetting; time.Sleep(time.Second) {
-		watchers, err := i.watchers(ctx)
-		if err != nil || slices.ContainsFunc(watchers, isStranger) {
-			return false
-		}
-		if len(watchers) == 0 {
-			return true
-		}
-	}
-	return false
+	waiting, cancel := context.WithTimeout(ctx, forgetting)
+	defer cancel()
+	var watchers []string
+	err = remote.Until(waiting, func() (done bool, err error) {
+		watchers, err = i.watchers(ctx)
+		return len(watchers) == 0 || slices.ContainsFunc(watchers, isStranger), err
+	})
+	return err == nil && len(watchers) == 0
 }
 
 func (b backend) Evict(ctx context.Context, v backends.Volume) (string, error) {
