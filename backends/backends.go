@@ -57,7 +57,8 @@ type Backend interface {
 // Grower is storage whose volumes can be enlarged.
 type Grower interface {
 	// Grow makes the volume at least size bytes, and an open device with it.
-	// It never shrinks one. The engine grows the filesystem.
+	// It never shrinks one. Given the size that the volume has, it finishes a
+	// Grow that was killed. The engine grows the filesystem.
 	Grow(ctx context.Context, v Volume, size int64) (Volume, error)
 }
 

@@ -28,7 +28,7 @@ func (b backend) Clone(ctx context.Context, from backends.Original, s backends.S
 		return backends.Volume{}, err
 	}
 	defer original.Close()
-	// After a killed Grow the file, and then its filesystem, may be larger than the entry says.
+	// After a killed Grow the file may be longer than the entry says.
 	info, err := original.Stat()
 	if err != nil {
 		return backends.Volume{}, err

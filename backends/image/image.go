@@ -169,12 +169,6 @@ func (b backend) openImage(ctx context.Context, key string) (image *os.File, dev
 }
 
 func (b backend) Open(ctx context.Context, v backends.Volume) (backends.Source, error) {
-	if v.Labels.Growing {
-		// The filesystem is about to fill the file, whatever size a killed Grow recorded.
-		if _, err := b.resize(ctx, v, v.Size); err != nil {
-			return backends.Source{}, err
-		}
-	}
 	image, device, err := b.openImage(ctx, v.Key)
 	if err != nil {
 		return backends.Source{}, err
@@ -197,15 +191,8 @@ func (b backend) Close(ctx context.Context, key string) error {
 	return b.withImage(key, func(image *os.File) error { return removeLoop(ctx, image) })
 }
 
+// Grow brings the file, its device and its entry to one size.
 func (b backend) Grow(ctx context.Context, v backends.Volume, size int64) (backends.Volume, error) {
-	if size <= v.Size {
-		return v, nil
-	}
-	return b.resize(ctx, v, size)
-}
-
-// resize brings the file, its device and its entry to one size, of at least so many bytes.
-func (b backend) resize(ctx context.Context, v backends.Volume, size int64) (backends.Volume, error) {
 	image, err := host.OpenNoFollow(b.Path(v.Key, imageFile), os.O_RDWR)
 	if err != nil {
 		return v, err

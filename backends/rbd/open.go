@@ -40,9 +40,6 @@ func (b backend) open(ctx context.Context, v backends.Volume, node string) (devi
 	if device, err = m.find(); device == "" && err == nil {
 		device, err = m.create(ctx)
 	}
-	if fuse, ok := m.(fuseMapper); ok && v.Labels.Growing && err == nil {
-		err = fuse.resize(ctx, v.Size) // a killed Grow may not have told the loop device
-	}
 	if err != nil {
 		return "", err
 	}

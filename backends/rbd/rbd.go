@@ -217,11 +217,10 @@ func (i image) remove(ctx context.Context) error {
 }
 
 func (b backend) Grow(ctx context.Context, v backends.Volume, size int64) (backends.Volume, error) {
-	if size <= v.Size {
-		return v, nil
+	i, grown := b.imageOf(v), v
+	if size > v.Size {
+		grown.Size = backends.RoundUp(size, backends.MiB)
 	}
-	i := b.imageOf(v)
-	size = backends.RoundUp(size, backends.MiB)
 	state, open, err := b.states.Read(v.Key)
 	if err != nil {
 		return v, err
@@ -230,15 +229,17 @@ func (b backend) Grow(ctx context.Context, v backends.Volume, size int64) (backe
 	if open {
 		resize = i.mapper(state).resize
 	}
-	if err := resize(ctx, size); err != nil {
+	if err := resize(ctx, grown.Size); err != nil {
 		return v, err
 	}
-	v.Size = size
-	return v, nil
+	return grown, nil
 }
 
-// resize cannot shrink: rbd refuses that without a flag.
+// resize cannot shrink: rbd refuses that without a flag. It refuses the same size too.
 func (i image) resize(ctx context.Context, size int64) error {
+	if info, err := i.info(ctx); info.Size >= size || err != nil {
+		return err
+	}
 	_, err := i.rbd(ctx, "resize", "--no-progress", sizeFlag(size), i.name)
 	return err
 }

@@ -82,11 +82,13 @@ func (e *Engine) volumeAt(dir, name string) (string, error) {
 }
 
 func (h *held) growStorage(ctx context.Context, v backends.Volume, size int64) (backends.Volume, error) {
-	if size <= v.Size {
-		return v, nil
-	}
 	grower, ok := h.backend.(backends.Grower)
-	if !ok {
+	switch {
+	case size <= v.Size && ok && v.Labels.Growing:
+		return grower.Grow(ctx, v, v.Size) // the last one may have been killed halfway
+	case size <= v.Size:
+		return v, nil
+	case !ok:
 		return v, backends.ErrInvalid.Errorf("the backend %s cannot grow volumes; copy the data to a larger one", h.pool.Kind.Name)
 	}
 	if err := h.reserve(ctx, v.Labels.Name, size); err != nil {
