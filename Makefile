@@ -5,16 +5,22 @@ ARCHES  ?= amd64 arm64
 VERSION ?= $(shell install/packages/version.sh)
 SEED    ?= 1
 
+# The release whose speed and exported API later ones are held to.
+RELEASED = e67ec0b
+
 # For another machine: make build lite GOARCH=arm64
 export CGO_ENABLED := 0
 export GOARCH
 # For every command alike, so that they share one build cache.
 export GOFLAGS := $(GOFLAGS) -trimpath
 
-# $(call compile,PACKAGE,TAGS)
+# $(call compile,PACKAGE,TAGS,LINKER FLAGS)
 compile = go build -tags urfave_cli_no_docs$(if $2,$(comma)$2) \
-	-ldflags '-s -w -X stowage/driver/internal/commandline.Version=$(VERSION)' -o $@ $1
+	-ldflags '-s -w -X stowage/driver/internal/commandline.Version=$(VERSION) $3' -o $@ $1
 comma := ,
+
+# The driver starts in its supervisor, which is written for these two architectures.
+SUPERVISED = $(if $(filter amd64 arm64,$(shell GOARCH=$(GOARCH) go env GOARCH)),-E stowage/driver/internal/supervisor.entry)
 
 # lint runs go vet, which takes minutes, so the tests do not.
 # Tests are compiled as the user, and only those that mount are run as root.
@@ -42,11 +48,12 @@ e2e-packages:
 		status=$$?; rm -rf $$clone; exit $$status
 
 $(BIN)/stowage: always
-	$(call compile,.)
+	$(call compile,.,,$(SUPERVISED))
 
 $(BIN)/stowage-lite: always
-	$(call compile,.,lite)
+	$(call compile,.,lite,$(SUPERVISED))
 
+# It has no supervisor, so that a test finds the process that it started stopped.
 $(BIN)/stowage-faults: always
 	$(call compile,.,faults)
 
@@ -101,7 +108,11 @@ soak: e2e-programs
 conformance:
 	go test -count=1 -vet=off -v -timeout 2h -tags account -exec '$(SUDO) unshare --mount' ./tests/account -pool '$(abspath $(POOL))'
 
-bench-programs: test-programs $(BIN)/empty
+bench-programs: test-programs $(BIN)/empty $(BIN)/released-stowage
+
+$(BIN)/released-stowage:
+	source=$$(mktemp -d) && git archive $(RELEASED) | tar -xC $$source && $(MAKE) -C $$source bin/stowage lite BIN=bin VERSION=$(RELEASED) && \
+		cp $$source/bin/stowage-lite $@-lite && cp $$source/bin/stowage $@; status=$$?; rm -rf $$source; exit $$status
 
 $(BIN)/empty: always
 	$(call compile,./tests/e2e/speed/empty)

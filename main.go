@@ -20,7 +20,7 @@ func run() int {
 	if host.IsGuard() {
 		return host.Guard()
 	}
-	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
-	context.AfterFunc(ctx, stop) // a second signal kills
+	// Further signals change nothing: one from a terminal arrives again through the supervisor.
+	ctx, _ := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
 	return cli.Run(ctx, os.Args)
 }

@@ -28,10 +28,11 @@ type Backend interface {
 	Lookup(ctx context.Context, key string) (Volume, error)
 
 	// List returns the pool's volumes. If some cannot be read, it returns the
-	// others together with an error.
+	// others together with an error that joins a [VolumeError] for each.
 	List(ctx context.Context) ([]Volume, error)
 
-	// Relabel replaces the volume's labels, atomically and durably.
+	// Relabel replaces the volume's labels, atomically and durably. It keeps
+	// those that only a newer Stowage knows. See also [LabelUpdater].
 	//
 	// Some storage seals them at creation. It reports every volume as Mounted,
 	// so that none is there for a namespace to claim, and Setup as it observes it.
@@ -39,8 +40,8 @@ type Backend interface {
 	Relabel(ctx context.Context, key string, l Labels) error
 
 	// Delete removes the volume and its data. A missing volume is success. One
-	// that is open or attached is ErrInUse: on this node, and on any other as
-	// far as the storage can tell.
+	// that is open or attached is ErrInUse: in any mount namespace of this node,
+	// and on any other node as far as the storage can tell.
 	Delete(ctx context.Context, key string) error
 
 	// Open makes the volume reachable on this node. While the volume is in
@@ -52,6 +53,32 @@ type Backend interface {
 	// secrets, and succeeds for a volume that is closed or missing. It removes
 	// its files in the pool last, so that it does its work though they are read-only.
 	Close(ctx context.Context, key string) error
+}
+
+// LabelUpdater is storage that can change some labels without undoing another
+// node's change to the others. The engine then never calls Relabel.
+type LabelUpdater interface {
+	// UpdateLabels calls change on the labels that the storage has now, and
+	// stores the result, unless change fails or changes nothing. Where the storage
+	// has a lock or a precondition, no other change comes in between. change
+	// may be called again, on newer labels.
+	UpdateLabels(ctx context.Context, key string, change func(*Labels) error) error
+}
+
+// Replace returns the change with which UpdateLabels does what Relabel does.
+func Replace(with Labels) func(*Labels) error {
+	return func(l *Labels) error {
+		*l = with
+		return nil
+	}
+}
+
+// Identifier is shared storage that can keep a pool's identity. By it a node
+// tells the pool's storage from an empty one that has taken its address.
+type Identifier interface {
+	// PoolID returns the identity that the storage has, or nothing. Storage with
+	// none first takes the proposal, unless that is empty. Of two proposals, one wins.
+	PoolID(ctx context.Context, proposal string) (string, error)
 }
 
 // Grower is storage whose volumes can be enlarged.

@@ -1,6 +1,9 @@
 package backends
 
-import "context"
+import (
+	"context"
+	"time"
+)
 
 // Cloner is storage that can copy a volume as it is at one instant. That is
 // also how snapshots are made: a snapshot is a clone that is never opened.
@@ -19,8 +22,14 @@ type Original struct {
 	// volume is a device, its writers wait meanwhile. If Hold fails, so has the capture.
 	Hold func(capture func() error) error
 
-	// Unused may be called during Hold. It returns, in order, parts of the
-	// device that hold nothing.
+	// HoldLimit is how long writers can be kept waiting, after which Hold fails.
+	// It is zero if none has to wait. A slow copy does what it can before Hold,
+	// and returns ErrInvalid if the rest could not be done in this time.
+	HoldLimit time.Duration
+
+	// Unused returns nothing.
+	//
+	// Deprecated: a damaged filesystem is wrong about which blocks it uses.
 	Unused func() ([]Extent, error)
 
 	// Progress is for a copy that takes time.

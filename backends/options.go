@@ -26,6 +26,10 @@ type Option struct {
 	// backend gets them joined by commas.
 	List bool `json:"list,omitempty"`
 
+	// Locates marks a setting that says where the pool's data is. A change to
+	// it is accepted only once the volumes are seen to be there.
+	Locates bool `json:"-"`
+
 	// Replaces has the parameters of an in-tree plugin whose place this setting takes.
 	Replaces []string `json:"-"`
 

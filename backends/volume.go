@@ -89,12 +89,23 @@ type Labels struct {
 
 	// Growing is set while the filesystem may be smaller than its device.
 	Growing bool `json:"growing,omitempty"`
+
+	// Resizing is set while resize2fs may have been cut short. It identifies
+	// the filesystem's last mount before that, so that a stale one is ignored.
+	Resizing int64 `json:"resizing,omitempty"`
+
+	// GrowthLimit is the size at which the filesystem has had to stop growing.
+	GrowthLimit int64 `json:"growthLimit,omitempty"`
+
+	// Requested is a size that Kubernetes believes the volume to have, though
+	// the growth failed. Each mount tries for it again.
+	Requested int64 `json:"requested,omitempty"`
 }
 
 // Setup is how far a new volume is from its first use.
 type Setup string
 
-// A volume passes through these in order. Create returns it Blank or Formatted.
+// A volume passes through these in order, and never goes back. Create returns it Blank or Formatted.
 const (
 	Blank      Setup = "blank"      // a device that we have never written to
 	Formatting Setup = "formatting" // our mkfs has begun, and may have been cut short

@@ -14,25 +14,39 @@ import (
 // the driver has them when no pod is running. It removes none: a Secret that is
 // deleted by mistake must not stop volumes from mounting.
 func Credentials(p pool.Pool, dir string) error {
+	files, err := readCredentials(dir)
+	if err != nil {
+		return err
+	}
+	return storeCredentials(p, files)
+}
+
+func readCredentials(dir string) (files []file, err error) {
 	entries, err := os.ReadDir(dir)
 	if err != nil {
-		return backends.ErrInvalid.Errorf("cannot read the credentials: %w", err)
+		return nil, backends.ErrInvalid.Errorf("cannot read the credentials: %w", err)
 	}
-	private := filepath.Join(p.Dir(), backends.CredentialsDir)
 	for _, entry := range entries {
 		if strings.HasPrefix(entry.Name(), ".") {
 			continue // a Secret's volume has its own workings there
 		}
 		content, err := os.ReadFile(filepath.Join(dir, entry.Name()))
 		if err != nil {
-			return backends.ErrInvalid.Errorf("cannot read the credentials: %w", err)
+			return nil, backends.ErrInvalid.Errorf("cannot read the credentials: %w", err)
 		}
-		if err := host.MakeDir(private); err != nil {
-			return err
-		}
-		if _, err := replace(private, []file{{entry.Name(), content, 0o600}}); err != nil {
-			return err
-		}
+		files = append(files, file{entry.Name(), content, 0o600})
 	}
-	return nil
+	return files, nil
+}
+
+func storeCredentials(p pool.Pool, files []file) error {
+	if len(files) == 0 {
+		return nil
+	}
+	private := filepath.Join(p.Dir(), backends.CredentialsDir)
+	if err := host.MakeDir(private); err != nil {
+		return err
+	}
+	_, err := replace(private, files)
+	return err
 }

@@ -39,48 +39,97 @@ type file struct {
 	mode fs.FileMode
 }
 
-// Install installs or upgrades the pool's driver, with a copy of executable.
-func Install(ctx context.Context, p pool.Pool, executable, pluginDir string) (outcome Outcome, err error) {
-	defer func() {
-		if errors.Is(err, unix.EROFS) {
-			err = backends.ErrUnavailable.Errorf("%s is on a read-only filesystem; set the kubelet's volumePluginDir to a writable place, such as /var/lib/kubelet/volumeplugins, restart it, and install again", pluginDir)
-		}
-	}()
-	program, err := os.ReadFile(executable)
-	if err != nil {
-		return "", err
-	}
-	text, err := p.Text()
-	if err != nil {
-		return "", err
-	}
-	// The program goes first: a newer one reads an older pool, but not the reverse.
-	files := []file{{p.Name, program, 0o755}, {pool.FileName, text, 0o644}}
+// Options are those of an installation.
+type Options struct {
+	// Executable is copied into PluginDir, as the driver.
+	Executable, PluginDir string
 
-	if err := os.MkdirAll(pluginDir, 0o755); err != nil {
+	// Credentials, if set, is a directory for [Credentials].
+	Credentials string
+
+	// NewStorage accepts that the pool's disk or storage is empty, or has been replaced.
+	NewStorage bool
+}
+
+// Install installs or upgrades the pool's driver, with a copy of executable.
+func Install(ctx context.Context, p pool.Pool, executable, pluginDir string) (Outcome, error) {
+	return With(ctx, p, Options{Executable: executable, PluginDir: pluginDir})
+}
+
+// With is Install with more options. An installation that it refuses has changed nothing.
+func With(ctx context.Context, p pool.Pool, o Options) (Outcome, error) {
+	files, err := driverFiles(p, o.Executable)
+	if err != nil {
 		return "", err
 	}
-	lock, err := host.LockDir(ctx, pluginDir)
+	var credentials []file
+	if o.Credentials != "" {
+		if credentials, err = readCredentials(o.Credentials); err != nil {
+			return "", err
+		}
+	}
+	if err := os.MkdirAll(o.PluginDir, 0o755); err != nil {
+		return "", explainReadOnly(err, o.PluginDir)
+	}
+	lock, err := host.LockDir(ctx, o.PluginDir)
 	if err != nil {
 		return "", err
 	}
 	defer lock.Close()
 
-	dir := pool.DriverDir(pluginDir, p.Name)
-	if err := host.CheckDir(dir); errors.Is(err, fs.ErrNotExist) {
-		return Installed, create(dir, files)
-	} else if err != nil {
+	next := engine.Installation{Pool: p, DriverDir: pool.DriverDir(o.PluginDir, p.Name), NewStorage: o.NewStorage}
+	err = host.CheckDir(next.DriverDir)
+	if host.IgnoreMissing(err) != nil {
 		return "", err
 	}
-	if err := checkSameStorage(ctx, dir, p); err != nil {
+	isFirst := err != nil
+	// To replace a broken pool.yaml is how it is mended.
+	if current, err := installedPool(next.DriverDir); !isFirst && err == nil {
+		next.Current = &current
+	}
+	bind, err := next.Check(ctx)
+	if err != nil {
 		return "", err
 	}
-	return replace(dir, files)
+	fill := func(dir string) (Outcome, error) {
+		if err := bind(dir); err != nil {
+			return "", err
+		}
+		if err := storeCredentials(p, credentials); err != nil {
+			return "", err
+		}
+		return replace(dir, files)
+	}
+	outcome := Installed
+	if isFirst {
+		err = create(next.DriverDir, p.Name, fill)
+	} else {
+		outcome, err = fill(next.DriverDir)
+	}
+	return outcome, explainReadOnly(err, o.PluginDir)
+}
+
+func driverFiles(p pool.Pool, executable string) ([]file, error) {
+	program, err := os.ReadFile(executable)
+	if err != nil {
+		return nil, err
+	}
+	text, err := p.Text()
+	// The program goes first: a newer one reads an older pool, but not the reverse.
+	return []file{{p.Name, program, 0o755}, {pool.FileName, text, 0o644}}, err
+}
+
+// explainReadOnly leaves alone an error that is about the pool's own disk.
+func explainReadOnly(err error, pluginDir string) error {
+	if errors.Is(err, unix.EROFS) && unix.Access(pluginDir, unix.W_OK) != nil {
+		return backends.ErrUnavailable.Errorf("%s is on a read-only filesystem; set the kubelet's volumePluginDir to a writable place, such as /var/lib/kubelet/volumeplugins, restart it, and install again", pluginDir)
+	}
+	return err
 }
 
 func hidden(dir string) string { return filepath.Join(filepath.Dir(dir), "."+filepath.Base(dir)) }
 
-func create(dir string, files []file) error {
+func create(dir, program string, fill func(dir string) (Outcome, error)) error {
 	draft := hidden(dir)
 	if err := host.IgnoreMissing(host.CheckDir(draft)); err != nil {
 		return err
@@ -88,8 +137,8 @@ func create(dir string, files []file) error {
 	if err := os.MkdirAll(draft, 0o755); err != nil {
 		return err
 	}
-	if _, err := replace(draft, files); err != nil {
-		_ = removeDriverDir(draft, files[0].name)
+	if _, err := fill(draft); err != nil {
+		_ = removeDriverDir(draft, program)
 		return err
 	}
 	if err := os.Rename(draft, dir); err != nil {
@@ -126,28 +175,9 @@ func (f file) isIn(dir string) bool {
 // installedPool returns the pool that the driver in dir serves.
 func installedPool(dir string) (pool.Pool, error) {
 	if _, err := os.Lstat(filepath.Join(dir, pool.FileName)); errors.Is(err, fs.ErrNotExist) {
-		return pool.Search{}.Find()
+		return pool.Search{PluginDir: func() (string, error) { return filepath.Dir(dir), nil }}.Find()
 	}
 	return pool.Load(filepath.Join(dir, pool.FileName))
-}
-
-// checkSameStorage refuses an upgrade after which the driver would not find
-// the volumes that it has now. To their pods that would be data loss.
-func checkSameStorage(ctx context.Context, dir string, next pool.Pool) error {
-	current, err := installedPool(dir)
-	if err != nil || current.Dir() == next.Dir() && current.Kind.Name == next.Kind.Name {
-		return nil //nolint:nilerr // replacing a broken pool.yaml is how it is mended
-	}
-	e, err := engine.New(current, nil)
-	if err != nil {
-		return err
-	}
-	volumes, err := e.Contents(ctx)
-	if len(volumes) > 0 {
-		return backends.ErrConflict.Errorf("the installed pool %q (backend %s, root %s) has volumes, such as %q, that it would lose sight of; keep its backend and root, give the new pool another name, or move or remove the volumes first",
-			current.Name, current.Kind.Name, current.Root, volumes[0].Labels.Name)
-	}
-	return err
 }
 
 // Uninstall removes a pool's driver, unless one of its volumes is mounted: a
@@ -180,7 +210,7 @@ func Uninstall(ctx context.Context, name, pluginDir string) (Outcome, error) {
 // removeDriverDir removes the program first. Without its pool.yaml it would
 // serve the built-in pool.
 func removeDriverDir(dir, program string) error {
-	for _, name := range []string{program, pool.FileName, host.DraftName(program), host.DraftName(pool.FileName), ""} {
+	for _, name := range []string{program, pool.FileName, pool.IdentityFile, host.DraftName(program), host.DraftName(pool.FileName), host.DraftName(pool.IdentityFile), ""} {
 		if err := host.IgnoreMissing(os.Remove(filepath.Join(dir, name))); err != nil {
 			return err
 		}

@@ -21,10 +21,10 @@ func Kind() backends.Kind {
 		Name: "azuredisk", Summary: "An Azure managed disk",
 		Zoned: true, Unit: backends.GiB, Connect: connect,
 		Options: backends.Options{
-			{Name: "subscription", Scope: backends.PoolScope, Required: true, Parse: resourceName, Help: "The subscription's id"},
-			{Name: "resourceGroup", Scope: backends.PoolScope, Required: true, Parse: resourceName, Help: "The group of the disks and of the nodes"},
+			{Name: "subscription", Scope: backends.PoolScope, Locates: true, Required: true, Parse: resourceName, Help: "The subscription's id"},
+			{Name: "resourceGroup", Scope: backends.PoolScope, Locates: true, Required: true, Parse: resourceName, Help: "The group of the disks and of the nodes"},
 			{Name: "credentialsFile", Scope: backends.PoolScope, Help: "An azure.json with tenantId, aadClientId and aadClientSecret. Without a secret, the machine's managed identity is used"},
-			{Name: "endpoint", Scope: backends.PoolScope, Default: "https://management.azure.com", Parse: remote.ParseURL, Help: "The Resource Manager"},
+			{Name: "endpoint", Scope: backends.PoolScope, Locates: true, Default: "https://management.azure.com", Parse: remote.ParseURL, Help: "The Resource Manager"},
 			{Name: "authority", Scope: backends.PoolScope, Default: "https://login.microsoftonline.com", Parse: remote.ParseURL, Help: "Where to sign in"},
 			{Name: "skuName", Scope: backends.ClassScope, Default: defaultSKU, Parse: parseSKU, Help: "The kind of disk, such as Premium_LRS"},
 			{Name: "storageAccountType", Scope: backends.ClassScope, Parse: parseSKU, Help: "Another name for skuName"},

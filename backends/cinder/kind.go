@@ -12,8 +12,8 @@ func Kind() backends.Kind {
 		Name: "cinder", Summary: "An OpenStack Cinder volume",
 		Zoned: true, Unit: backends.GiB, Connect: connect,
 		Options: backends.Options{
-			{Name: "cloudsFile", Scope: backends.PoolScope, Default: "/etc/openstack/clouds.yaml", Help: "A clouds.yaml, with its secrets in it"},
-			{Name: "cloud", Scope: backends.PoolScope, Default: "openstack", Help: "The entry in it"},
+			{Name: "cloudsFile", Scope: backends.PoolScope, Locates: true, Default: "/etc/openstack/clouds.yaml", Help: "A clouds.yaml, with its secrets in it"},
+			{Name: "cloud", Scope: backends.PoolScope, Locates: true, Default: "openstack", Help: "The entry in it"},
 			{Name: "type", Scope: backends.ClassScope, Help: "The volume type"},
 			{Name: "availability", Scope: backends.ClassScope, Help: "The availability zone. By default, that of the pod's node"},
 		},

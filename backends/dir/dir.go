@@ -4,6 +4,7 @@ package dir
 import (
 	"cmp"
 	"context"
+	"errors"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -30,17 +31,20 @@ func Kind() backends.Kind {
 				Name: "quota", Scope: backends.PoolScope, Default: "auto", Parse: parseQuota,
 				Help: "Hold each new volume to its size: auto where the filesystem can; true to refuse to provision where it cannot; or false",
 			},
+			catalog.KeepFreeOption("0"),
 			backends.ModeOption,
 		},
 		New: func(c backends.Config) (backends.Backend, error) {
-			return backend{catalog.New(name, c.Dir, removeTree), c.Settings["quota"]}, nil
+			keepFree, err := catalog.ParseMargin(cmp.Or(c.Settings["keepFree"], "0"))
+			return backend{catalog.New(name, c.Dir, removeTree), c.Settings["quota"], keepFree}, err
 		},
 	}
 }
 
 type backend struct {
 	catalog.Catalog
-	quota string
+	quota    string
+	keepFree catalog.Margin
 }
 
 func (b backend) Create(ctx context.Context, s backends.Spec) (backends.Volume, error) {
@@ -58,24 +62,31 @@ func (b backend) Delete(ctx context.Context, key string) error {
 	return b.Remove(ctx, key, func() error { return host.CheckUnmounted(b.Path(key, "")) })
 }
 
-// removeTree relies on RemoveAll never following a link.
-func removeTree(dir string) error {
+func removeTree(ctx context.Context, dir string) error {
 	if err := host.CheckUnmounted(dir); err != nil {
 		return err
 	}
 	if err := freeProject(dir); err != nil {
 		return err
 	}
-	return os.RemoveAll(dir)
+	return catalog.RemoveTree(ctx, dir)
 }
 
 func (b backend) Open(_ context.Context, v backends.Volume) (backends.Source, error) {
 	data := b.Path(v.Key, dataDir)
 	entry, err := b.Read(v.Key)
-	if err = cmp.Or(err, host.CheckDir(data)); err != nil {
+	if err = cmp.Or(err, checkData(data)); err != nil {
 		return backends.Source{}, err
 	}
 	return backends.Source{Dir: data}, b.applyLimit(v.Key, entry)
+}
+
+func checkData(data string) error {
+	err := host.CheckDir(data)
+	if errors.Is(err, fs.ErrNotExist) {
+		return backends.ErrConflict.Errorf("the volume's directory %s is missing; restore it, or remove the volume", data)
+	}
+	return err
 }
 
 func (backend) Close(context.Context, string) error { return nil }
@@ -102,14 +113,14 @@ func (b backend) Grow(ctx context.Context, v backends.Volume, size int64) (backe
 func (b backend) checkRoom(ctx context.Context, size int64) error {
 	space, err := b.Space(ctx)
 	if err == nil && size > space.Free {
-		return backends.ErrNoSpace.Errorf("%s is needed, but %s has only %s free; free some space or ask for less",
-			backends.FormatSize(size), b.Dir, backends.FormatSize(space.Free))
+		return b.NoRoom(size, space, b.keepFree)
 	}
 	return err
 }
 
 func (b backend) Space(context.Context) (backends.Space, error) {
 	space, _, err := host.FilesystemSpace(b.Dir)
+	space.Free = max(space.Free-b.keepFree.Of(space.Total), 0)
 	return space, err
 }
 

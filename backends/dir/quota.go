@@ -95,6 +95,9 @@ func (b backend) ExamineNode(context.Context) []backends.Finding {
 }
 
 func (b backend) ExamineVolume(_ context.Context, v backends.Volume) []backends.Finding {
+	if err := checkData(b.Path(v.Key, dataDir)); err != nil {
+		return backends.Trouble("volumes", v.Labels.Name, err, "restore it from a backup, or remove the volume")
+	}
 	if !b.EnforcesSize("") || b.EnforcesSize(v.Key) {
 		return nil
 	}

@@ -99,8 +99,9 @@ func (b backend) List(ctx context.Context) (volumes []backends.Volume, _ error) 
 		if d.Metadata[labelsField(0)] == "" {
 			continue
 		}
-		v, err := d.volume()
-		if errs = append(errs, err); v.Key == backends.Key(b.Pool, v.Labels.Name) {
+		if v, err := d.volume(); err != nil {
+			errs = append(errs, backends.VolumeError{Key: v.Key, Err: err})
+		} else if v.Key == backends.Key(b.Pool, v.Labels.Name) {
 			volumes = append(volumes, v)
 		}
 	}

@@ -16,7 +16,7 @@ func Kind() backends.Kind {
 		Name: "flocker", Summary: "A Flocker dataset, which moves to the node that mounts it",
 		Reach: backends.OneNode, EnforcesSize: true, New: newBackend,
 		Options: backends.Options{
-			{Name: "endpoint", Scope: backends.PoolScope, Required: true, Parse: parseEndpoint, Help: "The control service, with its port, which is usually 4523"},
+			{Name: "endpoint", Scope: backends.PoolScope, Locates: true, Required: true, Parse: parseEndpoint, Help: "The control service, with its port, which is usually 4523"},
 			{Name: "caFile", Scope: backends.PoolScope, Default: "/etc/flocker/cluster.crt", Help: "A file with the cluster's certificate"},
 			{Name: "certFile", Scope: backends.PoolScope, Default: "/etc/flocker/apiuser.crt", Help: "A file with an API user's certificate"},
 			{Name: "keyFile", Scope: backends.PoolScope, Default: "/etc/flocker/apiuser.key", Help: "A file with its key"},

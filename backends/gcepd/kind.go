@@ -17,9 +17,9 @@ func Kind() backends.Kind {
 		Name: "gcepd", Summary: "A Persistent Disk of Google Compute Engine",
 		Zoned: true, Unit: backends.GiB, Connect: connect,
 		Options: backends.Options{
-			{Name: "project", Scope: backends.PoolScope, Required: true, Parse: backends.Word("-.:"), Help: "The project's id"},
+			{Name: "project", Scope: backends.PoolScope, Locates: true, Required: true, Parse: backends.Word("-.:"), Help: "The project's id"},
 			{Name: "credentialsFile", Scope: backends.PoolScope, Help: "A service account's key, as JSON. Without it, the instance's own account is used"},
-			{Name: "endpoint", Scope: backends.PoolScope, Default: "https://compute.googleapis.com/compute/v1/", Parse: remote.ParseURL, Help: "The API"},
+			{Name: "endpoint", Scope: backends.PoolScope, Locates: true, Default: "https://compute.googleapis.com/compute/v1/", Parse: remote.ParseURL, Help: "The API"},
 			{Name: "type", Scope: backends.ClassScope, Default: defaultType, Parse: resourceName, Help: "The disk type, such as pd-ssd"},
 			{Name: "zone", Scope: backends.ClassScope, Parse: resourceName, Help: "The zone"},
 			{Name: "zones", Scope: backends.ClassScope, Parse: parseZones, Help: "Zones to choose from, separated by commas"},

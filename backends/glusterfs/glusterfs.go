@@ -3,12 +3,15 @@
 //
 //	POOL/volumes/...   a catalogue, with each volume's files in data/
 //	POOL/gids/GID      a link to the key of the volume that has this group
+//	POOL/id            a link to the pool's identity
 //	POOL/lock          locked, one byte for each volume, by nodes that change one
 package glusterfs
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"io/fs"
 	"math"
 	"os"
 	"path/filepath"
@@ -37,12 +40,12 @@ func Kind() backends.Kind {
 		EnforcesSize: true,
 		Options: backends.Options{
 			{
-				Name: "servers", Scope: backends.PoolScope, Required: true, List: true, Parse: backends.Word("-.:"),
+				Name: "servers", Scope: backends.PoolScope, Locates: true, Required: true, List: true, Parse: backends.Word("-.:"),
 				Help:     "The servers' names or addresses; later ones stand in for the first",
 				Replaces: []string{"resturl", "restauthenabled", "restuser", "restuserkey", "secretName", "secretNamespace", "clusterid"},
 			},
 			{
-				Name: "volume", Scope: backends.PoolScope, Parse: shareName, Replaces: []string{"volumetype", "volumeoptions", "volumenameprefix"},
+				Name: "volume", Scope: backends.PoolScope, Locates: true, Parse: shareName, Replaces: []string{"volumetype", "volumeoptions", "volumenameprefix"},
 				Help: "The GlusterFS volume to provision in. Without it the pool serves only existing storage",
 			},
 			{Name: "quota", Scope: backends.PoolScope, Default: "true", Parse: backends.ParseBool, Help: "Hold each volume to its size, and refuse to provision where that cannot be done"},
@@ -73,11 +76,11 @@ func (b backend) storeAt(root string) store {
 	return s
 }
 
-func (s store) removeVolume(dir string) error {
+func (s store) removeVolume(ctx context.Context, dir string) error {
 	if err := s.releaseGID(dir); err != nil {
 		return err
 	}
-	return os.RemoveAll(dir)
+	return catalog.RemoveTree(ctx, dir)
 }
 
 var errNoShare = backends.ErrInvalid.Errorf("this pool has no setting volume, so it serves only PVs with the option existing; add one to pool.yaml")
@@ -152,14 +155,33 @@ func unlessNoShare(err error) error {
 	return err
 }
 
+func (b backend) PoolID(ctx context.Context, proposal string) (id string, err error) {
+	err = b.reading(ctx, func(s store) (err error) {
+		link := filepath.Join(s.dir, "id")
+		if id, err = os.Readlink(link); proposal == "" || !errors.Is(err, fs.ErrNotExist) {
+			return host.IgnoreMissing(err)
+		}
+		if err := cmp.Or(host.MakeDir(s.dir), os.Symlink(proposal, link)); err != nil && !errors.Is(err, fs.ErrExist) {
+			return err
+		}
+		id, err = os.Readlink(link)
+		return err
+	})
+	return id, unlessNoShare(err)
+}
+
 func (b backend) Relabel(ctx context.Context, key string, l backends.Labels) error {
+	return b.UpdateLabels(ctx, key, backends.Replace(l))
+}
+
+func (b backend) UpdateLabels(ctx context.Context, key string, change func(*backends.Labels) error) error {
 	return b.reading(ctx, func(s store) error {
 		unlock, err := s.lock(ctx, key)
 		if err != nil {
 			return err
 		}
 		defer unlock()
-		return s.Relabel(ctx, key, l)
+		return s.UpdateLabels(ctx, key, change)
 	})
 }
 
@@ -167,7 +189,7 @@ func (b backend) Delete(ctx context.Context, key string) error {
 	if _, open, err := b.states.Read(key); open || err != nil {
 		return errors.Join(err, backends.ErrInUse.Errorf("the volume is open on this node; unmount it first"))
 	}
-	return b.changing(ctx, key, func(s store) error { return s.Remove(ctx, key, func() error { return nil }) })
+	return b.changing(ctx, key, func(s store) error { return s.Remove(ctx, key, func() error { return b.checkUnused(s, key) }) })
 }
 
 func (b backend) Grow(ctx context.Context, v backends.Volume, size int64) (backends.Volume, error) {
@@ -198,11 +220,15 @@ func (b backend) Debris(ctx context.Context) (keys []string, err error) {
 		keys, err = s.Debris(ctx)
 		return err
 	})
-	return keys, unlessNoShare(err)
+	leaving, leavingErr := host.ReadDir(b.leavingDir())
+	for _, note := range leaving {
+		keys = append(keys, note.Name())
+	}
+	return keys, errors.Join(unlessNoShare(err), leavingErr)
 }
 
 func (b backend) Sweep(ctx context.Context, key string) error {
-	return b.changing(ctx, key, func(s store) error { return s.Sweep(ctx, key) })
+	return errors.Join(b.finishLeaving(ctx, key), b.changing(ctx, key, func(s store) error { return s.Sweep(ctx, key) }))
 }
 
 // Borrow takes SHARE or SHARE/PATH.
@@ -244,31 +270,41 @@ func descend(root, path string) (string, error) {
 
 func (b backend) Open(ctx context.Context, v backends.Volume) (backends.Source, error) {
 	share, path, _ := strings.Cut(v.Existing, "/")
+	var marker string
 	if v.Existing == "" {
-		share, path = b.Settings["volume"], b.storeAt("").Path(v.Key, dataDir)
+		share, path, marker = b.Settings["volume"], b.storeAt("").Path(v.Key, dataDir), b.marker()
 	}
-	if err := b.states.Write(v.Key, nodestate.State{Name: share}); err != nil {
+	if err := b.states.Write(v.Key, nodestate.State{Name: share, ID: marker}); err != nil {
 		return backends.Source{}, err
 	}
 	root, err := b.startSharedClient(ctx, share)
 	if err != nil {
 		return backends.Source{}, err
 	}
+	if marker != "" {
+		if err := b.storeAt(root).mark(ctx, v.Key, marker); err != nil {
+			return backends.Source{}, err
+		}
+		_ = os.Remove(filepath.Join(b.leavingDir(), v.Key)) // Close writes it again if need be
+	}
 	dir, err := descend(root, path)
 	return backends.Source{Dir: dir}, err
 }
 
-// Close asks nothing of the servers or the client, either of which may be dead.
+// Close needs nothing of the servers or the client, either of which may be dead.
 func (b backend) Close(ctx context.Context, key string) error {
+	state, open, err := b.states.Read(key)
+	if err != nil {
+		return err
+	}
+	if state.ID != "" {
+		b.leave(ctx, key, state.ID)
+	}
 	lock, err := b.lockClients(ctx)
 	if err != nil {
 		return err
 	}
 	defer lock.Close()
-	state, open, err := b.states.Read(key)
-	if err != nil {
-		return err
-	}
 	if !open {
 		return b.states.Remove(key)
 	}

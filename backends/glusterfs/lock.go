@@ -24,7 +24,7 @@ func (s store) lock(ctx context.Context, key string) (unlock func(), err error) 
 	}
 	region := unix.Flock_t{Type: unix.F_WRLCK, Start: int64(crc32.ChecksumIEEE([]byte(key))), Len: 1}
 	err = host.Poll(ctx, func() (bool, error) {
-		err := unix.FcntlFlock(f.Fd(), unix.F_SETLK, &region)
+		err := unix.FcntlFlock(f.Fd(), unix.F_OFD_SETLK, &region)
 		if errors.Is(err, unix.EAGAIN) {
 			return false, nil
 		}

@@ -2,9 +2,8 @@ package image
 
 import (
 	"context"
-	"errors"
-	"io"
 	"os"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -13,29 +12,17 @@ import (
 	"stowage/driver/host"
 )
 
-// copyChunk is how often a copy reports progress, and looks at the clock.
-const copyChunk = 16 * backends.MiB
-
 // Clone shares the original's blocks where the pool's filesystem can, and
-// otherwise copies those that are in use.
+// otherwise copies all that have been written. It does not ask the volume's
+// own filesystem which it uses, since a damaged one would be wrong.
 func (b backend) Clone(ctx context.Context, from backends.Original, s backends.Spec) (backends.Volume, error) {
-	entry, err := b.Read(from.Key)
-	if err != nil {
-		return backends.Volume{}, err
-	}
-	original, err := host.OpenNoFollow(b.Path(from.Key, imageFile), os.O_RDONLY)
+	original, entry, err := b.openWhole(from.Key, os.O_RDONLY)
 	if err != nil {
 		return backends.Volume{}, err
 	}
 	defer original.Close()
-	// After a killed Grow the file may be longer than the entry says.
-	info, err := original.Stat()
-	if err != nil {
-		return backends.Volume{}, err
-	}
-	size := backends.RoundUp(max(s.Size, info.Size()), backends.MiB)
 	return b.Add(ctx, s, func(dir string, e *catalog.Entry) error {
-		e.Labels, e.Size, e.SectorSize = s.Labels, size, entry.SectorSize
+		e.Labels, e.Size, e.SectorSize = s.Labels, backends.RoundUp(max(s.Size, entry.Size), backends.MiB), entry.SectorSize
 		image, err := createImage(dir)
 		if err != nil {
 			return err
@@ -46,8 +33,15 @@ func (b backend) Clone(ctx context.Context, from backends.Original, s backends.S
 				return err
 			}
 		}
-		c := copier{backend: b, from: from, original: original, image: image, spec: s}
-		if err := from.Hold(func() error { return c.capture(ctx, e.Size) }); err != nil {
+		c := cloner{backend: b, from: from, spec: s, size: e.Size, length: entry.Size, original: original, image: image}
+		// A trial on the first blocks tells whether the pool's filesystem has reflinks.
+		trial := unix.FileCloneRange{Src_fd: int64(original.Fd()), Src_length: uint64(backends.MiB)}
+		if unix.IoctlFileCloneRange(int(image.Fd()), &trial) == nil {
+			err = from.Hold(func() error { return c.share(ctx) })
+		} else {
+			err = c.copy(ctx)
+		}
+		if err != nil {
 			return err
 		}
 		host.Checkpoint("captured")
@@ -55,94 +49,112 @@ func (b backend) Clone(ctx context.Context, from backends.Original, s backends.S
 	})
 }
 
-type copier struct {
+type cloner struct {
 	backend
 	from            backends.Original
 	spec            backends.Spec
 	original, image *os.File
+
+	// size is the clone's, and length the original's.
+	size, length int64
 }
 
-// capture is all that the original's writers wait for.
-func (c copier) capture(ctx context.Context, size int64) error {
-	// A trial on the first blocks tells whether the pool's filesystem has reflinks.
-	trial := unix.FileCloneRange{Src_fd: int64(c.original.Fd()), Src_length: uint64(backends.MiB)}
-	if unix.IoctlFileCloneRange(int(c.image.Fd()), &trial) == nil {
-		return c.share(ctx, size)
-	}
-	written, err := host.WrittenExtents(c.original)
-	if err != nil {
-		return err
-	}
-	unused, err := c.from.Unused()
-	if err != nil {
-		return err
-	}
-	inUse := without(written, unused)
-	err = c.allocate(ctx, c.cost(bytesIn(inUse), size), func() error {
-		if err := c.fillHoles(c.image, inUse...); err != nil {
-			return err
-		}
-		return c.complete(size)
-	})
-	if err != nil {
-		return err
-	}
-	return c.copy(ctx, inUse)
-}
-
-// cost is the space that the copy takes. A snapshot is never written, and so needs none to spare.
-func (c copier) cost(content, size int64) int64 {
-	if c.spec.Snapshot {
-		return content
-	}
-	return size
-}
-
-func (c copier) complete(size int64) error {
-	if !c.spec.Snapshot {
-		if err := c.fillHoles(c.image, backends.Extent{End: size}); err != nil {
-			return err
-		}
-	}
-	return c.image.Truncate(size)
-}
+// isReserved is false for a snapshot, which is never written, and so needs no space to spare.
+func (c cloner) isReserved() bool { return !c.thin && !c.spec.Snapshot }
 
 // share learns what a snapshot costs only by making it, which takes no space yet.
-func (c copier) share(ctx context.Context, size int64) error {
-	return c.allocate(ctx, c.cost(0, size), func() error {
+func (c cloner) share(ctx context.Context) error {
+	var need int64
+	if c.isReserved() {
+		need = c.size
+	}
+	return c.allocate(ctx, need, func() error {
 		if err := c.noteSharers(c.from.Key, c.spec.Key); err != nil {
 			return err
 		}
 		if err := unix.IoctlFileClone(int(c.image.Fd()), int(c.original.Fd())); err != nil {
 			return os.NewSyscallError("reflink", err)
 		}
-		if space, err := c.Space(ctx); err != nil {
-			return err
-		} else if space.Free == 0 {
-			return backends.ErrNoSpace.Errorf("the pool could not hold both the copy and new data in its place; free space in %s, or lower keepFree", c.Dir)
+		if c.isReserved() {
+			if err := c.fill(c.image, c.promised(c.image, c.size)); err != nil {
+				return err
+			}
 		}
-		return c.complete(size)
+		return c.image.Truncate(c.size)
 	})
 }
 
-func (c copier) copy(ctx context.Context, extents []backends.Extent) error {
-	var done int64
-	total, buffer := bytesIn(extents), make([]byte, backends.MiB)
-	// Reading ahead would make unwritten blocks look written to the next copy.
-	_ = unix.Fadvise(int(c.original.Fd()), 0, 0, unix.FADV_RANDOM)
-	for _, e := range extents {
-		for at := e.Start; at < e.End; at += copyChunk {
-			length := min(copyChunk, e.End-at)
-			n, err := io.CopyBuffer(io.NewOffsetWriter(c.image, at), io.NewSectionReader(c.original, at, length), buffer)
-			if err = errors.Join(err, ctx.Err()); err != nil {
-				return err
-			}
-			done += n
-			c.from.Progress(done, total)
-			host.Checkpoint("copying")
-		}
+// copy makes two passes over a volume that has writers. They run on during the
+// first, and wait only for the second, which reads it again and writes what has changed.
+func (c cloner) copy(ctx context.Context) error {
+	if err := c.image.Truncate(c.size); err != nil {
+		return err
 	}
-	// The loop device does not use the page cache, so nothing else wants these pages.
-	_ = unix.Fadvise(int(c.original.Fd()), 0, 0, unix.FADV_DONTNEED)
+	blocks := newBlockCopy(c.original, c.image, c.length)
+	pass := func(ctx context.Context, watch func(done, total int64) error) error {
+		chunks, err := blocks.chunks()
+		if err == nil {
+			err = c.reserveFor(ctx, chunks)
+		}
+		if err != nil {
+			return err
+		}
+		return blocks.update(ctx, chunks, watch)
+	}
+	first := func() error { return pass(ctx, c.paced(ctx)) }
+	var err error
+	if c.from.HoldLimit == 0 {
+		err = c.from.Hold(first)
+	} else if err = first(); err == nil {
+		err = c.finishHeld(ctx, blocks.readTime(), func(ctx context.Context) error { return pass(ctx, func(_, _ int64) error { return nil }) })
+	}
+	if err != nil || c.isReserved() {
+		return err
+	}
+	for _, zeroes := range without([]backends.Extent{{End: c.size}}, blocks.copied()) {
+		_ = fallocate(c.image, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, zeroes) // failing that, they only take space
+	}
 	return nil
+}
+
+// reserveFor takes the space before the data is written, even in a thin pool.
+func (c cloner) reserveFor(ctx context.Context, chunks []backends.Extent) error {
+	if c.isReserved() {
+		chunks = []backends.Extent{{End: c.size}}
+	}
+	return c.reserve(ctx, c.image, chunks...)
+}
+
+// paced reports progress, and gives up as soon as it is clear that the deadline will be missed.
+func (c cloner) paced(ctx context.Context) func(done, total int64) error {
+	const trialShare = 10 // the rate is judged after one part in so many of the time
+	start := time.Now()
+	deadline, hasDeadline := ctx.Deadline()
+	return func(done, total int64) error {
+		c.from.Progress(done, total)
+		taken, allowed := time.Since(start), deadline.Sub(start)
+		needed := time.Duration(float64(taken) * float64(total) / float64(done))
+		if hasDeadline && taken > allowed/trialShare && needed > allowed {
+			return backends.ErrInvalid.Errorf("copying %s at this disk's speed would take about %s, which is more than the pool's timeout; raise timeout in pool.yaml, or keep the pool on a filesystem with reflinks",
+				backends.FormatSize(total), needed.Round(time.Second))
+		}
+		return nil
+	}
+}
+
+// finishHeld makes the second pass, unless it could not end in time.
+func (c cloner) finishHeld(ctx context.Context, expected time.Duration, pass func(context.Context) error) error {
+	allowed := c.from.HoldLimit
+	if deadline, ok := ctx.Deadline(); ok {
+		allowed = min(allowed, time.Until(deadline))
+	}
+	if expected > allowed {
+		return backends.ErrInvalid.Errorf("the copy would keep the volume's writers waiting for about %s, and the pool's timeout leaves %s for that; stop its pods for the copy, raise timeout in pool.yaml, or keep the pool on a filesystem with reflinks",
+			expected.Round(10*time.Millisecond), allowed.Round(10*time.Millisecond))
+	}
+	return c.from.Hold(func() error {
+		held, cancel := context.WithTimeout(ctx, c.from.HoldLimit)
+		defer cancel()
+		return pass(held)
+	})
 }

@@ -2,10 +2,14 @@ package image
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -13,27 +17,49 @@ import (
 	"stowage/driver/host"
 )
 
-// loopFiles maps every loop device on the node to the path of its file.
-func loopFiles() map[string]string {
-	files := map[string]string{}
+// loopFile is a loop device, and the path of its file.
+type loopFile struct {
+	path, file string
+	isDeleted  bool
+}
+
+// scanLoops returns every loop device on the node, by the name of its file's
+// directory. For an image that is its key, whatever mount namespace it is seen from.
+func scanLoops() map[string][]loopFile {
+	loops := map[string][]loopFile{}
 	attributes, _ := filepath.Glob("/sys/block/loop*/loop/backing_file")
 	for _, attribute := range attributes {
-		if file, err := os.ReadFile(attribute); err == nil {
-			files["/dev/"+filepath.Base(filepath.Dir(filepath.Dir(attribute)))] = strings.TrimSpace(string(file))
+		if text, err := os.ReadFile(attribute); err == nil {
+			l := loopFile{path: "/dev/" + filepath.Base(filepath.Dir(filepath.Dir(attribute)))}
+			l.file, l.isDeleted = strings.CutSuffix(strings.TrimSpace(string(text)), " (deleted)")
+			key := filepath.Base(filepath.Dir(l.file))
+			loops[key] = append(loops[key], l)
 		}
 	}
-	return files
+	return loops
+}
+
+// loopTable is the scan that ExamineNode makes for all the volumes that are examined after it.
+type loopTable = atomic.Pointer[map[string][]loopFile]
+
+func (b backend) loopsOf(key string) []loopFile {
+	if scanned := b.loops.Load(); scanned != nil {
+		return (*scanned)[key]
+	}
+	return scanLoops()[key]
 }
 
 func (b backend) ExamineNode(context.Context) []backends.Finding {
 	findings := host.NeedDevice("/dev/loop-control", "loop")
 	volumes, _ := filepath.EvalSymlinks(b.Dir)
-	for device, file := range loopFiles() {
-		if file, deleted := strings.CutSuffix(file, " (deleted)"); deleted && volumes != "" && host.Contains(volumes, file) {
+	scanned := scanLoops()
+	b.loops.Store(&scanned)
+	for _, l := range slices.Concat(slices.Collect(maps.Values(scanned))...) {
+		if l.isDeleted && volumes != "" && host.Contains(volumes, l.file) {
 			findings = append(findings, backends.Finding{
-				Check: "loop-devices", Subject: device, Severity: backends.Fault,
-				Problem: file + " has been removed, and this device has the only copy of its data",
-				Remedy:  fmt.Sprintf("save it with `cp %[1]s FILE` if it is needed, and then run `losetup --detach %[1]s`", device),
+				Check: "loop-devices", Subject: l.path, Severity: backends.Fault,
+				Problem: l.file + " has been removed, and this device has the only copy of its data",
+				Remedy:  fmt.Sprintf("save it with `cp %[1]s FILE` if it is needed, and then run `losetup --detach %[1]s`", l.path),
 			})
 		}
 	}
@@ -42,31 +68,46 @@ func (b backend) ExamineNode(context.Context) []backends.Finding {
 
 func (b backend) ExamineVolume(_ context.Context, v backends.Volume) []backends.Finding {
 	var stat unix.Stat_t
-	path := b.Path(v.Key, imageFile)
-	if err := unix.Lstat(path, &stat); err != nil || stat.Size < v.Size {
-		return []backends.Finding{{
-			Check: "volumes", Subject: v.Labels.Name, Severity: backends.Fault,
-			Problem: path + " is missing or has been cut short", Remedy: "restore it from a backup, or remove the volume",
-		}}
+	image, _, err := b.openWhole(v.Key, os.O_RDONLY)
+	if err == nil {
+		defer image.Close()
+		err = unix.Fstat(int(image.Fd()), &stat)
 	}
-	findings := b.leakedLoops(v, fileID{stat.Dev, stat.Ino})
-	const statBlockSize = 512
+	if err != nil {
+		return backends.Trouble("volumes", v.Labels.Name, err, "restore it from a backup, or remove the volume")
+	}
+	findings := append(b.leakedLoops(v, fileID{stat.Dev, stat.Ino}), examineFilesystem(image, v.Labels, stat.Size)...)
 	if lost := stat.Size - stat.Blocks*statBlockSize; lost > 0 && !b.thin {
 		findings = append(findings, backends.Finding{
 			Check: "reservations", Subject: v.Labels.Name, Severity: backends.Fault,
 			Problem: backends.FormatSize(lost) + " of it is no longer reserved, so a full disk would give it I/O errors",
 			Remedy:  "free that much in " + b.Dir + ", and run `stowage doctor --fix`",
 			Fix: func(ctx context.Context) error {
-				image, err := host.OpenNoFollow(path, os.O_RDWR)
+				image, _, err := b.openWhole(v.Key, os.O_RDWR)
 				if err != nil {
 					return err
 				}
 				defer image.Close()
-				return b.allocate(ctx, lost, func() error { return b.fillHoles(image, backends.Extent{End: stat.Size}) })
+				return b.restoreReservation(ctx, image)
 			},
 		})
 	}
 	return findings
+}
+
+// examineFilesystem reads only the superblock, so it finds the damage that is already known.
+func examineFilesystem(image *os.File, l backends.Labels, length int64) []backends.Finding {
+	super, err := host.ReadSuperblock(image)
+	switch {
+	case err != nil, l.Resizing != 0, l.Setup == backends.Blank, l.Setup == backends.Formatting:
+	case super.FSType != l.FSType:
+		err = fmt.Errorf("it should hold %s, but has no such superblock", l.FSType)
+	case super.Size > length:
+		err = errors.New("its filesystem is larger than its image, which has been cut short")
+	case super.HasErrors:
+		err = errors.New("its filesystem has errors")
+	}
+	return backends.Trouble("filesystem", l.Name, err, "stop its pods, take a snapshot, and run e2fsck or xfs_repair on "+image.Name())
 }
 
 // leakedLoops are an image's devices that are neither attached nor mounted.
@@ -74,10 +115,8 @@ func (b backend) leakedLoops(v backends.Volume, id fileID) (findings []backends.
 	if node, err := b.attachedTo(v.Key); node != "" || err != nil {
 		return nil
 	}
-	for device, file := range loopFiles() {
-		if !strings.HasSuffix(file, filepath.Join(v.Key, imageFile)) {
-			continue
-		}
+	for _, l := range b.loopsOf(v.Key) {
+		device := l.path
 		if busy, err := host.IsDeviceBusy(device); busy || err != nil || !serves(device, id) {
 			continue
 		}

@@ -3,8 +3,10 @@
 package image
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"io/fs"
 	"os"
 	"path/filepath"
 
@@ -18,6 +20,8 @@ import (
 const (
 	name      = "image"
 	imageFile = "image"
+
+	statBlockSize = 512
 )
 
 // Kind describes the backend.
@@ -28,10 +32,7 @@ func Kind() backends.Kind {
 		Reach:   backends.OwnNode,
 		Block:   true, EnforcesSize: true, InlineByDefault: true,
 		Options: backends.Options{
-			{
-				Name: "keepFree", Scope: backends.PoolScope, Default: "10%", Parse: checkMargin,
-				Help: "Space on the pool's filesystem that volumes never take: a percentage or a size",
-			},
+			catalog.KeepFreeOption("10%"),
 			{
 				Name: "thin", Scope: backends.PoolScope, Default: "false", Parse: backends.ParseBool,
 				Help: "Reserve no space. Volumes may then add up to more than the disk, and get I/O errors when it fills",
@@ -40,8 +41,8 @@ func Kind() backends.Kind {
 			backends.ModeOption,
 		},
 		New: func(c backends.Config) (backends.Backend, error) {
-			keepFree, err := parseMargin(c.Settings["keepFree"])
-			b := backend{poolDir: c.Dir, keepFree: keepFree, thin: c.Settings["thin"] == "true"}
+			keepFree, err := catalog.ParseMargin(c.Settings["keepFree"])
+			b := backend{poolDir: c.Dir, keepFree: keepFree, thin: c.Settings["thin"] == "true", loops: new(loopTable)}
 			b.Catalog = catalog.New(name, c.Dir, b.removeFiles)
 			return b, err
 		},
@@ -51,8 +52,9 @@ func Kind() backends.Kind {
 type backend struct {
 	catalog.Catalog
 	poolDir  string
-	keepFree margin
+	keepFree catalog.Margin
 	thin     bool
+	loops    *loopTable
 }
 
 func (b backend) Create(ctx context.Context, s backends.Spec) (backends.Volume, error) {
@@ -66,7 +68,7 @@ func (b backend) Create(ctx context.Context, s backends.Spec) (backends.Volume, 
 			return err
 		}
 		defer image.Close()
-		if err := b.extend(ctx, image, e.Size); err != nil {
+		if err := b.extend(ctx, image, e.Size, e.Labels.FSType); err != nil {
 			return err
 		}
 		e.SectorSize = directIOSectorSize(image)
@@ -75,10 +77,10 @@ func (b backend) Create(ctx context.Context, s backends.Spec) (backends.Volume, 
 			return err
 		}
 		// Some versions of mkfs write zeroes by punching holes.
-		if err := b.fillHoles(image, backends.Extent{End: e.Size}); err != nil {
+		if err := cmp.Or(b.restoreReservation(ctx, image), image.Sync()); err != nil || !b.thin {
 			return err
 		}
-		return image.Sync()
+		return b.checkBalance()
 	})
 }
 
@@ -116,7 +118,7 @@ func (b backend) Delete(ctx context.Context, key string) error {
 }
 
 // removeFiles needs no recursion, and so cannot cross a mount.
-func (b backend) removeFiles(dir string) error {
+func (b backend) removeFiles(_ context.Context, dir string) error {
 	if err := host.IgnoreMissing(os.Remove(filepath.Join(b.sharersDir(), catalog.KeyOf(dir)))); err != nil {
 		return err
 	}
@@ -143,14 +145,39 @@ func (b backend) withImage(key string, use func(*os.File) error) error {
 	return use(image)
 }
 
+// openWhole refuses an image that is missing or has been cut short, since to
+// mount, grow or copy it would hide the loss. After a Grow that was killed the file
+// is longer than its entry says, so the entry that it returns has the file's length.
+func (b backend) openWhole(key string, flags int) (*os.File, catalog.Entry, error) {
+	entry, err := b.Read(key)
+	if err != nil {
+		return nil, entry, err
+	}
+	path := b.Path(key, imageFile)
+	image, err := host.OpenNoFollow(path, flags)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, entry, backends.ErrConflict.Errorf("%s is missing; restore it from a backup, or remove the volume", path)
+	} else if err != nil {
+		return nil, entry, err
+	}
+	info, err := image.Stat()
+	if err == nil && info.Size() < entry.Size {
+		err = backends.ErrConflict.Errorf("%[1]s has been cut short, from %[2]s to %[3]s, and is left as it is; restore it from a backup or, to accept the loss, run `truncate -s %[4]d %[1]s` and repair its filesystem",
+			path, backends.FormatSize(entry.Size), backends.FormatSize(info.Size()), entry.Size)
+	}
+	if err != nil {
+		image.Close()
+		return nil, entry, err
+	}
+	entry.Size = info.Size()
+	return image, entry, nil
+}
+
 // openImage returns a volume's image, and its loop device with a reference
 // that keeps it alive.
 func (b backend) openImage(ctx context.Context, key string) (image *os.File, device loop, err error) {
-	entry, err := b.Read(key)
+	image, entry, err := b.openWhole(key, os.O_RDWR)
 	if err != nil {
-		return nil, device, err
-	}
-	if image, err = host.OpenNoFollow(b.Path(key, imageFile), os.O_RDWR); err != nil {
 		return nil, device, err
 	}
 	if device, err = openLoop(ctx, image, entry.SectorSize); err != nil {
@@ -176,9 +203,7 @@ func (b backend) Open(ctx context.Context, v backends.Volume) (backends.Source, 
 	return backends.Source{Device: device.Name(), Zeroed: true, Done: func() {
 		// Growing a filesystem punches holes. A full pool is no reason to
 		// withhold the data, and the next Open tries again.
-		if info, err := image.Stat(); err == nil {
-			_ = b.fillHoles(image, backends.Extent{End: info.Size()})
-		}
+		_ = b.restoreReservation(ctx, image)
 		device.Close()
 		image.Close()
 	}}, nil
@@ -193,18 +218,13 @@ func (b backend) Close(ctx context.Context, key string) error {
 
 // Grow brings the file, its device and its entry to one size.
 func (b backend) Grow(ctx context.Context, v backends.Volume, size int64) (backends.Volume, error) {
-	image, err := host.OpenNoFollow(b.Path(v.Key, imageFile), os.O_RDWR)
+	image, entry, err := b.openWhole(v.Key, os.O_RDWR)
 	if err != nil {
 		return v, err
 	}
 	defer image.Close()
-	// A Grow that was killed may have left the file longer than the entry says.
-	info, err := image.Stat()
-	if err != nil {
-		return v, err
-	}
-	size = max(backends.RoundUp(size, backends.MiB), info.Size())
-	if err := b.extend(ctx, image, size); err != nil {
+	size = max(backends.RoundUp(size, backends.MiB), entry.Size)
+	if err := b.extend(ctx, image, size, entry.Labels.FSType); err != nil {
 		return v, err
 	}
 	if err := image.Sync(); err != nil {

@@ -126,17 +126,39 @@ func openLoop(ctx context.Context, image *os.File, sectorSize int) (loop, error)
 	return loop{}, backends.ErrUnavailable.Errorf("cannot set up a loop device; check that `modprobe loop` works and that /dev is the node's own: %w", err)
 }
 
-// lockImage fails while the image has a loop device of ours. The kernel keeps
-// the descriptor that it was given, so the lock lasts as long as the device,
-// and no image ever gets two.
+// lockImage fails while the image has a loop device of ours, or is mounted through
+// anybody else's. The kernel keeps the descriptor that it was given, so the lock
+// lasts as long as the device, and no image ever gets two.
 func lockImage(ctx context.Context, image *os.File) error {
 	brief, cancel := context.WithTimeout(ctx, lingering)
 	defer cancel()
 	err := host.Poll(brief, func() (bool, error) { return host.TryLock(image) })
 	if errors.Is(err, context.DeadlineExceeded) {
-		return backends.ErrInUse.Errorf("%[1]s is still in use, perhaps in another mount namespace; `losetup -j %[1]s` shows its device", image.Name())
+		return backends.ErrInUse.Errorf("%[1]s is still in use, perhaps in another mount namespace; `losetup -j %[1]s` shows its device; if it was unmounted while frozen, mount and unmount it once", image.Name())
 	}
-	return err
+	if err != nil {
+		return err
+	}
+	return checkNoOtherMount(image)
+}
+
+// checkNoOtherMount looks for an image that somebody has mounted by hand.
+func checkNoOtherMount(image *os.File) error {
+	// The kernel grants a write lease only on a file that nothing else has open, which spares the search.
+	if _, err := unix.FcntlInt(image.Fd(), unix.F_SETLEASE, unix.F_WRLCK); err == nil {
+		_, err = unix.FcntlInt(image.Fd(), unix.F_SETLEASE, unix.F_UNLCK)
+		return os.NewSyscallError("fcntl", err)
+	}
+	id, err := identify(image)
+	if err != nil {
+		return err
+	}
+	for _, device := range scanLoops()[filepath.Base(filepath.Dir(image.Name()))] {
+		if busy, _ := host.IsDeviceBusy(device.path); busy && serves(device.path, id) {
+			return backends.ErrInUse.Errorf("%s is mounted through %s, which Stowage did not set up; unmount that first", image.Name(), device.path)
+		}
+	}
+	return nil
 }
 
 // removeLoop frees the image's device and removes it from the kernel, or its

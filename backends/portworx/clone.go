@@ -29,15 +29,26 @@ func (b backend) Clone(ctx context.Context, from backends.Original, s backends.S
 	if err != nil {
 		return backends.Volume{}, err
 	}
-	// What a killed call left holds the data of that time.
-	if err := b.Delete(ctx, s.Key); err != nil {
+	switch found, err := b.inspect(ctx, s.Key, s.Key); {
+	case errors.Is(err, backends.ErrNotFound):
+	case err != nil:
 		return backends.Volume{}, err
+	case !b.isUnfinishedClone(found):
+		return b.Clone(ctx, from, s) // another node has just finished it
+	default:
+		// What a killed call left holds the data of that time.
+		if err := b.remove(ctx, s.Key, found); err != nil {
+			return backends.Volume{}, err
+		}
 	}
 	var id string
 	err = from.Hold(func() (err error) {
 		id, err = request(ctx, b, s.Key, func(d volume.VolumeDriver) (string, error) { return d.Snapshot(parent.Id, s.Snapshot, locator, false) })
 		return err
 	})
+	if err != nil && id != "" {
+		return backends.Volume{}, errors.Join(err, b.do(ctx, s.Key, func(d volume.VolumeDriver) error { return d.Delete(ctx, id) }))
+	}
 	if err == nil && !s.Snapshot {
 		if _, err = b.Grow(ctx, backends.Volume{Key: s.Key}, s.Size); err == nil {
 			err = b.do(ctx, s.Key, func(d volume.VolumeDriver) error { return d.Set(id, locator, nil) })

@@ -18,7 +18,7 @@ func Kind() backends.Kind {
 		Reach:        backends.ManyNodes,
 		EnforcesSize: true,
 		Options: append(backends.Options{
-			{Name: "endpoint", Scope: backends.PoolScope, Default: "http://127.0.0.1:9001", Parse: parseEndpoint, Help: "The REST API of this node's own server"},
+			{Name: "endpoint", Scope: backends.PoolScope, Locates: true, Default: "http://127.0.0.1:9001", Parse: parseEndpoint, Help: "The REST API of this node's own server"},
 			{Name: "tokenFile", Scope: backends.PoolScope, Help: "A file with a JWT; a relative path is in the pool's credentials"},
 			{Name: "caFile", Scope: backends.PoolScope, Help: "A file with the authority of an https endpoint, in place of the system's"},
 			backends.FSTypeOption,

@@ -78,7 +78,7 @@ func (b backend) List(ctx context.Context) (volumes []backends.Volume, _ error) 
 	for _, found := range all {
 		// A snapshot or a clone has its parent's labels, but not its name.
 		if v, err := labelled(found); err != nil {
-			errs = append(errs, err)
+			errs = append(errs, backends.VolumeError{Key: v.Key, Err: err})
 		} else if v.Key == backends.Key(b.Pool, v.Labels.Name) {
 			volumes = append(volumes, v)
 		}
@@ -140,17 +140,23 @@ func (b backend) locator(s backends.Spec, classLabels map[string]string) (_ *api
 }
 
 func (b backend) Relabel(ctx context.Context, key string, l backends.Labels) error {
+	return b.UpdateLabels(ctx, key, backends.Replace(l))
+}
+
+// UpdateLabels has no precondition to send.
+func (b backend) UpdateLabels(ctx context.Context, key string, change func(*backends.Labels) error) error {
 	found, err := b.inspect(ctx, key, key)
 	if err != nil {
 		return err
 	}
 	// All are sent, whether the server merges labels or replaces them.
-	locator := &api.VolumeLocator{Name: key, VolumeLabels: map[string]string{}}
-	maps.Copy(locator.VolumeLabels, found.GetLocator().GetVolumeLabels())
-	if locator.VolumeLabels[labelsLabel], err = host.EncodeLabels(l); err != nil {
-		return err
-	}
-	return b.do(ctx, key, func(d volume.VolumeDriver) error { return d.Set(found.Id, locator, nil) })
+	all := maps.Clone(found.GetLocator().GetVolumeLabels())
+	return host.EditLabels("the label "+labelsLabel+" of volume "+key, all[labelsLabel], change, func(text string) error {
+		all[labelsLabel] = text
+		return b.do(ctx, key, func(d volume.VolumeDriver) error {
+			return d.Set(found.Id, &api.VolumeLocator{Name: key, VolumeLabels: all}, nil)
+		})
+	})
 }
 
 func (b backend) Delete(ctx context.Context, key string) error {
@@ -164,6 +170,10 @@ func (b backend) Delete(ctx context.Context, key string) error {
 	if _, err := labelled(found); err != nil && !b.isUnfinishedClone(found) {
 		return err
 	}
+	return b.remove(ctx, key, found)
+}
+
+func (b backend) remove(ctx context.Context, key string, found *api.Volume) error {
 	if found.State == api.VolumeState_VOLUME_STATE_ATTACHED || len(found.AttachPath) > 0 {
 		return backends.ErrInUse.Errorf("the volume is attached or mounted on %s; stop its pods first", cmp.Or(found.AttachedOn, "some node"))
 	}

@@ -24,9 +24,9 @@ func Kind() backends.Kind {
 		Name: "quobyte", Summary: "A Quobyte volume under a quota, on any number of nodes at once",
 		Reach: backends.ManyNodes, EnforcesSize: true, New: newBackend,
 		Options: backends.Options{
-			{Name: "registry", Scope: backends.PoolScope, Required: true, List: true, Parse: parseRegistry, Help: "The registries, each as HOST:PORT"},
+			{Name: "registry", Scope: backends.PoolScope, Locates: true, Required: true, List: true, Parse: parseRegistry, Help: "The registries, each as HOST:PORT"},
 			{
-				Name: "apiServer", Scope: backends.PoolScope, Parse: remote.ParseURL, Replaces: []string{"quobyteAPIServer"},
+				Name: "apiServer", Scope: backends.PoolScope, Locates: true, Parse: remote.ParseURL, Replaces: []string{"quobyteAPIServer"},
 				Help: "The API's URL. Without it the pool serves only existing storage",
 			},
 			{Name: "apiUser", Scope: backends.PoolScope, Default: "admin", Help: "The user to log in as"},

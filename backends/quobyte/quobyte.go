@@ -26,6 +26,7 @@ func newBackend(c backends.Config) (backends.Backend, error) {
 type stored struct {
 	backends.Volume
 	uuid  string
+	label string
 	quota quota
 }
 
@@ -39,7 +40,7 @@ func (a api) read(ctx context.Context, v listedVolume) (s stored, ours bool, err
 	if text == "" {
 		return s, false, err
 	}
-	s.uuid, s.Key = v.UUID, v.Name
+	s.uuid, s.Key, s.label = v.UUID, v.Name, text
 	if s.Labels, err = host.DecodeLabels("the label of volume "+v.UUID, text); err != nil {
 		return s, false, err
 	}
@@ -111,8 +112,9 @@ func (b backend) List(ctx context.Context) (volumes []backends.Volume, _ error) 
 		if !backends.IsKey(v.Name) || v.Erasing {
 			continue
 		}
-		s, ours, err := a.read(ctx, v)
-		if errs = append(errs, err); ours && s.Key == backends.Key(b.Pool, s.Labels.Name) {
+		if s, ours, err := a.read(ctx, v); err != nil {
+			errs = append(errs, backends.VolumeError{Key: v.Name, Err: err})
+		} else if ours && s.Key == backends.Key(b.Pool, s.Labels.Name) {
 			volumes = append(volumes, s.Volume)
 		}
 	}
@@ -120,15 +122,18 @@ func (b backend) List(ctx context.Context) (volumes []backends.Volume, _ error) 
 }
 
 func (b backend) Relabel(ctx context.Context, key string, l backends.Labels) error {
+	return b.UpdateLabels(ctx, key, backends.Replace(l))
+}
+
+// UpdateLabels has no precondition to send.
+func (b backend) UpdateLabels(ctx context.Context, key string, change func(*backends.Labels) error) error {
 	a, s, err := b.find(ctx, key)
 	if err != nil {
 		return err
 	}
-	text, err := host.EncodeLabels(l)
-	if err != nil {
-		return err
-	}
-	return a.command(ctx, "setLabels", params{"label": []label{{volumeEntity, s.uuid, labelName, text}}})
+	return host.EditLabels("the label of volume "+s.uuid, s.label, change, func(text string) error {
+		return a.command(ctx, "setLabels", params{"label": []label{{volumeEntity, s.uuid, labelName, text}}})
+	})
 }
 
 func (b backend) Create(ctx context.Context, spec backends.Spec) (backends.Volume, error) {
@@ -223,6 +228,9 @@ func (b backend) Delete(ctx context.Context, key string) error {
 		return nil
 	}
 	if err != nil {
+		return err
+	}
+	if err := host.CheckShareUnmounted("/" + s.uuid); err != nil {
 		return err
 	}
 	return a.erase(ctx, s.uuid)

@@ -16,7 +16,7 @@ import (
 // renamed. So it is never seen in part, and of two nodes only one succeeds.
 
 // pending, in POOL/pending/KEY, says that this node may have left something of
-// a volume in Ceph: a draft, a snapshot of the draft's parent, or the fence.
+// a volume in Ceph: a draft, a snapshot of the draft's parent, the fence, or the lock on the labels.
 type pending struct {
 	host.Versioned
 	Parent string `json:"parent,omitempty"`
@@ -125,6 +125,15 @@ func (i image) clear(ctx context.Context, p pending) error {
 	}
 	if p.Parent != "" {
 		if err := i.image(i.key, p.Parent).removeSnapshot(ctx, draft.name); err != nil {
+			return err
+		}
+	}
+	if h, isUs, err := i.holderOf(ctx, labelsLock); err != nil {
+		return err
+	} else if isUs && published.ID == "" {
+		return i.removeFence(ctx) // taking the lock made its object again
+	} else if isUs {
+		if err := i.breakLock(ctx, labelsLock, h); err != nil {
 			return err
 		}
 	}

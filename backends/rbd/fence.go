@@ -72,20 +72,35 @@ func isAbsent(err error) bool {
 		(strings.Contains(err.Error(), "No such file or directory") || strings.Contains(err.Error(), "No data available"))
 }
 
-// holder is empty if there is none.
-func (i image) holder(ctx context.Context) (h holder, isUs bool, err error) {
-	cookie, err := i.cookie(ctx)
-	if err != nil {
-		return h, false, err
-	}
-	info, err := decode[struct{ Lockers []holder }](i.rados(ctx, "lock", "info", i.fenceObject(), lockName, "--format=json"))
+// isLocked is true of the failure to take a lock that somebody has.
+func isLocked(err error) bool {
+	return host.ExitStatus(err) > 0 && (strings.Contains(err.Error(), "Device or resource busy") || strings.Contains(err.Error(), "File exists"))
+}
+
+// locker is empty if there is none.
+func (i image) locker(ctx context.Context, object, lock string) (h holder, err error) {
+	info, err := decode[struct{ Lockers []holder }](i.rados(ctx, "lock", "info", object, lock, "--format=json"))
 	if len(info.Lockers) > 0 {
 		h = info.Lockers[0]
 	}
 	if isAbsent(err) {
 		err = nil
 	}
+	return h, err
+}
+
+func (i image) holderOf(ctx context.Context, lock string) (h holder, isUs bool, err error) {
+	cookie, err := i.cookie(ctx)
+	if err != nil {
+		return h, false, err
+	}
+	h, err = i.locker(ctx, i.fenceObject(), lock)
 	return h, h.Cookie == cookie, err
+}
+
+// holder returns who has the fence.
+func (i image) holder(ctx context.Context) (h holder, isUs bool, err error) {
+	return i.holderOf(ctx, lockName)
 }
 
 func (i image) heldBy(ctx context.Context, h holder) error {
@@ -126,8 +141,10 @@ func (i image) dropFence(ctx context.Context) error {
 	return i.breakFence(ctx, h)
 }
 
-func (i image) breakFence(ctx context.Context, h holder) error {
-	_, err := i.rados(ctx, "lock", "break", i.fenceObject(), lockName, h.Client, "--lock-cookie", h.Cookie)
+func (i image) breakFence(ctx context.Context, h holder) error { return i.breakLock(ctx, lockName, h) }
+
+func (i image) breakLock(ctx context.Context, lock string, h holder) error {
+	_, err := i.rados(ctx, "lock", "break", i.fenceObject(), lock, h.Client, "--lock-cookie", h.Cookie)
 	if isAbsent(err) {
 		return nil
 	}

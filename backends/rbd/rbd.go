@@ -18,9 +18,6 @@ import (
 )
 
 const (
-	// labelsKey is in each image's metadata.
-	labelsKey = "stowage"
-
 	// defaultFeatures are those that every kernel can map.
 	defaultFeatures = "layering"
 
@@ -37,8 +34,8 @@ func Kind() backends.Kind {
 		Reach:   backends.OneNode,
 		Block:   true, EnforcesSize: true,
 		Options: backends.Options{
-			{Name: "monitors", Scope: backends.PoolScope, Required: true, List: true, Parse: backends.Word("-.:[]"), Help: "The monitors, each HOST or HOST:PORT"},
-			{Name: "pool", Scope: backends.PoolScope, Default: "rbd", Parse: imageName, Help: "The Ceph pool"},
+			{Name: "monitors", Scope: backends.PoolScope, Locates: true, Required: true, List: true, Parse: backends.Word("-.:[]"), Help: "The monitors, each HOST or HOST:PORT"},
+			{Name: "pool", Scope: backends.PoolScope, Locates: true, Default: "rbd", Parse: imageName, Help: "The Ceph pool"},
 			{Name: "user", Scope: backends.PoolScope, Default: "admin", Parse: parseUser, Replaces: []string{"adminId", "userId"}, Help: "The Ceph user, who needs the profile rbd"},
 			{
 				Name: "keyFile", Scope: backends.PoolScope, Help: "A file with the user's key or keyring; a relative path is in the pool's credentials",
@@ -83,32 +80,6 @@ func (i image) info(ctx context.Context) (imageInfo, error) {
 	return decode[imageInfo](i.rbd(ctx, "info", "--format=json", i.name))
 }
 
-func (i image) metadata(ctx context.Context) (map[string]string, error) {
-	return decode[map[string]string](i.rbd(ctx, "image-meta", "list", "--format=json", i.name))
-}
-
-var errUnlabelled = backends.ErrConflict.Errorf("it has none of Stowage's labels, and is left alone")
-
-func (i image) labels(ctx context.Context) (backends.Labels, error) {
-	metadata, err := i.metadata(ctx)
-	if err != nil {
-		return backends.Labels{}, err
-	}
-	text, ok := metadata[labelsKey]
-	if !ok {
-		return backends.Labels{}, fmt.Errorf("the image %s exists, but %w", i.name, errUnlabelled)
-	}
-	return host.DecodeLabels("the metadata of image "+i.name, text)
-}
-
-func (i image) setLabels(ctx context.Context, l backends.Labels) error {
-	text, err := host.EncodeLabels(l)
-	if err == nil {
-		_, err = i.rbd(ctx, "image-meta", "set", i.name, labelsKey, text)
-	}
-	return err
-}
-
 func (b backend) Lookup(ctx context.Context, key string) (backends.Volume, error) {
 	i := b.image(key, key)
 	labels, err := i.labels(ctx)
@@ -134,7 +105,7 @@ func (b backend) Create(ctx context.Context, s backends.Spec) (backends.Volume, 
 		if err != nil {
 			return err
 		}
-		labels.FSType, labels.Setup = fsType, backends.Blank
+		labels.FSType, labels.Setup, labels.FSID = fsType, backends.Blank, host.NewFilesystemID()
 		if _, err := draft.rbd(ctx, "create", sizeFlag(size), "--image-feature="+cmp.Or(s.Options["imageFeatures"], defaultFeatures), draft.name); err != nil {
 			return err
 		}
@@ -143,10 +114,6 @@ func (b backend) Create(ctx context.Context, s backends.Spec) (backends.Volume, 
 }
 
 func sizeFlag(size int64) string { return "--size=" + strconv.FormatInt(size/backends.MiB, 10) + "M" }
-
-func (b backend) Relabel(ctx context.Context, key string, l backends.Labels) error {
-	return b.image(key, key).setLabels(ctx, l)
-}
 
 func (b backend) List(ctx context.Context) ([]backends.Volume, error) {
 	names, err := decode[[]string](b.image("", "").rbd(ctx, "list", "--format=json"))
@@ -159,8 +126,9 @@ func (b backend) List(ctx context.Context) ([]backends.Volume, error) {
 	for n, name := range names {
 		if backends.IsKey(name) {
 			lookups.Go(func() error {
-				if found[n], errs[n] = b.Lookup(ctx, name); errors.Is(errs[n], backends.ErrNotFound) || errors.Is(errs[n], errUnlabelled) {
-					errs[n] = nil
+				var err error
+				if found[n], err = b.Lookup(ctx, name); unlessMissing(err) != nil && !errors.Is(err, errUnlabelled) {
+					errs[n] = backends.VolumeError{Key: name, Err: err}
 				}
 				return nil
 			})

@@ -24,7 +24,7 @@ type build struct {
 }
 
 func (b build) Print(w io.Writer) {
-	fmt.Fprintf(w, "stowage %s for %s, with the backends %s\n", b.Version, b.Platform, strings.Join(b.Backends, ", "))
+	commandline.Printf(w, "stowage %s for %s, with the backends %s\n", b.Version, b.Platform, strings.Join(b.Backends, ", "))
 }
 
 func builtKinds() []backends.Kind {
@@ -51,7 +51,7 @@ type backendList []backend
 
 func (list backendList) Print(w io.Writer) {
 	for _, b := range list {
-		fmt.Fprintf(w, "%s: %s\n", b.Name, b.Summary)
+		commandline.Printf(w, "%s: %s\n", b.Name, b.Summary)
 		printOptions(w, b.Options)
 	}
 	fmt.Fprintln(w, "Every backend also takes:")
@@ -62,7 +62,7 @@ func (list backendList) Print(w io.Writer) {
 func printOptions(w io.Writer, options backends.Options) {
 	fmt.Fprintln(w, "  OPTION\tSET BY\tDEFAULT\tMEANING")
 	for _, o := range options {
-		fmt.Fprintf(w, "  %s\t%s\t%s\t%s\n", o.Name, o.Scope, o.DefaultText(), o.Help)
+		commandline.Printf(w, "  %s\t%s\t%s\t%s\n", o.Name, o.Scope, o.DefaultText(), o.Help)
 	}
 	fmt.Fprintln(w)
 }
@@ -87,7 +87,7 @@ type poolReport struct {
 
 func (r poolReport) Print(w io.Writer) {
 	fmt.Fprintln(w, "POOL\tBACKEND\tTOTAL\tFREE\tDIRECTORY\tFILE")
-	fmt.Fprintf(w, "%s\t%s\t%s\t%s\t%s\t%s\n", r.Name, r.Backend, sizeIfKnown(r.Total), sizeIfKnown(r.Free), r.Dir, cmp.Or(r.File, "(built in)"))
+	commandline.Printf(w, "%s\t%s\t%s\t%s\t%s\t%s\n", r.Name, r.Backend, sizeIfKnown(r.Total), sizeIfKnown(r.Free), r.Dir, cmp.Or(r.File, "(built in)"))
 }
 
 func sizeIfKnown(bytes *int64) string {

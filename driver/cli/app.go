@@ -16,6 +16,7 @@ import (
 
 	"stowage/driver/flex"
 	"stowage/driver/internal/commandline"
+	"stowage/driver/internal/supervisor"
 	"stowage/driver/pool"
 	"stowage/install"
 )
@@ -44,8 +45,10 @@ type program struct {
 	status         int
 }
 
-// Run does what args ask, and returns the exit status.
-func Run(ctx context.Context, args []string) int {
+// Run does what args ask, and returns the status with which the process is then to exit.
+func Run(ctx context.Context, args []string) (status int) {
+	supervisor.DieTogether()
+	defer func() { supervisor.Report(status) }()
 	p := &program{args: args, stdout: os.Stdout, stderr: os.Stderr}
 	app := p.app()
 	if err := app.RunContext(ctx, commandline.FlagsFirst(app, args)); err != nil {

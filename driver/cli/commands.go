@@ -12,6 +12,7 @@ import (
 	"stowage/driver/engine"
 	"stowage/driver/flex"
 	"stowage/driver/internal/commandline"
+	"stowage/driver/internal/watchdog"
 	"stowage/driver/pool"
 )
 
@@ -28,10 +29,11 @@ type command struct {
 func (p *program) commands() []*cli.Command {
 	dirFlag := &cli.StringFlag{Name: "plugin-dir", Usage: "the kubelet's plugin directory, `DIR` (default: $STOWAGE_PLUGIN_DIR, or else found)"}
 	credentialsFlag := &cli.StringFlag{Name: "credentials", Usage: "copy the files in `DIR` to the pool's credentials directory"}
+	newStorageFlag := &cli.BoolFlag{Name: "new-storage", Usage: "accept that the pool's disk is empty or has been replaced, and its old volumes are gone"}
 	quickFlag := &cli.BoolFlag{Name: "quick", Usage: "do not measure how much is in use, which for some backends means reading every directory"}
 	fixFlag := &cli.BoolFlag{Name: "fix", Usage: "make the repairs that are safe; none removes data"}
 	table := []command{
-		{"install", "", "Install or upgrade the pool's driver for the kubelet", []cli.Flag{dirFlag, credentialsFlag}, p.install},
+		{"install", "", "Install or upgrade the pool's driver for the kubelet", []cli.Flag{dirFlag, credentialsFlag, newStorageFlag}, p.install},
 		{"uninstall", "", "Remove the pool's driver, and keep its data", []cli.Flag{dirFlag}, p.uninstall},
 		{"ls", "", "List the pool's volumes", []cli.Flag{quickFlag}, p.withEngine(list)},
 		{"describe", "NAME", "Show a volume's size, use, owner and mounts", nil, p.withEngine(describe)},
@@ -94,7 +96,7 @@ func (p *program) finish(c *cli.Context, result report, err error) error {
 		if result == nil && commandline.WantsJSON(c) {
 			return commandline.Write(c, message(flex.FailureOf(err)))
 		}
-		defer fmt.Fprintln(p.stderr, "stowage:", flex.FailureOf(err).Message)
+		defer fmt.Fprintln(p.stderr, "stowage:", commandline.OneLine(flex.FailureOf(err).Message))
 	}
 	if result == nil {
 		return nil
@@ -113,19 +115,22 @@ type target struct {
 func (p *program) withEngine(run func(context.Context, target) (report, error)) func(*cli.Context) (report, error) {
 	return func(c *cli.Context) (_ report, err error) {
 		t := target{args: c.Args(), quick: c.Bool("quick")}
-		if t.pool, err = p.search(c).Find(); err != nil {
+		if t.pool, err = inTime(c, p.search(c).Find); err != nil {
 			return nil, err
 		}
 		if t.engine, err = engine.New(t.pool, nil); err != nil {
 			return nil, err
 		}
-		ctx, cancel := context.WithTimeout(c.Context, t.pool.Timeout)
-		defer cancel()
-		return run(ctx, t)
+		return watchdog.Run(c.Context, t.pool.Timeout, c.Command.Name, func(ctx context.Context) (report, error) { return run(ctx, t) })
 	}
+}
+
+// inTime is for finding the pool, which comes before its timeout is known.
+func inTime(c *cli.Context, find func() (pool.Pool, error)) (pool.Pool, error) {
+	return watchdog.Run(c.Context, pool.DefaultTimeout, "reading the pool", func(context.Context) (pool.Pool, error) { return find() })
 }
 
 // message reports an outcome that has nothing else to show.
 type message flex.Reply
 
-func (m message) Print(w io.Writer) { fmt.Fprintln(w, m.Message) }
+func (m message) Print(w io.Writer) { commandline.Printf(w, "%s\n", m.Message) }

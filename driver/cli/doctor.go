@@ -2,7 +2,6 @@ package cli
 
 import (
 	"context"
-	"fmt"
 	"io"
 	"slices"
 
@@ -11,6 +10,8 @@ import (
 	"stowage/backends"
 	"stowage/driver/engine"
 	"stowage/driver/internal/commandline"
+	"stowage/driver/internal/watchdog"
+	"stowage/driver/pool"
 	"stowage/install"
 )
 
@@ -27,17 +28,17 @@ type finding struct {
 
 func (d diagnosis) Print(w io.Writer) {
 	for _, f := range d.Findings {
-		fmt.Fprintf(w, "%s: %s: %s: %s\n", f.Severity, f.Check, f.Subject, f.Problem)
+		commandline.Printf(w, "%s: %s: %s: %s\n", f.Severity, f.Check, f.Subject, f.Problem)
 		switch {
 		case f.Severity == backends.Fixed:
 		case f.Fixable:
-			fmt.Fprintf(w, "  To mend it, %s, or use --fix.\n", f.Remedy)
+			commandline.Printf(w, "  To mend it, %s, or use --fix.\n", f.Remedy)
 		default:
-			fmt.Fprintf(w, "  To mend it, %s.\n", f.Remedy)
+			commandline.Printf(w, "  To mend it, %s.\n", f.Remedy)
 		}
 	}
 	if d.Healthy {
-		fmt.Fprintf(w, "Pool %s has no fault on this node.\n", d.Pool)
+		commandline.Printf(w, "Pool %s has no fault on this node.\n", d.Pool)
 	}
 }
 
@@ -52,14 +53,19 @@ func (p *program) doctor(c *cli.Context) (report, error) {
 	return d, nil
 }
 
-func (p *program) examine(c *cli.Context, name *string) (findings []backends.Finding) {
+func (p *program) examine(c *cli.Context, name *string) []backends.Finding {
 	chosen, err := p.installedOrChosen(c)
 	if err != nil {
 		return backends.Trouble("pool", "pool.yaml", err, "correct the file, or name another with --pool")
 	}
 	*name = chosen.Name
-	ctx, cancel := context.WithTimeout(c.Context, chosen.Timeout)
-	defer cancel()
+	findings, err := watchdog.Run(c.Context, chosen.Timeout, "doctor", func(ctx context.Context) ([]backends.Finding, error) {
+		return examinePool(ctx, c, chosen), nil
+	})
+	return append(findings, backends.Trouble("disk", chosen.Dir(), err, "see dmesg, and check the pool's disk and servers")...)
+}
+
+func examinePool(ctx context.Context, c *cli.Context, chosen pool.Pool) (findings []backends.Finding) {
 	if dir, err := pluginDir(c); err != nil {
 		findings = backends.Trouble("installation", "the plugin directory", err, "pass --plugin-dir")
 	} else {

@@ -8,6 +8,8 @@ import (
 
 	"github.com/urfave/cli/v2"
 
+	"stowage/driver/internal/commandline"
+	"stowage/driver/internal/watchdog"
 	"stowage/driver/pool"
 	"stowage/install"
 )
@@ -21,17 +23,14 @@ type installation struct {
 }
 
 func (i installation) Print(w io.Writer) {
-	fmt.Fprintf(w, "The plugin directory is %s: %s.\n%s\n", i.PluginDir.Path, i.PluginDir.Reason, i.summary)
+	commandline.Printf(w, "The plugin directory is %s: %s.\n%s\n", i.PluginDir.Path, i.PluginDir.Reason, i.summary)
 }
 
 func (p *program) install(c *cli.Context) (report, error) {
 	return p.inPluginDir(c, func(ctx context.Context, chosen pool.Pool, i *installation) (err error) {
-		if dir := c.String("credentials"); dir != "" {
-			if err := install.Credentials(chosen, dir); err != nil {
-				return err
-			}
-		}
-		i.Outcome, err = install.Install(ctx, chosen, "/proc/self/exe", i.PluginDir.Path)
+		i.Outcome, err = install.With(ctx, chosen, install.Options{
+			Executable: "/proc/self/exe", PluginDir: i.PluginDir.Path, Credentials: c.String("credentials"), NewStorage: c.Bool("new-storage"),
+		})
 		i.summary = fmt.Sprintf("Driver %s is %s, with its data in %s.", i.Driver, i.Outcome, i.DataDir)
 		return err
 	})
@@ -60,22 +59,22 @@ func (p *program) inPluginDir(c *cli.Context, run func(context.Context, pool.Poo
 	if err != nil {
 		return nil, err
 	}
-	ctx, cancel := context.WithTimeout(c.Context, chosen.Timeout)
-	defer cancel()
-	i := installation{Driver: chosen.Driver(), PluginDir: dir, DataDir: chosen.Dir()}
-	if err := run(ctx, chosen, &i); err != nil {
-		return nil, err
-	}
-	return i, nil
+	return watchdog.Run(c.Context, chosen.Timeout, c.Command.Name, func(ctx context.Context) (report, error) {
+		i := installation{Driver: chosen.Driver(), PluginDir: dir, DataDir: chosen.Dir()}
+		if err := run(ctx, chosen, &i); err != nil {
+			return nil, err
+		}
+		return i, nil
+	})
 }
 
 // installedOrChosen puts the installed pool.yaml, which may have been edited, in the place of the built-in pool.
 func (p *program) installedOrChosen(c *cli.Context) (pool.Pool, error) {
 	search := p.search(c)
-	chosen, err := search.Find()
+	chosen, err := inTime(c, search.Find)
 	if err != nil || chosen.File != "" {
 		return chosen, err
 	}
 	search.Choice = chosen.Name
-	return search.Find()
+	return inTime(c, search.Find)
 }

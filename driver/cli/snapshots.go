@@ -13,6 +13,7 @@ import (
 	"stowage/backends"
 	"stowage/driver/engine"
 	"stowage/driver/flex"
+	"stowage/driver/internal/commandline"
 )
 
 type snapshot struct {
@@ -23,7 +24,7 @@ type snapshot struct {
 }
 
 func (s snapshot) Print(w io.Writer) {
-	fmt.Fprintf(w, "took snapshot %q of volume %q\n", s.Name, s.Volume)
+	commandline.Printf(w, "took snapshot %q of volume %q\n", s.Name, s.Volume)
 }
 
 type snapshots []snapshot
@@ -31,7 +32,7 @@ type snapshots []snapshot
 func (list snapshots) Print(w io.Writer) {
 	fmt.Fprintln(w, "NAME\tVOLUME\tSIZE\tTAKEN")
 	for _, s := range list {
-		fmt.Fprintf(w, "%s\t%s\t%s\t%s\n", s.Name, s.Volume, backends.FormatSize(s.Size), s.Taken.Format(time.RFC3339))
+		commandline.Printf(w, "%s\t%s\t%s\t%s\n", s.Name, s.Volume, backends.FormatSize(s.Size), s.Taken.Format(time.RFC3339))
 	}
 }
 

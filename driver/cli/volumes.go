@@ -11,6 +11,7 @@ import (
 	"stowage/backends"
 	"stowage/driver/engine"
 	"stowage/driver/flex"
+	"stowage/driver/internal/commandline"
 )
 
 // volume is the report of describe, and a row of ls.
@@ -26,6 +27,7 @@ type volume struct {
 	Claim        string  `json:"claim,omitempty"`
 	Source       string  `json:"source,omitempty"`
 	Growing      bool    `json:"growing,omitempty"`
+	GrowthLimit  int64   `json:"growthLimit,omitempty"`
 	AttachedTo   string  `json:"attachedTo,omitempty"`
 	Mounts       []mount `json:"mounts"`
 }
@@ -39,7 +41,7 @@ func (t target) volume(s engine.Status) volume {
 	v := volume{
 		Name: s.Labels.Name, Pool: t.pool.Name, Key: s.Key, Size: s.Size, SizeEnforced: s.SizeEnforced,
 		Used: s.Used, FSType: s.Labels.FSType, Owner: s.Labels.Owner, Claim: s.Labels.Claim,
-		Source: s.Labels.Origin, Growing: s.Labels.Growing, AttachedTo: s.AttachedTo, Mounts: []mount{},
+		Source: s.Labels.Origin, Growing: s.Labels.Growing, GrowthLimit: s.Labels.GrowthLimit, AttachedTo: s.AttachedTo, Mounts: []mount{},
 	}
 	for _, m := range s.Mounts {
 		v.Mounts = append(v.Mounts, mount(m))
@@ -63,15 +65,24 @@ func (v volume) Print(w io.Writer) {
 	if !v.SizeEnforced {
 		size += " (not enforced)"
 	}
-	if v.Growing {
+	if v.GrowthLimit > 0 {
+		size += " (its filesystem cannot safely grow past " + backends.FormatSize(v.GrowthLimit) + ")"
+	} else if v.Growing {
 		size += " (the filesystem grows to this at the next mount)"
+	}
+	first, others := "", v.mountedAt()
+	if len(others) > 0 {
+		first, others = others[0], others[1:]
 	}
 	for _, row := range [][2]string{
 		{"Name", v.Name}, {"Pool", v.Pool}, {"Key", v.Key}, {"Size", size}, {"Used", sizeIfKnown(v.Used)},
 		{"Filesystem", v.FSType}, {"Owner", v.Owner}, {"Claim", v.Claim}, {"Copied from", v.Source}, {"Attached to", v.AttachedTo},
-		{"Mounted at", strings.Join(v.mountedAt(), "\n\t")},
+		{"Mounted at", first},
 	} {
-		fmt.Fprintf(w, "%s:\t%s\n", row[0], cmp.Or(row[1], "-"))
+		commandline.Printf(w, "%s:\t%s\n", row[0], cmp.Or(row[1], "-"))
+	}
+	for _, place := range others {
+		commandline.Printf(w, "\t%s\n", place)
 	}
 }
 
@@ -80,7 +91,7 @@ type volumes []volume
 func (list volumes) Print(w io.Writer) {
 	fmt.Fprintln(w, "NAME\tSIZE\tUSED\tFSTYPE\tOWNER\tCLAIM\tMOUNTED AT")
 	for _, v := range list {
-		fmt.Fprintf(w, "%s\t%s\t%s\t%s\t%s\t%s\t%s\n", v.Name, backends.FormatSize(v.Size), sizeIfKnown(v.Used),
+		commandline.Printf(w, "%s\t%s\t%s\t%s\t%s\t%s\t%s\n", v.Name, backends.FormatSize(v.Size), sizeIfKnown(v.Used),
 			cmp.Or(v.FSType, "-"), cmp.Or(v.Owner, "-"), cmp.Or(v.Claim, "-"), cmp.Or(strings.Join(v.mountedAt(), ", "), "-"))
 	}
 }
@@ -117,11 +128,13 @@ func describe(ctx context.Context, t target) (report, error) {
 // from a person is a slip of the finger.
 func remove(ctx context.Context, t target) (report, error) {
 	name := t.args.First()
-	if _, err := t.engine.Describe(ctx, name, false); errors.Is(err, backends.ErrNotFound) {
-		return nil, err
-	}
+	_, missing := t.engine.Describe(ctx, name, false)
+	// Even a missing one may have a deletion that is unfinished.
 	if err := t.engine.Delete(ctx, name); err != nil {
 		return nil, err
+	}
+	if errors.Is(missing, backends.ErrNotFound) {
+		return nil, missing
 	}
 	return message{Status: flex.Success, Message: fmt.Sprintf("removed volume %q", name)}, nil
 }

@@ -82,13 +82,17 @@ func (a access) admit(l backends.Labels) error {
 	return backends.ErrDenied.Errorf("volume %[1]q does not belong to namespace %[2]q; root on the node can hand it over with `stowage grant %[1]s %[2]s`", a.fullName, a.owner)
 }
 
-func (a access) labelsOnceMounted(l backends.Labels) backends.Labels {
+// claim is the change to the labels that a mount makes, if it is admitted.
+func (a access) claim(l *backends.Labels) error {
+	if err := a.admit(*l); err != nil {
+		return err
+	}
 	// Staging precedes the first pod, which must still be able to claim the volume.
 	l.Mounted = l.Mounted || !a.stageOnly
 	if a.mustOwn {
 		l.Owner = a.owner
 	}
-	return l
+	return nil
 }
 
 // Grant makes a namespace the owner of a provisioned volume with a plain name.
@@ -111,7 +115,6 @@ func (e *Engine) Grant(ctx context.Context, name, namespace string) error {
 		if err != nil {
 			return err
 		}
-		v.Labels.Owner = namespace
-		return h.relabel(ctx, v)
+		return h.setLabels(ctx, &v, func(l *backends.Labels) { l.Owner = namespace })
 	})
 }

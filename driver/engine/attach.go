@@ -16,7 +16,7 @@ func (e *Engine) attaching(ctx context.Context, name string, op func(context.Con
 	if err := checkFullName(name); err != nil {
 		return err
 	}
-	return e.change(ctx, e.keyOf(name), func(ctx context.Context, h *held) error {
+	return e.fromAnywhere().change(ctx, e.keyOf(name), func(ctx context.Context, h *held) error {
 		v, err := h.lookup(ctx, name)
 		if err != nil {
 			return err

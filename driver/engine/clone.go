@@ -7,8 +7,11 @@ import (
 	"os"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"stowage/backends"
 	"stowage/driver/host"
+	"stowage/driver/internal/blockfs"
 )
 
 // origin returns the full name of what a request is to copy, if anything.
@@ -42,23 +45,45 @@ func (h *held) clone(ctx context.Context, s backends.Spec, progress func(done, t
 	if _, err := h.lookup(ctx, s.Labels.Origin); err != nil {
 		return v, err
 	}
-	err = h.change(ctx, h.keyOf(s.Labels.Origin), func(ctx context.Context, source *held) error {
-		original, err := source.lookup(ctx, s.Labels.Origin)
-		if err != nil {
-			return err
-		}
-		return source.withOriginal(ctx, original, func(from backends.Original) (err error) {
-			if s, err = inherit(s, from.Volume, h.pool.Kind.Block); err != nil {
+	const attempts = 3
+	for range attempts {
+		err = h.change(ctx, h.keyOf(s.Labels.Origin), func(ctx context.Context, source *held) error {
+			original, err := source.lookup(ctx, s.Labels.Origin)
+			if err != nil {
 				return err
 			}
-			from.Progress = progress
-			return h.untidily(func() (err error) {
-				v, err = cloner.Clone(ctx, from, s)
+			return source.withOriginal(ctx, original, func(from backends.Original) error {
+				spec, err := inherit(s, from.Volume, h.pool.Kind.Block)
+				if err != nil {
+					return err
+				}
+				from.Progress, from.Hold = progress, source.unlessRelabelled(ctx, from)
+				from.Unused = func() ([]backends.Extent, error) { return nil, nil } //nolint:staticcheck // a released backend may call it
+				v, err = h.add(ctx, func() (backends.Volume, error) { return cloner.Clone(ctx, from, spec) })
 				return err
 			})
 		})
-	})
+		if !errors.Is(err, errSourceChanged) {
+			break
+		}
+	}
 	return v, err
+}
+
+var errSourceChanged = errors.New("another node changed the source while it was being copied")
+
+// unlessRelabelled returns a Hold that fails if the labels which the copy inherits no longer describe what was captured.
+func (h *held) unlessRelabelled(ctx context.Context, from backends.Original) func(capture func() error) error {
+	return func(capture func() error) error {
+		if err := from.Hold(capture); err != nil || h.pool.Kind.Reach == backends.OwnNode || from.Existing != "" {
+			return err
+		}
+		now, err := h.backend.Lookup(ctx, h.key)
+		if err == nil && (now.Labels != from.Labels || now.Size != from.Size) {
+			return backends.ErrUnavailable.Errorf("%w; try again", errSourceChanged)
+		}
+		return err
+	}
 }
 
 // inherit completes a copy's spec from its original.
@@ -75,36 +100,59 @@ func inherit(s backends.Spec, original backends.Volume, isDevice bool) (backends
 	case has.Setup == backends.Formatting:
 		return s, backends.ErrConflict.Errorf("%q is half formatted; mount it once, and try again", has.Name)
 	}
-	l.FSType, l.FSID, l.Setup, l.Mounted = has.FSType, has.FSID, has.Setup, has.Mounted
+	l.FSType, l.FSID, l.Setup, l.Mounted, l.Resizing = has.FSType, has.FSID, has.Setup, has.Mounted, has.Resizing
 	l.Mode, l.Owner = cmp.Or(l.Mode, has.Mode), cmp.Or(l.Owner, has.Owner)
 	l.Growing = has.Growing || isDevice && s.Size > original.Size
 	l.Copied = time.Now().Unix()
-	return s, nil
+	return s, checkSetup(has)
 }
 
-// withOriginal readies a volume to be copied. Storage with no device sees to
-// consistency itself, and a device that another node has is copied as a power cut would leave it.
+// withOriginal readies a volume to be copied, and writes nothing to it. Storage
+// with no device sees to consistency itself, and a device that another node has is
+// copied as a power cut would leave it.
 func (h *held) withOriginal(ctx context.Context, v backends.Volume, op func(backends.Original) error) error {
 	remaining, err := h.release(ctx)
 	if err != nil {
 		return err
 	}
-	// Even when it is idle, a node-local volume is mounted to learn which blocks it uses.
+	// Even with no records, a node-local volume may be mounted in a container, or by hand.
 	isIdleHere := len(remaining) == 0 && h.pool.Kind.Reach != backends.OwnNode
 	if !h.pool.Kind.Block || isIdleHere || isSnapshot(v.Labels.Name) {
-		return op(backends.Original{
-			Volume: v,
-			Hold:   func(capture func() error) error { return afterFlush(remaining, capture) },
-			Unused: func() ([]backends.Extent, error) { return nil, nil },
-		})
+		return op(backends.Original{Volume: v, Hold: func(capture func() error) error { return afterFlush(remaining, capture) }})
 	}
-	return h.withStaged(ctx, v, true, func(ctx context.Context, s *staged) error {
-		return op(backends.Original{
-			Volume: s.volume,
-			Hold:   func(capture func() error) error { return s.whileFrozen(ctx, capture) },
-			Unused: func() ([]backends.Extent, error) { return host.UnusedExtents(s.dir) },
-		})
+	return h.withOpen(ctx, v, func(ctx context.Context, s *staged) error {
+		// While this is open, nobody can mount the device.
+		claim, err := os.OpenFile(s.device.Name(), os.O_RDONLY|unix.O_EXCL, 0)
+		if errors.Is(err, unix.EBUSY) {
+			return s.withMountedOriginal(ctx, op)
+		} else if err != nil {
+			return err
+		}
+		defer claim.Close()
+		if err := claim.Sync(); err != nil {
+			return err
+		}
+		return op(backends.Original{Volume: s.volume, Hold: func(capture func() error) error { return capture() }})
 	})
+}
+
+// withMountedOriginal joins the volume's other mounts, so as to freeze it.
+func (s *staged) withMountedOriginal(ctx context.Context, op func(backends.Original) error) error {
+	from := backends.Original{Volume: s.volume, HoldLimit: s.freezeLimit(), Hold: func(capture func() error) error { return s.whileFrozen(ctx, capture) }}
+	s.isShared = true
+	if err := cmp.Or(s.checkCopyCanEnd(), s.checkFilesystem()); err != nil {
+		return err
+	}
+	if err := s.mountSource(true); err != nil {
+		return err
+	}
+	if err := blockfs.CheckRunning(s.dir); err != nil {
+		return backends.ErrUnavailable.Errorf("volume %q cannot be copied while it is mounted: %w; stop its pods first", s.volume.Labels.Name, err)
+	}
+	if err := host.Flush(s.dir); err != nil {
+		return err
+	}
+	return op(from)
 }
 
 // afterFlush needs only one of the mounts, since they share a filesystem.
@@ -118,36 +166,4 @@ func afterFlush(uses []use, capture func() error) error {
 		}
 	}
 	return capture()
-}
-
-func (h *held) frozenMark() string { return h.path(recordsDir, h.key, ".frozen") }
-
-func (s *staged) whileFrozen(ctx context.Context, op func() error) error {
-	if err := os.WriteFile(s.frozenMark(), nil, 0o600); err != nil {
-		return err
-	}
-	err := host.WhileFrozen(ctx, s.dir, op)
-	return errors.Join(err, os.Remove(s.frozenMark()))
-}
-
-// thawAbandoned is for a copy that was killed together with its guard. It comes
-// before any unmount, after which nothing could reach the filesystem to thaw it.
-func (h *held) thawAbandoned() error {
-	if !exists(h.frozenMark()) {
-		return nil
-	}
-	uses, err := h.uses(h.key)
-	dirs := []string{h.path(stagingDir, h.key)}
-	for _, u := range uses {
-		dirs = append(dirs, u.Dir)
-	}
-	for _, dir := range dirs {
-		if mounted, _ := host.IsMountPoint(dir); mounted {
-			err = errors.Join(err, host.Thaw(dir))
-		}
-	}
-	if err != nil {
-		return err
-	}
-	return os.Remove(h.frozenMark())
 }

@@ -59,10 +59,19 @@ func (h *held) create(ctx context.Context, s backends.Spec) (v backends.Volume, 
 		return v, err
 	}
 	s.Labels.Mode = cmp.Or(s.Labels.Mode, backends.ModeOption.Default)
+	return h.add(ctx, func() (backends.Volume, error) { return h.backend.Create(ctx, s) })
+}
+
+// add is the common part of creating and cloning.
+func (h *held) add(ctx context.Context, build func() (backends.Volume, error)) (v backends.Volume, err error) {
+	h.refillReserve()
 	err = h.untidily(func() (err error) {
-		v, err = h.backend.Create(ctx, s)
-		return err
+		v, err = build()
+		return refuseIfFull(err)
 	})
+	if err == nil {
+		h.rememberStorage(ctx)
+	}
 	return v, err
 }
 
@@ -79,6 +88,18 @@ func (e *Engine) Delete(ctx context.Context, fullName string) error {
 		if err := h.requireUnused(ctx); err != nil {
 			return err
 		}
-		return h.backend.Delete(ctx, h.key)
+		return h.delete(ctx)
 	})
+}
+
+// delete does not take storage that is absent, or another's, for storage without the volume.
+func (h *held) delete(ctx context.Context) error {
+	if err := h.checkStorage(ctx); err != nil {
+		return err
+	}
+	if err := h.backend.Delete(ctx, h.key); err != nil {
+		return err
+	}
+	_, err := h.checkDisk(ctx) // it may have gone meanwhile
+	return err
 }

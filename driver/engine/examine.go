@@ -6,16 +6,26 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"time"
+
+	"github.com/moby/sys/mountinfo"
 
 	"stowage/backends"
 	"stowage/driver/host"
+	"stowage/driver/internal/blockfs"
 )
 
 const (
 	// lowSpaceShare is the part of a pool or a volume, one in so many, below which free space is low.
 	lowSpaceShare = 20
 
-	checkDisk = "check the pool's directory, and the disk that holds it"
+	diskRemedy     = "check the pool's directory, and the disk that holds it"
+	storageRemedy  = "check the storage, and the pool's settings and credentials"
+	identityRemedy = "bring back the pool's own storage; only `stowage install --new-storage` accepts other storage"
+
+	// busyCheck is that of a volume which could not be examined, after at most maxLockPatience.
+	busyCheck       = "busy"
+	maxLockPatience = 5 * time.Second
 )
 
 // Examine returns what is wrong with the pool on this node. With fix it first
@@ -30,25 +40,100 @@ func (e *Engine) Examine(ctx context.Context, fix bool) []backends.Finding {
 	if examiner, ok := e.backend.(backends.Examiner); ok {
 		findings = append(findings, examiner.ExamineNode(ctx)...)
 	}
+	if _, err := e.checkDisk(ctx); err != nil {
+		return append(findings, backends.Trouble("identity", e.pool.Dir(), err, identityRemedy)...)
+	}
+	if unwritable := e.examineDisk(ctx); unwritable != nil {
+		return append(findings, unwritable...) // no volume could be locked
+	}
+	impatient := *e
+	impatient.lockPatience = min(maxLockPatience, e.pool.Timeout/4)
 	// What needs no server comes first, in case the server takes all of the time.
+	findings = slices.Concat(findings, impatient.examineNode(ctx, fix), impatient.examineStorage(ctx, fix))
+	seen := map[[2]string]bool{}
+	return slices.DeleteFunc(findings, func(f backends.Finding) bool {
+		// Each of a volume's checks may have found it locked.
+		id := [2]string{f.Check, f.Subject}
+		isRepeat := f.Check == busyCheck && seen[id]
+		seen[id] = true
+		return isRepeat
+	})
+}
+
+// examineDisk finds a pool whose own disk takes no writes.
+func (e *Engine) examineDisk(ctx context.Context) []backends.Finding {
+	if host.CheckDir(e.pool.Dir()) != nil {
+		return nil // nothing has used the pool yet
+	}
+	if err := blockfs.CheckRunning(e.pool.Dir()); err != nil {
+		return backends.Trouble("disk", e.pool.Dir(), err, "see dmesg, stop the pool's pods, and mount its disk again")
+	}
+	if readOnly, _ := host.IsReadOnly(e.pool.Dir()); readOnly {
+		return backends.Trouble("disk", e.pool.Dir(), errors.New("it is read-only, so no volume can be mounted or made"), "see dmesg, and make that filesystem writable")
+	}
+	if frozen, _ := blockfs.IsFrozen(ctx, e.pool.Dir()); frozen {
+		return backends.Trouble("disk", e.pool.Dir(), errors.New("it is frozen or stuck, so calls run into their deadline"), "thaw it with `fsfreeze -u`, or see dmesg")
+	}
+	return nil
+}
+
+func (e *Engine) examineNode(ctx context.Context, fix bool) []backends.Finding {
+	ctx, cancel := withShareOfTime(ctx, 2)
+	defer cancel()
 	found, err := e.scanNode()
-	findings = append(findings, backends.Trouble("records", e.pool.Dir(), err, checkDisk)...)
-	for _, key := range slices.Sorted(maps.Keys(found)) {
-		findings = append(findings, e.examineLocked(ctx, key, fix, func(ctx context.Context, h *held) []backends.Finding {
-			return h.examineRecords(ctx, found[key])
+	mounts, mountsErr := mountsByDir()
+	return slices.Concat(
+		backends.Trouble("records", e.pool.Dir(), err, diskRemedy), backends.Trouble("mounts", e.pool.Dir(), mountsErr, "mount /proc"),
+		e.examineEach(ctx, slices.Sorted(maps.Keys(found)), fix, func(ctx context.Context, h *held) []backends.Finding {
+			return h.examineRecords(ctx, found[h.key], mounts)
+		}),
+		e.examineClients(ctx))
+}
+
+func (e *Engine) examineStorage(ctx context.Context, fix bool) (findings []backends.Finding) {
+	var volumes []backends.Volume
+	var listErr error
+	err := host.Within(ctx, func() error {
+		volumes, listErr = e.Contents(ctx)
+		return nil
+	})
+	if err != nil {
+		return backends.Trouble("storage", e.pool.Kind.Name, fmt.Errorf("it does not answer: %w", err), storageRemedy)
+	}
+	unreadable, err := splitListError(listErr)
+	if errors.As(err, new(foreignStorage)) {
+		return backends.Trouble("identity", e.pool.Kind.Name, err, identityRemedy)
+	}
+	if findings = backends.Trouble("storage", e.pool.Kind.Name, err, storageRemedy); err != nil && len(volumes) == 0 {
+		return findings
+	}
+	for _, volume := range unreadable {
+		findings = append(findings, backends.Trouble("storage", volume.Key, volume, "repair or restore what the message names")...)
+	}
+	byKey := map[string]backends.Volume{}
+	for _, v := range volumes {
+		if !isSnapshot(v.Labels.Name) || e.pool.Kind.Reach == backends.OwnNode {
+			byKey[v.Key] = v
+		}
+	}
+	return slices.Concat(findings, e.examineEach(ctx, slices.Sorted(maps.Keys(byKey)), fix, func(ctx context.Context, h *held) []backends.Finding {
+		return h.examineVolume(ctx, byKey[h.key])
+	}), e.examineDebris(ctx), e.examineSpace(ctx))
+}
+
+func (e *Engine) examineEach(ctx context.Context, keys []string, fix bool, look func(context.Context, *held) []backends.Finding) []backends.Finding {
+	return slices.Concat(forEach(ctx, keys,
+		func(key string) []backends.Finding { return e.examineLocked(ctx, key, fix, look) },
+		func(key string) []backends.Finding {
+			return unexamined(key, errors.New("its checks did not end in time"))
 		})...)
-	}
-	findings = append(findings, e.examineClients(ctx)...)
-	volumes, err := e.Contents(ctx)
-	if err != nil && len(volumes) == 0 {
-		return append(findings, backends.Trouble("storage", e.pool.Kind.Name, err, "check the storage, and the pool's settings and credentials")...)
-	}
-	for _, v := range slices.DeleteFunc(volumes, func(v backends.Volume) bool { return isSnapshot(v.Labels.Name) }) {
-		findings = append(findings, e.examineLocked(ctx, v.Key, fix, func(ctx context.Context, h *held) []backends.Finding {
-			return h.examineVolume(ctx, v)
-		})...)
-	}
-	return slices.Concat(findings, backends.Trouble("storage", e.pool.Kind.Name, err, "repair or restore what the message names"), e.examineDebris(ctx), e.examineSpace(ctx))
+}
+
+func unexamined(key string, why error) []backends.Finding {
+	return []backends.Finding{{
+		Check: busyCheck, Subject: key, Severity: backends.Warning, Problem: "it was not examined: " + why.Error(),
+		Remedy: "try again; if it lasts, look for a call or a tool that is stuck on this volume",
+	}}
 }
 
 // examineLocked holds the lock so that a call in progress is not taken for a leftover.
@@ -69,19 +154,23 @@ func (e *Engine) examineLocked(ctx context.Context, key string, fix bool, look f
 		}
 		return nil
 	})
-	return append(findings, backends.Trouble("records", key, err, checkDisk)...)
+	if errors.Is(err, errLocked) {
+		return unexamined(key, err)
+	}
+	return append(findings, backends.Trouble("records", key, err, diskRemedy)...)
 }
 
-func (h *held) examineRecords(ctx context.Context, found traces) []backends.Finding {
+func (h *held) examineRecords(ctx context.Context, found traces, mounts map[string]*mountinfo.Info) []backends.Finding {
 	uses, err := h.uses(h.key)
-	findings := backends.Trouble("records", h.key, err, checkDisk)
+	findings := backends.Trouble("records", h.key, err, diskRemedy)
 	isStale := h.countState(found.targets) > len(uses)
+	var mounted []use
 	for _, u := range uses {
 		switch {
 		case u.doubt != nil:
 			findings = append(findings, backends.Trouble("records", h.path(recordsDir, h.key, u.id), u.doubt, "unmount the volume's directories, or remove the record if nothing is mounted")...)
 		case u.mounted:
-			findings = append(findings, h.examineMount(ctx, u)...)
+			mounted = append(mounted, u)
 		case !u.Ephemeral:
 			isStale = true
 		case u.podIsGone():
@@ -91,6 +180,7 @@ func (h *held) examineRecords(ctx context.Context, found traces) []backends.Find
 			})
 		}
 	}
+	findings = append(findings, h.examineMounts(ctx, mounted, mounts)...)
 	if isStale {
 		findings = append(findings, backends.Finding{
 			Check: "records", Subject: h.key, Severity: backends.Fault,
@@ -99,70 +189,6 @@ func (h *held) examineRecords(ctx context.Context, found traces) []backends.Find
 		})
 	}
 	return findings
-}
-
-func (h *held) examineMount(ctx context.Context, u use) []backends.Finding {
-	if visible, _ := host.IsMountPoint(u.Dir); !visible {
-		return nil // it is in another mount namespace
-	}
-	space, err := host.Probe(ctx, u.Dir)
-	if err != nil {
-		return deadMount(u.Dir, err)
-	}
-	if space.Free < space.Total/lowSpaceShare && h.pool.EnforcesSize(h.key) {
-		return []backends.Finding{{
-			Check: "space", Subject: u.Dir, Severity: backends.Warning,
-			Problem: fmt.Sprintf("volume %q has only %s free", u.Volume, backends.FormatSize(space.Free)), Remedy: "grow it, or remove files",
-		}}
-	}
-	return nil
-}
-
-// examineClients looks at the FUSE mounts that the backend has made in the pool.
-func (e *Engine) examineClients(ctx context.Context) []backends.Finding {
-	dirs, err := host.FUSEMounts(followLinks(e.pool.Dir()))
-	findings := backends.Trouble("mounts", e.pool.Dir(), err, "mount /proc")
-	for _, dir := range dirs {
-		_, err := host.Probe(ctx, dir)
-		findings = append(findings, deadMount(dir, err)...)
-	}
-	return findings
-}
-
-func deadMount(dir string, err error) []backends.Finding {
-	if err != nil {
-		err = fmt.Errorf("the client behind this mount is dead or stuck: %w", err)
-	}
-	return backends.Trouble("mounts", dir, err, "delete the pods that use it, or unmount their volumes; the next mount starts a new client")
-}
-
-func (h *held) examineVolume(ctx context.Context, v backends.Volume) (findings []backends.Finding) {
-	// It may have changed since it was listed. To ask a server again is worth it only for a finding.
-	if v.Labels.Growing || h.pool.Kind.Reach == backends.OwnNode {
-		var err error
-		if v, err = h.backend.Lookup(ctx, h.key); err != nil {
-			return nil
-		}
-	}
-	if examiner, ok := h.backend.(backends.VolumeExaminer); ok {
-		findings = examiner.ExamineVolume(ctx, v)
-	}
-	if !v.Labels.Growing {
-		return findings
-	}
-	growth := backends.Finding{
-		Check: "growth", Subject: v.Labels.Name, Severity: backends.Fault,
-		Problem: "its filesystem is smaller than its " + backends.FormatSize(v.Size), Remedy: "restart its pods; the next mount finishes the growth",
-	}
-	// Opening a shared volume that is idle here could take it from the node that is about to need it.
-	if uses, _ := h.uses(h.key); len(uses) > 0 || h.pool.Kind.Reach == backends.OwnNode {
-		growth.Fix = func(ctx context.Context) error {
-			err := h.withStaged(ctx, v, false, func(ctx context.Context, s *staged) error { return s.growTo(ctx, v.Size) })
-			_, releaseErr := h.release(ctx)
-			return errors.Join(err, releaseErr)
-		}
-	}
-	return append(findings, growth)
 }
 
 func (e *Engine) examineDebris(ctx context.Context) (findings []backends.Finding) {
@@ -174,7 +200,7 @@ func (e *Engine) examineDebris(ctx context.Context) (findings []backends.Finding
 	for _, key := range keys {
 		findings = append(findings, backends.Finding{
 			Check: "debris", Subject: key, Severity: backends.Warning,
-			Problem: "a creation, copy or deletion is under way, or was cut short", Remedy: "run `stowage gc`, which removes what is left of it",
+			Problem: "a creation, copy or deletion is under way, or was cut short", Remedy: "run `stowage gc`, which removes what is left of it, or says what stops that",
 		})
 	}
 	return findings
@@ -182,8 +208,11 @@ func (e *Engine) examineDebris(ctx context.Context) (findings []backends.Finding
 
 func (e *Engine) examineSpace(ctx context.Context) []backends.Finding {
 	space, err := e.Space(ctx)
+	if exists(e.path(reserveDir)) && !exists(e.reservePath(0)) && space == nil {
+		return backends.Trouble("space", e.pool.Dir(), errors.New("its disk is full, and mounts are using up the pool's reserve"), "free some space there")
+	}
 	if space == nil || err != nil || space.Free >= space.Total/lowSpaceShare {
-		return backends.Trouble("space", e.pool.Dir(), err, checkDisk)
+		return backends.Trouble("space", e.pool.Dir(), err, diskRemedy)
 	}
 	low := backends.Finding{
 		Check: "space", Subject: e.pool.Dir(), Severity: backends.Warning,

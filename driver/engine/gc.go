@@ -21,29 +21,67 @@ type traces struct {
 // keys that had some. The only data that it removes is that of ephemeral
 // volumes whose pods are gone, and of deletions that were cut short.
 func (e *Engine) GC(ctx context.Context) (cleaned []string, err error) {
+	if _, err := e.checkDisk(ctx); err != nil {
+		return nil, err
+	}
+	defer e.refillReserve()
+	// What needs no server is under way first, in case the server takes all of the time.
 	found, err := e.scanNode()
-	errs := []error{err}
-	if sweeper, ok := e.backend.(backends.Sweeper); ok {
-		keys, err := sweeper.Debris(ctx)
-		errs = append(errs, err)
-		for _, key := range keys {
-			found[key] = traces{targets: found[key].targets, debris: true}
+	outcomes := make(chan []collected, 1)
+	go func() { outcomes <- e.collectAll(ctx, found) }()
+	debris, debrisErr := e.findDebris(ctx)
+	errs := []error{err, debrisErr}
+	for _, outcome := range append(e.collectAll(ctx, debris), <-outcomes...) {
+		if outcome.isCleaned {
+			cleaned = append(cleaned, outcome.key)
+		}
+		if outcome.err != nil {
+			errs = append(errs, fmt.Errorf("%s: %w", outcome.key, outcome.err))
 		}
 	}
-	for _, key := range slices.Sorted(maps.Keys(found)) {
-		err := e.locked(ctx, key, func(ctx context.Context, h *held) error {
+	slices.Sort(cleaned)
+	return slices.Compact(cleaned), errors.Join(errs...)
+}
+
+func (e *Engine) findDebris(ctx context.Context) (map[string]traces, error) {
+	sweeper, ok := e.backend.(backends.Sweeper)
+	if !ok {
+		return nil, nil
+	}
+	var keys []string
+	var listErr error
+	err := host.Within(ctx, func() error {
+		keys, listErr = sweeper.Debris(ctx)
+		return nil
+	})
+	if err != nil {
+		return nil, fmt.Errorf("looking for debris in the storage: %w", err)
+	}
+	found := map[string]traces{}
+	for _, key := range keys {
+		found[key] = traces{debris: true}
+	}
+	return found, listErr
+}
+
+// collected is what became of one key.
+type collected struct {
+	key       string
+	isCleaned bool
+	err       error
+}
+
+func (e *Engine) collectAll(ctx context.Context, found map[string]traces) []collected {
+	return forEach(ctx, slices.Sorted(maps.Keys(found)), func(key string) collected {
+		c := collected{key: key}
+		c.err = e.locked(ctx, key, func(ctx context.Context, h *held) error {
 			before := h.countState(found[key].targets)
 			err := h.collect(ctx, found[key])
-			if h.countState(found[key].targets) < before || found[key].debris && err == nil {
-				cleaned = append(cleaned, key)
-			}
+			c.isCleaned = c.isCleaned || h.countState(found[key].targets) < before || found[key].debris && err == nil
 			return err
 		})
-		if err != nil {
-			errs = append(errs, fmt.Errorf("%s: %w", key, err))
-		}
-	}
-	return cleaned, errors.Join(errs...)
+		return c
+	}, func(key string) collected { return collected{key: key, err: fmt.Errorf("it is stuck: %w", ctx.Err())} })
 }
 
 func (e *Engine) scanNode() (map[string]traces, error) {
@@ -71,7 +109,7 @@ func (e *Engine) scanNode() (map[string]traces, error) {
 
 func (h *held) collect(ctx context.Context, found traces) error {
 	remaining, err := h.release(ctx)
-	errs := []error{err}
+	errs := []error{err, h.leftover}
 	for _, u := range remaining {
 		errs = append(errs, u.doubt)
 	}

@@ -82,8 +82,9 @@ func (h *held) otherInlineBytes(ctx context.Context) (total int64, err error) {
 			sizes[reservation.Name()], _ = strconv.ParseInt(text, 10, 64)
 		}
 	}
+	// A volume that cannot be read is not counted, rather than stop every other.
 	volumes, err := h.backend.List(ctx)
-	if err != nil {
+	if _, err := splitListError(err); err != nil {
 		return 0, err
 	}
 	for _, v := range volumes {

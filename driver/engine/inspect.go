@@ -3,11 +3,13 @@ package engine
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"strings"
 
 	"stowage/backends"
 	"stowage/driver/host"
+	"stowage/driver/internal/identity"
 )
 
 // Status is a volume as this node sees it now.
@@ -32,25 +34,58 @@ type Mount struct {
 func (e *Engine) List(ctx context.Context, withUse bool) ([]Status, error) {
 	volumes, err := e.Contents(ctx)
 	volumes = slices.DeleteFunc(volumes, func(v backends.Volume) bool { return isSnapshot(v.Labels.Name) })
-	errs := []error{err}
-	statuses := make([]Status, len(volumes))
-	for i, v := range volumes {
-		statuses[i], err = e.status(ctx, v, withUse)
-		errs = append(errs, err)
+	type outcome struct {
+		status Status
+		err    error
+	}
+	outcomes := forEach(ctx, volumes, func(v backends.Volume) outcome {
+		s, err := e.status(ctx, v, withUse)
+		return outcome{s, err}
+	}, func(v backends.Volume) outcome {
+		return outcome{Status{Volume: v}, fmt.Errorf("volume %q did not answer: %w", v.Labels.Name, ctx.Err())}
+	})
+	statuses, errs := make([]Status, len(volumes)), []error{err}
+	for i, o := range outcomes {
+		statuses[i], errs = o.status, append(errs, o.err)
 	}
 	return statuses, errors.Join(errs...)
 }
 
 // Contents returns the pool's volumes and snapshots by name, as the storage has them.
 func (e *Engine) Contents(ctx context.Context) ([]backends.Volume, error) {
+	if err := e.checkStorage(ctx); err != nil {
+		return nil, err
+	}
 	volumes, err := e.backend.List(ctx)
+	if len(volumes) > 0 {
+		e.rememberStorage(ctx)
+	}
 	slices.SortFunc(volumes, func(a, b backends.Volume) int { return strings.Compare(a.Labels.Name, b.Labels.Name) })
 	return volumes, err
+}
+
+// splitListError tells the volumes that List could not read from a failure of the storage itself.
+func splitListError(err error) (unreadable []backends.VolumeError, rest error) {
+	if volume, ok := err.(backends.VolumeError); ok { //nolint:errorlint // this walks the tree itself
+		return []backends.VolumeError{volume}, nil
+	}
+	joined, ok := err.(interface{ Unwrap() []error }) //nolint:errorlint // the same
+	if !ok || !errors.As(err, new(backends.VolumeError)) {
+		return nil, err
+	}
+	for _, part := range joined.Unwrap() {
+		volumes, err := splitListError(part)
+		unreadable, rest = append(unreadable, volumes...), errors.Join(rest, err)
+	}
+	return unreadable, rest
 }
 
 // Describe returns one volume. It takes no lock.
 func (e *Engine) Describe(ctx context.Context, fullName string, withUse bool) (Status, error) {
 	if err := checkFullName(fullName); err != nil {
+		return Status{}, err
+	}
+	if _, err := e.checkDisk(ctx); err != nil {
 		return Status{}, err
 	}
 	v, err := e.lookup(ctx, fullName)
@@ -67,8 +102,11 @@ func (e *Engine) status(ctx context.Context, v backends.Volume, withUse bool) (S
 	for _, u := range uses {
 		errs = append(errs, u.doubt)
 		if u.mounted && u.doubt == nil {
-			readOnly, _ := host.IsReadOnly(u.Dir) // unknown in another mount namespace
-			s.Mounts = append(s.Mounts, Mount{Dir: u.Dir, ReadOnly: readOnly})
+			m := Mount{Dir: u.Dir}
+			if _, err := host.Probe(ctx, u.Dir); err == nil {
+				m.ReadOnly, _ = host.IsReadOnly(u.Dir) // unknown in another mount namespace
+			}
+			s.Mounts = append(s.Mounts, m)
 		}
 	}
 	slices.SortFunc(s.Mounts, func(a, b Mount) int { return strings.Compare(a.Dir, b.Dir) })
@@ -102,16 +140,22 @@ func (e *Engine) used(ctx context.Context, s Status) *int64 {
 // Space measures the pool. It returns nil if the backend cannot.
 func (e *Engine) Space(ctx context.Context) (*backends.Space, error) {
 	meter, ok := e.backend.(backends.Meter)
-	if !ok {
-		return nil, nil
+	if _, err := e.checkDisk(ctx); err != nil || !ok {
+		return nil, err
 	}
 	space, err := meter.Space(ctx)
+	if e.pool.Kind.Reach == backends.OwnNode && !exists(e.path(reserveDir)) {
+		space.Free = max(space.Free-int64(e.reserveCount())*reserveFile, 0) // it is made before the first volume
+	}
 	return &space, err
 }
 
 // RequireUnmounted returns ErrInUse if any of the pool's volumes is mounted on
 // this node. It does not ask the storage.
 func (e *Engine) RequireUnmounted() error {
+	if _, err := identity.Check(e.pool); err != nil {
+		return fmt.Errorf("cannot tell whether volumes are mounted: %w", err)
+	}
 	entries, err := host.ReadDir(e.path(recordsDir))
 	for _, entry := range entries {
 		uses, err := e.uses(entry.Name())

@@ -3,7 +3,6 @@ package engine
 import (
 	"context"
 	"errors"
-	"log"
 
 	"stowage/backends"
 	"stowage/driver/host"
@@ -84,19 +83,34 @@ func (e *Engine) mount(ctx context.Context, dir string, r Request, a access) err
 		if v.Existing != "" {
 			v.Labels.FSType = r.FSType // it has no label to go by
 		}
-		return h.withStaged(ctx, v, r.ReadOnly, func(ctx context.Context, s *staged) error {
-			if err := s.growTo(ctx, a.size); errors.Is(err, host.ErrOnlineGrowth) {
-				log.Printf("%s stays at its old size while other mounts hold it: %v", a.fullName, err)
-			} else if err != nil {
-				return err
-			}
-			if err := s.setLabels(ctx, a.labelsOnceMounted(s.volume.Labels)); err != nil {
+		return h.withOpen(ctx, v, func(ctx context.Context, s *staged) error {
+			if err := s.stageFor(ctx, a, r.ReadOnly); err != nil {
 				return err
 			}
 			host.Checkpoint("staged")
 			return commit(s.dir, dir, r.ReadOnly)
 		})
 	})
+}
+
+// stageFor readies an open volume for a caller, and claims it.
+func (s *staged) stageFor(ctx context.Context, a access, readOnly bool) error {
+	if err := a.admit(s.volume.Labels); err != nil {
+		return err
+	}
+	if err := s.stage(ctx, readOnly); err != nil {
+		return err
+	}
+	// Of two namespaces on two nodes that find it unclaimed, the storage admits one.
+	claimed := s.volume.Labels
+	err := a.claim(&claimed)
+	if err == nil && claimed != s.volume.Labels {
+		err = s.updateLabels(ctx, &s.volume, a.claim)
+	}
+	if err != nil || readOnly {
+		return err
+	}
+	return s.growForMount(ctx, a.size)
 }
 
 // obtain finds the volume, or creates it where the caller may.

@@ -148,12 +148,15 @@ func (r record) isMounted(ownNamespace string) (bool, error) {
 	return host.IsMountPointIn(r.Namespace, r.Dir)
 }
 
-// podIsGone goes by Dir, which is PODS/UID/volumes/DRIVER/NAME. The kubelet also
-// removes NAME after a failed mount. Without PODS we are merely looking from the wrong place.
-func (r record) podIsGone() bool {
-	podDir := filepath.Join(r.Dir, "../../..")
-	return !exists(podDir) && exists(filepath.Dir(podDir))
-}
+// isPodVolume reports whether dir has the form PODS/UID/volumes/VENDOR~DRIVER/NAME.
+func isPodVolume(dir string) bool { return strings.Contains(filepath.Base(filepath.Dir(dir)), "~") }
+
+// podDir is PODS/UID, for the record of a pod's volume.
+func (r record) podDir() string { return filepath.Join(r.Dir, "../../..") }
+
+// podIsGone does not go by Dir itself, which the kubelet also removes after a failed
+// mount. If the kubelet's pods directory is not visible here, the pod is taken to exist.
+func (r record) podIsGone() bool { return !exists(r.podDir()) && exists(filepath.Dir(r.podDir())) }
 
 // inUse explains why a volume with this use cannot be taken away.
 func (u use) inUse() error {

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"log"
 	"os"
-	"path/filepath"
 	"strings"
 	"time"
 
@@ -43,12 +42,18 @@ func (h *held) release(ctx context.Context) (remaining []use, err error) {
 		}
 	}
 	if len(remaining) == 0 && (wasStaged || len(ended) > 0) {
+		if err := h.unprotectDevice(); err != nil {
+			return nil, err
+		}
 		if err := h.backend.Close(ctx, h.key); err != nil {
 			return nil, err
 		}
 	}
 
 	leftovers := []error{h.sweepAbandoned(ctx), h.cancelReservation()}
+	if len(remaining) == 0 {
+		leftovers = append(leftovers, h.clearMarks(readOnlyMark, growthMark, reportedMark, slowCopyMark))
+	}
 	if wasStaged {
 		leftovers = append(leftovers, os.Remove(staging))
 	}
@@ -61,8 +66,8 @@ func (h *held) release(ctx context.Context) (remaining []use, err error) {
 		}
 		leftovers = append(leftovers, h.removeRecord(u.id))
 	}
-	if err := errors.Join(leftovers...); err != nil {
-		log.Printf("left for gc: %s: %v", h.key, err)
+	if h.leftover = errors.Join(leftovers...); h.leftover != nil {
+		log.Printf("left for gc: %s: %v", h.key, h.leftover)
 	}
 	return remaining, nil
 }
@@ -79,7 +84,7 @@ func (h *held) discardEphemeral(ctx context.Context, u use) (gone bool, err erro
 			return false, err
 		}
 	}
-	err = h.backend.Delete(ctx, h.key)
+	err = h.delete(ctx)
 	return err == nil, err
 }
 
@@ -99,6 +104,10 @@ func (e *Engine) Unmount(ctx context.Context, dir string) error {
 	if err != nil {
 		return err
 	}
+	if _, err := e.checkDisk(ctx); err != nil {
+		// The records are out of reach, so nothing says whose mount this is. The pod must still stop.
+		return host.Unmount(dir)
+	}
 	id := targetID(dir)
 	key, err := e.holderOf(id)
 	if err != nil {
@@ -114,6 +123,7 @@ func (e *Engine) Unmount(ctx context.Context, dir string) error {
 		if err := h.checkUnstage(id); err != nil {
 			return err
 		}
+		h.thawIfAbandoned(dir) // once it is unmounted, nothing could
 		if err := h.unmount(ctx, dir); err != nil {
 			return err
 		}
@@ -177,8 +187,7 @@ func unmountUnrecorded(dir string) error {
 	if mounted, err := host.IsMountPoint(dir); !mounted {
 		return err
 	}
-	isPodVolume := strings.Contains(filepath.Base(filepath.Dir(dir)), "~")
-	if !isPodVolume && !strings.Contains(dir, "/kubernetes.io/flexvolume/") {
+	if !isPodVolume(dir) && !strings.Contains(dir, "/kubernetes.io/flexvolume/") {
 		return backends.ErrConflict.Errorf("this pool did not mount %s; name its pool with --pool, or use umount", dir)
 	}
 	return host.Unmount(dir)

@@ -71,7 +71,7 @@ func (e *Engine) DeleteSnapshot(ctx context.Context, name string) error {
 		if missing != nil && !errors.Is(missing, backends.ErrNotFound) {
 			return missing
 		}
-		if err := h.backend.Delete(ctx, h.key); err != nil {
+		if err := h.delete(ctx); err != nil {
 			return err
 		}
 		return missing

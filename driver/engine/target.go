@@ -21,18 +21,7 @@ func resolve(dir string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	return filepath.Join(followLinks(filepath.Dir(dir)), filepath.Base(dir)), nil
-}
-
-// followLinks resolves as much of an absolute path as exists.
-func followLinks(path string) string {
-	if resolved, err := filepath.EvalSymlinks(path); err == nil {
-		return resolved
-	}
-	if path == "/" {
-		return path
-	}
-	return filepath.Join(followLinks(filepath.Dir(path)), filepath.Base(path))
+	return filepath.Join(host.FollowLinks(filepath.Dir(dir)), filepath.Base(dir)), nil
 }
 
 // checkTarget returns the resolved directory, if the volume with this key may
@@ -42,7 +31,7 @@ func (e *Engine) checkTarget(ctx context.Context, dir, key string) (string, erro
 	if err != nil {
 		return "", err
 	}
-	if own := followLinks(e.pool.Dir()); host.Contains(own, dir) || host.Contains(dir, own) || host.Contains(dir, e.pool.Dir()) {
+	if own := host.FollowLinks(e.pool.Dir()); host.Contains(own, dir) || host.Contains(dir, own) || host.Contains(dir, e.pool.Dir()) {
 		return "", backends.ErrInvalid.Errorf("%s is inside the pool's own directory %s, or above it; mount somewhere else", dir, e.pool.Dir())
 	}
 	switch info, err := os.Lstat(dir); {

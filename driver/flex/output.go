@@ -1,54 +1,111 @@
 package flex
 
 import (
+	"bytes"
+	"context"
 	"fmt"
 	"io"
 	"log"
 	"os"
 	"path/filepath"
+	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 
 	"stowage/driver/host"
+	"stowage/driver/internal/commandline"
+	"stowage/driver/internal/identity"
+	"stowage/driver/internal/watchdog"
 	"stowage/driver/pool"
 )
 
 const (
 	logName    = "stowage.log"
 	maxLogSize = 1 << 20
+
+	// logPatience is how long a call that has answered waits for its log.
+	logPatience = watchdog.Margin - 100*time.Millisecond
 )
+
+// callLog keeps a call's lines until it has answered, so that a log on a disk that hangs holds nothing up.
+type callLog struct {
+	secrets guard
+
+	mutex sync.Mutex
+	lines bytes.Buffer
+
+	// opened is closed once the standard streams lead to the pool's log, or never will.
+	opened chan struct{}
+}
 
 // takeOutput returns the only way left to the caller's standard output. The
 // kubelet parses both streams as one JSON value, so a word from a library or a
 // child would fail the call, and a child that kept them open would hang it.
-func takeOutput(secrets guard) io.Writer {
+func takeOutput(secrets guard) (io.WriteCloser, *callLog) {
+	l := &callLog{secrets: secrets}
 	log.SetFlags(log.LstdFlags | log.LUTC | log.Lmsgprefix)
 	log.SetPrefix(fmt.Sprintf("[%d] ", os.Getpid()))
-	log.SetOutput(redactingWriter{os.Stderr, secrets})
+	log.SetOutput(l)
 
 	const firstFree = 3
 	private, err := unix.FcntlInt(uintptr(unix.Stdout), unix.F_DUPFD_CLOEXEC, firstFree)
 	if err != nil {
-		log.SetOutput(io.Discard)
-		return os.Stdout
+		return os.Stdout, l
 	}
 	pointStreamsAt(os.DevNull, 0)
-	return os.NewFile(uintptr(private), "stdout")
+	return os.NewFile(uintptr(private), "stdout"), l
 }
 
-// logTo sends both streams to the pool's log. If that fails they stay discarded.
-func logTo(p pool.Pool) {
-	path := filepath.Join(p.Dir(), logName)
-	info, err := os.Lstat(path)
-	switch {
-	case err != nil && os.Geteuid() == 0:
-		_ = os.MkdirAll(p.Dir(), 0o700)
-	case err != nil, !info.Mode().IsRegular():
-		return
-	case info.Size() >= maxLogSize:
-		rotate(path)
+// Write takes one entry. Any further lines of it are indented, so that none can pass for an entry.
+func (l *callLog) Write(entry []byte) (int, error) {
+	l.mutex.Lock()
+	defer l.mutex.Unlock()
+	indent := ""
+	for line := range bytes.Lines([]byte(l.secrets.redact(string(entry)))) {
+		line = bytes.ReplaceAll(bytes.TrimSuffix(line, []byte("\n")), []byte("\t"), []byte(" "))
+		l.lines.WriteString(indent + commandline.Printable(string(line)) + "\n")
+		indent = "\t"
 	}
-	pointStreamsAt(path, os.O_CREATE|os.O_APPEND)
+	return len(entry), nil
+}
+
+// open sends both streams to the pool's log, in the background. If that fails they stay discarded.
+func (l *callLog) open(p pool.Pool) {
+	l.opened = make(chan struct{})
+	go func() {
+		defer close(l.opened)
+		// Without the pool's own disk, the log would land on the one beneath.
+		if _, err := identity.Check(p); err != nil {
+			return
+		}
+		path := filepath.Join(p.Dir(), logName)
+		info, err := os.Lstat(path)
+		switch {
+		case err != nil && os.Geteuid() == 0:
+			_ = os.MkdirAll(p.Dir(), 0o700)
+		case err != nil, !info.Mode().IsRegular():
+			return
+		case info.Size() >= maxLogSize:
+			rotate(path)
+		}
+		pointStreamsAt(path, os.O_CREATE|os.O_APPEND)
+	}()
+}
+
+func (l *callLog) flush() {
+	if l.opened == nil {
+		return
+	}
+	brief, cancel := context.WithTimeout(context.Background(), logPatience)
+	defer cancel()
+	_ = host.Within(brief, func() error {
+		<-l.opened
+		l.mutex.Lock()
+		defer l.mutex.Unlock()
+		_, err := l.lines.WriteTo(os.Stderr)
+		return err
+	})
 }
 
 // rotate keeps one old log. Of the calls that find the log full, one moves it.
@@ -74,14 +131,4 @@ func pointStreamsAt(path string, flags int) {
 	defer f.Close()
 	_ = unix.Dup3(int(f.Fd()), unix.Stdout, 0)
 	_ = unix.Dup3(int(f.Fd()), unix.Stderr, 0)
-}
-
-type redactingWriter struct {
-	to      io.Writer
-	secrets guard
-}
-
-func (w redactingWriter) Write(line []byte) (int, error) {
-	_, err := io.WriteString(w.to, w.secrets.redact(string(line)))
-	return len(line), err
 }

@@ -99,6 +99,7 @@ var systemErrors = []struct {
 	{context.DeadlineExceeded, Unavailable, "try again, or raise timeout in pool.yaml"},
 	{context.Canceled, Unavailable, "the call was interrupted, and can be repeated"},
 	{unix.ENOTCONN, Unavailable, "the storage's servers cannot be reached, or its client on this node has died; try again"},
+	{unix.EIO, Internal, "a disk or a server has failed; see dmesg"},
 	{unix.ENOSPC, NoSpace, "free some space on that filesystem"},
 	{unix.EDQUOT, NoSpace, "raise the quota on that filesystem"},
 	{unix.EROFS, Unavailable, "make that filesystem writable, or move the pool's root"},

@@ -5,7 +5,6 @@ package flex
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"fmt"
 	"io"
 	"log"
@@ -15,6 +14,8 @@ import (
 
 	"stowage/backends"
 	"stowage/driver/engine"
+	"stowage/driver/internal/commandline"
+	"stowage/driver/internal/watchdog"
 	"stowage/driver/pool"
 )
 
@@ -23,13 +24,15 @@ import (
 func Serve(ctx context.Context, verb string, args []string, findPool func() (pool.Pool, error)) int {
 	start := time.Now()
 	secrets := guardFor(append([]string{verb}, args...))
-	stdout := takeOutput(secrets)
+	stdout, lines := takeOutput(secrets)
+	defer lines.flush()
+	defer stdout.Close() //nolint:errcheck // the write has reported
 
 	var subject string
 	reply := recovered(func() Reply {
-		p, err := findPool()
+		p, err := watchdog.Run(ctx, pool.DefaultTimeout, "reading the pool", func(context.Context) (pool.Pool, error) { return findPool() })
 		if err == nil {
-			logTo(p)
+			lines.open(p)
 		}
 		v, known := findVerb(verb)
 		switch {
@@ -61,9 +64,7 @@ func Refuse(stdout io.Writer, args []string, err error) int {
 }
 
 func write(stdout io.Writer, reply Reply, secrets guard) int {
-	encoder := json.NewEncoder(stdout)
-	encoder.SetEscapeHTML(false)
-	err := encoder.Encode(reply)
+	err := commandline.WriteJSON(stdout, reply, "")
 	// The kubelet logs the whole argv of a call that exits otherwise, and still
 	// reads the status from the reply.
 	if secrets.present || reply.Status == Success && err == nil {
@@ -72,33 +73,21 @@ func write(stdout io.Writer, reply Reply, secrets guard) int {
 	return 1
 }
 
-// runWithDeadline answers even if the verb is stuck in the kernel. The process
-// then exits under it, which the engine takes as it takes any kill.
 func runWithDeadline(ctx context.Context, v Verb, c *call) Reply {
-	ctx, cancel := context.WithTimeout(ctx, c.pool.Timeout)
-	defer cancel()
-	answer := make(chan Reply, 1)
-	go func() {
-		answer <- recovered(func() Reply {
+	reply, err := watchdog.Run(ctx, c.pool.Timeout, v.Name, func(ctx context.Context) (Reply, error) {
+		return recovered(func() Reply {
 			reply, err := v.run(ctx, c)
 			if err != nil {
 				return FailureOf(err)
 			}
 			reply.Status = Success
 			return reply
-		})
-	}()
-	select {
-	case reply := <-answer:
-		return reply
-	case <-ctx.Done():
+		}), nil
+	})
+	if err != nil {
+		return FailureOf(err)
 	}
-	select {
-	case reply := <-answer:
-		return reply
-	case <-time.After(engine.RollbackTime):
-		return FailureOf(fmt.Errorf("%s is stuck: %w", v.Name, ctx.Err()))
-	}
+	return reply
 }
 
 func recovered(run func() Reply) (reply Reply) {

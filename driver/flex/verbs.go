@@ -6,9 +6,11 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"stowage/backends"
 	"stowage/driver/engine"
+	"stowage/driver/host"
 	"stowage/driver/pool"
 )
 
@@ -99,7 +101,24 @@ func (v Verb) prepare(p pool.Pool, args []string) (*call, error) {
 	return c, err
 }
 
-func initialise(_ context.Context, c *call) (Reply, error) {
+// enforcesSize asks the pool's disk, for which init must not wait. With no answer, it is false.
+func enforcesSize(ctx context.Context, p pool.Pool) bool {
+	const patience = 500 * time.Millisecond
+	backend, _ := p.Backend(nil)
+	if _, asks := backend.(backends.Rationer); !asks {
+		return p.Kind.EnforcesSize
+	}
+	brief, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	var enforces bool
+	err := host.Within(brief, func() error {
+		enforces = p.EnforcesSize("")
+		return nil
+	})
+	return err == nil && enforces
+}
+
+func initialise(ctx context.Context, c *call) (Reply, error) {
 	return Reply{Pool: &Pool{Name: c.pool.Name, Reach: c.pool.Kind.Reach}, Capabilities: &Capabilities{
 		Attach:           c.pool.ControllerAttaches,
 		FSGroup:          true,
@@ -107,7 +126,7 @@ func initialise(_ context.Context, c *call) (Reply, error) {
 		SELinuxRelabel:   true,
 		// The kubelet measures a volume by statfs. Where that shows the node's
 		// disk, no figure is better than a wrong one.
-		SupportsMetrics: c.pool.EnforcesSize(""),
+		SupportsMetrics: enforcesSize(ctx, c.pool),
 	}}, nil
 }
 

@@ -22,6 +22,15 @@ func ioctl[Argument any](f *os.File, request uintptr, argument *Argument) error 
 	return nil
 }
 
+func ioctlAt[Argument any](path string, request uintptr, argument *Argument) error {
+	f, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	return ioctl(f, request, argument)
+}
+
 // mapping is struct fsmap, and mapRequest struct fsmap_head, of the kernel's fsmap.h.
 type mapping struct {
 	device, flags                   uint32
@@ -38,6 +47,9 @@ type mapRequest struct {
 
 // UnusedExtents returns, in order, the free space on the device of the frozen
 // ext4 or xfs at dir. It returns none where the kernel cannot tell.
+//
+// Deprecated: a damaged filesystem may call blocks free that its files use, so
+// a copy that leaves these out can silently lack data.
 func UnusedExtents(dir string) (unused []backends.Extent, err error) {
 	const (
 		getMap             = 0xc0c0583b // FS_IOC_GETFSMAP

@@ -103,6 +103,17 @@ func ReadDir(path string) ([]fs.DirEntry, error) {
 	return entries, IgnoreMissing(err)
 }
 
+// FollowLinks resolves as much of an absolute path as exists.
+func FollowLinks(path string) string {
+	if resolved, err := filepath.EvalSymlinks(path); err == nil {
+		return resolved
+	}
+	if path == "/" {
+		return path
+	}
+	return filepath.Join(FollowLinks(filepath.Dir(path)), filepath.Base(path))
+}
+
 // IgnoreMissing drops the error of a path that does not exist.
 func IgnoreMissing(err error) error {
 	if errors.Is(err, fs.ErrNotExist) {

@@ -2,14 +2,13 @@ package host
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"strconv"
-
-	mountutils "k8s.io/mount-utils"
+	"strings"
 
 	"stowage/backends"
 )
@@ -29,16 +28,40 @@ type Disk struct {
 	Zeroed bool
 }
 
-// Format overwrites the disk with a filesystem. The caller must have proved
-// that the disk holds nobody's data.
+// Format overwrites the disk with a filesystem that Linux 5.8 can mount. The
+// caller must have proved that the disk holds nobody's data.
 func Format(ctx context.Context, disk Disk, fsType string) error {
 	mkfs := Command{Name: "mkfs.ext4", Args: ext4Arguments(disk)}
 	if fsType == "xfs" {
-		mkfs = Command{Name: "mkfs.xfs", Args: xfsArguments(disk)}
+		version, err := Command{Name: "mkfs.xfs", Args: []string{"-V"}}.Run(ctx)
+		if err != nil {
+			return err
+		}
+		mkfs = Command{Name: "mkfs.xfs", Args: xfsArguments(disk, string(version))}
 	}
-	_, err := mkfs.Run(ctx)
-	return err
+	if _, err := mkfs.Run(ctx); err != nil {
+		return err
+	}
+	made, err := os.Open(disk.Path)
+	if err != nil {
+		return err
+	}
+	defer made.Close()
+	switch super, err := ReadSuperblock(made); {
+	case err != nil:
+		return err
+	case "mkfs."+super.FSType != mkfs.Name || super.Unfinished || disk.ID != "" && super.ID != disk.ID:
+		return fmt.Errorf("%s reported success, but has not made the filesystem; check the node's copy of it", mkfs.Name)
+	case super.hasNewFeatures:
+		return backends.ErrUnavailable.Errorf("this mkfs.xfs turns on a feature that older kernels refuse, and that Stowage does not know; upgrade Stowage, or use ext4")
+	}
+	return nil
 }
+
+// ext4Features replace those of the node's mke2fs.conf. With meta_bg in the
+// place of resize_inode, a filesystem grows by any factor without moving data.
+const ext4Features = "none,has_journal,ext_attr,dir_index,filetype,extent,64bit,flex_bg,meta_bg," +
+	"sparse_super,large_file,huge_file,dir_nlink,extra_isize,metadata_csum"
 
 // Both argument lists turn discarding off, since it would undo a reservation.
 
@@ -47,7 +70,7 @@ func ext4Arguments(disk Disk) []string {
 	if disk.Zeroed {
 		extended += ",lazy_itable_init=1,lazy_journal_init=1"
 	}
-	args := []string{"-q", "-F", "-m", "0", "-E", extended}
+	args := []string{"-q", "-F", "-m", "0", "-E", extended, "-O", ext4Features, "-I", "256"}
 	if disk.ID != "" {
 		args = append(args, "-U", disk.ID)
 	}
@@ -60,8 +83,29 @@ func ext4Arguments(disk Disk) []string {
 	return append(args, disk.Path)
 }
 
-func xfsArguments(disk Disk) []string {
-	args := []string{"-q", "-f", "-K"}
+// newXFSFeatures are those that Linux 5.8 lacks, each with the first mkfs.xfs
+// that has it. An earlier one refuses even the option that turns it off.
+var newXFSFeatures = []struct {
+	since        []int
+	flag, option string
+}{
+	{[]int{5, 10}, "-m", "bigtime=0"},
+	{[]int{5, 10}, "-m", "inobtcount=0"},
+	{[]int{5, 19}, "-i", "nrext64=0"},
+	{[]int{6, 10}, "-i", "exchange=0"},
+	{[]int{6, 10}, "-n", "parent=0"},
+	{[]int{6, 13}, "-m", "metadir=0"},
+}
+
+func xfsArguments(disk Disk, versionText string) []string {
+	args := []string{"-q", "-f", "-K", "-m", "crc=1,finobt=1,reflink=1,rmapbt=0", "-i", "sparse=1"}
+	var major, minor int
+	_, _ = fmt.Sscanf(versionText, "mkfs.xfs version %d.%d", &major, &minor) // Format checks the outcome
+	for _, feature := range newXFSFeatures {
+		if slices.Compare([]int{major, minor}, feature.since) >= 0 {
+			args = append(args, feature.flag, feature.option)
+		}
+	}
 	if disk.ID != "" {
 		args = append(args, "-m", "uuid="+disk.ID)
 	}
@@ -87,24 +131,17 @@ func IsBlank(ctx context.Context, device *os.File) (bool, error) {
 			return false, nil
 		}
 	}
-	runner := newLibraryRunner(ctx)
-	signature, err := (&mountutils.SafeFormatAndMount{Exec: runner}).GetDiskFormat(device.Name())
-	if err != nil {
-		return false, cmp.Or(runner.failure, err)
-	}
-	return signature == "", nil
+	signature, err := Signature(ctx, device.Name())
+	return signature == "" && err == nil, err
 }
 
-// CheckExt4 makes the repairs that need no person, on an unmounted device.
-func CheckExt4(ctx context.Context, device string) error {
-	// The status is a mask. These bits say that errors were found and mended.
-	const mended = 1 | 2
-	_, err := Command{Name: "e2fsck", Args: []string{"-f", "-p", device}, mustFinish: true}.Run(ctx)
-	switch status := ExitStatus(err); {
-	case status < 0:
-		return err
-	case status&^mended != 0:
-		return backends.ErrConflict.Errorf("the filesystem needs a repair that is not safe to make unattended; attach the volume, copy the device and run e2fsck on it: %w", err)
+// Signature returns the kind of filesystem, partition table or other content
+// that blkid recognises on a device, or nothing.
+func Signature(ctx context.Context, device string) (string, error) {
+	const nothingFound = 2
+	found, err := Command{Name: "blkid", Args: []string{"-p", "-s", "TYPE", "-s", "PTTYPE", "-o", "value", device}}.Run(ctx)
+	if ExitStatus(err) == nothingFound {
+		return "", nil
 	}
-	return nil
+	return strings.Join(strings.Fields(string(found)), " "), err
 }

@@ -1,46 +1,43 @@
 package host
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"os"
+	"strconv"
+	"time"
 
 	"golang.org/x/sys/unix"
-	mountutils "k8s.io/mount-utils"
+
+	"stowage/backends"
 )
 
 // ErrOnlineGrowth means that the filesystem can grow only while unmounted.
 var ErrOnlineGrowth = errors.New("the kernel refuses to grow this filesystem while it is mounted")
 
-// GrowMounted makes the filesystem fill its device, through a writable mount at dir.
+// GrowMounted makes the filesystem fill its device, as far as its
+// [Superblock.GrowthLimit], through a writable mount at dir.
 func GrowMounted(ctx context.Context, device *os.File, dir string) error {
-	super, err := ReadSuperblock(device)
+	super, size, err := growthTarget(device, true)
 	if err != nil {
 		return err
 	}
 	if super.FSType != "ext4" {
-		return resize(ctx, device.Name(), dir)
+		return growXFS(ctx, dir, size)
 	}
-
+	if super.fills(size) {
+		return nil
+	}
 	// resize2fs would go through the device's first mount, which may be
 	// read-only, and would not tell a refusal from a fault.
 	const resizeFS = 0x40086610 // EXT4_IOC_RESIZE_FS
-	size, err := device.Seek(0, io.SeekEnd)
-	if err != nil {
-		return err
-	}
-	top, err := os.Open(dir)
-	if err != nil {
-		return err
-	}
-	defer top.Close()
 	blocks := uint64(size / super.BlockSize)
-	switch err := ioctl(top, resizeFS, &blocks); {
+	err = Within(ctx, func() error { return ioctlAt(dir, resizeFS, &blocks) })
+	switch {
 	case err == nil:
-		return nil
+		return checkGrown(device, size)
 	case errors.Is(err, unix.EPERM), errors.Is(err, unix.EOPNOTSUPP):
 		return fmt.Errorf("%w (%s)", ErrOnlineGrowth, err.Error())
 	default:
@@ -48,24 +45,115 @@ func GrowMounted(ctx context.Context, device *os.File, dir string) error {
 	}
 }
 
-// GrowUnmounted makes an unmounted ext4 fill its device.
-func GrowUnmounted(ctx context.Context, device string) error {
-	if err := CheckExt4(ctx, device); err != nil {
-		return err
+// growthTarget returns the size that the filesystem on a device is to have.
+func growthTarget(device *os.File, mounted bool) (Superblock, int64, error) {
+	super, err := ReadSuperblock(device)
+	if err != nil {
+		return super, 0, err
 	}
-	return resize(ctx, device, "")
+	if super.FSType == "" {
+		return super, 0, fmt.Errorf("there is no filesystem to grow on %s", device.Name())
+	}
+	size, err := device.Seek(0, io.SeekEnd)
+	return super, min(size, super.GrowthLimit(mounted)), err
 }
 
-func resize(ctx context.Context, device, dir string) error {
-	runner := newLibraryRunner(ctx)
-	resized, err := mountutils.NewResizeFs(runner).Resize(device, dir)
-	if err != nil {
-		return cmp.Or(runner.failure, err)
+func growXFS(ctx context.Context, dir string, size int64) error {
+	if _, err := (Command{Name: "xfs_growfs", Args: []string{"-d", dir}}).Run(ctx); err != nil {
+		return err
 	}
-	if !resized {
-		return fmt.Errorf("blkid finds no filesystem to grow on %s", device)
+	// The superblock on the device lags behind while it is mounted.
+	const getGeometry = 0x80705864 // XFS_IOC_FSGEOMETRY_V1
+	var geometry struct {
+		blockSize uint32
+		_         [7]uint32
+		blocks    uint64
+		_         [72]byte
+	}
+	if err := ioctlAt(dir, getGeometry, &geometry); err != nil {
+		return fmt.Errorf("measuring the filesystem at %s: %w", dir, err)
+	}
+	const smallestGroup = 64 // in blocks; a shorter remainder is left out
+	if has := int64(geometry.blocks) * int64(geometry.blockSize); size-has > smallestGroup*int64(geometry.blockSize) {
+		return notGrown(has, size)
 	}
 	return nil
+}
+
+// checkGrown does not take a tool's word for it.
+func checkGrown(device *os.File, size int64) error {
+	super, err := ReadSuperblock(device)
+	if err == nil && (super.FSType != "ext4" || !super.fills(size)) {
+		return notGrown(super.Size, size)
+	}
+	return err
+}
+
+func notGrown(has, want int64) error {
+	return fmt.Errorf("the growth reported success, but the filesystem has %s and not %s; check the node's resize2fs and xfs_growfs",
+		backends.FormatSize(has), backends.FormatSize(want))
+}
+
+// GrowUnmounted makes an unmounted ext4 fill its device, as far as its [Superblock.GrowthLimit].
+func GrowUnmounted(ctx context.Context, device string) error {
+	f, err := os.Open(device)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	begun := false
+	err = ResizeExt4(ctx, f, func(Superblock) error {
+		begun = true
+		return nil
+	})
+	if err != nil && begun {
+		err = errors.Join(err, RepairResize(ctx, f))
+	}
+	return err
+}
+
+// ResizeExt4 is GrowUnmounted for a caller that can be killed. It calls begin
+// once the filesystem has proved sound, and before anything is written. If it
+// fails or is killed after that, RepairResize must come before the next mount.
+func ResizeExt4(ctx context.Context, device *os.File, begin func(Superblock) error) error {
+	super, size, err := growthTarget(device, false)
+	if err != nil || super.fills(size) {
+		return err
+	}
+	// A repair here could mark the filesystem as damaged, and so keep it from its pod.
+	if _, err := (Command{Name: "e2fsck", Args: []string{"-f", "-n", device.Name()}}).Run(ctx); err != nil {
+		return fmt.Errorf("the filesystem is grown only if e2fsck finds it sound: %w", err)
+	}
+	if err := begin(super); err != nil {
+		return err
+	}
+	// Without -f, resize2fs insists on a check that has written its date to the superblock.
+	resize := Command{Name: "resize2fs", Args: []string{"-f", device.Name(), strconv.FormatInt(size/1024, 10) + "K"}, env: []string{wholeSuperblock}}
+	if _, err := resize.Run(ctx); err != nil {
+		return err
+	}
+	return checkGrown(device, size)
+}
+
+// RepairResize mends an ext4 whose ResizeExt4 was cut short, at its old size or
+// its new one. It accepts all that e2fsck proposes, which is safe only because
+// the filesystem was sound, and no block of a file has been moved.
+func RepairResize(ctx context.Context, device *os.File) error {
+	// A resize2fs that has just been killed may still hold the device.
+	brief, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
+	err := Poll(brief, func() (bool, error) {
+		busy, err := IsDeviceBusy(device.Name())
+		return !busy, err
+	})
+	if err != nil {
+		return fmt.Errorf("waiting for resize2fs to let go of %s: %w", device.Name(), err)
+	}
+	// resize2fs marks the superblock before its first change, and clears the mark with its last.
+	if super, err := ReadSuperblock(device); err != nil || !super.HasErrors {
+		return err
+	}
+	return repairExt4(ctx, device.Name(), "-y")
 }
 
 // IsDeviceBusy reports whether a device is mounted, in any mount namespace,

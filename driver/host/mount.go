@@ -6,12 +6,9 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"path/filepath"
 	"strings"
 
-	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
-	mountutils "k8s.io/mount-utils"
 
 	"stowage/backends"
 )
@@ -34,16 +31,17 @@ func Check() error {
 
 // IsMountPoint neither reads the mount table nor waits on a dead server.
 func IsMountPoint(path string) (bool, error) {
-	notMounted, err := new(mountutils.Mounter).IsLikelyNotMountPoint(path)
-	switch {
-	case errors.Is(err, fs.ErrNotExist), errors.Is(err, unix.ENOTDIR):
+	var stat unix.Statx_t
+	switch err := unix.Statx(unix.AT_FDCWD, path, unix.AT_STATX_DONT_SYNC, 0, &stat); {
+	case err == nil:
+		return stat.Attributes&unix.STATX_ATTR_MOUNT_ROOT != 0, nil
+	case errors.Is(err, unix.ENOENT), errors.Is(err, unix.ENOTDIR):
 		return false, nil
-	case mountutils.IsCorruptedMnt(err):
-		return true, nil
-	case err != nil:
+	case errors.Is(err, unix.ENOTCONN), errors.Is(err, unix.ESTALE), errors.Is(err, unix.EIO), errors.Is(err, unix.EACCES), errors.Is(err, unix.EHOSTDOWN):
+		return true, nil // a filesystem that has failed
+	default:
 		return false, &fs.PathError{Op: "statx", Path: path, Err: err}
 	}
-	return !notMounted, nil
 }
 
 // IsReadOnly reports whether the mount that holds path refuses writes.
@@ -63,6 +61,11 @@ func mountFlags(path string) (int64, error) {
 // MountSource mounts an open volume, writable, at dir. Mounts of one device
 // share one filesystem in the kernel, so this is safe while it is in use.
 func MountSource(source backends.Source, l backends.Labels, dir string) error {
+	return MountSourceWith(source, l, dir, 0)
+}
+
+// MountSourceWith is MountSource with more flags of mount(2) for a device.
+func MountSourceWith(source backends.Source, l backends.Labels, dir string, flags uintptr) error {
 	if source.Device == "" {
 		return mount(source.Dir, dir, "", unix.MS_BIND, "")
 	}
@@ -75,7 +78,7 @@ func MountSource(source backends.Source, l backends.Labels, dir string) error {
 		// A copy has its original's UUID, which cannot be changed while its log is dirty.
 		options = "nouuid"
 	}
-	err := mount(source.Device, dir, l.FSType, volumeFlags, options)
+	err := mount(source.Device, dir, l.FSType, volumeFlags|flags, options)
 	if errors.Is(err, unix.ENODEV) {
 		return backends.ErrUnavailable.Errorf("this kernel has no %[1]s; load it with `modprobe %[1]s`", l.FSType)
 	}
@@ -152,37 +155,6 @@ func RemoveMountPoint(dir string) error {
 		return nil
 	}
 	return IgnoreMissing(err)
-}
-
-// CheckUnmounted returns ErrInUse if anything is mounted in the tree at path,
-// or any part of the tree is mounted elsewhere. It reads the whole mount table.
-func CheckUnmounted(path string) error {
-	path, err := filepath.EvalSymlinks(path)
-	if err != nil {
-		return err
-	}
-	var parent unix.Statx_t
-	if err := unix.Statx(unix.AT_FDCWD, filepath.Dir(path), 0, unix.STATX_MNT_ID, &parent); err != nil {
-		return &fs.PathError{Op: "statx", Path: filepath.Dir(path), Err: err}
-	}
-	mounts, err := mountinfo.GetMounts(nil)
-	if err != nil {
-		return fmt.Errorf("reading the mount table: %w", err)
-	}
-	var holder mountinfo.Info
-	for _, m := range mounts {
-		if uint64(m.ID) == parent.Mnt_id {
-			holder = *m
-		}
-	}
-	inFilesystem := filepath.Join(holder.Root, strings.TrimPrefix(path, holder.Mountpoint))
-	for _, m := range mounts {
-		bound := m.Major == holder.Major && m.Minor == holder.Minor && Contains(inFilesystem, m.Root)
-		if bound || Contains(path, m.Mountpoint) {
-			return backends.ErrInUse.Errorf("the mount at %s involves %s; unmount it first", m.Mountpoint, path)
-		}
-	}
-	return nil
 }
 
 // Contains reports whether path is dir or lies below it. Both must be clean.

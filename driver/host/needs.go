@@ -77,19 +77,18 @@ func FUSEMounts(dir string) (points []string, err error) {
 // Probe measures a mount whose client may be dead, or may never answer.
 func Probe(ctx context.Context, dir string) (backends.Space, error) {
 	const patience = 5 * time.Second
+	brief, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
 	var space backends.Space
-	answer := make(chan error, 1)
-	go func() {
-		var err error
+	err := Within(brief, func() (err error) {
 		space, _, err = FilesystemSpace(dir)
-		answer <- err
-	}()
-	select {
-	case err := <-answer:
-		return space, err
-	case <-ctx.Done():
-		return backends.Space{}, ctx.Err()
-	case <-time.After(patience):
-		return backends.Space{}, fmt.Errorf("it has not answered in %s", patience)
+		return err
+	})
+	switch {
+	case err == nil:
+		return space, nil
+	case ctx.Err() == nil && brief.Err() != nil:
+		err = fmt.Errorf("it has not answered in %s", patience)
 	}
+	return backends.Space{}, err
 }

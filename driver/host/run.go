@@ -13,6 +13,7 @@ import (
 	"slices"
 	"strings"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -24,6 +25,7 @@ const (
 	standardPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 	maxOutput    = 16 << 20
 	maxComplaint = 400
+	dyingTime    = 200 * time.Millisecond
 )
 
 var packageOf = map[string]string{
@@ -63,6 +65,9 @@ type Command struct {
 	// Stdin is how a tool gets a secret, which its arguments would show to all.
 	Stdin []byte
 
+	// env is added to the tool's environment.
+	env []string
+
 	// mustFinish is for tools that rewrite a filesystem in place, and would
 	// damage it if killed. At the deadline they are left to run on.
 	mustFinish bool
@@ -85,9 +90,11 @@ func (c Command) Run(ctx context.Context) ([]byte, error) {
 	}
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = streams[0], streams[1], streams[2]
 	cmd.ExtraFiles = inherited(ctx)
+	// The tool may be a script, whose children would otherwise keep the lock.
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+	cmd.Cancel = func() error { return unix.Kill(-cmd.Process.Pid, unix.SIGKILL) }
 	if c.mustFinish {
 		cmd.Cancel = nil
-		cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 	}
 	exited, err := start(cmd)
 	if err != nil {
@@ -97,6 +104,11 @@ func (c Command) Run(ctx context.Context) ([]byte, error) {
 	case err = <-exited:
 	case <-ctx.Done():
 		err = ctx.Err()
+		// Until a killed tool is gone, it holds its device and the volume's lock.
+		select {
+		case <-exited:
+		case <-time.After(dyingTime):
+		}
 	}
 	if err != nil && ctx.Err() != nil {
 		return nil, fmt.Errorf("%s did not finish: %w", c.Name, ctx.Err())
@@ -125,7 +137,7 @@ func (c Command) prepare(ctx context.Context) (*exec.Cmd, error) {
 		return nil, err
 	}
 	cmd := exec.CommandContext(ctx, path, c.Args...)
-	cmd.Env = append(os.Environ(), "LC_ALL=C", "PATH="+searchPath())
+	cmd.Env = slices.Concat(os.Environ(), []string{"LC_ALL=C", "PATH=" + searchPath()}, c.env)
 	return cmd, nil
 }
 

@@ -13,12 +13,28 @@ type Superblock struct {
 	FSType    string
 	ID        string
 	BlockSize int64
+	Size      int64
 
 	// Used is as of the last unmount.
 	Used int64
 
 	// NeedsCheck is set for an ext4 that replaying its journal will not mend.
 	NeedsCheck bool
+
+	// HasErrors is set for an ext4 in which the kernel or a tool has found
+	// errors. Unlike NeedsCheck, it also means something while it is mounted.
+	HasErrors bool
+
+	// Unfinished is set while mkfs.xfs is at work. mkfs.ext4 writes its superblock last.
+	Unfinished bool
+
+	// LastMount is zero until the first writable mount. On ext4 it changes with each one.
+	LastMount int64
+
+	layout ext4Layout
+
+	// hasNewFeatures is set for an xfs that Linux 5.8 would not mount writable.
+	hasNewFeatures bool
 }
 
 // ReadSuperblock reads the start of a device or an image. It runs no tool,
@@ -48,11 +64,21 @@ func formatUUID(b []byte) string {
 
 // The offsets are those of struct xfs_dsb in the kernel's xfs_format.h.
 func xfsSuperblock(b []byte) Superblock {
-	const blockSizeAt, blocksAt, idAt, freeBlocksAt = 4, 8, 32, 144
+	const (
+		blockSizeAt, blocksAt, idAt, inProgressAt, freeBlocksAt   = 4, 8, 32, 126, 144
+		readOnlyFeaturesAt, incompatibleFeaturesAt, logSequenceAt = 212, 216, 240
+
+		// Linux 5.8 knows the first three of each kind.
+		oldFeatures = 0b111
+	)
 	be := binary.BigEndian
-	blockSize := int64(be.Uint32(b[blockSizeAt:]))
-	used := int64(be.Uint64(b[blocksAt:]) - be.Uint64(b[freeBlocksAt:]))
-	return Superblock{FSType: "xfs", ID: formatUUID(b[idAt:]), BlockSize: blockSize, Used: used * blockSize}
+	blockSize, blocks := int64(be.Uint32(b[blockSizeAt:])), int64(be.Uint64(b[blocksAt:]))
+	return Superblock{
+		FSType: "xfs", ID: formatUUID(b[idAt:]), BlockSize: blockSize, Size: blocks * blockSize,
+		Used:       (blocks - int64(be.Uint64(b[freeBlocksAt:]))) * blockSize,
+		Unfinished: b[inProgressAt] != 0, LastMount: int64(be.Uint64(b[logSequenceAt:])),
+		hasNewFeatures: (be.Uint32(b[readOnlyFeaturesAt:])|be.Uint32(b[incompatibleFeaturesAt:]))&^oldFeatures != 0,
+	}
 }
 
 // The offsets are those of struct ext4_super_block in the kernel's ext4.h.
@@ -61,22 +87,26 @@ func ext4Superblock(b []byte) Superblock {
 		blocksAt, blocksHighAt         = 0x04, 0x150
 		freeBlocksAt, freeBlocksHighAt = 0x0c, 0x158
 		logBlockSizeAt                 = 0x18
+		mountTimeAt, mountCountAt      = 0x2c, 0x34
 		magicAt, magic                 = 0x38, 0xef53
-		stateAt, clean                 = 0x3a, 1
+		stateAt, clean, hasErrors      = 0x3a, 1, 2
 		idAt                           = 0x68
 		overheadAt                     = 0x248
 		maxLogBlockSize                = 6
 	)
 	le := binary.LittleEndian
 	logBlockSize := le.Uint32(b[logBlockSizeAt:])
-	if le.Uint16(b[magicAt:]) != magic || logBlockSize > maxLogBlockSize {
+	layout := ext4LayoutOf(b)
+	if le.Uint16(b[magicAt:]) != magic || logBlockSize > maxLogBlockSize || layout.blocksPerGroup == 0 || layout.inodesPerGroup == 0 {
 		return Superblock{}
 	}
 	count := func(low, high int) int64 { return int64(le.Uint32(b[high:]))<<32 | int64(le.Uint32(b[low:])) }
-	blockSize := int64(1024) << logBlockSize
-	used := count(blocksAt, blocksHighAt) - count(freeBlocksAt, freeBlocksHighAt) - int64(le.Uint32(b[overheadAt:]))
+	blockSize, blocks, state := int64(1024)<<logBlockSize, count(blocksAt, blocksHighAt), le.Uint16(b[stateAt:])
+	used := blocks - count(freeBlocksAt, freeBlocksHighAt) - int64(le.Uint32(b[overheadAt:]))
 	return Superblock{
-		FSType: "ext4", ID: formatUUID(b[idAt:]), BlockSize: blockSize, Used: max(used, 0) * blockSize,
-		NeedsCheck: le.Uint16(b[stateAt:]) != clean,
+		FSType: "ext4", ID: formatUUID(b[idAt:]), BlockSize: blockSize, Size: blocks * blockSize, Used: max(used, 0) * blockSize,
+		NeedsCheck: state != clean, HasErrors: state&hasErrors != 0,
+		LastMount: int64(le.Uint32(b[mountTimeAt:]))<<16 | int64(le.Uint16(b[mountCountAt:])),
+		layout:    layout,
 	}
 }

@@ -56,8 +56,12 @@ func installDriver(c *cli.Context, file string) (*provisioner.Driver, error) {
 		root: c.String("host-root"), pluginDir: c.String("plugin-dir"),
 		inputs: [...]string{program, file, filepath.Join(c.String("credentials"), p.Name)},
 	}
-	if err := i.run(c.Context); err != nil {
+	// A driver that is there already refuses calls with the same cause, which then reaches
+	// its claims, and housekeeping tries again. The other pools are served meanwhile.
+	if err := i.run(c.Context); err != nil && !i.findInstalled(p.Name) {
 		return nil, fmt.Errorf("installing pool %q: %w", p.Name, err)
+	} else if err != nil {
+		klog.ErrorS(err, "The driver is left as it was installed before", "pool", p.Name)
 	}
 	return &provisioner.Driver{
 		Provisioner: pool.Provisioner(p.Name), FlexName: p.Driver(), Root: i.root,
@@ -88,6 +92,16 @@ type installer struct {
 
 	// inputs become descriptors 3, 4 and 5: the program, the pool and its credentials.
 	inputs [3]string
+}
+
+// findInstalled reports whether the node has the pool's driver, and notes where.
+func (i *installer) findInstalled(name string) bool {
+	if i.pluginDir == "" {
+		found, _ := install.FindPluginDir(i.root) // run has told of a failure
+		i.pluginDir = found.Path
+	}
+	_, err := os.Stat(filepath.Join(i.root, pool.DriverDir(i.pluginDir, name), name))
+	return err == nil
 }
 
 func (i *installer) run(ctx context.Context) error {

@@ -24,7 +24,7 @@ type Search struct {
 	// Root, if set, overrides the pool's own.
 	Root string
 
-	// PluginDir is asked only for a Choice that is a name.
+	// PluginDir is asked for a Choice that is a name, and passed on to the pool.
 	PluginDir func() (string, error)
 }
 
@@ -42,6 +42,7 @@ func (s Search) Find() (Pool, error) {
 	} else {
 		p, err = Load(file)
 	}
+	p.PluginDir = s.PluginDir
 	if err == nil && s.Root != "" {
 		p.Root, err = filepath.Abs(s.Root)
 	}
@@ -55,10 +56,10 @@ func (s Search) file() (string, error) {
 	if s.Choice == "" {
 		// As it was invoked: a link in a plugin directory is that directory's pool.
 		executable, _ := exec.LookPath(s.Executable)
-		if beside := filepath.Join(filepath.Dir(executable), FileName); executable != "" && !isAbsent(beside) {
-			return beside, nil
+		if executable == "" {
+			return "", nil
 		}
-		return "", nil
+		return fileIn(filepath.Dir(executable)), nil
 	}
 	if info, err := os.Stat(s.Choice); !isName(s.Choice) || err == nil && !info.IsDir() {
 		return s.Choice, nil
@@ -67,14 +68,20 @@ func (s Search) file() (string, error) {
 	if err != nil {
 		return "", err
 	}
-	installed := filepath.Join(DriverDir(pluginDir, s.Choice), FileName)
-	switch {
-	case !isAbsent(installed):
+	if installed := fileIn(DriverDir(pluginDir, s.Choice)); installed != "" || s.Choice == builtInName {
 		return installed, nil
-	case s.Choice == builtInName:
-		return "", nil
 	}
 	return "", backends.ErrInvalid.Errorf("%q is neither a file nor a pool installed in %s; give the path of its pool.yaml", s.Choice, pluginDir)
+}
+
+// fileIn returns the pool's file in dir, if there is one. An installed pool that
+// has lost its file is then an error, rather than the built-in pool.
+func fileIn(dir string) string {
+	file := filepath.Join(dir, FileName)
+	if isAbsent(file) && isAbsent(filepath.Join(dir, IdentityFile)) {
+		return ""
+	}
+	return file
 }
 
 // isAbsent is false for a dangling link, and for a file that cannot be examined.

@@ -16,6 +16,9 @@ const (
 	// FileName is the pool's file in a plugin directory.
 	FileName = "pool.yaml"
 
+	// IdentityFile, beside it, says which disk and storage the pool was installed with.
+	IdentityFile = ".identity.json"
+
 	// Vendor starts the name of every pool's driver.
 	Vendor = "stowage"
 
@@ -44,6 +47,9 @@ type Pool struct {
 
 	// File is where the pool was read. It is empty for the built-in pool.
 	File string
+
+	// PluginDir, if set, finds the directory in which the pool may be installed.
+	PluginDir func() (string, error)
 
 	document *yaml.Node
 }

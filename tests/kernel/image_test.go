@@ -77,7 +77,7 @@ func TestAnUnmountedVolumeGrows(t *testing.T) {
 		require.True(t, d.Describe("data").Growing)
 		d.Fails("NoSpace", "expandfs", named("data"), "", "", "900Ti", "0")
 
-		dir := d.Mount("m", named("data", "readOnly", "true"))
+		dir := d.Mount("m", named("data"))
 		require.Greater(t, capacity(t, dir), size*5/2)
 		d.Fails("Conflict", "expandfs", named("other"), "", dir, "1Gi", "0")
 		d.Unmount(dir)

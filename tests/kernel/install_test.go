@@ -51,7 +51,7 @@ func TestTheKubeletNeverSeesAPartialDriver(t *testing.T) {
 	kubelet.Wait()
 	require.Positive(t, calls)
 	require.Contains(t, d.Text(install...), "is unchanged")
-	require.Equal(t, "stowage~local\nlocal\npool.yaml\n", run(t, "sh", "-c", `ls -A "$0"; ls -A "$0"/*`, d.Path("plugins")))
+	require.Equal(t, "stowage~local\n.identity.json\nlocal\npool.yaml\n", run(t, "sh", "-c", `ls -A "$0"; ls -A "$0"/*`, d.Path("plugins")))
 }
 
 func TestUninstallWaitsForMountsAndKeepsData(t *testing.T) {

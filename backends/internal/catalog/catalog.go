@@ -46,11 +46,11 @@ type Catalog struct {
 	Dir string
 
 	backend string
-	remove  func(dir string) error
+	remove  func(ctx context.Context, dir string) error
 }
 
 // New returns a pool's catalogue. remove deletes a directory of debris.
-func New(backend, poolDir string, remove func(dir string) error) Catalog {
+func New(backend, poolDir string, remove func(ctx context.Context, dir string) error) Catalog {
 	return Catalog{Dir: filepath.Join(poolDir, "volumes"), backend: backend, remove: remove}
 }
 
@@ -78,7 +78,7 @@ func (c Catalog) Add(ctx context.Context, s backends.Spec, fill func(dir string,
 		return backends.Volume{}, err
 	}
 	if err := c.build(s, fill); err != nil {
-		_ = c.Sweep(ctx, s.Key) // gc tries again
+		_ = c.Sweep(context.WithoutCancel(ctx), s.Key) // gc tries again
 		return backends.Volume{}, err
 	}
 	return c.Lookup(ctx, s.Key)
@@ -131,26 +131,22 @@ func (c Catalog) Read(key string) (Entry, error) {
 	return entry, nil
 }
 
-// ReadDebris returns the entry in a directory of debris, which may have none.
+// ReadDebris returns the entry in a directory of debris, which may have none, or a damaged one.
 func ReadDebris(dir string) (entry Entry, err error) {
-	err = host.ReadDocument(filepath.Join(dir, entryFile), &entry)
-	return entry, host.IgnoreMissing(err)
-}
-
-// Update changes a volume's entry, atomically and durably.
-func (c Catalog) Update(key string, change func(*Entry)) error {
-	entry, err := c.Read(key)
-	if err != nil {
-		return err
+	if err = host.ReadDocument(filepath.Join(dir, entryFile), &entry); host.IsUnreadable(err) {
+		return Entry{}, nil
 	}
-	change(&entry)
-	return write(c.Path(key, ""), entry)
+	return entry, host.IgnoreMissing(err)
 }
 
 // Resize records that a volume has grown.
 func (c Catalog) Resize(v backends.Volume, size int64) (backends.Volume, error) {
-	v.Size = size
-	return v, c.Update(v.Key, func(e *Entry) { e.Size = size })
+	entry, err := c.Read(v.Key)
+	if err != nil {
+		return v, err
+	}
+	v.Size, entry.Size = size, size
+	return v, write(c.Path(v.Key, ""), entry)
 }
 
 // Remove implements Delete. unused fails if the volume is in use.
@@ -184,8 +180,22 @@ func (c Catalog) Lookup(_ context.Context, key string) (backends.Volume, error) 
 }
 
 // Relabel implements [backends.Backend].
-func (c Catalog) Relabel(_ context.Context, key string, l backends.Labels) error {
-	return c.Update(key, func(e *Entry) { e.Labels = l })
+func (c Catalog) Relabel(ctx context.Context, key string, l backends.Labels) error {
+	return c.UpdateLabels(ctx, key, backends.Replace(l))
+}
+
+// UpdateLabels implements [backends.LabelUpdater]. The caller has the volume's lock.
+func (c Catalog) UpdateLabels(_ context.Context, key string, change func(*backends.Labels) error) error {
+	entry, err := c.Read(key)
+	if err != nil {
+		return err
+	}
+	before := entry.Labels
+	if err := change(&entry.Labels); err != nil || entry.Labels == before {
+		return err
+	}
+	host.Checkpoint("labels-read")
+	return write(c.Path(key, ""), entry)
 }
 
 // List implements [backends.Backend].
@@ -198,7 +208,7 @@ func (c Catalog) List(ctx context.Context) ([]backends.Volume, error) {
 		if err == nil {
 			volumes = append(volumes, v)
 		} else if deleted := errors.Is(host.CheckDir(c.Path(key, "")), fs.ErrNotExist); !deleted {
-			errs = append(errs, err)
+			errs = append(errs, backends.VolumeError{Key: key, Err: err})
 		}
 	}
 	return volumes, errors.Join(errs...)
@@ -211,13 +221,13 @@ func (c Catalog) Debris(context.Context) ([]string, error) {
 }
 
 // Sweep implements [backends.Sweeper].
-func (c Catalog) Sweep(_ context.Context, key string) error {
+func (c Catalog) Sweep(ctx context.Context, key string) error {
 	for _, dir := range []string{c.Dir, c.DebrisDir(key)} {
 		if err := host.CheckDir(dir); err != nil {
 			return host.IgnoreMissing(err)
 		}
 	}
-	return c.remove(c.DebrisDir(key))
+	return c.remove(ctx, c.DebrisDir(key))
 }
 
 // scan passes over names that are not keys, such as the lost+found of a disk

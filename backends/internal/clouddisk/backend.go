@@ -125,8 +125,9 @@ func (b backend) List(ctx context.Context) (volumes []backends.Volume, _ error) 
 		if !backends.IsKey(d.Name) || !d.isLabelled() {
 			continue
 		}
-		v, err := volumeOf(d)
-		if errs = append(errs, err); v.Key == backends.Key(b.config.Pool, v.Labels.Name) {
+		if v, err := volumeOf(d); err != nil {
+			errs = append(errs, backends.VolumeError{Key: d.Name, Err: err})
+		} else if v.Key == backends.Key(b.config.Pool, v.Labels.Name) {
 			volumes = append(volumes, v)
 		}
 	}
@@ -152,19 +153,19 @@ func (b backend) create(ctx context.Context, s session, spec backends.Spec) (err
 	if spec.Labels.FSType, spec.Size, err = spec.Filesystem(b.service.Unit); err != nil {
 		return err
 	}
-	spec.Labels.Setup = backends.Blank
+	// The UUID is chosen now, so that the disk proves itself even if a stale writer puts these labels back.
+	spec.Labels.Setup, spec.Labels.FSID = backends.Blank, host.NewFilesystemID()
 	if s.sealed {
 		spec.Labels = sealed.Labels(spec.Labels)
-		spec.Labels.FSID = host.NewFilesystemID()
 	}
-	tags, err := withLabels(nil, spec.Labels)
+	text, err := host.EncodeLabels(spec.Labels)
 	if err != nil {
 		return err
 	}
 	if err := s.remove(ctx, s.isStillborn); err != nil {
 		return err
 	}
-	if err = s.Create(ctx, spec, tags); err == nil || errors.Is(err, ErrRaced) {
+	if err = s.Create(ctx, spec, withLabels(nil, text)); err == nil || errors.Is(err, ErrRaced) {
 		host.Checkpoint("volume-drafted")
 		return nil
 	}

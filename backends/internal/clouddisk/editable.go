@@ -5,6 +5,7 @@ import (
 	"maps"
 
 	"stowage/backends"
+	"stowage/driver/host"
 )
 
 // editableBackend is the backend of a cloud that is an Editor.
@@ -13,13 +14,21 @@ type editableBackend struct{ backend }
 func (s session) editor() Editor { return s.Cloud.(Editor) }
 
 func (b editableBackend) Relabel(ctx context.Context, key string, l backends.Labels) error {
+	return b.UpdateLabels(ctx, key, backends.Replace(l))
+}
+
+// UpdateLabels starts again if the service finds that the disk's Version has changed.
+func (b editableBackend) UpdateLabels(ctx context.Context, key string, change func(*backends.Labels) error) error {
 	return b.do(ctx, backends.Volume{Key: key}, func(s session) error {
 		return s.change(ctx, func(d Disk) error {
-			tags, err := withLabels(d.Tags, l)
+			text, err := d.labelsText()
 			if err != nil {
 				return err
 			}
-			return s.editor().SetTags(ctx, d, tags)
+			host.Checkpoint("labels-read")
+			return host.EditLabels(d.labelsPlace(), text, change, func(text string) error {
+				return s.editor().SetTags(ctx, d, withLabels(d.Tags, text))
+			})
 		})
 	})
 }

@@ -42,7 +42,7 @@ func (b sealedBackend) Attach(ctx context.Context, v backends.Volume, node strin
 
 // observeSetup looks at a disk that this instance holds. Formatting has the
 // engine make the filesystem with the UUID in the tags. Ready never leads to
-// mkfs, and neither does Blank, since the engine could not store a new UUID.
+// mkfs, and neither does Blank, which the engine refuses for a volume that counts as mounted.
 func (s session) observeSetup(ctx context.Context, d Disk) (backends.Setup, error) {
 	address, err := s.Address(ctx, d)
 	if err != nil {

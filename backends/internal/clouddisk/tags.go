@@ -26,25 +26,34 @@ var tagEncoding = base32.NewEncoding("abcdefghijklmnopqrstuvwxyz234567").WithPad
 
 func tagName(n int) string { return tagPrefix + strconv.Itoa(n) }
 
-// withLabels keeps the tags that are somebody else's.
-func withLabels(old map[string]string, l backends.Labels) (map[string]string, error) {
+// withLabels takes the labels as text, and keeps the tags that are somebody else's.
+func withLabels(old map[string]string, text string) map[string]string {
 	tags := map[string]string{}
 	maps.Copy(tags, old)
 	for n := 0; tags[tagName(n)] != ""; n++ {
 		delete(tags, tagName(n))
 	}
-	text, err := host.EncodeLabels(l)
 	for n, part := range slices.Collect(slices.Chunk(tagEncoding.AppendEncode(nil, []byte(text)), tagLength)) {
 		tags[tagName(n)] = string(part)
 	}
-	return tags, err
+	return tags
 }
 
 func (d Disk) isLabelled() bool { return d.Tags[tagName(0)] != "" }
 
 func (d Disk) labels() (backends.Labels, error) {
+	text, err := d.labelsText()
+	if err != nil {
+		return backends.Labels{}, err
+	}
+	return host.DecodeLabels(d.labelsPlace(), text)
+}
+
+func (d Disk) labelsPlace() string { return "the tags of disk " + d.ID }
+
+func (d Disk) labelsText() (string, error) {
 	if !d.isLabelled() {
-		return backends.Labels{}, backends.ErrConflict.Errorf("the disk %s has none of Stowage's tags; it is left alone", d.ID)
+		return "", backends.ErrConflict.Errorf("the disk %s has none of Stowage's tags; it is left alone", d.ID)
 	}
 	var encoded strings.Builder
 	for n := 0; d.Tags[tagName(n)] != ""; n++ {
@@ -52,7 +61,7 @@ func (d Disk) labels() (backends.Labels, error) {
 	}
 	text, err := tagEncoding.DecodeString(encoded.String())
 	if err != nil {
-		return backends.Labels{}, fmt.Errorf("the tags of disk %s are damaged: %w", d.ID, err)
+		return "", fmt.Errorf("%s are damaged: %w", d.labelsPlace(), err)
 	}
-	return host.DecodeLabels("the tags of disk "+d.ID, string(text))
+	return string(text), nil
 }

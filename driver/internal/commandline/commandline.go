@@ -2,7 +2,6 @@
 package commandline
 
 import (
-	"encoding/json"
 	"fmt"
 	"io"
 	"slices"
@@ -17,7 +16,7 @@ var Version = "dev"
 
 // Report is what a command found or did. Its JSON form is its value.
 type Report interface {
-	// Print writes the form for people. Tabs separate columns.
+	// Print writes the form for people. Tabs separate columns, and other people's text goes through Printf.
 	Print(w io.Writer)
 }
 
@@ -40,10 +39,7 @@ func WantsJSON(c *cli.Context) bool { return c.String("output") == "json" }
 // Write prints a report in the format that -o names.
 func Write(c *cli.Context, r Report) error {
 	if WantsJSON(c) {
-		encoder := json.NewEncoder(c.App.Writer)
-		encoder.SetIndent("", "  ")
-		encoder.SetEscapeHTML(false)
-		return encoder.Encode(r)
+		return WriteJSON(c.App.Writer, r, "  ")
 	}
 	columns := tabwriter.NewWriter(c.App.Writer, 0, 0, 2, ' ', 0)
 	r.Print(columns)

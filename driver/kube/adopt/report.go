@@ -6,6 +6,8 @@ import (
 	"maps"
 	"slices"
 	"strings"
+
+	"stowage/driver/internal/commandline"
 )
 
 // Outcome is what became of one volume.
@@ -65,7 +67,7 @@ func (r *Report) Print(w io.Writer) {
 	}
 	fmt.Fprintln(w, "VOLUME\tCLAIM\tSTOWAGE'S VOLUME\tPOOL\tOUTCOME")
 	for _, s := range r.Volumes {
-		fmt.Fprintf(w, "%s\t%s\t%s\t%s\t%s\n", s.Volume, s.Claim, s.Becomes, s.Pool, strings.TrimSuffix(string(s.Outcome)+": "+s.Note, ": "))
+		commandline.Printf(w, "%s\t%s\t%s\t%s\t%s\n", s.Volume, s.Claim, s.Becomes, s.Pool, strings.TrimSuffix(string(s.Outcome)+": "+s.Note, ": "))
 	}
 	for _, name := range slices.Sorted(maps.Keys(r.Pools)) {
 		fmt.Fprintf(w, "\n# %s.yaml, for `stowage-kube manifests --pool`\n%s", name, r.Pools[name])

@@ -4,9 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 )
 
 // sourceOf returns the PV that a claim is to be a clone of, or nil if it is to
@@ -51,4 +53,33 @@ func driverName(pv *corev1.PersistentVolume) string {
 		return "existing:" + existing
 	}
 	return pv.Name
+}
+
+// cloneAttempts is how often the driver is asked for a clone that it calls
+// impossible. Each attempt may read the source for a while, or freeze it.
+const cloneAttempts = 3
+
+// refusals remembers those clones, until this process ends, as it does when a pool changes.
+type refusals struct {
+	mutex   sync.Mutex
+	byClaim map[types.UID][]error
+}
+
+func (r *refusals) note(claim types.UID, err error) {
+	r.mutex.Lock()
+	defer r.mutex.Unlock()
+	if r.byClaim == nil {
+		r.byClaim = map[types.UID][]error{}
+	}
+	r.byClaim[claim] = append(r.byClaim[claim], err)
+}
+
+// check repeats the last refusal of a claim that has had its attempts, so that the reason stays on the claim.
+func (r *refusals) check(claim types.UID) error {
+	r.mutex.Lock()
+	defer r.mutex.Unlock()
+	if refused := r.byClaim[claim]; len(refused) >= cloneAttempts {
+		return fmt.Errorf("this clone is not tried again until its claim is made anew: %w", refused[len(refused)-1])
+	}
+	return nil
 }

@@ -56,7 +56,13 @@ func (p *provisioner) Provision(ctx context.Context, o controller.ProvisionOptio
 		}
 		options[flex.ZoneKey] = node.Labels[corev1.LabelTopologyZone]
 	}
+	if err := p.refusedClones.check(o.PVC.UID); err != nil {
+		return nil, controller.ProvisioningFinished, err
+	}
 	reply, err := d.callWith(ctx, "provision", options)
+	if source != nil && reply.Code == flex.Invalid {
+		p.refusedClones.note(o.PVC.UID, err)
+	}
 	switch {
 	// A static PV does not say which node has it, so its clone tries one after another.
 	case d.isNodeLocal() && (source == nil && reply.Code == flex.NoSpace || source != nil && reply.Code == flex.NotFound && source.Annotations[NodeAnnotation] == ""):

@@ -50,8 +50,9 @@ type provisioner struct {
 	leading atomic.Bool
 
 	// spaceChanged asks for the free space to be published again.
-	spaceChanged chan struct{}
-	tooLarge     claimSet
+	spaceChanged  chan struct{}
+	tooLarge      claimSet
+	refusedClones refusals
 }
 
 // Run serves until ctx ends.

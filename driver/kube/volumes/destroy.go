@@ -14,6 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/util/retry"
 
+	"stowage/driver/internal/commandline"
 	"stowage/driver/kube/provisioner"
 	"stowage/driver/pool"
 )
@@ -46,7 +47,7 @@ func (results Results) Print(w io.Writer) {
 		if r.Error != "" {
 			r.Error = ": " + r.Error
 		}
-		fmt.Fprintf(w, "%s\t%s%s\n", r.Name, r.Outcome, r.Error)
+		commandline.Printf(w, "%s\t%s%s\n", r.Name, r.Outcome, r.Error)
 	}
 }
 

@@ -16,6 +16,7 @@ import (
 	"k8s.io/client-go/kubernetes"
 
 	"stowage/backends"
+	"stowage/driver/internal/commandline"
 	"stowage/driver/kube/provisioner"
 	"stowage/driver/pool"
 )
@@ -82,7 +83,7 @@ func (list Volumes) Print(w io.Writer) {
 	fmt.Fprintln(w, "NAME\tCAPACITY\tPOOL\tNODE\tCLAIM\tSTATUS\tRETAINED")
 	for _, v := range list {
 		if v.Error == "" {
-			fmt.Fprintf(w, "%s\t%s\t%s\t%s\t%s\t%s\t%t\n", v.Name, backends.FormatSize(v.Capacity), cmp.Or(v.Pool, v.Driver),
+			commandline.Printf(w, "%s\t%s\t%s\t%s\t%s\t%s\t%t\n", v.Name, backends.FormatSize(v.Capacity), cmp.Or(v.Pool, v.Driver),
 				cmp.Or(v.Node, "-"), cmp.Or(v.Claim, "-"), v.Status, v.Retained)
 		}
 	}

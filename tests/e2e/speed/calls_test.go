@@ -118,6 +118,34 @@ func BenchmarkAgainstTheShellDriver(b *testing.B) {
 	}
 }
 
+// Each verb is timed by itself, in an installed pool, as the kubelet calls it.
+func BenchmarkAgainstTheReleasedDriver(b *testing.B) {
+	verbs := [][]string{provision, mount, unmount, remove}
+	for _, program := range []string{"stowage-lite", "stowage"} {
+		for _, backend := range []string{"dir", "image"} {
+			b.Run(program+" "+backend, func(b *testing.B) {
+				var contenders []func()
+				for _, build := range []string{program, "released-" + program} {
+					d := stowage(b, build, backend)
+					d.Text("install", "--plugin-dir", d.Path("plugins"))
+					d.Argv, d.Env = []string{d.Path("plugins/stowage~local/local")}, nil
+					// The first mount also prepares the volume, so the second is the usual one.
+					for _, args := range [][]string{provision, mount, unmount, mount, unmount, remove} {
+						contenders = append(contenders, calls(d, args))
+					}
+				}
+				ms := race(200, contenders...)
+				now, released := ms[:len(ms)/2], ms[len(ms)/2:]
+				for i, at := range []int{0, 3, 4, 5} {
+					b.ReportMetric(now[at], verbs[i][0]+"-ms")
+					b.ReportMetric(now[at]/released[at], verbs[i][0]+"-times-released")
+				}
+				b.ReportMetric(now[1]/released[1], "first-mount-times-released")
+			})
+		}
+	}
+}
+
 // each returns a verb's arguments for the small volumes numbered from first up to end.
 func each(verb string, first, end int) (argvs [][]string) {
 	for n := first; n < end; n++ {

@@ -1,0 +1,165 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"os"
+	"slices"
+	"time"
+
+	"stowage/backends"
+	"stowage/driver/host"
+	"stowage/driver/internal/identity"
+	"stowage/driver/pool"
+)
+
+// Installation is a pool that is about to be installed.
+type Installation struct {
+	Pool pool.Pool
+
+	// DriverDir is where it goes, and Current is the pool that is there now, if that can be read.
+	DriverDir string
+	Current   *pool.Pool
+
+	// NewStorage accepts that the pool's storage is empty, or has been replaced.
+	NewStorage bool
+}
+
+// Check refuses an installation after which the driver would not find the
+// volumes that it has now. It changes nothing. Otherwise it returns the function
+// that stores the pool's identity, with its data and in a driver's directory.
+func (in Installation) Check(ctx context.Context) (bind func(driverDir string) error, err error) {
+	next, keep := identity.Of(in.Pool), func(string) error { return nil }
+	have, haveErr := identity.Read(in.DriverDir)
+	data, dataErr := identity.ReadData(in.Pool)
+	if os.Geteuid() != 0 && dataErr != nil {
+		return keep, nil // the driver's first call, as root, gives the pool its identity
+	}
+	for _, err := range []error{haveErr, dataErr} {
+		if err != nil && (!in.NewStorage || !host.IsUnreadable(err) || errors.Is(err, backends.ErrConflict)) {
+			return nil, err
+		}
+	}
+	was := have
+	if was.ID == "" && in.Current != nil {
+		was = identity.Of(*in.Current)
+	}
+	if err := in.checkDisk(ctx, was, data); err != nil {
+		return nil, err
+	}
+	if was.Name != "" && (was.Root != next.Root || was.Relocation(in.Pool) != "") {
+		err = in.checkMove(ctx, was, data)
+	} else if !in.NewStorage {
+		next.StorageID, err = have.StorageID, in.checkServers(ctx, have.StorageID)
+	}
+	switch {
+	case err != nil:
+		return nil, err
+	case have.ID == "" && data.ID == "" && os.Geteuid() != 0:
+		return keep, nil
+	case have.ID == "" && was.Root == next.Root && data.ID == "" && !in.NewStorage && !identity.IsInUse(in.Pool):
+		// Nothing shows that this is the disk that an older driver used. Its first volume will.
+		return keep, nil
+	}
+	return func(driverDir string) (err error) {
+		if next.ID, err = identity.Establish(ctx, in.Pool); err != nil {
+			return err
+		}
+		if next.ID == have.ID && next.Root == have.Root && next.Backend == have.Backend && next.Name == have.Name &&
+			next.StorageID == have.StorageID && maps.Equal(next.Location, have.Location) {
+			return nil
+		}
+		next.Versioned = have.Versioned
+		lock, err := host.LockDir(ctx, driverDir)
+		if err != nil {
+			return err
+		}
+		defer lock.Close()
+		return next.Write(driverDir)
+	}, nil
+}
+
+// checkDisk looks at the directory that the pool is to have.
+func (in Installation) checkDisk(ctx context.Context, was identity.Installed, data identity.Data) error {
+	isSameRoot := was.Root == in.Pool.Root
+	if was.ID != "" && isSameRoot && !in.NewStorage {
+		return was.CheckDisk(in.Pool, data)
+	}
+	if data.ID != "" {
+		return nil
+	}
+	if err := identity.CheckMounted(in.Pool, isSameRoot && !in.NewStorage); err != nil || in.Pool.Kind.Reach != backends.OwnNode {
+		return err
+	}
+	// With no identity to give its name, a renamed directory shows by its volumes' keys.
+	volumes, _ := volumesOf(ctx, in.Pool)
+	if len(volumes) > 0 && !slices.ContainsFunc(volumes, func(v backends.Volume) bool { return v.Key == backends.Key(in.Pool.Name, v.Labels.Name) }) {
+		return backends.ErrUnavailable.Errorf("the volumes in %s were made by a pool with another name than %q, and could not be found; give the pool and its directory the old name back", in.Pool.Dir(), in.Pool.Name)
+	}
+	return nil
+}
+
+func volumesOf(ctx context.Context, p pool.Pool) ([]backends.Volume, error) {
+	backend, err := p.Backend(nil)
+	if err != nil {
+		return nil, err
+	}
+	return backend.List(ctx)
+}
+
+// checkServers passes if they do not answer, since the installation may bring the credentials that they want.
+func (in Installation) checkServers(ctx context.Context, storageID string) error {
+	const patience = 10 * time.Second
+	brief, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	backend, err := in.Pool.Backend(nil)
+	if err != nil {
+		return err
+	}
+	e := &Engine{pool: in.Pool, backend: backend}
+	if err := host.Within(brief, func() error { return e.checkStorageID(brief, storageID) }); errors.As(err, new(foreignStorage)) {
+		return err
+	}
+	return nil
+}
+
+// checkMove is for a pool whose root, backend or settings now lead somewhere else.
+func (in Installation) checkMove(ctx context.Context, was identity.Installed, data identity.Data) error {
+	change, isMoved := was.Relocation(in.Pool), was.Root != in.Pool.Root
+	if isMoved {
+		change = "its root was " + was.Root + ", and is now " + in.Pool.Root
+	}
+	before, unseen := in.currentVolumes(ctx, was)
+	if unseen == nil && len(before) == 0 {
+		return nil
+	}
+	after, _ := volumesOf(ctx, in.Pool)
+	for _, v := range before {
+		// Under another root, a volume with the same name is at best a copy.
+		if isMoved || !slices.ContainsFunc(after, func(other backends.Volume) bool { return other.Key == v.Key && other.Labels.FSID == v.Labels.FSID }) {
+			return backends.ErrConflict.Errorf("the installed pool %q has volumes, such as %q, that it would lose sight of: %s; change that back, give the new pool another name, or move or remove the volumes first",
+				in.Pool.Name, v.Labels.Name, change)
+		}
+	}
+	isOwnDisk := was.ID != "" && data.ID == was.ID
+	hasFollowed := isOwnDisk && was.Relocation(in.Pool) == "" || len(after) > 0 && (isOwnDisk || was.ID == "")
+	if len(before) > 0 || hasFollowed || in.NewStorage {
+		return nil
+	}
+	return backends.ErrUnavailable.Errorf("the installed pool %[1]q may have volumes that it would lose sight of: %[2]s, and its old storage cannot be asked (%[3]w); change that back or, if they are gone for good, install with --new-storage",
+		in.Pool.Name, change, unseen)
+}
+
+func (in Installation) currentVolumes(ctx context.Context, was identity.Installed) ([]backends.Volume, error) {
+	if in.Current == nil || in.Current.Root != was.Root || was.Relocation(*in.Current) != "" {
+		return nil, errors.New("the installed pool.yaml no longer leads there")
+	}
+	// Half of the time is kept for the new storage, in case the old one never answers.
+	ctx, cancel := withShareOfTime(ctx, 2)
+	defer cancel()
+	if _, err := identity.Check(*in.Current); err != nil {
+		return nil, err
+	}
+	return volumesOf(ctx, *in.Current)
+}

@@ -1,0 +1,173 @@
+package host
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"runtime"
+	"strings"
+
+	"github.com/moby/sys/mountinfo"
+	"golang.org/x/sys/unix"
+
+	"stowage/backends"
+)
+
+// CheckUnmounted returns ErrInUse if anything is mounted in the tree at path, or
+// any part of the tree is mounted elsewhere, in any mount namespace. It reads
+// every mount table on the node.
+func CheckUnmounted(path string) error {
+	path, err := filepath.EvalSymlinks(path)
+	if err != nil {
+		return err
+	}
+	var parent unix.Statx_t
+	if err := unix.Statx(unix.AT_FDCWD, filepath.Dir(path), 0, unix.STATX_MNT_ID, &parent); err != nil {
+		return &fs.PathError{Op: "statx", Path: filepath.Dir(path), Err: err}
+	}
+	mounts, err := mountinfo.GetMounts(nil)
+	if err != nil {
+		return fmt.Errorf("reading the mount table: %w", err)
+	}
+	var holder mountinfo.Info
+	for _, m := range mounts {
+		if uint64(m.ID) == parent.Mnt_id {
+			holder = *m
+		}
+		if Contains(path, m.Mountpoint) {
+			return backends.ErrInUse.Errorf("the mount at %s involves %s; unmount it first", m.Mountpoint, path)
+		}
+	}
+	if holder.Mountpoint == "" {
+		// In a chroot to a plain directory, only the end of the path in its filesystem is known.
+		return checkNamespaces(mounts, func(m *mountinfo.Info) bool { return strings.Contains(m.Root+"/", path+"/") })
+	}
+	inFilesystem := filepath.Join(holder.Root, strings.TrimPrefix(path, holder.Mountpoint))
+	return checkNamespaces(mounts, func(m *mountinfo.Info) bool {
+		return m.Major == holder.Major && m.Minor == holder.Minor && Contains(inFilesystem, m.Root)
+	})
+}
+
+// CheckShareUnmounted is CheckUnmounted for a directory of a network filesystem,
+// given by its path within that. It looks at all FUSE clients, since each has a device of its own.
+func CheckShareUnmounted(path string) error {
+	mounts, err := mountinfo.GetMounts(nil)
+	if err != nil {
+		return fmt.Errorf("reading the mount table: %w", err)
+	}
+	return checkNamespaces(mounts, func(m *mountinfo.Info) bool { return strings.HasPrefix(m.FSType, "fuse") && Contains(path, m.Root) })
+}
+
+// checkNamespaces returns ErrInUse for a matching mount in this process's table, or in any other.
+func checkNamespaces(own []*mountinfo.Info, matches func(*mountinfo.Info) bool) error {
+	check := func(mounts []*mountinfo.Info, where string) error {
+		for _, m := range mounts {
+			if matches(m) {
+				return backends.ErrInUse.Errorf("the volume is still mounted at %s%s; unmount it, or stop what uses it, first", m.Mountpoint, where)
+			}
+		}
+		return nil
+	}
+	if err := check(own, ""); err != nil {
+		return err
+	}
+	processes, err := ReadDir("/proc")
+	if err != nil {
+		return err
+	}
+	seen := map[string]bool{viewOf("self"): true}
+	for _, process := range processes {
+		if pid := process.Name(); pid[0] >= '1' && pid[0] <= '9' {
+			view := viewOf(pid)
+			if seen[view] {
+				continue
+			}
+			mounts, err := readMounts("/proc/" + pid + "/mountinfo")
+			if hasExited(err) {
+				continue
+			}
+			if err = errors.Join(err, check(mounts, " for process "+pid)); err != nil {
+				return err
+			}
+			seen[view] = view != ""
+		}
+	}
+	// A namespace that is bound to a file needs no process.
+	for _, m := range own {
+		if m.FSType == "nsfs" && strings.HasPrefix(m.Root, "mnt:") {
+			mounts, err := mountsOfNamespace(m.Mountpoint)
+			if err = errors.Join(err, check(mounts, " in the mount namespace "+m.Mountpoint)); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// viewOf is the same for processes that see the same mounts. It is empty if that cannot be told.
+func viewOf(pid string) string {
+	namespace, err := os.Readlink("/proc/" + pid + "/ns/mnt")
+	if err != nil {
+		return ""
+	}
+	root, _ := os.Readlink("/proc/" + pid + "/root")
+	return namespace + root
+}
+
+func hasExited(err error) bool {
+	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ESRCH) || errors.Is(err, unix.EINVAL)
+}
+
+func readMounts(table string) ([]*mountinfo.Info, error) {
+	f, err := os.Open(table)
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	return mountinfo.GetMountsFromReader(f, nil)
+}
+
+// mountsOfNamespace sends a thread into the namespace, which may have no /proc.
+func mountsOfNamespace(file string) (mounts []*mountinfo.Info, err error) {
+	namespace, err := os.Open(file)
+	if err != nil {
+		return nil, IgnoreMissing(err)
+	}
+	defer namespace.Close()
+	proc, err := os.Open("/proc")
+	if err != nil {
+		return nil, err
+	}
+	defer proc.Close()
+	onThrowawayThread(func() {
+		if err = unix.Unshare(unix.CLONE_FS); err == nil {
+			err = errors.Join(unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNS), proc.Chdir())
+		}
+		if err == nil {
+			mounts, err = readMounts("thread-self/mountinfo")
+		}
+	})
+	if err != nil {
+		return nil, fmt.Errorf("reading the mounts of the namespace %s: %w", file, err)
+	}
+	return mounts, nil
+}
+
+// onThrowawayThread runs op on a thread that ends with it. That is never the
+// main thread, whose namespace stands for the whole process in /proc.
+func onThrowawayThread(op func()) {
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		runtime.LockOSThread()
+		if unix.Gettid() != unix.Getpid() {
+			op()
+			return
+		}
+		onThrowawayThread(op)
+		runtime.UnlockOSThread()
+	}()
+	<-done
+}

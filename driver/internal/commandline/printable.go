@@ -1,0 +1,65 @@
+package commandline
+
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"io"
+	"reflect"
+	"strconv"
+	"strings"
+	"unicode"
+	"unicode/utf16"
+	"unicode/utf8"
+)
+
+// Printable spells out, as Go would, each character that a terminal would obey or not show.
+func Printable(text string) string {
+	var safe strings.Builder
+	for len(text) > 0 {
+		r, size := utf8.DecodeRuneInString(text)
+		if quoted := strconv.Quote(text[:size]); r == utf8.RuneError || !unicode.IsGraphic(r) {
+			safe.WriteString(quoted[1 : len(quoted)-1])
+		} else {
+			safe.WriteRune(r)
+		}
+		text = text[size:]
+	}
+	return safe.String()
+}
+
+// Printf is fmt.Fprintf for text that others have chosen. Only the format can hold a tab, a newline or an escape.
+func Printf(w io.Writer, format string, args ...any) {
+	for i, arg := range args {
+		if value := reflect.ValueOf(arg); value.Kind() == reflect.String {
+			args[i] = Printable(value.String())
+		}
+	}
+	fmt.Fprintf(w, format, args...)
+}
+
+// OneLine returns an error's message for a terminal.
+func OneLine(message string) string { return Printable(strings.ReplaceAll(message, "\n", "; ")) }
+
+// WriteJSON writes a value so that it is safe for a terminal too. An empty indent gives one line.
+func WriteJSON(w io.Writer, value any, indent string) error {
+	var text, safe bytes.Buffer
+	encoder := json.NewEncoder(&text)
+	encoder.SetIndent("", indent)
+	encoder.SetEscapeHTML(false)
+	if err := encoder.Encode(value); err != nil {
+		return err
+	}
+	// The encoder has escaped only the characters below a space.
+	for _, r := range text.String() {
+		if r < ' ' || unicode.IsGraphic(r) {
+			safe.WriteRune(r)
+			continue
+		}
+		for _, unit := range utf16.AppendRune(nil, r) {
+			fmt.Fprintf(&safe, `\u%04x`, unit)
+		}
+	}
+	_, err := safe.WriteTo(w)
+	return err
+}
