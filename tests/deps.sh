@@ -8,7 +8,7 @@ packages=(
 	e2fsprogs xfsprogs util-linux iproute2 openssl procps
 	etcd-server containerd runc containernetworking-plugins busybox-static
 	ceph-mon ceph-osd ceph-common rbd-fuse rbd-nbd glusterfs-server glusterfs-client
-	python3-cinder qemu-system-x86 kmod cpio debootstrap rpm zsh fio jq time
+	python3-cinder qemu-system-x86 kmod cpio debootstrap rpm zsh fio jq time strace
 )
 
 if ! dpkg --status "${packages[@]}" >/dev/null 2>&1; then

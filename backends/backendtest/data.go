@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"syscall"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
@@ -38,16 +39,25 @@ func (f *fixture) mountNew(name string) string {
 	return f.mount(name, engine.Request{Name: name, Size: f.size})
 }
 
+// withoutForks lasts until its result is called. A child that another test
+// starts has our descriptors until its exec, and would keep a mount busy.
+func withoutForks() (end func()) {
+	syscall.ForkLock.RLock()
+	return syscall.ForkLock.RUnlock
+}
+
 func (f *fixture) write(dir string) []byte {
 	f.Helper()
 	data := make([]byte, backends.MiB)
 	_, _ = rand.Read(data)
+	defer withoutForks()()
 	require.NoError(f, os.WriteFile(filepath.Join(dir, "file"), data, 0o600))
 	return data
 }
 
 func (f *fixture) requireData(dir string, want []byte) {
 	f.Helper()
+	defer withoutForks()()
 	got, err := os.ReadFile(filepath.Join(dir, "file"))
 	require.NoError(f, err)
 	require.True(f, bytes.Equal(want, got), "the data has changed")
@@ -55,6 +65,7 @@ func (f *fixture) requireData(dir string, want []byte) {
 
 func (f *fixture) requireEmpty(dir string) {
 	f.Helper()
+	defer withoutForks()()
 	entries, err := os.ReadDir(dir)
 	require.NoError(f, err)
 	require.Empty(f, entries)

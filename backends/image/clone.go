@@ -106,6 +106,7 @@ func (c cloner) copy(ctx context.Context) error {
 	if c.from.HoldLimit == 0 {
 		err = c.from.Hold(first)
 	} else if err = first(); err == nil {
+		host.Checkpoint("copied-once")
 		err = c.finishHeld(ctx, blocks.readTime(), func(ctx context.Context) error { return pass(ctx, func(_, _ int64) error { return nil }) })
 	}
 	if err != nil || c.isReserved() {

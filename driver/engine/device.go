@@ -38,7 +38,18 @@ func (s *staged) prepareDevice(ctx context.Context, readOnly bool) (err error) {
 	case s.volume.Existing != "":
 		return backends.ErrConflict.Errorf("the filesystem of %q needs a check, and Stowage repairs only what it made; attach it and run e2fsck, or mount it read-only", name)
 	}
-	return host.CheckExt4(ctx, s.device.Name())
+	return s.repair(func() error { return host.CheckExt4(ctx, s.device.Name()) })
+}
+
+// repair runs e2fsck, and does not take its word for the outcome.
+func (s *staged) repair(e2fsck func() error) error {
+	if err := e2fsck(); err != nil {
+		return err
+	}
+	if err := s.checkFilesystem(); err != nil || !s.super.NeedsCheck {
+		return err
+	}
+	return backends.ErrConflict.Errorf("the filesystem of volume %q still has errors, though e2fsck reported success; check the node's copy of it", s.volume.Labels.Name)
 }
 
 // checkFilesystem reads the superblock, and fails unless it is this volume's, and whole.
@@ -137,6 +148,11 @@ func (s *staged) isUnused(ctx context.Context) (bool, error) {
 	if err != nil {
 		return false, err
 	}
-	used, err := blockfs.HasUsedJournal(ctx, s.device, size)
-	return !used, err
+	// A mkfs that has yet to write at the start of the device has written no more than this elsewhere.
+	const firstWrites = 128 << 10
+	traces, err := blockfs.FindTraces(ctx, s.device, size)
+	if l.Setup == backends.Blank {
+		return traces.Written == 0, err
+	}
+	return !traces.HasUsedJournal && (!blank || traces.Written <= firstWrites), err
 }

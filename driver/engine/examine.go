@@ -219,7 +219,7 @@ func (e *Engine) examineSpace(ctx context.Context) []backends.Finding {
 		Problem: fmt.Sprintf("the pool has %s of %s left to give", backends.FormatSize(space.Free), backends.FormatSize(space.Total)),
 		Remedy:  "remove volumes or snapshots that are not needed, or enlarge the disk",
 	}
-	if space.Free == 0 {
+	if space.Free < backends.MiB {
 		low.Severity = backends.Fault
 	}
 	return []backends.Finding{low}

@@ -207,10 +207,7 @@ func (s *staged) finishResize(ctx context.Context) error {
 	case 0:
 		return nil
 	case s.super.LastMount:
-		if err := host.RepairResize(ctx, s.device); err != nil {
-			return err
-		}
-		if err := s.checkFilesystem(); err != nil {
+		if err := s.repair(func() error { return host.RepairResize(ctx, s.device) }); err != nil {
 			return err
 		}
 	}

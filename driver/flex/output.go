@@ -3,6 +3,7 @@ package flex
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"log"
@@ -35,8 +36,8 @@ type callLog struct {
 	mutex sync.Mutex
 	lines bytes.Buffer
 
-	// opened is closed once the standard streams lead to the pool's log, or never will.
-	opened chan struct{}
+	// opened yields true once the standard streams lead to the pool's log, or is closed if they never will.
+	opened chan bool
 }
 
 // takeOutput returns the only way left to the caller's standard output. The
@@ -72,7 +73,7 @@ func (l *callLog) Write(entry []byte) (int, error) {
 
 // open sends both streams to the pool's log, in the background. If that fails they stay discarded.
 func (l *callLog) open(p pool.Pool) {
-	l.opened = make(chan struct{})
+	l.opened = make(chan bool, 1)
 	go func() {
 		defer close(l.opened)
 		// Without the pool's own disk, the log would land on the one beneath.
@@ -89,7 +90,7 @@ func (l *callLog) open(p pool.Pool) {
 		case info.Size() >= maxLogSize:
 			rotate(path)
 		}
-		pointStreamsAt(path, os.O_CREATE|os.O_APPEND)
+		l.opened <- pointStreamsAt(path, os.O_CREATE|os.O_APPEND)
 	}()
 }
 
@@ -100,7 +101,9 @@ func (l *callLog) flush() {
 	brief, cancel := context.WithTimeout(context.Background(), logPatience)
 	defer cancel()
 	_ = host.Within(brief, func() error {
-		<-l.opened
+		if !<-l.opened {
+			return nil
+		}
 		l.mutex.Lock()
 		defer l.mutex.Unlock()
 		_, err := l.lines.WriteTo(os.Stderr)
@@ -123,12 +126,11 @@ func rotate(path string) {
 	}
 }
 
-func pointStreamsAt(path string, flags int) {
+func pointStreamsAt(path string, flags int) (ok bool) {
 	f, err := host.OpenNoFollow(path, os.O_WRONLY|flags)
 	if err != nil {
-		return
+		return false
 	}
 	defer f.Close()
-	_ = unix.Dup3(int(f.Fd()), unix.Stdout, 0)
-	_ = unix.Dup3(int(f.Fd()), unix.Stderr, 0)
+	return errors.Join(unix.Dup3(int(f.Fd()), unix.Stdout, 0), unix.Dup3(int(f.Fd()), unix.Stderr, 0)) == nil
 }

@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"os"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -119,11 +120,16 @@ func mount(source, dir, fsType string, flags uintptr, options string) error {
 // Unmount removes every mount at dir. It never looks inside them, which would
 // hang on a dead server, and never detaches one that is in use.
 func Unmount(dir string) error {
-	for {
+	// A process that is only looking at it, as the kubelet does to measure it, soon lets go.
+	const pause, patience = 10 * time.Millisecond, 300 * time.Millisecond
+	for waited := time.Duration(0); ; {
 		switch err := unix.Unmount(dir, unix.UMOUNT_NOFOLLOW); {
 		case err == nil:
 		case errors.Is(err, unix.EINVAL), errors.Is(err, unix.ENOENT), errors.Is(err, unix.ENOTDIR):
 			return nil
+		case errors.Is(err, unix.EBUSY) && waited < patience:
+			time.Sleep(pause)
+			waited += pause
 		case errors.Is(err, unix.EBUSY):
 			return backends.ErrInUse.Errorf("%[1]s is busy: a process is using it, or something is mounted below it; `fuser -vm %[1]s` lists the processes", dir)
 		default:

@@ -105,6 +105,21 @@ func TestAnExt4ClaimHasGrownOnceItsPodRestarts(t *testing.T) {
 	require.Equal(t, "file\nhello", p.Exec("after", "ls -A /data; cat /data/file"))
 }
 
+func TestAPodStartsThoughItsClaimCannotGrow(t *testing.T) {
+	t.Parallel()
+	p := newPool(t, "cannot-grow", 0, imagePool)
+	p.staticClaim("stuck.data", "32Mi", "ext4")
+	p.Run(p.claimant("before"))
+	p.Exec("before", "echo hello >/data/file")
+	p.Resize("data", "100Ti")
+	p.AwaitEvent("before", "100Ti is needed")
+	p.Delete("pod/before")
+
+	p.Run(p.claimant("after"))
+	require.Equal(t, "hello", p.Exec("after", "cat /data/file"))
+	require.Contains(t, p.driver.Doctor(), "warning growth")
+}
+
 func TestAnotherNamespaceCannotReachAVolumeByNamingIt(t *testing.T) {
 	t.Parallel()
 	p := newPool(t, "bank", 0, imagePool)

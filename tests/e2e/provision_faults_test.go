@@ -82,10 +82,14 @@ func TestAVolumeWhoseNodeIsGoneIsNotCalledDeleted(t *testing.T) {
 	require.Equal(t, "forgotten", results[0]["outcome"])
 	require.Equal(t, "Released", i.Get("pv/"+waits, "{.status.phase}"))
 
+	// The node comes back without the disk of one pool. The agent says so, and serves the others.
 	node.Boot(t)
-	mountSmallPool(t, node, 1)
 	node.AwaitReady(t)
 	i.awaitAgents()
+	i.AwaitEvent(node.Name, `the data of pool "small" is not in /var/lib/small/small`)
+	require.NoDirExists(t, node.Path("/var/lib/small/small"))
+	mountSmallPool(t, node, 1)
+	node.Driver(t, "small").Text("install", "--new-storage")
 	i.AwaitGone("pv/" + waits)
 	require.Equal(t, []string{forgotten}, i.stored(node, "local"))
 	i.AwaitEvent(node.Name, "volume "+forgotten+", made for claim departed/forgotten, has no PersistentVolume")

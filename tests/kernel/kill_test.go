@@ -11,10 +11,21 @@ import (
 
 func TestKillsAtEveryStep(t *testing.T) {
 	t.Parallel()
+	onEachSubject(t, kills.Run)
+}
+
+func TestFaultsAtEveryStep(t *testing.T) {
+	t.Parallel()
+	onEachSubject(t, kills.Inject)
+}
+
+func onEachSubject(t *testing.T, test func(*testing.T, kills.Subject)) {
+	tools := []string{"mkfs.ext4", "e2fsck", "resize2fs", "blkid", "mkfs.xfs", "xfs_growfs"}
+	sandbox.Need(t, tools...)
 	t.Run("image", func(t *testing.T) {
-		kills.Run(t, kills.Subject{Pool: imagePool, Has: []kills.Ability{kills.Devices, kills.Copies}})
+		test(t, kills.Subject{Pool: imagePool, Has: []kills.Ability{kills.Devices, kills.Copies, kills.Images}, Tools: tools})
 	})
-	t.Run("dir", func(t *testing.T) { kills.Run(t, kills.Subject{Pool: dirPool}) })
+	t.Run("dir", func(t *testing.T) { test(t, kills.Subject{Pool: dirPool}) })
 }
 
 func TestAKillDuringMkfsConverges(t *testing.T) {

@@ -1,10 +1,13 @@
 package blockfs
 
 import (
+	"bytes"
+	"cmp"
 	"context"
 	"encoding/binary"
 	"fmt"
 	"io"
+	"slices"
 
 	"stowage/backends"
 )
@@ -16,28 +19,41 @@ const (
 	journalMagic, logMagic = 0xc03b3998, 0xfeedbabe
 )
 
-// HasUsedJournal reports whether a device holds the journal of an ext4, or the log
-// of an xfs, that has been written to since mkfs. So it recognises a filesystem
-// that has been used, even if its superblock is gone. mkfs writes one header, and the first mount more.
-func HasUsedJournal(ctx context.Context, device io.ReaderAt, size int64) (bool, error) {
-	headers := map[int64]bool{}
-	buffer := make([]byte, backends.MiB)
+// Traces is what a device shows of an earlier filesystem, even one whose superblock is gone.
+type Traces struct {
+	// HasUsedJournal is set for the journal of an ext4, or the log of an xfs, that has
+	// been written to since mkfs. mkfs writes one header, and the first mount more.
+	HasUsedJournal bool
+
+	// Written is how many bytes are in sectors that are not zero, where a journal may be.
+	Written int64
+}
+
+// FindTraces reads the places where a journal may be, which are at most 200 MiB.
+func FindTraces(ctx context.Context, device io.ReaderAt, size int64) (Traces, error) {
+	var traces Traces
+	headers, seen, buffer := 0, map[int64]bool{}, make([]byte, backends.MiB)
 	for _, place := range journalPlaces(size) {
-		for at := max(place.Start, 0); at+backends.MiB <= min(place.End, size) && len(headers) < 2; at += backends.MiB {
-			if _, err := device.ReadAt(buffer, at); err != nil {
-				return false, fmt.Errorf("looking for an earlier filesystem: %w", err)
+		for at := max(place.Start, 0); at+backends.MiB <= min(place.End, size); at += backends.MiB {
+			if seen[at] {
+				continue
 			}
-			if err := ctx.Err(); err != nil {
-				return false, err
+			seen[at] = true
+			if _, err := device.ReadAt(buffer, at); cmp.Or(err, ctx.Err()) != nil {
+				return traces, fmt.Errorf("looking for an earlier filesystem: %w", cmp.Or(err, ctx.Err()))
 			}
-			for sector := 0; sector < len(buffer); sector += sectorSize {
-				if isHeader(buffer[sector:]) {
-					headers[at+int64(sector)] = true
+			for sector := range slices.Chunk(buffer, sectorSize) {
+				if isHeader(sector) {
+					headers++
+				}
+				if bytes.Count(sector, []byte{0}) != sectorSize {
+					traces.Written += sectorSize
 				}
 			}
 		}
 	}
-	return len(headers) > 1, nil
+	traces.HasUsedJournal = headers > 1
+	return traces, nil
 }
 
 func isHeader(sector []byte) bool {

@@ -2,6 +2,7 @@ package harness
 
 import (
 	"errors"
+	"io"
 	"os"
 	"runtime"
 	"syscall"
@@ -18,6 +19,8 @@ type systemCall struct {
 	_      [23]byte
 	values [8]uint64
 }
+
+func (c systemCall) isEntry() bool { return c.op == unix.PTRACE_SYSCALL_INFO_ENTRY }
 
 // changesSomething is true of a call whose effect outlasts the process.
 func (c systemCall) changesSomething() bool {
@@ -42,51 +45,73 @@ func (c systemCall) changesSomething() bool {
 // It reports false if the call ended first. It may be used from any goroutine.
 func (d Driver) KillAfter(changes int, args ...string) (killed bool) {
 	d.T.Helper()
+	isChanging := map[int]bool{}
+	status, _ := d.trace(args, func(thread int, call systemCall) bool {
+		if !call.isEntry() && isChanging[thread] && int64(call.values[0]) >= 0 {
+			if changes--; changes == 0 {
+				_ = unix.Kill(thread, unix.SIGKILL)
+			}
+		}
+		isChanging[thread] = call.isEntry() && call.changesSomething()
+		return true
+	})
+	return status.Signaled()
+}
+
+// trace runs a call, and shows atCall each system call of the driver's supervisor and
+// worker, as it begins and as it ends. A thread goes on only if atCall returns true.
+func (d Driver) trace(args []string, atCall func(thread int, call systemCall) bool) (status unix.WaitStatus, output []byte) {
+	d.T.Helper()
 	runtime.LockOSThread() // only the thread that started it may trace it
 	defer runtime.UnlockOSThread()
+	said, streams, err := os.Pipe()
+	if !assert.NoError(d.T, err) {
+		return status, nil
+	}
+	defer said.Close()
 	cmd := d.Command(args...)
-	cmd.SysProcAttr = &syscall.SysProcAttr{Ptrace: true, Setpgid: true}
-	err := cmd.Start()
-	if err == nil {
-		killed, err = trace(cmd.Process, changes)
+	cmd.Stdout, cmd.Stderr, cmd.SysProcAttr = streams, streams, &syscall.SysProcAttr{Ptrace: true, Setpgid: true}
+	if err = errors.Join(cmd.Start(), streams.Close()); err == nil {
+		status, err = follow(cmd.Process.Pid, atCall)
+		output, _ = io.ReadAll(said)
 		err = errors.Join(err, cmd.Process.Release())
 	}
 	assert.NoError(d.T, err, "tracing %q", args)
-	return killed
+	return status, output
 }
 
-func trace(process *os.Process, changes int) (killed bool, err error) {
+// follow returns the first process's status, once it and its worker have ended. Tools, which start with vfork, are not traced.
+func follow(pid int, atCall func(int, systemCall) bool) (result unix.WaitStatus, _ error) {
 	const atSystemCall = unix.SIGTRAP | 0x80
-	isChanging := map[int]bool{}
 	for {
 		var status unix.WaitStatus
-		thread, err := unix.Wait4(-process.Pid, &status, unix.WALL, nil)
+		thread, err := unix.Wait4(-pid, &status, unix.WALL, nil)
 		switch {
 		case errors.Is(err, unix.EINTR):
 			continue
+		case errors.Is(err, unix.ECHILD):
+			return result, nil
 		case err != nil:
-			return false, err
-		case !status.Stopped() && thread == process.Pid:
-			return status.Signaled(), nil
+			return result, err
 		case !status.Stopped():
+			if thread == pid {
+				result = status
+			}
 			continue
 		}
 		// Each request fails if the thread has just been ended, and then there is nothing to do.
 		signal := status.StopSignal()
 		switch signal {
-		case unix.SIGTRAP, unix.SIGSTOP: // the program or a thread has begun
+		case unix.SIGTRAP, unix.SIGSTOP: // the program, its worker or a thread has begun
 			signal = 0
-			_ = unix.PtraceSetOptions(thread, unix.PTRACE_O_TRACESYSGOOD|unix.PTRACE_O_TRACECLONE|unix.PTRACE_O_EXITKILL)
+			_ = unix.PtraceSetOptions(thread, unix.PTRACE_O_TRACESYSGOOD|unix.PTRACE_O_TRACECLONE|unix.PTRACE_O_TRACEFORK|unix.PTRACE_O_EXITKILL)
 		case atSystemCall:
 			signal = 0
 			var call systemCall
 			_, _, _ = unix.Syscall6(unix.SYS_PTRACE, unix.PTRACE_GET_SYSCALL_INFO, uintptr(thread), unsafe.Sizeof(call), uintptr(unsafe.Pointer(&call)), 0, 0)
-			if call.op == unix.PTRACE_SYSCALL_INFO_EXIT && isChanging[thread] && int64(call.values[0]) >= 0 {
-				if changes--; changes == 0 {
-					_ = process.Kill()
-				}
+			if !atCall(thread, call) {
+				continue
 			}
-			isChanging[thread] = call.op == unix.PTRACE_SYSCALL_INFO_ENTRY && call.changesSomething()
 		default:
 		}
 		_ = unix.PtraceSyscall(thread, int(signal))

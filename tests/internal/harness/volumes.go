@@ -90,6 +90,9 @@ func (d Driver) AtOnce(calls ...[]string) map[string]int {
 			mutex.Lock()
 			defer mutex.Unlock()
 			codes[reply.Code]++
+			if reply.Code != "" {
+				d.T.Logf("%q: %s", args, reply.Message)
+			}
 		})
 	}
 	running.Wait()

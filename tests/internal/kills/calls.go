@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"stowage/backends"
 	"stowage/tests/internal/harness"
 )
 
@@ -34,12 +35,15 @@ type call struct {
 const Ephemeral = "shop/scratch/uid"
 
 const (
-	seed = "precious"
-	size = "16Mi"
+	seed   = "precious"
+	others = "other's"
+	size   = "16Mi"
 )
 
 var (
 	data      = harness.Named("data")
+	other     = harness.Named("other")
+	xfs       = harness.Named("other", "size", "300Mi", "fsType", "xfs")
 	ephemeral = harness.FromPod("shop", "scratch", "size", size, "ephemeral", "true", "kubernetes.io/pod.uid", "uid")
 )
 
@@ -68,7 +72,7 @@ func calls() []call {
 	attach := func(d harness.Driver) { d.OK("attach", data, "node") }
 	return []call{
 		{name: "provision", prepare: just("provision", harness.Named("other", "size", size)), undo: removeOther("", true)},
-		{name: "delete", prepare: after(fillOther, "delete", harness.Named("other")), undo: removeOther("other's", false)},
+		{name: "delete", prepare: after(fillOther, "delete", other), undo: removeOther(others, false)},
 		{name: "mount", prepare: just("mount", "m", data), usesDir: true, content: seed},
 		{name: "mount-new", prepare: just("mount", "m", harness.Named("other", "size", size)), usesDir: true, undo: removeOther("", true)},
 		{
@@ -78,6 +82,10 @@ func calls() []call {
 				d.Unmount(d.Path("first"))
 			},
 		},
+		{name: "mount-read-only", prepare: just("mount", "m", harness.Named("data", "readOnly", "true")), usesDir: true, content: seed},
+		{name: "mount-growing", prepare: after(growOther, "mount", "m", other), usesDir: true, content: others, undo: func(d harness.Driver, _ bool) { checkGrowth(d, true) }},
+		{name: "mount-blank", needs: Images, prepare: after(blankOther, "mount", "m", other), usesDir: true, undo: removeOther("", true)},
+		{name: "mount-damaged", needs: Images, prepare: after(damageOther, "mount", "m", other), usesDir: true, content: others, undo: removeOther(others, true)},
 		{name: "unmount", prepare: after(rewritten("mount", "m"), "unmount", "m"), usesDir: true, content: seed},
 		{name: "mount-ephemeral", prepare: just("mount", "m", ephemeral), usesDir: true, undo: endPod},
 		{name: "unmount-ephemeral", prepare: after(func(d harness.Driver) { d.Mount("m", ephemeral) }, "unmount", "m"), usesDir: true, undo: endPod},
@@ -85,8 +93,10 @@ func calls() []call {
 		{name: "unmountdevice", prepare: after(rewritten("mountdevice", "m", ""), "unmountdevice", "m"), usesDir: true, content: seed},
 		{name: "attach", needs: Devices, prepare: just("attach", data, "node"), undo: detach(true)},
 		{name: "detach", needs: Devices, prepare: after(attach, "detach", "data", "node"), undo: detach(false)},
-		{name: "expandfs", prepare: after(fillOther, "expandfs", harness.Named("other"), "", "", "48Mi", size), undo: checkGrowth},
-		{name: "expandvolume", prepare: after(fillOther, "expandvolume", harness.Named("other"), "", "48Mi", size), undo: checkGrowth},
+		{name: "expandfs", prepare: after(fillOther, "expandfs", other, "", "", "48Mi", size), undo: checkGrowth},
+		{name: "expandvolume", prepare: after(fillOther, "expandvolume", other, "", "48Mi", size), undo: checkGrowth},
+		{name: "provision-xfs", needs: Images, prepare: just("provision", xfs), undo: removeOther("", true)},
+		{name: "expandfs-xfs", needs: Images, prepare: after(fillXFS, "expandfs", other, "", "", "400Mi", "300Mi"), undo: checkXFSGrowth},
 		{name: "grant", prepare: just("grant", "data", "shop"), undo: func(d harness.Driver, finished bool) {
 			require.True(d.T, !finished || d.Describe("data").Owner == "shop")
 			d.Text("grant", "data", "bank")
@@ -94,6 +104,10 @@ func calls() []call {
 		{name: "gc", prepare: after(func(d harness.Driver) { require.NoError(d.T, unix.Unmount(d.Mount("m", data), 0)) }, "gc")},
 		{name: "clone", needs: Copies, prepare: just("provision", harness.Named("other", "fromVolume", "data")), undo: removeOther(seed, true)},
 		{name: "snapshot", needs: Copies, prepare: just("snapshot", "create", "data", "monday"), refusal: "exists", undo: removeSnapshot(true)},
+		{
+			name: "snapshot-mounted", needs: Copies, prepare: after(rewritten("mount", "m"), "snapshot", "create", "data", "monday"),
+			content: seed, refusal: "exists", undo: removeSnapshot(true),
+		},
 		{
 			name: "snapshot-rm", needs: Copies, prepare: after(func(d harness.Driver) { d.Text("snapshot", "create", "data", "monday") }, "snapshot", "rm", "monday"),
 			refusal: "has no snapshot", undo: removeSnapshot(false),
@@ -103,7 +117,33 @@ func calls() []call {
 
 func fillOther(d harness.Driver) {
 	dir := d.Mount("other", harness.Named("other", "size", size))
-	d.Write(dir, "other's")
+	d.Write(dir, others)
+	d.Unmount(dir)
+}
+
+func growOther(d harness.Driver) {
+	fillOther(d)
+	d.OK("expandvolume", other, "", "48Mi", size)
+}
+
+func otherFile(d harness.Driver, name string) string {
+	return d.PoolPath("volumes", backends.Key(d.Pool, "other"), name)
+}
+
+// blankOther leaves the volume as a storage service hands one over.
+func blankOther(d harness.Driver) {
+	d.OK("provision", harness.Named("other", "size", size))
+	harness.Run(d.T, "sh", "-ec", `fallocate --zero-range --length 16M "$0"; sed -i s/formatted/blank/ "$1"`, otherFile(d, "image"), otherFile(d, "volume.json"))
+}
+
+func damageOther(d harness.Driver) {
+	fillOther(d)
+	harness.Run(d.T, "debugfs", "-w", "-R", "ssv state 3", otherFile(d, "image"))
+}
+
+func fillXFS(d harness.Driver) {
+	dir := d.Mount("other", xfs)
+	d.Write(dir, others)
 	d.Unmount(dir)
 }
 
@@ -119,22 +159,30 @@ func removeOther(content string, isMade bool) func(harness.Driver, bool) {
 	return func(d harness.Driver, finished bool) {
 		d.RequireNoLeftovers()
 		if outcome(d, finished, isMade, slices.Contains(d.Names(), "other")) {
-			require.Equal(d.T, content, d.Read(d.Mount("other", harness.Named("other"))))
+			require.Equal(d.T, content, d.Read(d.Mount("other", other)))
 			d.Unmount(d.Path("other"))
-			d.OK("delete", harness.Named("other"))
+			d.OK("delete", other)
 		}
 	}
 }
 
 func checkGrowth(d harness.Driver, finished bool) {
 	d.RequireNoLeftovers()
-	dir := d.Mount("other", harness.Named("other"))
+	dir := d.Mount("other", other)
 	if outcome(d, finished, true, d.Describe("other").Size == 48<<20) {
 		harness.Run(d.T, "dd", "if=/dev/zero", "of="+dir+"/big", "bs=1M", "count=20")
 	}
-	require.Equal(d.T, "other's", d.Read(dir))
+	require.Equal(d.T, others, d.Read(dir))
 	d.Unmount(dir)
-	d.OK("delete", harness.Named("other"))
+	d.OK("delete", other)
+}
+
+func checkXFSGrowth(d harness.Driver, finished bool) {
+	if finished {
+		harness.Run(d.T, "fallocate", "--length", "290M", d.Mount("other", other)+"/big")
+		d.Unmount(d.Path("other"))
+	}
+	removeOther(others, true)(d, true)
 }
 
 // endPod does as the kubelet does. Until then an ephemeral volume is kept, in case its pod comes back.

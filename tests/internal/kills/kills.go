@@ -1,5 +1,5 @@
-// Package kills is the test that a backend survives SIGKILL at every step of
-// every call that changes something.
+// Package kills has the tests that a backend survives SIGKILL, or a fault of the
+// kernel or of a tool, at every step of every call that changes something.
 package kills
 
 import (
@@ -28,6 +28,9 @@ type Subject struct {
 	// only some of their steps are. The seed chooses them.
 	Sample int
 
+	// Tools are those that Inject spoils.
+	Tools []string
+
 	// RequireTidy, if set, looks for leaks in the storage once only the volume "data" is left.
 	RequireTidy func(harness.Driver)
 }
@@ -39,6 +42,9 @@ type Ability string
 const (
 	Devices Ability = "devices"
 	Copies  Ability = "copies"
+
+	// Images is for a backend whose volumes are files that a test can damage.
+	Images Ability = "images"
 )
 
 // recovery is what follows a kill.
@@ -53,20 +59,30 @@ const (
 // sampleStride is the distance between the steps of a sample.
 const sampleStride = 4
 
-// Run gives each call a pool of its own.
-func Run(t *testing.T, s Subject) {
-	chosen := slices.DeleteFunc(calls(), func(c call) bool { return c.needs != "" && !slices.Contains(s.Has, c.needs) })
-	stride := 1
+// choose returns the calls to try, and the distance between their steps.
+func (s Subject) choose() (chosen []call, stride int) {
+	chosen = slices.DeleteFunc(calls(), func(c call) bool { return c.needs != "" && !slices.Contains(s.Has, c.needs) })
 	if s.Sample > 0 && !harness.Soaking() {
 		rand.New(rand.NewPCG(uint64(harness.RandomSeed()), 0)).Shuffle(len(chosen), reflect.Swapper(chosen))
-		chosen, stride = chosen[:s.Sample], sampleStride
+		return chosen[:s.Sample], sampleStride
 	}
+	return chosen, 1
+}
+
+func (s Subject) newDriver(t *testing.T, pool string) harness.Driver {
+	d := harness.NewNamedDriver(t, pool, s.Pool)
+	d.Argv = []string{harness.Program("stowage-lite")}
+	d.Seed()
+	return d
+}
+
+// Run gives each call a pool of its own.
+func Run(t *testing.T, s Subject) {
+	chosen, stride := s.choose()
 	for _, c := range chosen {
 		t.Run(c.name, func(t *testing.T) {
 			t.Parallel()
-			d := harness.NewNamedDriver(t, "kill-"+c.name, s.Pool)
-			d.Argv = []string{harness.Program("stowage-lite")}
-			d.Seed()
+			d := s.newDriver(t, "kill-"+c.name)
 			rounds := 0
 			for step := 1; s.survives(d, c, step, s.recoveries(c, rounds)); step += stride {
 				rounds++
@@ -97,10 +113,7 @@ func (s Subject) survives(d harness.Driver, c call, step int, recoveries []recov
 		d.T.Logf("step %d, then %s", step, r)
 		switch r {
 		case retry:
-			if output, err := d.Command(args...).CombinedOutput(); err != nil {
-				require.NotEmpty(d.T, c.refusal, "%s", output)
-				require.Contains(d.T, string(output), c.refusal)
-			}
+			c.repeat(d, args)
 		case unmount:
 			d.Unmount(d.Path("m"))
 		case gc:
@@ -109,24 +122,38 @@ func (s Subject) survives(d harness.Driver, c call, step int, recoveries []recov
 		if r != gc && c.usesDir {
 			removeUnheldLocks(d)
 		}
-		if len(sandbox.Mounts(d.T, d.Path("m"))) > 0 {
-			require.Equal(d.T, c.content, d.Read(d.Path("m")))
-			d.Unmount(d.Path("m"))
-		}
-		if c.undo != nil {
-			c.undo(d, r == retry || !killed)
-		}
-		d.RequireNoLeftovers()
-		if s.RequireTidy != nil {
-			s.RequireTidy(d)
-		}
-		require.Equal(d.T, []string{"data"}, d.Names())
-		d.RequireSeed()
+		s.requireWhole(d, c, r == retry || !killed)
 		if !killed {
 			break
 		}
 	}
 	return killed
+}
+
+func (c call) repeat(d harness.Driver, args []string) {
+	if output, err := d.Command(args...).CombinedOutput(); err != nil {
+		require.NotEmpty(d.T, c.refusal, "%s", output)
+		require.Contains(d.T, string(output), c.refusal)
+	}
+}
+
+func isMounted(d harness.Driver) bool { return len(sandbox.Mounts(d.T, d.Path("m"))) > 0 }
+
+// requireWhole undoes a call, and checks that no data is lost and nothing has leaked.
+func (s Subject) requireWhole(d harness.Driver, c call, finished bool) {
+	if isMounted(d) {
+		require.Equal(d.T, c.content, d.Read(d.Path("m")))
+		d.Unmount(d.Path("m"))
+	}
+	if c.undo != nil {
+		c.undo(d, finished)
+	}
+	d.RequireNoLeftovers()
+	if s.RequireTidy != nil {
+		s.RequireTidy(d)
+	}
+	require.Equal(d.T, []string{"data"}, d.Names())
+	d.RequireSeed()
 }
 
 // removeUnheldLocks excuses the one thing that only gc finds: the empty directory
