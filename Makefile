@@ -30,7 +30,7 @@ list_tests    = $(shell go list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.Impor
 ROOT_TESTS    = $(call list_tests,)
 UNIT_TESTS    = $(call list_tests,-v)
 
-.PHONY: build lite install dist image push demo test test-programs e2e e2e-programs e2e-packages soak conformance bench bench-programs e2e-deps lint fuzz clean always
+.PHONY: build lite install dist image push demo check api test test-programs e2e e2e-programs e2e-packages soak conformance bench bench-programs e2e-deps lint fuzz clean always
 
 build: $(BIN)/stowage $(BIN)/stowage-kube
 lite: $(BIN)/stowage-lite
@@ -93,9 +93,14 @@ push: build lite
 demo: $(BIN)/stowage
 	$(SUDO) unshare --mount tests/demo.sh $(BIN)/stowage
 
-test: test-programs
+# What needs no root comes first. The tests that try every step of every call are left to `make test`.
+check: KERNELFLAGS = -skip 'AtEveryStep|AtAnyWrite'
+check test: test-programs api
 	RAPID_SEED=$(SEED) RAPID_CHECKS=2000 go test -vet=off $(UNIT_TESTS)
-	go test $(AS_ROOT) $(ROOT_TESTS)
+	go test $(AS_ROOT) -timeout 30m -parallel 4 $(KERNELFLAGS) $(ROOT_TESTS)
+
+api:
+	tests/api/check.sh
 
 e2e: e2e-programs e2e-packages
 	go test $(AS_ROOT) -tags e2e -timeout 40m -parallel 4 $(TESTFLAGS) ./tests/e2e/...

@@ -18,6 +18,8 @@ func contractCases() []testCase {
 		{name: "create can be repeated", run: repeatedCreate},
 		{name: "create refuses a spec that the volume does not satisfy", run: conflictingCreate},
 		{name: "labels are kept with the volume", run: labels},
+		{name: "a change of labels starts from those that are stored", applies: has[backends.LabelUpdater], run: labelUpdates},
+		{name: "storage keeps the first identity that it is given", applies: has[backends.Identifier], run: poolID},
 		{name: "list shows the pool's volumes and no others", run: listing},
 		{name: "open and close can be repeated", run: repeatedOpen},
 		{name: "grow can be repeated and never shrinks", applies: has[backends.Grower], run: growth},
@@ -88,6 +90,32 @@ func labels(f *fixture) {
 	}
 	require.NoError(f, err)
 	require.Equal(f, want, f.lookup(v.Key).Labels)
+}
+
+func labelUpdates(f *fixture) {
+	updater, _ := f.backend.(backends.LabelUpdater)
+	v := f.create("data")
+	want := v.Labels
+	want.Owner, want.Growing = "shop", true
+	for _, change := range []func(*backends.Labels) error{
+		func(l *backends.Labels) error { l.Owner = "shop"; return nil },
+		func(l *backends.Labels) error { l.Growing = true; return nil },
+	} {
+		require.NoError(f, updater.UpdateLabels(f.Context(), v.Key, change))
+	}
+	refuse := func(l *backends.Labels) error { l.Owner = "bank"; return backends.ErrDenied }
+	require.ErrorIs(f, updater.UpdateLabels(f.Context(), v.Key, refuse), backends.ErrDenied)
+	require.Equal(f, want, f.lookup(v.Key).Labels)
+	require.ErrorIs(f, updater.UpdateLabels(f.Context(), f.spec("absent").Key, refuse), backends.ErrNotFound)
+}
+
+func poolID(f *fixture) {
+	identifier, _ := f.backend.(backends.Identifier)
+	for _, step := range []struct{ proposal, want string }{{"", ""}, {"FIRST", "FIRST"}, {"SECOND", "FIRST"}, {"", "FIRST"}} {
+		id, err := identifier.PoolID(f.Context(), step.proposal)
+		require.NoError(f, err)
+		require.Equal(f, step.want, id)
+	}
 }
 
 func listing(f *fixture) {

@@ -21,12 +21,15 @@ import (
 func dataCases() []testCase {
 	enforcesSize := func(f *fixture) bool { return f.pool.EnforcesSize("") }
 	hasMode := func(f *fixture) bool { return f.pool.Kind.Options.Has(backends.ModeOption) }
+	isRelabelledDevice := func(f *fixture) bool { return f.pool.Kind.Block && has[backends.LabelUpdater](f) }
 	return []testCase{
 		{name: "a new volume is empty and anybody's to write", run: newVolume},
 		{name: "the mode is applied once, and is then the user's", applies: hasMode, run: mode},
 		{name: "data outlives its mounts and stays in its volume", run: persistence},
 		{name: "a volume that is made again is empty", run: recreation},
 		{name: "a read-only mount sits beside a writable one", run: readOnly},
+		{name: "a writable mount joins a read-only one", run: writerAfterReader},
+		{name: "stale labels never lead to mkfs", applies: isRelabelledDevice, run: staleLabels},
 		{name: "a mounted volume is not deleted", run: deleteWhileMounted},
 		{name: "growth keeps the data", applies: has[backends.Grower], run: growthWithData},
 		{name: "writes stop at the size", applies: enforcesSize, run: sizeLimit},
@@ -123,6 +126,32 @@ func readOnly(f *fixture) {
 	data = f.write(writable)
 	f.unmount(writable)
 	f.requireData(protected, data)
+}
+
+func writerAfterReader(f *fixture) {
+	dir := f.mountNew("data")
+	data := f.write(dir)
+	f.unmount(dir)
+	reader := f.mount("reader", engine.Request{Name: "data", ReadOnly: true})
+	f.requireData(reader, data)
+	f.requireData(reader, f.write(f.mountNew("data")))
+	require.ErrorIs(f, os.Remove(filepath.Join(reader, "file")), unix.EROFS)
+}
+
+func staleLabels(f *fixture) {
+	stale := f.create("data")
+	dir := f.mountNew("data")
+	data := f.write(dir)
+	f.unmount(dir)
+	setups := []backends.Setup{backends.Formatting}
+	if stale.Labels.Setup == backends.Blank {
+		setups = append(setups, backends.Blank)
+	}
+	for _, stale.Labels.Setup = range setups {
+		require.NoError(f, f.backend.Relabel(f.Context(), stale.Key, stale.Labels))
+		f.requireData(f.mountNew("data"), data)
+		f.unmount(dir)
+	}
 }
 
 func deleteWhileMounted(f *fixture) {

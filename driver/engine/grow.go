@@ -43,12 +43,11 @@ func (h *held) growStorage(ctx context.Context, v backends.Volume, size int64) (
 		}
 	}
 	grown, err := grower.Grow(ctx, v, size)
-	err = refuseIfFull(err)
 	if !wasGrowing && !isShared && (errors.Is(err, backends.ErrNoSpace) || errors.Is(err, backends.ErrInvalid)) {
 		_ = h.setLabels(ctx, &v, func(l *backends.Labels) { l.Growing = false })
 	}
 	if err != nil {
-		return v, err
+		return v, refuseIfFull(err)
 	}
 	if h.pool.Kind.Block && isShared {
 		// Meanwhile another node may have formatted it, or finished an earlier growth.

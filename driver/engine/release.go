@@ -58,6 +58,11 @@ func (h *held) release(ctx context.Context) (remaining []use, err error) {
 		leftovers = append(leftovers, os.Remove(staging))
 	}
 	for _, u := range ended {
+		if u.Volume == "" && !host.IsUnreadable(u.doubt) {
+			// The record may be read another time, and may be all that says that the volume is ephemeral.
+			leftovers = append(leftovers, u.doubt)
+			continue
+		}
 		if u.Ephemeral && len(remaining) == 0 {
 			if gone, err := h.discardEphemeral(ctx, u); !gone {
 				leftovers = append(leftovers, err)

@@ -17,15 +17,25 @@ import (
 
 func TestKillsAtEveryStepOnCeph(t *testing.T) {
 	t.Parallel()
+	kills.Run(t, cephSubject(t))
+}
+
+func TestToolFaultsAtEveryStepOnCeph(t *testing.T) {
+	t.Parallel()
+	kills.Inject(t, cephSubject(t))
+}
+
+func cephSubject(t *testing.T) kills.Subject {
 	ceph := servers.GetCeph(t)
-	kills.Run(t, kills.Subject{Pool: cephPool(t) + "inline: {}\n", Has: []kills.Ability{kills.Devices, kills.Copies}, Sample: 1, RequireTidy: func(d harness.Driver) {
+	abilities, tools := []kills.Ability{kills.Devices, kills.Copies}, []string{"rbd", "rados", "losetup"}
+	return kills.Subject{Pool: cephPool(t) + "inline: {}\n", Has: abilities, Tools: tools, Sample: 1, RequireTidy: func(d harness.Driver) {
 		requireNoDaemon(d)
 		data := backends.Key(d.Pool, "data")
 		require.Empty(d.T, ceph.Admin(d.T, "rbd snap ls "+data+"; rados -p rbd lock info stowage_fence."+data+" stowage | grep cookie || true"))
 		for _, name := range []string{"other", "snapshot:monday", kills.Ephemeral} {
 			require.NotContains(d.T, ceph.Admin(d.T, "rados -p rbd ls"), backends.Key(d.Pool, name))
 		}
-	}})
+	}}
 }
 
 func TestKillsAtEveryStepOnGluster(t *testing.T) {
