@@ -169,6 +169,9 @@ type Source struct {
 	// that a filesystem need not clear them.
 	Zeroed bool
 
+	// Pin, if set, keeps the device this volume's until Close, even once nothing has it mounted.
+	Pin func() error
+
 	// Done, if set, is called once this process has finished with the source.
 	// A device that nothing has mounted by then may vanish.
 	Done func()

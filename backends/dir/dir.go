@@ -41,6 +41,8 @@ func Kind() backends.Kind {
 	}
 }
 
+var _ backends.LabelUpdater = backend{}
+
 type backend struct {
 	catalog.Catalog
 	quota    string
@@ -59,7 +61,12 @@ func (b backend) Create(ctx context.Context, s backends.Spec) (backends.Volume, 
 }
 
 func (b backend) Delete(ctx context.Context, key string) error {
-	return b.Remove(ctx, key, func() error { return host.CheckUnmounted(b.Path(key, "")) })
+	return b.Remove(ctx, key, func() error {
+		if err := host.CheckUnmounted(b.Path(key, "")); err != nil {
+			return err
+		}
+		return checkNoDetachedMount(b.Path(key, dataDir))
+	})
 }
 
 func removeTree(ctx context.Context, dir string) error {

@@ -59,6 +59,11 @@ func Kind() backends.Kind {
 	}
 }
 
+var (
+	_ backends.LabelUpdater = backend{}
+	_ backends.Identifier   = backend{}
+)
+
 type backend struct {
 	backends.Config
 	states nodestate.Store

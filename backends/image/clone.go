@@ -45,6 +45,12 @@ func (b backend) Clone(ctx context.Context, from backends.Original, s backends.S
 			return err
 		}
 		host.Checkpoint("captured")
+		// The part of a file that is cut off meanwhile would look like a hole.
+		if info, err := original.Stat(); err != nil {
+			return err
+		} else if info.Size() < entry.Size {
+			return backends.ErrConflict.Errorf("%s was cut short while it was being copied", original.Name())
+		}
 		return image.Sync()
 	})
 }

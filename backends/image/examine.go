@@ -99,7 +99,11 @@ func (b backend) ExamineVolume(_ context.Context, v backends.Volume) []backends.
 func examineFilesystem(image *os.File, l backends.Labels, length int64) []backends.Finding {
 	super, err := host.ReadSuperblock(image)
 	switch {
-	case err != nil, l.Resizing != 0, l.Setup == backends.Blank, l.Setup == backends.Formatting:
+	case err != nil, l.Resizing != 0:
+	case l.Setup == backends.Blank, l.Setup == backends.Formatting:
+		if super.LastMount != 0 {
+			return backends.Trouble("filesystem", l.Name, errors.New("it has been used, but its labels say that it is new"), "mount it, which mends the labels or says why not; it is never formatted")
+		}
 	case super.FSType != l.FSType:
 		err = fmt.Errorf("it should hold %s, but has no such superblock", l.FSType)
 	case super.Size > length:

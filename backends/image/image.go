@@ -49,6 +49,8 @@ func Kind() backends.Kind {
 	}
 }
 
+var _ backends.LabelUpdater = backend{}
+
 type backend struct {
 	catalog.Catalog
 	poolDir  string
@@ -200,7 +202,7 @@ func (b backend) Open(ctx context.Context, v backends.Volume) (backends.Source, 
 	if err != nil {
 		return backends.Source{}, err
 	}
-	return backends.Source{Device: device.Name(), Zeroed: true, Done: func() {
+	return backends.Source{Device: device.Name(), Zeroed: true, Pin: func() error { return device.setAutoclear(false) }, Done: func() {
 		// Growing a filesystem punches holes. A full pool is no reason to
 		// withhold the data, and the next Open tries again.
 		_ = b.restoreReservation(ctx, image)

@@ -119,8 +119,6 @@ func openLoop(ctx context.Context, image *os.File, sectorSize int) (loop, error)
 			continue
 		}
 		if err = unix.IoctlLoopConfigure(int(f.Fd()), &config); err == nil {
-			// A device keeps this flag from its last file, if a read-only mount of that ended badly.
-			_ = unix.IoctlSetPointerInt(int(f.Fd()), unix.BLKROSET, 0) // failing that, the mount says so
 			return loop{f}, nil
 		}
 		f.Close()

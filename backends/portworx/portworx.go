@@ -27,6 +27,8 @@ func newBackend(c backends.Config) (backends.Backend, error) {
 	return backend{Config: c, states: nodestate.New(c, "auth-token", "tokenFile")}, nil
 }
 
+var _ backends.LabelUpdater = backend{}
+
 type backend struct {
 	backends.Config
 	states nodestate.Store

@@ -13,6 +13,8 @@ import (
 	"stowage/driver/host"
 )
 
+var _ backends.LabelUpdater = backend{}
+
 type backend struct {
 	backends.Config
 	states nodestate.Store

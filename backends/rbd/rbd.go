@@ -66,6 +66,11 @@ func parseFeatures(text string) (_ string, err error) {
 	return strings.Join(features, ","), nil
 }
 
+var (
+	_ backends.LabelUpdater = backend{}
+	_ backends.Identifier   = backend{}
+)
+
 type backend struct {
 	backends.Config
 	states nodestate.Store

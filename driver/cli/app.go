@@ -10,6 +10,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/urfave/cli/v2"
 	"golang.org/x/term"
@@ -111,10 +112,10 @@ func (p *program) search(c *cli.Context) pool.Search {
 		Choice:     c.String("pool"),
 		Executable: p.args[0],
 		Root:       os.Getenv("STOWAGE_ROOT"),
-		PluginDir: func() (string, error) {
+		PluginDir: sync.OnceValues(func() (string, error) {
 			dir, err := pluginDir(c)
 			return dir.Path, err
-		},
+		}),
 	}
 }
 

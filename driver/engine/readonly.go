@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"errors"
 	"os"
 	"strings"
@@ -14,7 +15,7 @@ import (
 
 // All mounts of a device share one filesystem in the kernel, which is either
 // read-only or writable. While only readers have it, it is read-only, and so is
-// the device: xfs writes to its log even under a read-only mount, if it can.
+// the device of an xfs, which writes to its log even under a read-only mount, if it can.
 // The first writer makes both writable, and the readers' own mounts stay read-only.
 
 // mountSource mounts the open volume at the staging directory.
@@ -50,8 +51,17 @@ func (s *staged) mountForReaders() error {
 	if wasProtected {
 		return s.mountWith(unix.MS_RDONLY) // by somebody else, so it is left so
 	}
+	if s.volume.Labels.FSType != "xfs" {
+		return cmp.Or(s.setMark(readOnlyMark, ""), s.mountWith(unix.MS_RDONLY))
+	}
 	if err := s.setMark(readOnlyMark, bootID()+" "+s.device.Name()); err != nil {
 		return err
+	}
+	// A device that vanished with its last mount would still be read-only for its next user.
+	if s.source.Pin != nil {
+		if err := s.source.Pin(); err != nil {
+			return err
+		}
 	}
 	if err := blockfs.SetReadOnly(s.device, true); err != nil {
 		return err

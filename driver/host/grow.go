@@ -142,13 +142,10 @@ func RepairResize(ctx context.Context, device *os.File) error {
 	// A resize2fs that has just been killed may still hold the device.
 	brief, cancel := context.WithTimeout(ctx, time.Second)
 	defer cancel()
-	err := Poll(brief, func() (bool, error) {
+	_ = Poll(brief, func() (bool, error) { // if it never lets go, e2fsck says so
 		busy, err := IsDeviceBusy(device.Name())
 		return !busy, err
 	})
-	if err != nil {
-		return fmt.Errorf("waiting for resize2fs to let go of %s: %w", device.Name(), err)
-	}
 	// resize2fs marks the superblock before its first change, and clears the mark with its last.
 	if super, err := ReadSuperblock(device); err != nil || !super.HasErrors {
 		return err

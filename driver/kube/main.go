@@ -27,7 +27,7 @@ func main() {
 	err := app.RunContext(ctx, commandline.FlagsFirst(app, os.Args))
 	stop()
 	if err != nil {
-		fmt.Fprintf(os.Stderr, "%s: %v\n", app.Name, err)
+		fmt.Fprintf(os.Stderr, "%s: %s\n", app.Name, commandline.OneLine(err.Error()))
 		os.Exit(1)
 	}
 }

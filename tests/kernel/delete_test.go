@@ -25,6 +25,12 @@ func TestAVolumeInAnotherMountNamespaceIsNotDeleted(t *testing.T) {
 				_ = container.Wait()
 			}
 		},
+		"a process in a detached mount": func(d driver) func() {
+			run(d.T, "sh", "-ec", `mkdir "$1"; mount --bind "$0" "$1"`, d.Path("m"), d.Path("bound"))
+			release := holdOpen(d.T, d.Path("bound"))
+			require.NoError(d.T, unix.Unmount(d.Path("bound"), unix.MNT_DETACH))
+			return release
+		},
 		"a namespace with no process": func(d driver) func() {
 			pinned := d.mountTmpfs(d.Path("pinned"), "") + "/namespace"
 			// On one processor, since the kernel pins only a namespace with a later number than ours, and each processor has its own numbers.

@@ -63,6 +63,7 @@ func TestMkfsNeverRunsOnAUsedFilesystemWhateverTheLabelsSay(t *testing.T) {
 		run(t, "dd", "if=/dev/urandom", "of="+d.Mount("m", named("data"))+"/big", "bs=1M", "count=4")
 		d.Unmount(d.Path("m"))
 		d.relabelAsNew("formatting")
+		require.Contains(t, d.Doctor(), "fault filesystem")
 		d.Fails("Denied", "mount", d.Path("m"), fromPod("bank", "data"))
 		d.RequireSeed()
 

@@ -146,3 +146,15 @@ func shutDown(t testing.TB, dir string) {
 	run(t, "xfs_io", "-x", "-c", "shutdown -f", dir)
 	require.Error(t, exec.Command("touch", dir+"/probe").Run())
 }
+
+func TestADeviceIsNeverLeftReadOnlyForItsNextUser(t *testing.T) {
+	sandbox.Need(t, "mkfs.xfs")
+	d := newDriver(t, imagePool)
+	d.Seed("size", "300Mi", "fsType", "xfs")
+	require.NoError(t, unix.Unmount(d.Mount("m", named("data", "readOnly", "true")), 0))
+	devices := sandbox.LoopDevices(d.Root)
+	require.Len(t, devices, 1, "it stays the volume's while it is read-only")
+	require.Equal(t, "1\n", run(t, "blockdev", "--getro", devices[0]))
+	d.Text("gc")
+	require.NoFileExists(t, devices[0])
+}

@@ -11,6 +11,8 @@ import (
 // editableBackend is the backend of a cloud that is an Editor.
 type editableBackend struct{ backend }
 
+var _ backends.LabelUpdater = editableBackend{}
+
 func (s session) editor() Editor { return s.Cloud.(Editor) }
 
 func (b editableBackend) Relabel(ctx context.Context, key string, l backends.Labels) error {

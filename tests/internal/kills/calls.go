@@ -95,6 +95,10 @@ func calls() []call {
 		{name: "detach", needs: Devices, prepare: after(attach, "detach", "data", "node"), undo: detach(false)},
 		{name: "expandfs", prepare: after(fillOther, "expandfs", other, "", "", "48Mi", size), undo: checkGrowth},
 		{name: "expandvolume", prepare: after(fillOther, "expandvolume", other, "", "48Mi", size), undo: checkGrowth},
+		{
+			name: "mount-xfs-read-only", needs: Images, prepare: after(fillXFS, "mount", "m", harness.Named("other", "readOnly", "true")),
+			usesDir: true, content: others, undo: removeOther(others, true),
+		},
 		{name: "provision-xfs", needs: Images, prepare: just("provision", xfs), undo: removeOther("", true)},
 		{name: "expandfs-xfs", needs: Images, prepare: after(fillXFS, "expandfs", other, "", "", "400Mi", "300Mi"), undo: checkXFSGrowth},
 		{name: "grant", prepare: just("grant", "data", "shop"), undo: func(d harness.Driver, finished bool) {
