@@ -26,7 +26,7 @@ func Parse(text []byte) (Pool, error) {
 	if err != nil {
 		return Pool{}, err
 	}
-	top, err := readBlock(document.Content[0], keys("name", "backend", "root", "settings", "attach", "inline", "timeout"))
+	top, err := readBlock(document.Content[0], keys("name", "backend", "root", "settings", "attach", "inline", "timeout", "nodes"))
 	if err != nil {
 		return Pool{}, err
 	}
@@ -41,6 +41,7 @@ func Parse(text []byte) (Pool, error) {
 		top.scalar("backend", p.setKind),
 		top.scalar("root", p.setRoot),
 		top.scalar("timeout", p.setTimeout),
+		p.readNodes(top["nodes"]),
 	); err != nil {
 		return Pool{}, err
 	}

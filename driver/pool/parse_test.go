@@ -19,6 +19,7 @@ backend: image   # with a hard limit
 root: /mnt/fast/
 attach: controller
 timeout: 90s
+nodes: {disk: nvme, example.com/rack: 07, fast: true}
 settings:
   keepFree: 0
   thin: yes
@@ -35,6 +36,7 @@ func TestAPoolAsPeopleSaveIt(t *testing.T) {
 		"markers":     "---\n" + typical + "---\n",
 		"other cases": strings.NewReplacer("keepFree", "keepfree", "name:", "Name:", "[shop, 42]", "shop, 42").Replace(typical),
 		"JSON": "{\n\t\"name\": \"2024\", \"backend\": \"image\", \"root\": \"/mnt/fast\", \"attach\": \"controller\", \"timeout\": \"1m30s\",\n" +
+			"\t\"nodes\": {\"disk\": \"nvme\", \"example.com/rack\": \"07\", \"fast\": true},\n" +
 			"\t\"settings\": {\"keepFree\": 0, \"thin\": true}, \"inline\": {\"namespaces\": [\"shop\", \"42\"], \"maxSize\": \"1Gi\"}\n}",
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -48,6 +50,7 @@ func TestAPoolAsPeopleSaveIt(t *testing.T) {
 				require.Equal(t, pool.Inline{Namespaces: []string{"shop", "42"}, MaxSize: 1 << 30}, p.Inline)
 				require.Equal(t, 90*time.Second, p.Timeout)
 				require.True(t, p.ControllerAttaches)
+				require.Equal(t, pool.Labels{"disk": "nvme", "example.com/rack": "07", "fast": "true"}, p.Nodes)
 				if string(saved) != text {
 					break
 				}
@@ -72,6 +75,14 @@ func TestABrokenPoolNamesTheCause(t *testing.T) {
 		"name: a\nbackend: rbd":                                "needs monitors",
 		"name: a\nbackend: rbd\nsettings: {monitors: [a, -b]}": "line 3: monitors",
 		"name: a\nbackend: rbd\nattach: controller":            "only the node itself",
+		start + "nodes: [node1]":                               "kubernetes.io/hostname: NAME",
+		start + "nodes: disk=nvme":                             "such as {disk: nvme}",
+		start + "nodes: {disk=nvme}":                           "as `key: value`",
+		start + "nodes: {a b: c}":                              "not the key of a label",
+		start + "nodes: {a: b c}":                              "not the value of a label",
+		start + "nodes: {a: b, a: c}":                          "twice",
+		start + "nodes: {a: [b, c]}":                           "a label that they share",
+		start + "nodes: {a: }":                                 "has no value",
 		start + "rot: /x":                                      `line 3: unknown key "rot"; the nearest valid one is "root"`,
 		start + "root: ~/data":                                 "absolute",
 		start + "root: [/a]":                                   "one value",

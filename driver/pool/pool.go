@@ -42,6 +42,9 @@ type Pool struct {
 	Inline   Inline
 	Timeout  time.Duration
 
+	// Nodes chooses the nodes of a cluster that get the pool. If it is empty, all do.
+	Nodes Labels
+
 	// ControllerAttaches is true for `attach: controller`.
 	ControllerAttaches bool
 
