@@ -145,6 +145,18 @@ type Meter interface {
 	Used(ctx context.Context, v Volume) (int64, error)
 }
 
+// InodeMeter is block storage that can count the inodes of a volume that is not open.
+type InodeMeter interface {
+	// Inodes has a Total of zero for a filesystem with no fixed number.
+	Inodes(ctx context.Context, v Volume) (Inodes, error)
+}
+
+// Inodes is how many files a filesystem can hold, and how many it does.
+type Inodes struct {
+	Total int64 `json:"total"`
+	Used  int64 `json:"used"`
+}
+
 // Sweeper is storage in which a killed call leaves debris.
 type Sweeper interface {
 	// Debris returns the keys that may have some.
@@ -158,6 +170,10 @@ type Sweeper interface {
 type Space struct {
 	Total int64
 	Free  int64
+
+	// Largest is the size of the largest volume that a pool which overcommits
+	// would make now. In any other pool it is zero, and Free is the limit.
+	Largest int64
 }
 
 // Source is an open volume. Either Dir or Device is set.

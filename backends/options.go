@@ -59,6 +59,10 @@ var (
 		Name: "fsType", Scope: PodScope, Default: "ext4", Parse: parseFSType,
 		Help: "The filesystem: ext4 or xfs",
 	}
+	BytesPerInodeOption = Option{
+		Name: "bytesPerInode", Scope: ClassScope, Parse: parseBytesPerInode,
+		Help: "For ext4: one inode, and so one file, for each so many bytes, from 1Ki to 64Mi. The usual ratio is 16Ki",
+	}
 	ModeOption = Option{
 		Name: "mode", Scope: PodScope, Default: "0777", Parse: parseMode,
 		Help: "The mode of a new volume's top directory, in octal",
@@ -158,6 +162,15 @@ func parseFSType(text string) (string, error) {
 		return fsType, nil
 	}
 	return "", fmt.Errorf("%s is not a supported filesystem; use ext4 or xfs", Quote(text))
+}
+
+func parseBytesPerInode(text string) (string, error) {
+	const least, most = 1 << 10, 64 * MiB // those of mke2fs
+	bytes, err := ParseSize(text)
+	if err != nil || bytes < least || bytes > most {
+		return "", fmt.Errorf("%s is not a size from 1Ki to 64Mi, such as 4096 or 4Ki", Quote(text))
+	}
+	return strconv.FormatInt(bytes, 10), nil
 }
 
 func parseMode(text string) (string, error) {

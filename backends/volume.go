@@ -27,17 +27,21 @@ type Spec struct {
 	Snapshot bool
 }
 
-// Filesystem returns the filesystem of a new device, and a size for it in whole units.
+// Filesystem returns the filesystem of a new device, and a size for it in whole
+// units, rounded up to the least that the filesystem needs.
 func (s Spec) Filesystem(unit int64) (fsType string, size int64, err error) {
 	const (
 		minExt4Size = 2 * MiB   // the least that has a journal
 		minXFSSize  = 300 * MiB // the least that mkfs.xfs accepts
 	)
-	fsType, size = cmp.Or(s.Labels.FSType, FSTypeOption.Default), RoundUp(max(s.Size, minExt4Size), unit)
-	if fsType == "xfs" && size < minXFSSize {
-		err = ErrInvalid.Errorf("xfs needs at least %s, not %s; ask for more, or use ext4", FormatSize(minXFSSize), FormatSize(s.Size))
+	fsType, size = cmp.Or(s.Labels.FSType, FSTypeOption.Default), max(s.Size, minExt4Size)
+	if fsType == "xfs" {
+		size = max(size, minXFSSize)
 	}
-	return fsType, size, err
+	if fsType == "xfs" && s.Labels.BytesPerInode != 0 {
+		err = ErrInvalid.Errorf("xfs makes inodes as it needs them; remove bytesPerInode, or use ext4")
+	}
+	return fsType, RoundUp(size, unit), err
 }
 
 // Volume is a volume that exists.
@@ -69,14 +73,20 @@ type Labels struct {
 	// device is this volume's.
 	FSID string `json:"fsID,omitempty"`
 
+	// BytesPerInode, unless zero, is for mkfs.ext4.
+	BytesPerInode int64 `json:"bytesPerInode,omitempty"`
+
 	// Mode is the first mode of the volume's top directory, in octal.
 	Mode string `json:"mode,omitempty"`
 
 	// Owner is the namespace that may mount the volume by a plain name.
 	Owner string `json:"owner,omitempty"`
 
-	// Claim is the NAMESPACE/NAME of the claim that the volume was made for.
+	// Claim is the NAMESPACE/NAME of the claim that has the volume, or last had it.
 	Claim string `json:"claim,omitempty"`
+
+	// SinglePod is set if that claim is ReadWriteOncePod.
+	SinglePod bool `json:"singlePod,omitempty"`
 
 	// Origin is the name of what the volume is a copy of, and Copied the Unix time of that.
 	Origin string `json:"origin,omitempty"`

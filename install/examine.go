@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 
 	"stowage/backends"
+	"stowage/driver/host"
 	"stowage/driver/pool"
 )
 
@@ -23,6 +24,13 @@ func Examine(ctx context.Context, p pool.Pool, pluginDir PluginDir, version stri
 	}
 	finding := func(severity backends.Severity, format string, args ...any) []backends.Finding {
 		return []backends.Finding{{Check: "installation", Subject: dir, Severity: severity, Problem: fmt.Sprintf(format, args...), Remedy: reinstall}}
+	}
+	if watched, _ := FindPluginDir("/"); watched.isKubelets && host.FollowLinks(watched.Path) != host.FollowLinks(pluginDir.Path) {
+		return []backends.Finding{{
+			Check: "installation", Subject: dir, Severity: backends.Fault,
+			Problem: fmt.Sprintf("the kubelet watches another directory, %s (%s), so pods will fail with \"no volume plugin matched\"", watched.Path, watched.Reason),
+			Remedy:  "leave out the plugin directory that was given, or correct it, and install again",
+		}}
 	}
 	if _, err := os.Lstat(dir); errors.Is(err, fs.ErrNotExist) {
 		severity := backends.Fault

@@ -210,10 +210,12 @@ func Uninstall(ctx context.Context, name, pluginDir string) (Outcome, error) {
 // removeDriverDir removes the program first. Without its pool.yaml it would
 // serve the built-in pool.
 func removeDriverDir(dir, program string) error {
-	for _, name := range []string{program, pool.FileName, pool.IdentityFile, host.DraftName(program), host.DraftName(pool.FileName), host.DraftName(pool.IdentityFile), ""} {
-		if err := host.IgnoreMissing(os.Remove(filepath.Join(dir, name))); err != nil {
-			return err
+	for _, name := range []string{program, pool.FileName, pool.IdentityFile, pool.AgentFile} {
+		for _, file := range []string{name, host.DraftName(name)} {
+			if err := host.IgnoreMissing(os.Remove(filepath.Join(dir, file))); err != nil {
+				return err
+			}
 		}
 	}
-	return nil
+	return host.IgnoreMissing(os.Remove(dir))
 }

@@ -36,6 +36,9 @@ type PluginDir struct {
 
 	// isGuess is set where nothing shows that the machine has a kubelet.
 	isGuess bool
+
+	// isKubelets is set where a running kubelet has shown it.
+	isKubelets bool
 }
 
 // FindPluginDir asks the running kubelet's flags and files, and failing that
@@ -47,6 +50,7 @@ func FindPluginDir(root string) (PluginDir, error) {
 		if err != nil {
 			return dir, backends.ErrUnavailable.Errorf("cannot tell where the kubelet (process %s) looks for drivers: %w; run as root, or pass --plugin-dir", k.pid(), err)
 		}
+		dir.isKubelets = true
 		found[dir.Path] = dir
 	}
 	switch paths := slices.Sorted(maps.Keys(found)); len(paths) {

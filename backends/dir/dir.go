@@ -32,11 +32,15 @@ func Kind() backends.Kind {
 				Help: "Hold each new volume to its size: auto where the filesystem can; true to refuse to provision where it cannot; or false",
 			},
 			catalog.KeepFreeOption("0"),
+			{
+				Name: "overcommit", Scope: backends.PoolScope, Default: "false", Parse: backends.ParseBool,
+				Help: "Accept a volume of any size while the disk has space beyond keepFree, as local-path does",
+			},
 			backends.ModeOption,
 		},
 		New: func(c backends.Config) (backends.Backend, error) {
 			keepFree, err := catalog.ParseMargin(cmp.Or(c.Settings["keepFree"], "0"))
-			return backend{catalog.New(name, c.Dir, removeTree), c.Settings["quota"], keepFree}, err
+			return backend{catalog.New(name, c.Dir, removeTree), c.Settings["quota"], keepFree, c.Settings["overcommit"] == "true"}, err
 		},
 	}
 }
@@ -45,8 +49,9 @@ var _ backends.LabelUpdater = backend{}
 
 type backend struct {
 	catalog.Catalog
-	quota    string
-	keepFree catalog.Margin
+	quota      string
+	keepFree   catalog.Margin
+	overcommit bool
 }
 
 func (b backend) Create(ctx context.Context, s backends.Spec) (backends.Volume, error) {
@@ -119,7 +124,7 @@ func (b backend) Grow(ctx context.Context, v backends.Volume, size int64) (backe
 // checkRoom refuses what could not fit even now. It reserves nothing.
 func (b backend) checkRoom(ctx context.Context, size int64) error {
 	space, err := b.Space(ctx)
-	if err == nil && size > space.Free {
+	if err == nil && size > max(space.Free, space.Largest) {
 		return b.NoRoom(size, space, b.keepFree)
 	}
 	return err
@@ -128,6 +133,9 @@ func (b backend) checkRoom(ctx context.Context, size int64) error {
 func (b backend) Space(context.Context) (backends.Space, error) {
 	space, _, err := host.FilesystemSpace(b.Dir)
 	space.Free = max(space.Free-b.keepFree.Of(space.Total), 0)
+	if b.overcommit && space.Free > 0 {
+		space.Largest = backends.MaxSize
+	}
 	return space, err
 }
 

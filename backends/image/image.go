@@ -38,6 +38,7 @@ func Kind() backends.Kind {
 				Help: "Reserve no space. Volumes may then add up to more than the disk, and get I/O errors when it fills",
 			},
 			backends.FSTypeOption,
+			backends.BytesPerInodeOption,
 			backends.ModeOption,
 		},
 		New: func(c backends.Config) (backends.Backend, error) {
@@ -49,7 +50,10 @@ func Kind() backends.Kind {
 	}
 }
 
-var _ backends.LabelUpdater = backend{}
+var (
+	_ backends.LabelUpdater = backend{}
+	_ backends.InodeMeter   = backend{}
+)
 
 type backend struct {
 	catalog.Catalog
@@ -74,7 +78,7 @@ func (b backend) Create(ctx context.Context, s backends.Spec) (backends.Volume, 
 			return err
 		}
 		e.SectorSize = directIOSectorSize(image)
-		disk := host.Disk{Path: image.Name(), Size: e.Size, SectorSize: e.SectorSize, Zeroed: true}
+		disk := host.Disk{Path: image.Name(), Size: e.Size, SectorSize: e.SectorSize, BytesPerInode: e.Labels.BytesPerInode, Zeroed: true}
 		if err := host.Format(ctx, disk, e.Labels.FSType); err != nil {
 			return err
 		}
@@ -251,4 +255,13 @@ func (b backend) Used(_ context.Context, v backends.Volume) (used int64, err err
 		return err
 	})
 	return used, err
+}
+
+func (b backend) Inodes(_ context.Context, v backends.Volume) (inodes backends.Inodes, err error) {
+	err = b.withImage(v.Key, func(image *os.File) error {
+		super, err := host.ReadSuperblock(image)
+		inodes = super.Inodes
+		return err
+	})
+	return inodes, err
 }

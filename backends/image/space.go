@@ -15,9 +15,15 @@ import (
 // overdraft allows for the blocks in which the pool's filesystem notes an allocation.
 const overdraft = backends.MiB
 
+// A filesystem writes at most one part in so many of the space that it takes over.
+const xfsShare, ext4Share = 2048, 8192
+
 func (b backend) Space(context.Context) (backends.Space, error) {
 	space, err := b.balance()
 	space.Free = max(space.Free, 0)
+	if b.thin {
+		space.Largest = min(space.Free, backends.MaxSize/xfsShare) * xfsShare
+	}
 	return space, err
 }
 
@@ -74,8 +80,7 @@ func (b backend) extend(ctx context.Context, image *os.File, size int64, fsType 
 	}
 	need := size - info.Size()
 	if b.thin {
-		// At most this share of it is written as the filesystem takes it over.
-		need /= map[bool]int64{true: 2048, false: 8192}[fsType == "xfs"]
+		need /= map[bool]int64{true: xfsShare, false: ext4Share}[fsType == "xfs"]
 	}
 	begun := false
 	err = b.allocate(ctx, need, func() error {

@@ -45,6 +45,7 @@ func Kind() backends.Kind {
 			{Name: "imageFeatures", Scope: backends.ClassScope, Default: defaultFeatures, Parse: parseFeatures, Help: "A new image's features, separated by commas"},
 			{Name: "imageFormat", Scope: backends.ClassScope, Default: "2", Parse: backends.OneOf("2"), Help: "Accepted for old StorageClasses"},
 			backends.FSTypeOption,
+			backends.BytesPerInodeOption,
 			backends.ModeOption,
 		},
 		New: func(c backends.Config) (backends.Backend, error) {

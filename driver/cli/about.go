@@ -83,11 +83,21 @@ type poolReport struct {
 	File    string         `json:"file,omitempty"`
 	Total   *int64         `json:"total,omitempty"`
 	Free    *int64         `json:"free,omitempty"`
+
+	// Largest is the size of the largest volume that provision would accept.
+	Largest *int64 `json:"largest,omitempty"`
+
+	// Device and Problem are those of a node-local pool's disk.
+	Device  string `json:"device,omitempty"`
+	Problem string `json:"problem,omitempty"`
 }
 
 func (r poolReport) Print(w io.Writer) {
 	fmt.Fprintln(w, "POOL\tBACKEND\tTOTAL\tFREE\tDIRECTORY\tFILE")
 	commandline.Printf(w, "%s\t%s\t%s\t%s\t%s\t%s\n", r.Name, r.Backend, sizeIfKnown(r.Total), sizeIfKnown(r.Free), r.Dir, cmp.Or(r.File, "(built in)"))
+	if r.Problem != "" {
+		commandline.Printf(w, "Nothing is free, since %s.\n", r.Problem)
+	}
 }
 
 func sizeIfKnown(bytes *int64) string {
@@ -104,7 +114,12 @@ func describePool(ctx context.Context, t target) (report, error) {
 		return nil, err
 	}
 	if space != nil {
-		r.Total, r.Free = &space.Total, &space.Free
+		r.Total, r.Free, r.Largest = &space.Total, &space.Free, new(max(space.Free, space.Largest))
 	}
-	return r, nil
+	if r.Reach != backends.OwnNode {
+		return r, nil
+	}
+	disk, err := t.engine.Disk()
+	r.Device, r.Problem = disk.Device, disk.Problem
+	return r, err
 }

@@ -44,6 +44,9 @@ type program struct {
 	args           []string
 	stdout, stderr io.Writer
 	status         int
+
+	// agentPools is set in the agent's container.
+	agentPools *os.File
 }
 
 // Run does what args ask, and returns the status with which the process is then to exit.
@@ -51,6 +54,10 @@ func Run(ctx context.Context, args []string) (status int) {
 	supervisor.DieTogether()
 	defer func() { supervisor.Report(status) }()
 	p := &program{args: args, stdout: os.Stdout, stderr: os.Stderr}
+	var err error
+	if p.agentPools, err = enterNode(); err != nil {
+		return flex.Refuse(p.stdout, args[1:], err)
+	}
 	app := p.app()
 	if err := app.RunContext(ctx, commandline.FlagsFirst(app, args)); err != nil {
 		return flex.Refuse(p.stdout, args[1:], fmt.Errorf("%w; see `stowage --help`", err))
@@ -87,7 +94,7 @@ func (p *program) app() *cli.App {
 					_, err := fmt.Fprintf(p.stdout, "%s\n\n   stowage [--pool FILE|NAME] %s %s\n\n%s\n", verb.Summary, verb.Name, verb.Args, description)
 					return err
 				}
-				p.status = flex.Serve(c.Context, verb.Name, c.Args().Slice(), p.search(c).Find)
+				p.status = flex.Serve(c.Context, verb.Name, c.Args().Slice(), p.findPool(c))
 				return nil
 			},
 		})
@@ -98,7 +105,7 @@ func (p *program) app() *cli.App {
 func (p *program) unknownVerb(c *cli.Context) error {
 	switch {
 	case c.Args().Present():
-		p.status = flex.Serve(c.Context, c.Args().First(), c.Args().Tail(), p.search(c).Find)
+		p.status = flex.Serve(c.Context, c.Args().First(), c.Args().Tail(), p.findPool(c))
 		return nil
 	case term.IsTerminal(int(os.Stdout.Fd())):
 		p.status = 1

@@ -30,15 +30,19 @@ func (p *program) commands() []*cli.Command {
 	dirFlag := &cli.StringFlag{Name: "plugin-dir", Usage: "the kubelet's plugin directory, `DIR` (default: $STOWAGE_PLUGIN_DIR, or else found)"}
 	credentialsFlag := &cli.StringFlag{Name: "credentials", Usage: "copy the files in `DIR` to the pool's credentials directory"}
 	newStorageFlag := &cli.BoolFlag{Name: "new-storage", Usage: "accept that the pool's disk is empty or has been replaced, and its old volumes are gone"}
+	nodeFlag := &cli.StringFlag{Name: "node", Usage: "for the agent: this node's `NAME` in the cluster, which advice in messages then uses"}
+	noNewVolumesFlag := &cli.BoolFlag{Name: "no-new-volumes", Usage: "for the agent: serve the volumes that are here, and make no more; =false undoes it"}
+	singlePodFlag := &cli.BoolFlag{Name: "single-pod", Usage: "let only one pod at a time mount it, as ReadWriteOncePod asks"}
 	quickFlag := &cli.BoolFlag{Name: "quick", Usage: "do not measure how much is in use, which for some backends means reading every directory"}
 	fixFlag := &cli.BoolFlag{Name: "fix", Usage: "make the repairs that are safe; none removes data"}
 	table := []command{
-		{"install", "", "Install or upgrade the pool's driver for the kubelet", []cli.Flag{dirFlag, credentialsFlag, newStorageFlag}, p.install},
+		{"install", "", "Install or upgrade the pool's driver for the kubelet", []cli.Flag{dirFlag, credentialsFlag, newStorageFlag, nodeFlag, noNewVolumesFlag}, p.install},
 		{"uninstall", "", "Remove the pool's driver, and keep its data", []cli.Flag{dirFlag}, p.uninstall},
 		{"ls", "", "List the pool's volumes", []cli.Flag{quickFlag}, p.withEngine(list)},
 		{"describe", "NAME", "Show a volume's size, use, owner and mounts", nil, p.withEngine(describe)},
 		{"rm", "NAME", "Remove a volume and its data", nil, p.withEngine(remove)},
 		{"grant", "NAME NAMESPACE", "Hand a volume with a plain name to a namespace", nil, p.withEngine(grant)},
+		{"bind", "NAME NAMESPACE/CLAIM", "Record which claim has a volume; the agent does so by itself", []cli.Flag{singlePodFlag}, p.withEngine(bind)},
 		{"takeover", "NAME", "Cut off the dead node that holds a shared volume, and free the volume", nil, p.withEngine(takeOver)},
 		{"gc", "", "Release what killed calls and vanished mounts have left", nil, p.withEngine(collect)},
 		{"doctor", "", "Check the pool on this node, and say how to mend what is wrong", []cli.Flag{dirFlag, fixFlag}, p.doctor},
@@ -106,16 +110,16 @@ func (p *program) finish(c *cli.Context, result report, err error) error {
 
 // target is a command's arguments, with its pool and that pool's engine.
 type target struct {
-	args   cli.Args
-	quick  bool
-	pool   pool.Pool
-	engine *engine.Engine
+	args             cli.Args
+	quick, singlePod bool
+	pool             pool.Pool
+	engine           *engine.Engine
 }
 
 func (p *program) withEngine(run func(context.Context, target) (report, error)) func(*cli.Context) (report, error) {
 	return func(c *cli.Context) (_ report, err error) {
-		t := target{args: c.Args(), quick: c.Bool("quick")}
-		if t.pool, err = inTime(c, p.search(c).Find); err != nil {
+		t := target{args: c.Args(), quick: c.Bool("quick"), singlePod: c.Bool("single-pod")}
+		if t.pool, err = inTime(c, p.findPool(c)); err != nil {
 			return nil, err
 		}
 		if t.engine, err = engine.New(t.pool, nil); err != nil {

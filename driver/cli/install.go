@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"io"
@@ -8,7 +9,11 @@ import (
 
 	"github.com/urfave/cli/v2"
 
+	"stowage/backends"
+	"stowage/driver/engine"
+	"stowage/driver/host"
 	"stowage/driver/internal/commandline"
+	"stowage/driver/internal/managed"
 	"stowage/driver/internal/watchdog"
 	"stowage/driver/pool"
 	"stowage/install"
@@ -28,12 +33,35 @@ func (i installation) Print(w io.Writer) {
 
 func (p *program) install(c *cli.Context) (report, error) {
 	return p.inPluginDir(c, func(ctx context.Context, chosen pool.Pool, i *installation) (err error) {
+		if node := c.String("node"); node != "" && engine.CheckName(node) != nil {
+			return backends.ErrInvalid.Errorf("%s is not the name of a node", backends.Quote(node))
+		}
 		i.Outcome, err = install.With(ctx, chosen, install.Options{
 			Executable: "/proc/self/exe", PluginDir: i.PluginDir.Path, Credentials: c.String("credentials"), NewStorage: c.Bool("new-storage"),
 		})
 		i.summary = fmt.Sprintf("Driver %s is %s, with its data in %s.", i.Driver, i.Outcome, i.DataDir)
-		return err
+		if err != nil {
+			return err
+		}
+		return updateAgentSettings(c, pool.DriverDir(i.PluginDir.Path, chosen.Name))
 	})
+}
+
+// updateAgentSettings changes only those that were given.
+func updateAgentSettings(c *cli.Context, driverDir string) error {
+	was, err := managed.Read(driverDir)
+	if host.IsUnreadable(err) {
+		return managed.Settings{Node: c.String("node"), NoNewVolumes: c.Bool("no-new-volumes")}.Write(driverDir)
+	}
+	node, noNewVolumes := cmp.Or(c.String("node"), was.Node), was.NoNewVolumes
+	if c.IsSet("no-new-volumes") {
+		noNewVolumes = c.Bool("no-new-volumes")
+	}
+	if err != nil || node == was.Node && noNewVolumes == was.NoNewVolumes {
+		return err
+	}
+	was.Node, was.NoNewVolumes = node, noNewVolumes
+	return was.Write(driverDir)
 }
 
 func (p *program) uninstall(c *cli.Context) (report, error) {
@@ -70,11 +98,11 @@ func (p *program) inPluginDir(c *cli.Context, run func(context.Context, pool.Poo
 
 // installedOrChosen puts the installed pool.yaml, which may have been edited, in the place of the built-in pool.
 func (p *program) installedOrChosen(c *cli.Context) (pool.Pool, error) {
-	search := p.search(c)
-	chosen, err := inTime(c, search.Find)
+	chosen, err := inTime(c, p.findPool(c))
 	if err != nil || chosen.File != "" {
 		return chosen, err
 	}
+	search := p.search(c)
 	search.Choice = chosen.Name
 	return inTime(c, search.Find)
 }

@@ -16,20 +16,22 @@ import (
 
 // volume is the report of describe, and a row of ls.
 type volume struct {
-	Name         string  `json:"name"`
-	Pool         string  `json:"pool"`
-	Key          string  `json:"key"`
-	Size         int64   `json:"size"`
-	SizeEnforced bool    `json:"sizeEnforced"`
-	Used         *int64  `json:"used,omitempty"`
-	FSType       string  `json:"fsType,omitempty"`
-	Owner        string  `json:"owner,omitempty"`
-	Claim        string  `json:"claim,omitempty"`
-	Source       string  `json:"source,omitempty"`
-	Growing      bool    `json:"growing,omitempty"`
-	GrowthLimit  int64   `json:"growthLimit,omitempty"`
-	AttachedTo   string  `json:"attachedTo,omitempty"`
-	Mounts       []mount `json:"mounts"`
+	Name         string           `json:"name"`
+	Pool         string           `json:"pool"`
+	Key          string           `json:"key"`
+	Size         int64            `json:"size"`
+	SizeEnforced bool             `json:"sizeEnforced"`
+	Used         *int64           `json:"used,omitempty"`
+	Inodes       *backends.Inodes `json:"inodes,omitempty"`
+	FSType       string           `json:"fsType,omitempty"`
+	Owner        string           `json:"owner,omitempty"`
+	Claim        string           `json:"claim,omitempty"`
+	SinglePod    bool             `json:"singlePod,omitempty"`
+	Source       string           `json:"source,omitempty"`
+	Growing      bool             `json:"growing,omitempty"`
+	GrowthLimit  int64            `json:"growthLimit,omitempty"`
+	AttachedTo   string           `json:"attachedTo,omitempty"`
+	Mounts       []mount          `json:"mounts"`
 }
 
 type mount struct {
@@ -40,7 +42,7 @@ type mount struct {
 func (t target) volume(s engine.Status) volume {
 	v := volume{
 		Name: s.Labels.Name, Pool: t.pool.Name, Key: s.Key, Size: s.Size, SizeEnforced: s.SizeEnforced,
-		Used: s.Used, FSType: s.Labels.FSType, Owner: s.Labels.Owner, Claim: s.Labels.Claim,
+		Used: s.Used, Inodes: s.Inodes, FSType: s.Labels.FSType, Owner: s.Labels.Owner, Claim: s.Labels.Claim, SinglePod: s.Labels.SinglePod,
 		Source: s.Labels.Origin, Growing: s.Labels.Growing, GrowthLimit: s.Labels.GrowthLimit, AttachedTo: s.AttachedTo, Mounts: []mount{},
 	}
 	for _, m := range s.Mounts {
@@ -75,7 +77,7 @@ func (v volume) Print(w io.Writer) {
 		first, others = others[0], others[1:]
 	}
 	for _, row := range [][2]string{
-		{"Name", v.Name}, {"Pool", v.Pool}, {"Key", v.Key}, {"Size", size}, {"Used", sizeIfKnown(v.Used)},
+		{"Name", v.Name}, {"Pool", v.Pool}, {"Key", v.Key}, {"Size", size}, {"Used", sizeIfKnown(v.Used)}, {"Inodes", inodesIfKnown(v.Inodes)},
 		{"Filesystem", v.FSType}, {"Owner", v.Owner}, {"Claim", v.Claim}, {"Copied from", v.Source}, {"Attached to", v.AttachedTo},
 		{"Mounted at", first},
 	} {
@@ -89,11 +91,18 @@ func (v volume) Print(w io.Writer) {
 type volumes []volume
 
 func (list volumes) Print(w io.Writer) {
-	fmt.Fprintln(w, "NAME\tSIZE\tUSED\tFSTYPE\tOWNER\tCLAIM\tMOUNTED AT")
+	fmt.Fprintln(w, "NAME\tSIZE\tUSED\tFSTYPE\tOWNER\tCLAIM\tMOUNTED AT\tINODES")
 	for _, v := range list {
-		commandline.Printf(w, "%s\t%s\t%s\t%s\t%s\t%s\t%s\n", v.Name, backends.FormatSize(v.Size), sizeIfKnown(v.Used),
-			cmp.Or(v.FSType, "-"), cmp.Or(v.Owner, "-"), cmp.Or(v.Claim, "-"), cmp.Or(strings.Join(v.mountedAt(), ", "), "-"))
+		commandline.Printf(w, "%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s\n", v.Name, backends.FormatSize(v.Size), sizeIfKnown(v.Used),
+			cmp.Or(v.FSType, "-"), cmp.Or(v.Owner, "-"), cmp.Or(v.Claim, "-"), cmp.Or(strings.Join(v.mountedAt(), ", "), "-"), inodesIfKnown(v.Inodes))
 	}
+}
+
+func inodesIfKnown(inodes *backends.Inodes) string {
+	if inodes == nil {
+		return "-"
+	}
+	return fmt.Sprintf("%d/%d", inodes.Used, inodes.Total)
 }
 
 func list(ctx context.Context, t target) (report, error) {
@@ -145,6 +154,14 @@ func grant(ctx context.Context, t target) (report, error) {
 		return nil, err
 	}
 	return message{Status: flex.Success, Message: fmt.Sprintf("volume %q now belongs to namespace %q", name, namespace)}, nil
+}
+
+func bind(ctx context.Context, t target) (report, error) {
+	name, claim := t.args.Get(0), t.args.Get(1)
+	if err := t.engine.Bind(ctx, name, claim, t.singlePod); err != nil {
+		return nil, err
+	}
+	return message{Status: flex.Success, Message: fmt.Sprintf("volume %q is that of claim %s", name, claim)}, nil
 }
 
 func takeOver(ctx context.Context, t target) (report, error) {

@@ -101,6 +101,7 @@ func inherit(s backends.Spec, original backends.Volume, isDevice bool) (backends
 		return s, backends.ErrConflict.Errorf("%q is half formatted; mount it once, and try again", has.Name)
 	}
 	l.FSType, l.FSID, l.Setup, l.Mounted, l.Resizing = has.FSType, has.FSID, has.Setup, has.Mounted, has.Resizing
+	l.BytesPerInode = has.BytesPerInode
 	l.Mode, l.Owner = cmp.Or(l.Mode, has.Mode), cmp.Or(l.Owner, has.Owner)
 	l.Growing = has.Growing || isDevice && s.Size > original.Size
 	l.Copied = time.Now().Unix()

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"strconv"
 
 	"stowage/backends"
 )
@@ -40,7 +41,9 @@ func (e *Engine) Create(ctx context.Context, r Request) (v backends.Volume, err 
 			err = v.Satisfies(s)
 		case !errors.Is(err, backends.ErrNotFound):
 		case origin != "":
-			v, err = h.clone(ctx, s, func(_, _ int64) {})
+			if err = h.checkTakesVolumes(); err == nil {
+				v, err = h.clone(ctx, s, func(_, _ int64) {})
+			}
 		default:
 			v, err = h.create(ctx, s)
 		}
@@ -50,12 +53,20 @@ func (e *Engine) Create(ctx context.Context, r Request) (v backends.Volume, err 
 }
 
 func (h *held) spec(fullName string, r Request) backends.Spec {
-	labels := backends.Labels{Name: fullName, FSType: r.FSType, Mode: r.Mode, Owner: r.Namespace, Claim: r.Claim}
+	labels := backends.Labels{Name: fullName, FSType: r.FSType, Mode: r.Mode, Owner: r.Namespace, Claim: r.Claim, SinglePod: r.SinglePod}
+	labels.BytesPerInode, _ = strconv.ParseInt(r.Options[backends.BytesPerInodeOption.Name], 10, 64) // zero if it is not given
 	return backends.Spec{Key: h.key, Size: r.Size, Labels: labels, Options: r.Options, ManyNodes: r.ManyNodes, Zone: r.Zone, ClaimLabels: r.ClaimLabels}
 }
 
 func (h *held) create(ctx context.Context, s backends.Spec) (v backends.Volume, err error) {
-	if err := h.reserve(ctx, s.Labels.Name, s.Size); err != nil {
+	size := s.Size
+	if h.pool.Kind.Block {
+		_, size, err = s.Filesystem(1)
+	}
+	if err := cmp.Or(err, h.checkTakesVolumes()); err != nil {
+		return v, err
+	}
+	if err := h.reserve(ctx, s.Labels.Name, size); err != nil {
 		return v, err
 	}
 	s.Labels.Mode = cmp.Or(s.Labels.Mode, backends.ModeOption.Default)

@@ -105,7 +105,7 @@ func (s *staged) format(ctx context.Context, readOnly bool) (err error) {
 	if err != nil {
 		return err
 	}
-	disk := host.Disk{ID: id, Path: s.device.Name(), Size: s.volume.Size, Zeroed: s.source.Zeroed}
+	disk := host.Disk{ID: id, Path: s.device.Name(), Size: s.volume.Size, BytesPerInode: l.BytesPerInode, Zeroed: s.source.Zeroed}
 	if err := host.Format(ctx, disk, l.FSType); err != nil {
 		return err
 	}

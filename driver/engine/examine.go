@@ -62,14 +62,8 @@ func (e *Engine) Examine(ctx context.Context, fix bool) []backends.Finding {
 
 // examineDisk finds a pool whose own disk takes no writes.
 func (e *Engine) examineDisk(ctx context.Context) []backends.Finding {
-	if host.CheckDir(e.pool.Dir()) != nil {
-		return nil // nothing has used the pool yet
-	}
-	if err := blockfs.CheckRunning(e.pool.Dir()); err != nil {
-		return backends.Trouble("disk", e.pool.Dir(), err, "see dmesg, stop the pool's pods, and mount its disk again")
-	}
-	if readOnly, _ := host.IsReadOnly(e.pool.Dir()); readOnly {
-		return backends.Trouble("disk", e.pool.Dir(), errors.New("it is read-only, so no volume can be mounted or made"), "see dmesg, and make that filesystem writable")
+	if findings := e.examineWritable(); findings != nil || host.CheckDir(e.pool.Dir()) != nil {
+		return findings
 	}
 	if frozen, _ := blockfs.IsFrozen(ctx, e.pool.Dir()); frozen {
 		return backends.Trouble("disk", e.pool.Dir(), errors.New("it is frozen or stuck, so calls run into their deadline"), "thaw it with `fsfreeze -u`, or see dmesg")

@@ -115,7 +115,7 @@ func (h *held) examineVolume(ctx context.Context, v backends.Volume) (findings [
 		// A snapshot is never grown, and reserves nothing.
 		return slices.DeleteFunc(findings, func(f backends.Finding) bool { return f.Check != "volumes" })
 	}
-	return append(findings, h.examineGrowth(v)...)
+	return slices.Concat(findings, h.examineGrowth(v), h.examineInodes(ctx, v))
 }
 
 func (h *held) examineGrowth(v backends.Volume) []backends.Finding {

@@ -16,8 +16,9 @@ import (
 type Status struct {
 	backends.Volume
 
-	// Used is nil where it is not known.
+	// Used and Inodes are nil where they are not known.
 	Used         *int64
+	Inodes       *backends.Inodes
 	SizeEnforced bool
 	AttachedTo   string
 	Mounts       []Mount
@@ -115,7 +116,7 @@ func (e *Engine) status(ctx context.Context, v backends.Volume, withUse bool) (S
 		errs = append(errs, err)
 	}
 	if withUse {
-		s.Used = e.used(ctx, s)
+		s.Used, s.Inodes = e.used(ctx, s), e.inodes(ctx, v)
 	}
 	return s, errors.Join(errs...)
 }
@@ -135,19 +136,6 @@ func (e *Engine) used(ctx context.Context, s Status) *int64 {
 		}
 	}
 	return nil
-}
-
-// Space measures the pool. It returns nil if the backend cannot.
-func (e *Engine) Space(ctx context.Context) (*backends.Space, error) {
-	meter, ok := e.backend.(backends.Meter)
-	if _, err := e.checkDisk(ctx); err != nil || !ok {
-		return nil, err
-	}
-	space, err := meter.Space(ctx)
-	if e.pool.Kind.Reach == backends.OwnNode && !exists(e.path(reserveDir)) {
-		space.Free = max(space.Free-int64(e.reserveCount())*reserveFile, 0) // it is made before the first volume
-	}
-	return &space, err
 }
 
 // RequireUnmounted returns ErrInUse if any of the pool's volumes is mounted on

@@ -50,8 +50,11 @@ func (h *held) clearMarks(marks ...mark) (err error) {
 // untidily runs a step that leaves debris if it is killed, and leaves word for the
 // next release. The call may never be repeated, or its repeat may find nothing left to do.
 func (h *held) untidily(step func() error) error {
-	if err := h.setMark(untidyMark, ""); err != nil {
-		return err
+	// A second name for a file is much quicker to make than a file, but a full disk may have spent the reserve.
+	if os.Link(h.reservePath(0), h.markPath(untidyMark)) != nil && !h.hasMark(untidyMark) {
+		if err := h.setMark(untidyMark, ""); err != nil {
+			return err
+		}
 	}
 	err := step()
 	return errors.Join(err, h.clearMarks(untidyMark))

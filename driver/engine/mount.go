@@ -31,6 +31,9 @@ type Request struct {
 	Namespace string
 	Claim     string
 
+	// SinglePod is set if that claim is ReadWriteOncePod.
+	SinglePod bool
+
 	ReadOnly  bool
 	Ephemeral bool
 
@@ -78,6 +81,9 @@ func (e *Engine) mount(ctx context.Context, dir string, r Request, a access) err
 		host.Checkpoint("recorded")
 		v, err := h.obtain(ctx, r, a)
 		if err != nil {
+			return err
+		}
+		if err := h.requireOnlyPod(v, dir); err != nil {
 			return err
 		}
 		if v.Existing != "" {

@@ -15,6 +15,7 @@ import (
 	"stowage/backends"
 	"stowage/driver/engine"
 	"stowage/driver/internal/commandline"
+	"stowage/driver/internal/managed"
 	"stowage/driver/internal/watchdog"
 	"stowage/driver/pool"
 )
@@ -48,7 +49,7 @@ func Serve(ctx context.Context, verb string, args []string, findPool func() (poo
 			return FailureOf(err)
 		}
 		subject = c.subject()
-		return runWithDeadline(ctx, v, c)
+		return advised(runWithDeadline(ctx, v, c), p)
 	})
 
 	reply.Message = secrets.redact(reply.Message)
@@ -86,6 +87,15 @@ func runWithDeadline(ctx context.Context, v Verb, c *call) Reply {
 	})
 	if err != nil {
 		return FailureOf(err)
+	}
+	return reply
+}
+
+// advised makes a failure's advice fit for whoever reads it in a pod's events.
+func advised(reply Reply, p pool.Pool) Reply {
+	if reply.Status == Failure {
+		settings, _ := managed.Of(p) // without them the advice is for the node's shell
+		reply.Message = managed.ForKubectl(reply.Message, settings.Node, p.Name)
 	}
 	return reply
 }

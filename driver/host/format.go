@@ -24,6 +24,9 @@ type Disk struct {
 	// SectorSize, if set, is that of the device through which it will be mounted.
 	SectorSize int
 
+	// BytesPerInode, if set, is the ratio that an ext4 is to have.
+	BytesPerInode int64
+
 	// Zeroed promises that it reads as zero throughout.
 	Zeroed bool
 }
@@ -73,6 +76,9 @@ func ext4Arguments(disk Disk) []string {
 	args := []string{"-q", "-F", "-m", "0", "-E", extended, "-O", ext4Features, "-I", "256"}
 	if disk.ID != "" {
 		args = append(args, "-U", disk.ID)
+	}
+	if disk.BytesPerInode > 0 {
+		args = append(args, "-i", strconv.FormatInt(disk.BytesPerInode, 10))
 	}
 	// Left to itself, mkfs gives a disk below 512 MiB small blocks and four
 	// times the inodes, which it keeps however far it grows. Only the very

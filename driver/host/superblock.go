@@ -5,6 +5,8 @@ import (
 	"encoding/binary"
 	"fmt"
 	"io"
+
+	"stowage/backends"
 )
 
 // Superblock is what a filesystem says of itself.
@@ -17,6 +19,9 @@ type Superblock struct {
 
 	// Used is as of the last unmount.
 	Used int64
+
+	// Inodes is as of then too. It is zero for xfs, which has no fixed number.
+	Inodes backends.Inodes
 
 	// NeedsCheck is set for an ext4 that replaying its journal will not mend.
 	NeedsCheck bool
@@ -84,6 +89,7 @@ func xfsSuperblock(b []byte) Superblock {
 // The offsets are those of struct ext4_super_block in the kernel's ext4.h.
 func ext4Superblock(b []byte) Superblock {
 	const (
+		inodesAt, freeInodesAt         = 0x00, 0x10
 		blocksAt, blocksHighAt         = 0x04, 0x150
 		freeBlocksAt, freeBlocksHighAt = 0x0c, 0x158
 		logBlockSizeAt                 = 0x18
@@ -103,10 +109,12 @@ func ext4Superblock(b []byte) Superblock {
 	count := func(low, high int) int64 { return int64(le.Uint32(b[high:]))<<32 | int64(le.Uint32(b[low:])) }
 	blockSize, blocks, state := int64(1024)<<logBlockSize, count(blocksAt, blocksHighAt), le.Uint16(b[stateAt:])
 	used := blocks - count(freeBlocksAt, freeBlocksHighAt) - int64(le.Uint32(b[overheadAt:]))
+	inodes := int64(le.Uint32(b[inodesAt:]))
 	return Superblock{
 		FSType: "ext4", ID: formatUUID(b[idAt:]), BlockSize: blockSize, Size: blocks * blockSize, Used: max(used, 0) * blockSize,
 		NeedsCheck: state != clean, HasErrors: state&hasErrors != 0,
 		LastMount: int64(le.Uint32(b[mountTimeAt:]))<<16 | int64(le.Uint16(b[mountCountAt:])),
+		Inodes:    backends.Inodes{Total: inodes, Used: inodes - int64(le.Uint32(b[freeInodesAt:]))},
 		layout:    layout,
 	}
 }

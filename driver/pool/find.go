@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 
 	"stowage/backends"
 )
@@ -115,4 +116,15 @@ func readSmall(file string) ([]byte, error) {
 		return nil, errors.New(file + " is larger than the limit of " + backends.FormatSize(maxFileSize))
 	}
 	return text, err
+}
+
+// NamesIn returns the names of the pools in a directory that has a NAME.yaml for each.
+func NamesIn(dir string) (names []string, err error) {
+	entries, err := os.ReadDir(dir)
+	for _, entry := range entries {
+		if name, ok := strings.CutSuffix(entry.Name(), ".yaml"); ok && isName(name) {
+			names = append(names, name)
+		}
+	}
+	return names, err
 }

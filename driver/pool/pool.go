@@ -19,6 +19,9 @@ const (
 	// IdentityFile, beside it, says which disk and storage the pool was installed with.
 	IdentityFile = ".identity.json"
 
+	// AgentFile, beside it too, has the settings of the agent that installed the pool.
+	AgentFile = ".agent.json"
+
 	// Vendor starts the name of every pool's driver.
 	Vendor = "stowage"
 

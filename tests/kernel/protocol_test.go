@@ -166,14 +166,14 @@ func TestBadInputChangesNothing(t *testing.T) {
 		return named("data", append([]string{"size", size}, more...)...)
 	}
 	for options, cause := range map[string]string{
-		sized("-1Gi"):                       "more than zero",
-		sized("0"):                          "more than zero",
-		sized("99999999999999999999Ei"):     "limit",
-		sized("1GB"):                        "1Gi",
-		sized("512m"):                       "512Mi",
-		sized("100"):                        "no unit",
-		sized("64Mi", "fsType", "xfs"):      "at least 300Mi",
-		sized("8Mi", "fsType", "ext4 -o x"): "ext4 or xfs",
+		sized("-1Gi"):                         "more than zero",
+		sized("0"):                            "more than zero",
+		sized("99999999999999999999Ei"):       "limit",
+		sized("1GB"):                          "1Gi",
+		sized("512m"):                         "512Mi",
+		sized("100"):                          "no unit",
+		sized("64Mi", "bytesPerInode", "100"): "from 1Ki to 64Mi",
+		sized("8Mi", "fsType", "ext4 -o x"):   "ext4 or xfs",
 		sized("8Mi", "kubernetes.io/fsType", "../../sh"): "ext4 or xfs",
 		sized("8Mi", "fsTyp", "ext4"):                    `"fsType"`,
 		sized("8Mi", "thin", "true"):                     "pool.yaml",

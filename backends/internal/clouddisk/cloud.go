@@ -114,6 +114,7 @@ func (s Service) Kind() backends.Kind {
 		Options: slices.Concat(s.Options, backends.Options{
 			remote.CAFileOption,
 			backends.FSTypeOption,
+			backends.BytesPerInodeOption,
 			backends.ModeOption,
 		}),
 	}

@@ -1,0 +1,44 @@
+package engine
+
+import (
+	"context"
+	"fmt"
+
+	"golang.org/x/sys/unix"
+
+	"stowage/backends"
+	"stowage/driver/host"
+)
+
+// inodes counts those of a volume that has its own filesystem. It returns nil
+// where they are not known, and prefers a mount's count, since the superblock lags.
+func (e *Engine) inodes(ctx context.Context, v backends.Volume) *backends.Inodes {
+	if !e.pool.Kind.Block {
+		return nil
+	}
+	uses, _ := e.uses(v.Key) // with none, the storage is asked
+	for _, u := range uses {
+		var stat unix.Statfs_t
+		if visible, _ := host.IsMountPoint(u.Dir); visible && unix.Statfs(u.Dir, &stat) == nil {
+			return &backends.Inodes{Total: int64(stat.Files), Used: int64(stat.Files - stat.Ffree)}
+		}
+	}
+	if meter, ok := e.backend.(backends.InodeMeter); ok {
+		if inodes, err := meter.Inodes(ctx, v); err == nil && inodes.Total > 0 {
+			return &inodes
+		}
+	}
+	return nil
+}
+
+func (e *Engine) examineInodes(ctx context.Context, v backends.Volume) []backends.Finding {
+	inodes := e.inodes(ctx, v)
+	if inodes == nil || inodes.Total-inodes.Used > inodes.Total/lowSpaceShare {
+		return nil
+	}
+	return []backends.Finding{{
+		Check: "inodes", Subject: v.Labels.Name, Severity: backends.Warning,
+		Problem: fmt.Sprintf("it has used %d of its %d inodes, and with none left a new file fails with \"No space left on device\"", inodes.Used, inodes.Total),
+		Remedy:  "grow it, which adds inodes, or remove files; for many small files, give a class a lower bytesPerInode",
+	}}
+}
