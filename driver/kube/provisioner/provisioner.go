@@ -4,22 +4,24 @@ package provisioner
 
 import (
 	"context"
-	"fmt"
-	"slices"
-	"sync"
-	"sync/atomic"
-	"time"
+	"os/exec"
 
-	corev1 "k8s.io/api/core/v1"
 	"k8s.io/client-go/kubernetes"
-	"k8s.io/client-go/util/workqueue"
-	"sigs.k8s.io/sig-storage-lib-external-provisioner/v13/controller"
+
+	"stowage/driver/kube/internal/agent"
 )
 
+// Annotations on volumes.
 const (
-	workers    = 4
-	firstRetry = 500 * time.Millisecond
-	lastRetry  = 5 * time.Minute
+	// ProvisionedByAnnotation names the provisioner that will delete a PV.
+	ProvisionedByAnnotation = agent.ProvisionedByAnnotation
+
+	// CreatedByAnnotation has the value CreatedBy on every PV of a flex provisioner.
+	CreatedByAnnotation = agent.CreatedByAnnotation
+	CreatedBy           = agent.CreatedBy
+
+	// NodeAnnotation names the node that holds a node-local volume.
+	NodeAnnotation = agent.NodeAnnotation
 )
 
 // Config is what a provisioner serves.
@@ -41,80 +43,41 @@ type Config struct {
 	Listen string
 }
 
-// provisioner is what the library's controller calls. One serves every driver,
-// so that the cluster's claims are watched once.
-type provisioner struct {
-	Config
-	caches  caches
-	metrics poolMetrics
-	leading atomic.Bool
+// Driver is a FlexVolume driver that can provision.
+type Driver struct {
+	// Provisioner is its name in a StorageClass, and FlexName in a PV.
+	Provisioner string
+	FlexName    string
 
-	// spaceChanged asks for the free space to be published again.
-	spaceChanged  chan struct{}
-	tooLarge      claimSet
-	refusedClones refusals
+	Executable string
+
+	// Root, if set, is the node's root directory, in which the driver runs.
+	Root string
+
+	// Upkeep, if set, runs with each round of housekeeping.
+	Upkeep func(context.Context) error
 }
 
 // Run serves until ctx ends.
 func Run(ctx context.Context, c Config) error {
-	p := &provisioner{Config: c, metrics: newMetrics(), spaceChanged: make(chan struct{}, 1)}
-	var names []string
+	config := agent.Config{Client: c.Client, Node: c.Node, Namespace: c.Namespace, Lease: c.Lease, Listen: c.Listen}
 	for _, d := range c.Drivers {
-		if err := d.identify(ctx); err != nil {
-			return err
-		}
-		names = append(names, d.Provisioner)
+		config.Drivers = append(config.Drivers, agent.Driver(*d))
 	}
-	p.caches = p.newCaches()
-	backOff := func() workqueue.TypedRateLimiter[string] {
-		return workqueue.NewTypedItemExponentialFailureRateLimiter[string](firstRetry, lastRetry)
-	}
-	library := controller.NewProvisionController(ctx, c.Client, names[0], p,
-		controller.AdditionalProvisionerNames(names[1:]),
-		controller.ClaimsInformer(p.caches.claims),
-		controller.VolumesInformer(p.caches.volumes),
-		controller.ClassesInformer(p.caches.classes),
-		controller.VolumeName(p.volumeName),
-		controller.MetricsInstance(p.metrics.operations),
-		controller.Threadiness(workers),
-		controller.RateLimiter(backOff()),
-		controller.FailedProvisionThreshold(0),
-		controller.FailedDeleteThreshold(0),
-		// Otherwise, after a few failures to save a PV it deletes the volume,
-		// though one of those attempts may have gone through.
-		controller.CreateProvisionedPVLimiter(backOff()),
-		// With it, a PV that is deleted before its claim still has its volume
-		// removed. It needs a right that other drivers' roles do not give.
-		controller.AddFinalizer(c.Drivers[0].pool != nil),
-		// The library's own election would stop node-local pools too, and exits when it is lost.
-		controller.LeaderElection(false),
-	)
-	if err := p.serveHTTP(ctx); err != nil {
-		return err
-	}
-	p.caches.start(ctx)
-	go p.keepHouse(ctx)
-	var election sync.WaitGroup
-	if slices.ContainsFunc(c.Drivers, func(d *Driver) bool { return !d.isNodeLocal() }) {
-		election.Go(func() { p.standForElection(ctx) })
-	}
-	library.Run(ctx)
-	election.Wait() // for the lease to be handed back
-	return nil
+	return agent.Run(ctx, config)
 }
 
-func (p *provisioner) driverNamed(provisioner string) *Driver {
-	if i := slices.IndexFunc(p.Drivers, func(d *Driver) bool { return d.Provisioner == provisioner }); i >= 0 {
-		return p.Drivers[i]
-	}
-	return nil
+// Command prepares a run of a program, inside root if that is set.
+func Command(ctx context.Context, root, program string, args ...string) *exec.Cmd {
+	return agent.Command(ctx, root, program, args...)
 }
 
-// volumeName has a dot for Stowage, which proves to the driver that a PV, and
-// not a pod's author, named the volume.
-func (p *provisioner) volumeName(claim *corev1.PersistentVolumeClaim) string {
-	if d := p.driverOfClaim(claim); d != nil && d.pool != nil {
-		return fmt.Sprintf("pvc-%s.%s", claim.UID, d.pool.Name)
-	}
-	return fmt.Sprintf("pvc-%s", claim.UID)
+// Ask runs a command that prints JSON, and decodes that, even if it fails.
+func Ask[Answer any](cmd *exec.Cmd) (Answer, error) { return agent.Ask[Answer](cmd) }
+
+// CheckParameter refuses, in a StorageClass for Stowage, a key that is the
+// claim's or the pod's to set. The driver checks the others.
+func CheckParameter(key string) error {
+	_, err := agent.ParameterName(key)
+	return err
 }

@@ -1,4 +1,4 @@
-package provisioner
+package agent
 
 import (
 	"context"
@@ -16,18 +16,19 @@ import (
 
 // ShouldDelete implements controller.DeletionGuard.
 func (p *provisioner) ShouldDelete(ctx context.Context, pv *corev1.PersistentVolume) bool {
-	d := p.driverOfVolume(pv)
-	if d == nil || !d.isNodeLocal() {
-		return d != nil && p.leading.Load()
-	}
-	if _, placed := pv.Annotations[NodeAnnotation]; placed {
+	switch {
+	case p.poolOfVolume(pv) != p, p.installer != nil && !p.now().checked:
+		return false
+	case pv.Annotations[NodeAnnotation] != "":
 		return true
+	case !p.isNodeLocal():
+		return p.leading.Load()
 	}
 	// Another provisioner made it, and did not say where. Only the node that has it may answer.
 	if pv.Status.Phase != corev1.VolumeReleased {
 		return false
 	}
-	_, err := ask[listedVolume](ctx, d, "describe", "-o=json", "--", pv.Name)
+	_, err := p.describe(ctx, pv.Name)
 	return err == nil
 }
 
@@ -46,10 +47,9 @@ func (p *provisioner) Delete(ctx context.Context, cached *corev1.PersistentVolum
 		return errors.New("no flex provisioner made this PV, so its storage is left alone; remove that by hand, and then the PV")
 	}
 
-	d := p.driverOfVolume(cached)
 	options := map[string]string{flex.NameKey: pv.Name}
 	maps.Copy(options, pv.Spec.FlexVolume.Options)
-	reply, err := d.callWith(ctx, "delete", options)
+	reply, err := p.callWith(ctx, "delete", options)
 	if reply.Code == flex.InUse {
 		return &controller.VolumeInUseError{Reason: reply.Message}
 	}

@@ -1,0 +1,176 @@
+// Package agent is the long-running part of Stowage. It makes and removes
+// PersistentVolumes and, in the DaemonSet, installs each pool's driver on its
+// node. It reaches storage only by executing a driver.
+//
+// Each pool has its own workers and its own loops, so that one which fails or
+// hangs holds up no other. They share the caches of the cluster's objects.
+package agent
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	utilcache "k8s.io/apimachinery/pkg/util/cache"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/tools/cache"
+	"k8s.io/client-go/tools/record"
+
+	"stowage/backends"
+)
+
+// Config is what a process serves: Drivers that are installed already, or the pools of a DaemonSet.
+type Config struct {
+	// Client is nil on a node that gives its pods no API server. NoClient then says why.
+	Client   kubernetes.Interface
+	NoClient error
+
+	Drivers   []Driver
+	DaemonSet *DaemonSet
+
+	// Node is the one that this process runs on. Only node-local pools need it.
+	Node string
+
+	// Namespace holds the leases and the published free space.
+	Namespace string
+
+	// Lease names the election for Drivers that are not node-local. If it is
+	// empty, this process must be their only provisioner.
+	Lease string
+
+	// Listen, if set, is the address for health checks and metrics.
+	Listen string
+}
+
+type agent struct {
+	Config
+	pools    []*provisioner
+	caches   caches
+	metrics  metricSet
+	capacity publisher
+	problems problems
+
+	// recorder is nil if Client is.
+	recorder record.EventRecorder
+
+	// node is nil until the API server has first answered.
+	node atomic.Pointer[corev1.Node]
+
+	// recent holds what is not to be said or tried again for a while.
+	recent *utilcache.Expiring
+
+	ready         atomic.Bool
+	statusChanged signal
+}
+
+func newAgent(c Config) *agent {
+	a := &agent{Config: c, metrics: newMetrics(), recent: utilcache.NewExpiring(), statusChanged: newSignal()}
+	a.capacity.changed, a.capacity.published = newSignal(), map[string]offer{}
+	a.problems.byCheck = map[string]backends.Finding{}
+	return a
+}
+
+// Run serves until ctx ends, or until a DaemonSet has gained a pool and its container should start afresh.
+func Run(ctx context.Context, c Config) error {
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	a := newAgent(c)
+	if err := a.addPools(ctx); err != nil {
+		return err
+	}
+	if err := a.serveHTTP(ctx); err != nil {
+		return err
+	}
+	var elections sync.WaitGroup
+	if a.Client != nil {
+		a.joinCluster(ctx, &elections)
+	}
+	if a.DaemonSet != nil {
+		go a.watchNode(ctx)
+		go a.keepStatus(ctx)
+		go a.watchPoolDir(ctx, stop)
+	}
+	for _, p := range a.pools {
+		if p.isStowage() {
+			go p.watch(ctx)
+			go p.keepHouse(ctx)
+		}
+	}
+	a.becomeReady(ctx)
+	<-ctx.Done()
+	elections.Wait() // for the leases to be handed back
+	return nil
+}
+
+func (a *agent) addPools(ctx context.Context) error {
+	for _, d := range a.Drivers {
+		p := a.addPool(d)
+		if err := p.identify(ctx); err != nil {
+			return err
+		}
+	}
+	if a.DaemonSet == nil {
+		return nil
+	}
+	return a.addDaemonSetPools()
+}
+
+// joinCluster starts all that needs the API server. None of it waits for an answer here.
+func (a *agent) joinCluster(ctx context.Context, elections *sync.WaitGroup) {
+	a.recorder = newRecorder(ctx, a.Client, a.Node)
+	a.caches = a.newCaches()
+	for _, p := range a.pools {
+		go p.newController(ctx).Run(ctx)
+	}
+	a.caches.start(ctx)
+	for _, p := range a.pools {
+		if p.isStowage() {
+			go p.keepBindings(ctx)
+		}
+	}
+	a.holdElections(ctx, elections)
+	go a.publishSpace(ctx)
+}
+
+// becomeReady waits for each pool's first attempt, and for the caches. In the DaemonSet
+// it does not wait long: a stuck pool or an absent API server must not stop a rollout.
+func (a *agent) becomeReady(ctx context.Context) {
+	const patience = 15 * time.Second
+	waiting := ctx
+	if a.DaemonSet != nil {
+		var cancel context.CancelFunc
+		waiting, cancel = context.WithTimeout(ctx, patience)
+		defer cancel()
+	}
+	cache.WaitForCacheSync(waiting.Done(), func() bool {
+		isStarting := slices.ContainsFunc(a.pools, func(p *provisioner) bool { return p.installer != nil && !p.now().checked })
+		return !isStarting && (a.Client == nil || a.caches.synced())
+	})
+	releaseStartUpPages()
+	a.ready.Store(true)
+	a.statusChanged.send()
+}
+
+func (a *agent) poolNamed(provisionerName string) *provisioner {
+	if i := slices.IndexFunc(a.pools, func(p *provisioner) bool { return p.Provisioner == provisionerName }); i >= 0 {
+		return a.pools[i]
+	}
+	return nil
+}
+
+// isFirstIn reports whether key has not been seen for a period, and starts a new one if so.
+func (a *agent) isFirstIn(period time.Duration, key string) bool {
+	if a.isRecent(key) {
+		return false
+	}
+	a.recent.Set(key, nil, period)
+	return true
+}
+
+func (a *agent) isRecent(key string) bool {
+	_, found := a.recent.Get(key)
+	return found
+}

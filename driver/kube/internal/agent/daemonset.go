@@ -1,0 +1,178 @@
+package agent
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/klog/v2"
+
+	"stowage/backends"
+	"stowage/driver/flex"
+	"stowage/driver/internal/commandline"
+	"stowage/driver/kube/internal/status"
+	"stowage/driver/pool"
+)
+
+// DaemonSet is the set-up of an agent that installs its own drivers.
+type DaemonSet struct {
+	// PoolFiles and each NAME.yaml in PoolDir are the pools.
+	PoolFiles []string
+	PoolDir   string
+
+	// Programs is the directory of the drivers, and Credentials has a directory for each pool.
+	Programs, Credentials string
+
+	// Root is where the node's root is mounted.
+	Root string
+
+	// PluginDir is on the node. If it is empty, the driver finds it.
+	PluginDir string
+
+	Status status.Dir
+}
+
+// addDaemonSetPools takes a file that cannot be read for a pool with that problem.
+func (a *agent) addDaemonSetPools() error {
+	files := slices.Clone(a.DaemonSet.PoolFiles)
+	if dir := a.DaemonSet.PoolDir; dir != "" {
+		names, err := pool.NamesIn(dir)
+		if err != nil {
+			return err
+		}
+		for _, name := range names {
+			files = append(files, filepath.Join(dir, name+".yaml"))
+		}
+	}
+	for _, file := range files {
+		spec, err := pool.Load(file)
+		name := strings.TrimSuffix(filepath.Base(file), ".yaml")
+		switch {
+		case err != nil:
+		case spec.Name != name && filepath.Dir(file) == filepath.Clean(a.DaemonSet.PoolDir):
+			spec, err = pool.Pool{}, fmt.Errorf("%s names the pool %q; name the file after its pool", file, spec.Name)
+		default:
+			name = spec.Name
+		}
+		if a.poolNamed(pool.Provisioner(name)) != nil {
+			return fmt.Errorf("%s names the pool %q, as an earlier file does; give each pool its own name", file, name)
+		}
+		p := a.addPool(Driver{Provisioner: pool.Provisioner(name), FlexName: pool.Vendor + "/" + name, Root: a.DaemonSet.Root})
+		p.pool, p.nodes = &flex.Pool{Name: name, Reach: spec.Kind.Reach}, spec.Nodes
+		p.installer = &installer{DaemonSet: a.DaemonSet, node: a.Node, name: name, file: file, kind: spec.Kind, loadErr: err}
+	}
+	return nil
+}
+
+// watchPoolDir restarts the agent for a pool that has been added to the
+// ConfigMap with no change to the DaemonSet, as after `uninstall --pool`.
+func (a *agent) watchPoolDir(ctx context.Context, restart func()) {
+	const period = 10 * time.Second
+	for a.DaemonSet.PoolDir != "" && ctx.Err() == nil {
+		names, _ := pool.NamesIn(a.DaemonSet.PoolDir) // the next round looks again
+		if slices.ContainsFunc(names, func(name string) bool { return a.poolNamed(pool.Provisioner(name)) == nil }) {
+			klog.Info("A pool has been added, so the agent starts afresh")
+			restart()
+		}
+		sleep(ctx, period, nil)
+	}
+}
+
+// watchNode keeps this node's labels, and so learns whether there is an API server.
+// It polls, since a watch would need the right to list every node.
+func (a *agent) watchNode(ctx context.Context) {
+	const forLabels, otherwise = 10 * time.Second, time.Minute
+	hasChoosyPool := slices.ContainsFunc(a.pools, func(p *provisioner) bool { return len(p.nodes) > 0 })
+	for ctx.Err() == nil {
+		err := a.fetchNode(ctx)
+		if ctx.Err() != nil {
+			return
+		}
+		a.metrics.apiReachable.WithLabelValues().Set(asNumber(err == nil))
+		if err != nil {
+			err = fmt.Errorf("the agent cannot use the API server (%w). It still installs drivers and runs gc, so inline volumes and static PVs work; "+
+				"it cannot provision or delete claims' volumes, publish free space, or install a pool that has nodes", err)
+		}
+		a.setProblem("api", err, "give the node's pods the API server, as KubeEdge's metaServer does, and check the agent's rights")
+		if hasChoosyPool || err != nil {
+			sleep(ctx, forLabels, nil)
+		} else {
+			sleep(ctx, otherwise, nil)
+		}
+	}
+}
+
+func (a *agent) fetchNode(ctx context.Context) error {
+	const patience = 10 * time.Second
+	if a.Client == nil {
+		return a.NoClient
+	}
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	node, err := a.Client.CoreV1().Nodes().Get(ctx, a.Node, metav1.GetOptions{ResourceVersion: "0"})
+	if err != nil {
+		return err
+	}
+	if was := a.node.Swap(node); was == nil || !maps.Equal(was.Labels, node.Labels) {
+		for _, p := range a.pools {
+			p.recheck.send()
+		}
+	}
+	return nil
+}
+
+func labelText(l pool.Labels) string { return labels.Set(l).String() }
+
+// problems are those that concern no one pool, by the name of their check.
+type problems struct {
+	mutex   sync.Mutex
+	byCheck map[string]backends.Finding
+}
+
+// setProblem notes a problem for doctor, or with a nil err that it has passed.
+func (a *agent) setProblem(check string, err error, remedy string) {
+	a.problems.mutex.Lock()
+	defer a.problems.mutex.Unlock()
+	defer a.statusChanged.send()
+	if err == nil {
+		delete(a.problems.byCheck, check)
+		return
+	}
+	if _, known := a.problems.byCheck[check]; !known {
+		a.warnNode("AgentDegraded", err.Error()+"; "+remedy)
+	}
+	a.problems.byCheck[check] = backends.Finding{Check: check, Subject: a.Node, Severity: backends.Warning, Problem: err.Error(), Remedy: remedy}
+}
+
+func (a *agent) keepStatus(ctx context.Context) {
+	for ctx.Err() == nil {
+		if err := a.DaemonSet.Status.Write(a.status()); err != nil && a.isFirstIn(time.Hour, "status") {
+			klog.ErrorS(err, "Cannot write the status that `kubectl stowage` reads; apply this version's manifests")
+		}
+		sleep(ctx, time.Minute, a.statusChanged)
+	}
+}
+
+func (a *agent) status() status.Agent {
+	s := status.Agent{Node: a.Node, Version: commandline.Version, Ready: a.ready.Load(), Root: a.DaemonSet.Root, PluginDir: a.DaemonSet.PluginDir}
+	for _, p := range a.pools {
+		now := p.now()
+		row := status.Pool{Name: p.pool.Name, Chosen: now.chosen}
+		if now.installErr != nil {
+			row.InstallError = now.installErr.Error()
+		}
+		s.Pools = append(s.Pools, row)
+	}
+	a.problems.mutex.Lock()
+	defer a.problems.mutex.Unlock()
+	s.Problems = slices.SortedFunc(maps.Values(a.problems.byCheck), func(x, y backends.Finding) int { return cmp.Compare(x.Check, y.Check) })
+	return s
+}

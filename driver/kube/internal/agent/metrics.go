@@ -1,0 +1,77 @@
+package agent
+
+import (
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
+	"sigs.k8s.io/sig-storage-lib-external-provisioner/v13/controller/metrics"
+
+	"stowage/backends"
+	"stowage/driver/flex"
+)
+
+type metricSet struct {
+	registry   *prometheus.Registry
+	operations metrics.Metrics
+
+	total, free, volumes, orphans, available, healthy *prometheus.GaugeVec
+	failures                                          *prometheus.CounterVec
+
+	// apiReachable has no labels. As a vector it stays absent until it is known.
+	apiReachable *prometheus.GaugeVec
+}
+
+func newMetrics() metricSet {
+	registry := prometheus.NewRegistry()
+	in, byPool := promauto.With(registry), []string{"pool"}
+	gauge := func(name, help string) *prometheus.GaugeVec {
+		return in.NewGaugeVec(prometheus.GaugeOpts{Name: name, Help: help}, byPool)
+	}
+	m := metricSet{
+		registry:     registry,
+		operations:   metrics.New("stowage"),
+		total:        gauge("stowage_pool_size_bytes", "The size of a node-local pool's filesystem."),
+		free:         gauge("stowage_pool_free_bytes", "What new volumes can have of a node-local pool."),
+		volumes:      gauge("stowage_pool_volumes", "Volumes in the pool, at the last round of housekeeping."),
+		orphans:      gauge("stowage_pool_orphaned_volumes", "Volumes that were made for a claim and have no PersistentVolume."),
+		available:    gauge("stowage_pool_available", "0 if the pool is absent, refused or read-only on this node."),
+		healthy:      gauge("stowage_pool_healthy", "0 if the pool is not available, or doctor last found a fault in it."),
+		failures:     in.NewCounterVec(prometheus.CounterOpts{Name: "stowage_housekeeping_failures_total", Help: "Rounds of housekeeping that failed."}, byPool),
+		apiReachable: in.NewGaugeVec(prometheus.GaugeOpts{Name: "stowage_api_reachable", Help: "0 if the agent cannot use the API server."}, nil),
+	}
+	registry.MustRegister(
+		m.operations.PersistentVolumeClaimProvisionTotal, m.operations.PersistentVolumeClaimProvisionFailedTotal, m.operations.PersistentVolumeClaimProvisionDurationSeconds,
+		m.operations.PersistentVolumeDeleteTotal, m.operations.PersistentVolumeDeleteFailedTotal, m.operations.PersistentVolumeDeleteDurationSeconds)
+	return m
+}
+
+// show gives a pool no series on a node that does not have it.
+func (m metricSet) show(p *flex.Pool, s state) {
+	if !s.isPresent() {
+		m.forgetCounts(p.Name)
+		for _, gauge := range []*prometheus.GaugeVec{m.total, m.free, m.available, m.healthy} {
+			gauge.DeleteLabelValues(p.Name)
+		}
+		return
+	}
+	m.available.WithLabelValues(p.Name).Set(asNumber(s.problem() == nil))
+	m.healthy.WithLabelValues(p.Name).Set(asNumber(s.problem() == nil && !s.hasFault))
+	if s.problem() != nil {
+		s.space = poolSpace{}
+	}
+	if p.Reach == backends.OwnNode {
+		m.total.WithLabelValues(p.Name).Set(float64(s.space.Total))
+		m.free.WithLabelValues(p.Name).Set(float64(s.space.Free))
+	}
+}
+
+func (m metricSet) forgetCounts(pool string) {
+	m.volumes.DeleteLabelValues(pool)
+	m.orphans.DeleteLabelValues(pool)
+}
+
+func asNumber(yes bool) float64 {
+	if yes {
+		return 1
+	}
+	return 0
+}

@@ -1,0 +1,110 @@
+package agent
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	"sigs.k8s.io/sig-storage-lib-external-provisioner/v13/controller"
+	"sigs.k8s.io/sig-storage-lib-external-provisioner/v13/util"
+
+	"stowage/backends"
+	"stowage/driver/flex"
+)
+
+const (
+	csiPrefix = "csi.storage.k8s.io/"
+	fsTypeKey = "kubernetes.io/fsType"
+)
+
+// ParameterName returns the driver's name for a key of a StorageClass for Stowage.
+// It refuses one that is the claim's or the pod's to set. The driver checks the others.
+func ParameterName(key string) (string, error) {
+	_, notCommon := flex.CommonOptions().Find(key)
+	switch folded := strings.ToLower(key); {
+	case folded == csiPrefix+"fstype", folded == strings.ToLower(fsTypeKey):
+		return fsTypeKey, nil
+	case strings.HasPrefix(folded, csiPrefix) && strings.Contains(folded, "secret"):
+		return "", fmt.Errorf("%s is for CSI drivers; remove it, and put the pool's credentials in the Secret stowage-POOL", backends.Quote(key))
+	case strings.HasPrefix(folded, csiPrefix):
+		return "", fmt.Errorf("%s is for CSI drivers; remove it", backends.Quote(key))
+	case notCommon == nil, strings.HasPrefix(key, "kubernetes.io/"):
+		return "", fmt.Errorf("%s comes from each claim or pod, and cannot be a parameter of the StorageClass; remove it", backends.Quote(key))
+	}
+	return key, nil
+}
+
+// translateParameters takes an empty value for none, as charts print one for each that is unset.
+func translateParameters(parameters map[string]string) (map[string]string, error) {
+	options := map[string]string{}
+	for _, key := range slices.Sorted(maps.Keys(parameters)) {
+		value := parameters[key]
+		if value == "" {
+			continue
+		}
+		name, err := ParameterName(key)
+		if err != nil {
+			return nil, err
+		}
+		if other, twice := options[name]; twice && !strings.EqualFold(other, value) {
+			return nil, fmt.Errorf("the class gives the filesystem twice, as %s and as %s; remove one", backends.Quote(other), backends.Quote(value))
+		}
+		options[name] = value
+	}
+	return options, nil
+}
+
+// checkClaim refuses what would otherwise be silently dropped. An empty field counts as unset, as it does for Kubernetes.
+func checkClaim(o controller.ProvisionOptions) error {
+	switch spec := o.PVC.Spec; {
+	case spec.Selector != nil && len(spec.Selector.MatchLabels)+len(spec.Selector.MatchExpressions) > 0:
+		return errors.New("a claim with a selector can only bind to a volume that exists; remove selector")
+	case spec.VolumeAttributesClassName != nil && *spec.VolumeAttributesClassName != "":
+		return errors.New("only CSI drivers have attribute classes; remove volumeAttributesClassName")
+	case strings.Join(o.StorageClass.MountOptions, "") != "":
+		return errors.New("the kubelet would not start a pod on a FlexVolume with mountOptions; remove them from the StorageClass")
+	case spec.Resources.Requests.Storage().CmpInt64(backends.MaxSize) > 0:
+		return fmt.Errorf("%s is more than any volume can have, which is %s; make the claim anew with a smaller size", spec.Resources.Requests.Storage(), backends.FormatSize(backends.MaxSize))
+	}
+	return nil
+}
+
+func requestOf(claim *corev1.PersistentVolumeClaim) int64 {
+	request := claim.Spec.Resources.Requests.Storage()
+	if request.CmpInt64(backends.MaxSize) > 0 {
+		return backends.MaxSize + 1 // Value could overflow
+	}
+	return request.Value()
+}
+
+// provisionOptions is the JSON of the driver's provision. Another driver gets the class's parameters as they are.
+func (p *provisioner) provisionOptions(o controller.ProvisionOptions) (map[string]string, error) {
+	bytes := o.PVC.Spec.Resources.Requests.Storage().Value()
+	options := map[string]string{
+		flex.NameKey:   o.PVName,
+		"requestBytes": strconv.FormatInt(bytes, 10),
+		"requestMiB":   strconv.FormatInt(util.RoundUpSize(bytes, backends.MiB), 10),
+		"requestGiB":   strconv.FormatInt(util.RoundUpSize(bytes, backends.GiB), 10),
+	}
+	if !p.isStowage() {
+		maps.Copy(options, o.StorageClass.Parameters)
+		return options, nil
+	}
+	parameters, err := translateParameters(o.StorageClass.Parameters)
+	if err = errors.Join(checkClaim(o), err); err != nil {
+		return nil, err
+	}
+	maps.Copy(options, parameters)
+	modes := o.PVC.Spec.AccessModes
+	options[flex.ClaimKey] = o.PVC.Namespace + "/" + o.PVC.Name
+	options[flex.ManyNodesKey] = strconv.FormatBool(slices.Contains(modes, corev1.ReadWriteMany) || slices.Contains(modes, corev1.ReadOnlyMany))
+	options[flex.SinglePodKey] = strconv.FormatBool(slices.Contains(modes, corev1.ReadWriteOncePod))
+	for key, value := range o.PVC.Labels {
+		options[flex.ClaimLabelPrefix+key] = value
+	}
+	return options, nil
+}

@@ -1,0 +1,119 @@
+package agent
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/fields"
+	coreinformers "k8s.io/client-go/informers/core/v1"
+	"k8s.io/client-go/tools/cache"
+
+	"stowage/backends"
+)
+
+// pendingOn selects the pods that wait on a node or, given none, for the scheduler.
+func pendingOn(node string) string {
+	return fields.Set{"spec.nodeName": node, "status.phase": string(corev1.PodPending)}.String()
+}
+
+func (a *agent) newPodInformer() cache.SharedIndexInformer {
+	informer := coreinformers.NewFilteredPodInformer(a.Client, metav1.NamespaceAll, 0, nil, func(o *metav1.ListOptions) { o.FieldSelector = pendingOn(a.Node) })
+	// Neither fails before the informer has started.
+	_ = informer.SetTransform(a.shrink)
+	_, _ = informer.AddEventHandler(cache.ResourceEventHandlerFuncs{AddFunc: func(object any) {
+		pod, _ := object.(*corev1.Pod)
+		for _, name := range ClaimsOf(pod) {
+			for _, p := range a.pools {
+				p.claims.offer(pod.Namespace + "/" + name)
+			}
+		}
+	}})
+	return informer
+}
+
+// ClaimsOf returns the names of a pod's claims, those of its ephemeral volumes included.
+func ClaimsOf(pod *corev1.Pod) (names []string) {
+	for _, v := range pod.Spec.Volumes {
+		if v.PersistentVolumeClaim != nil {
+			names = append(names, v.PersistentVolumeClaim.ClaimName)
+		} else if v.Ephemeral != nil {
+			names = append(names, pod.Name+"-"+v.Name)
+		}
+	}
+	return names
+}
+
+// claimVolumes is all that the cache keeps of a pod's volumes.
+func claimVolumes(pod *corev1.Pod) (volumes []corev1.Volume) {
+	for _, name := range ClaimsOf(pod) {
+		volumes = append(volumes, corev1.Volume{VolumeSource: corev1.VolumeSource{PersistentVolumeClaim: &corev1.PersistentVolumeClaimVolumeSource{ClaimName: name}}})
+	}
+	return volumes
+}
+
+func uses(pod *corev1.Pod, claim *corev1.PersistentVolumeClaim) bool {
+	return pod.Namespace == claim.Namespace && slices.Contains(ClaimsOf(pod), claim.Name)
+}
+
+// isWantedHere reports whether a pod that is already on this node waits for the claim.
+func (a *agent) isWantedHere(claim *corev1.PersistentVolumeClaim) bool {
+	return a.caches.pods != nil && slices.ContainsFunc(allCached[corev1.Pod](a.caches.pods), func(pod *corev1.Pod) bool { return uses(pod, claim) })
+}
+
+// unscheduledPodOf returns a pod that has the claim and no node yet, or nil.
+func (a *agent) unscheduledPodOf(ctx context.Context, claim *corev1.PersistentVolumeClaim) *corev1.Pod {
+	pods, err := a.Client.CoreV1().Pods(claim.Namespace).List(ctx, metav1.ListOptions{FieldSelector: pendingOn(""), ResourceVersion: "0"})
+	if err != nil {
+		return nil // what needs the pod is only a refinement
+	}
+	for i := range pods.Items {
+		if pod := &pods.Items[i]; uses(pod, claim) {
+			return pod
+		}
+	}
+	return nil
+}
+
+// checkPodFits hands back a claim that fits here alone, but not with its pod's other claims.
+// The scheduler weighs each by itself, and the first to bind would tie the pod to this node.
+func (p *provisioner) checkPodFits(ctx context.Context, claim *corev1.PersistentVolumeClaim) error {
+	space := p.now().space
+	// neededBy adds up the claims that would reserve space on this pool's filesystem.
+	neededBy := func(counts func(*corev1.PersistentVolumeClaim) bool) (total int64, claims int) {
+		for _, other := range allCached[corev1.PersistentVolumeClaim](p.caches.claims) {
+			if other.Namespace != claim.Namespace || other.Spec.VolumeName != "" || !counts(other) {
+				continue
+			}
+			if its := p.poolOfClaim(other); its != nil && its.reserves() && its.now().space.Device == space.Device && p.caches.volume(its.volumeName(other)) == nil {
+				total, claims = total+requestOf(other), claims+1
+			}
+		}
+		return total, claims
+	}
+	if all, claims := neededBy(func(*corev1.PersistentVolumeClaim) bool { return true }); !p.reserves() || claims < 2 || all <= space.Free {
+		return nil
+	}
+	pod := p.unscheduledPodOf(ctx, claim)
+	if pod == nil {
+		return nil
+	}
+	needed, claims := neededBy(func(other *corev1.PersistentVolumeClaim) bool { return uses(pod, other) })
+	if claims < 2 || needed <= space.Free {
+		return nil
+	}
+	// Not every time, or a pod that fits nowhere would hide this node from others for good.
+	if class := p.caches.classOf(claim); class != nil && p.isFirstIn(housekeepingPeriod, "crowded "+string(claim.UID)) {
+		p.withhold(ctx, class.Name, requestOf(claim))
+	}
+	return handBack{fmt.Errorf("the %d claims of pod %s need %s together, and node %s has only %s; if no node has that much, ask for less or free some space",
+		claims, pod.Name, backends.FormatSize(needed), p.Node, backends.FormatSize(space.Free))}
+}
+
+// reserves reports whether each new volume takes its size from the pool's free space.
+func (p *provisioner) reserves() bool {
+	space := p.now().space
+	return p.isNodeLocal() && p.installer != nil && p.installer.kind.Block && space.Largest == space.Free
+}

@@ -1,0 +1,65 @@
+package agent
+
+import (
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/client-go/tools/cache"
+)
+
+// view is a shared informer as one pool's controller sees it. It passes on only
+// that pool's objects, and can offer them again.
+type view struct {
+	cache.SharedIndexInformer
+	isOurs  func(object any) bool
+	handler cache.ResourceEventHandler
+}
+
+func (p *provisioner) newViews() (claims, volumes *view) {
+	claims = &view{SharedIndexInformer: p.caches.claims, isOurs: func(object any) bool {
+		claim, ok := object.(*corev1.PersistentVolumeClaim)
+		return ok && p.poolOfClaim(claim) == p
+	}}
+	volumes = &view{SharedIndexInformer: p.caches.volumes, isOurs: func(object any) bool {
+		pv, ok := object.(*corev1.PersistentVolume)
+		return ok && p.poolOfVolume(pv) == p
+	}}
+	for _, v := range []*view{claims, volumes} {
+		_, _ = v.AddEventHandler(v.filter(cache.ResourceEventHandlerFuncs{ // it fails only once the informer has stopped
+			AddFunc:    func(any) { p.rebind.send() },
+			UpdateFunc: func(any, any) { p.rebind.send() },
+		}))
+	}
+	return claims, volumes
+}
+
+func (v *view) filter(handler cache.ResourceEventHandler) cache.ResourceEventHandler {
+	return cache.FilteringResourceEventHandler{FilterFunc: v.isOurs, Handler: handler}
+}
+
+// AddEventHandlerWithResyncPeriod is how the controller subscribes.
+func (v *view) AddEventHandlerWithResyncPeriod(handler cache.ResourceEventHandler, _ time.Duration) (cache.ResourceEventHandlerRegistration, error) {
+	v.handler = v.filter(handler)
+	return v.AddEventHandler(v.handler)
+}
+
+// AddIndexers lets each controller ask for the same index.
+func (v *view) AddIndexers(indexers cache.Indexers) error {
+	if len(v.GetIndexer().GetIndexers()) > 0 {
+		return nil
+	}
+	return v.SharedIndexInformer.AddIndexers(indexers)
+}
+
+// offer has the controller look at one object again, if it is still there.
+func (v *view) offer(key string) {
+	if object, found, _ := v.GetStore().GetByKey(key); found {
+		v.handler.OnAdd(object, false)
+	}
+}
+
+func (v *view) replay() {
+	for _, object := range v.GetStore().List() {
+		v.handler.OnAdd(object, false)
+	}
+}
