@@ -50,3 +50,17 @@ if [[ ! -x $kubernetes/bin/kubelet ]]; then
 	fi
 	micromamba create --quiet --yes --prefix "$kubernetes" --channel conda-forge kubernetes-{server,node,client}=1.34.3
 fi
+
+if [[ ! -x $tools/helm/bin/helm ]]; then
+	micromamba create --quiet --yes --prefix "$tools/helm" --channel conda-forge kubernetes-helm=4.2.0
+fi
+
+# Debian has promtool only in the package of the server, which the tests do not need.
+if [[ ! -x $tools/prometheus/usr/bin/promtool ]]; then
+	apt-get update -qq
+	mkdir -p "$tools/prometheus"
+	cd "$tools/prometheus"
+	apt-get -o APT::Sandbox::User=root download -qq prometheus
+	dpkg --extract prometheus_*.deb .
+	rm prometheus_*.deb
+fi

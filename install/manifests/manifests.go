@@ -1,4 +1,5 @@
-// Package manifests writes the objects that install Stowage in a cluster.
+// Package manifests writes the objects that install Stowage in a cluster. The
+// Helm chart makes the same ones, and tests/e2e/chart holds the two equal.
 package manifests
 
 import (
@@ -6,31 +7,17 @@ import (
 	_ "embed"
 	"encoding/hex"
 	"encoding/json"
-	"fmt"
 	"io"
-	"path/filepath"
-	"slices"
 	"strings"
 	"text/template"
 
 	"stowage/backends"
 	"stowage/driver/pool"
+	"stowage/install"
 )
-
-// DefaultImage is the tag of the archive that `make image` writes.
-const DefaultImage = "stowage:dev"
 
 //go:embed manifests.yaml.tmpl
 var source string
-
-// Config is what varies.
-type Config struct {
-	Pools []pool.Pool
-	Image string
-
-	// PluginDir is empty for each node to find its own.
-	PluginDir string
-}
 
 // view is what the template sees.
 type view struct {
@@ -40,49 +27,57 @@ type view struct {
 	// Digest changes with any pool, and so restarts the DaemonSet's pods.
 	Digest string
 
-	AnyShared bool
+	// Shared has the provisioners of the pools that are not node-local.
+	Shared []string
 
 	// Attaching has the drivers that pods may not use inline.
 	Attaching []string
+
+	Alerts string
 }
 
 type poolView struct {
-	Name, Class, Text string
-	NodeLocal, Zoned  bool
+	Name, Class, Text      string
+	NodeLocal, WaitsForPod bool
 }
 
 // Write writes nothing unless the whole is valid.
 func Write(w io.Writer, c Config) error {
-	if c.Image == "" || strings.ContainsAny(c.Image, " \t\r\n") {
-		return fmt.Errorf("%s is not an image; give one such as %s", backends.Quote(c.Image), DefaultImage)
+	c = c.withDefaults()
+	if err := c.check(); err != nil {
+		return err
 	}
-	if c.PluginDir != "" && !filepath.IsAbs(c.PluginDir) {
-		return fmt.Errorf("the plugin directory %s must be an absolute path on the nodes", backends.Quote(c.PluginDir))
-	}
-	v := view{Config: c}
+	v := view{Config: c, Alerts: install.Alerts}
 	digest := sha256.New()
 	for _, p := range c.Pools {
-		if slices.ContainsFunc(v.Pools, func(other poolView) bool { return other.Name == p.Name }) {
-			return fmt.Errorf("%s names the pool %q, as an earlier file does; give each pool its own name", p.File, p.Name)
-		}
 		text, err := p.Text()
 		if err != nil {
 			return err
 		}
 		digest.Write(text)
 		local := p.Kind.Reach == backends.OwnNode
-		v.Pools = append(v.Pools, poolView{Name: p.Name, Class: pool.Provisioner(p.Name), Text: string(text), NodeLocal: local, Zoned: p.Kind.Zoned})
-		v.AnyShared = v.AnyShared || !local
+		v.Pools = append(v.Pools, poolView{
+			Name: p.Name, Class: pool.Provisioner(p.Name), Text: string(text),
+			NodeLocal: local, WaitsForPod: local || p.Kind.Zoned || len(p.Nodes) > 0,
+		})
+		if !local {
+			v.Shared = append(v.Shared, pool.Provisioner(p.Name))
+		}
 		if p.ControllerAttaches {
 			v.Attaching = append(v.Attaching, p.Driver())
 		}
 	}
 	v.Digest = hex.EncodeToString(digest.Sum(nil))
-	return template.Must(template.New("").Funcs(template.FuncMap{"quote": quote}).Parse(source)).Execute(w, v)
+	functions := template.FuncMap{"quote": quote, "indent": indent}
+	return template.Must(template.New("").Funcs(functions).Parse(source)).Execute(w, v)
 }
 
-// quote keeps a user's text one YAML string, whatever it holds.
-func quote(text string) (string, error) {
-	quoted, err := json.Marshal(text)
+// quote keeps a user's text one YAML string, whatever it holds, also within a list or a map.
+func quote(value any) (string, error) {
+	quoted, err := json.Marshal(value)
 	return string(quoted), err
+}
+
+func indent(text string) string {
+	return "  " + strings.ReplaceAll(strings.TrimSpace(text), "\n", "\n  ")
 }
