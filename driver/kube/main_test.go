@@ -65,6 +65,34 @@ func TestBadInputPrintsNothingForKubectl(t *testing.T) {
 	}
 }
 
+func TestManifestsNameTheCauseOfABadFlag(t *testing.T) {
+	for flags, cause := range map[string]string{
+		"--namespace Storage":                          "lower-case",
+		"--pull-secret a_b":                            "not the name of a Secret",
+		"--pull-secret a --pull-secret a":              "twice",
+		"--port 0":                                     "1 to 65535",
+		"--port 65536":                                 "1 to 65535",
+		"--default-class stowage-local":                "give one of: local",
+		"--reclaim-policy Recycle":                     "neither Retain nor Delete",
+		"--requests 48Mi":                              "not KEY=VALUE",
+		"--requests mem=48Mi":                          "not cpu, memory",
+		"--requests memory=48m":                        "memory=48Mi",
+		"--limits memory=1GB":                          "memory=48Mi",
+		"--limits memory=32Mi":                         "below the request 48Mi",
+		"--node-selector disk:nvme":                    "not KEY=VALUE",
+		"--node-selector a=b,a=c":                      "twice",
+		"--node-selector a==b":                         "letters and digits",
+		"--toleration a=b:Never":                       "NoSchedule, PreferNoSchedule or NoExecute",
+		"--toleration =b":                              "not a valid key",
+		"--pod-monitor-label app.kubernetes.io/name=a": "always stowage",
+		"--prometheus-rule-label a/b/c=d":              "not a valid key",
+	} {
+		stdout, err := run("manifests " + flags)
+		require.ErrorContains(t, err, cause, flags)
+		require.Empty(t, stdout, flags)
+	}
+}
+
 func TestAUsersTextStaysTextInTheManifests(t *testing.T) {
 	text, err := run(`manifests --plugin-dir /a"#{b}: --image x:"y`)
 	require.NoError(t, err)

@@ -1,0 +1,46 @@
+{{- $namespace := include "stowage.namespace" . | toJson }}
+{{- $metadata := include "stowage.metadata" (dict "root" . "name" "stowage") }}
+{{- $leases := prepend (include "stowage.pools" . | fromJson).shared "stowage" }}
+apiVersion: v1
+kind: ServiceAccount
+{{ $metadata }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: stowage
+  labels: {app.kubernetes.io/name: stowage}
+rules:
+  # patch is for the finalizer.
+  - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, watch, create, patch, delete]}
+  # update selects a node for a claim, or gives the claim back to the scheduler.
+  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, update]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get]}
+  - {apiGroups: [""], resources: [events], verbs: [create, patch]}
+  - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
+  # To find the pods that set nodeName, and the claims that belong to one pod.
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  # To withdraw a growth that cannot be met.
+  - {apiGroups: [""], resources: [persistentvolumeclaims/status], verbs: [update]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: stowage
+  labels: {app.kubernetes.io/name: stowage}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: stowage}
+subjects: [{kind: ServiceAccount, name: stowage, namespace: {{ $namespace }}}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+{{ $metadata }}
+rules:
+  - {apiGroups: [storage.k8s.io], resources: [csistoragecapacities], verbs: [list, create, patch, delete]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: {{ toJson $leases }}, verbs: [get, update]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+{{ $metadata }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: stowage}
+subjects: [{kind: ServiceAccount, name: stowage, namespace: {{ $namespace }}}]

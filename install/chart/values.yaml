@@ -1,0 +1,43 @@
+# docs/install.md describes these.
+
+image: stowage:dev
+
+# The names of Secrets in Stowage's namespace.
+imagePullSecrets: []
+
+# If empty, the release's namespace, or stowage where that is default.
+namespace: ""
+
+# Each is a pool.yaml.
+pools:
+  - name: local
+    backend: image
+
+# The name of the pool whose class is the cluster's default.
+defaultClass: ""
+
+# Delete or Retain.
+reclaimPolicy: Delete
+
+resources:
+  requests: {cpu: 10m, memory: 48Mi}
+
+tolerations:
+  - operator: Exists
+
+nodeSelector:
+  kubernetes.io/os: linux
+
+# Serves the metrics.
+port: 29808
+
+# The kubelets' plugin directory. If empty, each node finds its own.
+pluginDir: ""
+
+# These need the Prometheus operator. The labels are those by which your Prometheus selects them.
+podMonitor:
+  enabled: false
+  labels: {}
+prometheusRule:
+  enabled: false
+  labels: {}
