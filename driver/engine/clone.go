@@ -58,7 +58,7 @@ func (h *held) clone(ctx context.Context, s backends.Spec, progress func(done, t
 					return err
 				}
 				from.Progress, from.Hold = progress, source.unlessRelabelled(ctx, from)
-				from.Unused = func() ([]backends.Extent, error) { return nil, nil } //nolint:staticcheck // a released backend may call it
+				from.Unused = func() ([]backends.Extent, error) { return nil, nil } // a released backend may call it
 				v, err = h.add(ctx, func() (backends.Volume, error) { return cloner.Clone(ctx, from, spec) })
 				return err
 			})

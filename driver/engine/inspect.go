@@ -70,7 +70,7 @@ func splitListError(err error) (unreadable []backends.VolumeError, rest error) {
 	if volume, ok := err.(backends.VolumeError); ok { //nolint:errorlint // this walks the tree itself
 		return []backends.VolumeError{volume}, nil
 	}
-	joined, ok := err.(interface{ Unwrap() []error }) //nolint:errorlint // the same
+	joined, ok := err.(interface{ Unwrap() []error })
 	if !ok || !errors.As(err, new(backends.VolumeError)) {
 		return nil, err
 	}

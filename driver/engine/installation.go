@@ -34,7 +34,7 @@ func (in Installation) Check(ctx context.Context) (bind func(driverDir string) e
 	have, haveErr := identity.Read(in.DriverDir)
 	data, dataErr := identity.ReadData(in.Pool)
 	if os.Geteuid() != 0 && dataErr != nil {
-		return keep, nil // the driver's first call, as root, gives the pool its identity
+		return keep, nil //nolint:nilerr // the driver's first call, as root, gives the pool its identity
 	}
 	for _, err := range []error{haveErr, dataErr} {
 		if err != nil && (!in.NewStorage || !host.IsUnreadable(err) || errors.Is(err, backends.ErrConflict)) {

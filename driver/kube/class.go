@@ -18,7 +18,7 @@ import (
 
 	"stowage/backends"
 	"stowage/backends/all"
-	"stowage/driver/kube/provisioner"
+	"stowage/driver/kube/internal/agent"
 	"stowage/driver/pool"
 )
 
@@ -155,7 +155,8 @@ func setLabel(class *storagev1.StorageClass, text string) error {
 
 // checkParameter accepts what any backend takes, since the pool is not at hand.
 func checkParameter(key, value string) error {
-	if err := provisioner.CheckParameter(key); err != nil {
+	key, err := agent.ParameterName(key)
+	if err != nil || value == "" {
 		return err
 	}
 	known := slices.Clone(classKeys)

@@ -17,6 +17,7 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
+	utilexec "k8s.io/client-go/util/exec"
 
 	"stowage/driver/internal/commandline"
 )
@@ -26,6 +27,9 @@ func main() {
 	app := newApp(strings.Replace(filepath.Base(os.Args[0]), "kubectl-", "kubectl ", 1))
 	err := app.RunContext(ctx, commandline.FlagsFirst(app, os.Args))
 	stop()
+	if exit, isDrivers := errors.AsType[utilexec.CodeExitError](err); isDrivers {
+		os.Exit(exit.Code) // the driver has said why
+	}
 	if err != nil {
 		fmt.Fprintf(os.Stderr, "%s: %s\n", app.Name, commandline.OneLine(err.Error()))
 		os.Exit(1)
@@ -35,16 +39,16 @@ func main() {
 func newApp(name string) *cli.App {
 	app := &cli.App{
 		Name: name, HelpName: name, Version: commandline.Version,
-		Usage: "Stowage's provisioner, manifests and volume commands",
+		Usage: "Install Stowage in a cluster, see its storage, and provision claims",
 		Flags: []cli.Flag{
 			&cli.StringFlag{Name: "kubeconfig", Usage: "the client configuration, `FILE` (default: as kubectl finds it, or else the pod's own)"},
 			&cli.StringFlag{Name: "context", Usage: "the context to use, by `NAME`"},
 			&cli.StringFlag{Name: "master", Usage: "the API server's `URL`, in place of the configuration's"},
 		},
-		Commands: []*cli.Command{manifestsCommand(), volumesCommand(), classCommand(), adoptCommand(), provisionerCommand(), nodeCommand(), {
+		Commands: append(clusterCommands(), manifestsCommand(), volumesCommand(), classCommand(), adoptCommand(), provisionerCommand(), nodeCommand(), readyCommand(), reportCommand(), &cli.Command{
 			Name: "version", Usage: "Show the version",
 			Action: func(c *cli.Context) error { cli.ShowVersion(c); return nil },
-		}},
+		}),
 		ExitErrHandler:            func(*cli.Context, error) {},
 		OnUsageError:              usageError,
 		DisableSliceFlagSeparator: true,
@@ -74,7 +78,6 @@ func usageError(c *cli.Context, err error, _ bool) error {
 	return fmt.Errorf("%w; see `%s --help`", err, c.Command.HelpName)
 }
 
-// reporting fails, after printing the whole report, if any one volume in it did.
 func reporting(run func(*cli.Context, kubernetes.Interface) (commandline.Report, error)) cli.ActionFunc {
 	return func(c *cli.Context) error {
 		if err := commandline.CheckOutput(c); err != nil {
@@ -88,24 +91,41 @@ func reporting(run func(*cli.Context, kubernetes.Interface) (commandline.Report,
 		if err != nil {
 			return err
 		}
-		if err := commandline.Write(c, report); err != nil {
-			return err
-		}
-		if results, ok := report.(interface{ Err() error }); ok {
-			return results.Err()
-		}
-		return nil
+		return printReport(c, report)
 	}
 }
 
+// printReport fails, after printing the whole report, if any part of it did.
+func printReport(c *cli.Context, report commandline.Report) error {
+	if err := commandline.Write(c, report); err != nil {
+		return err
+	}
+	if results, ok := report.(interface{ Err() error }); ok {
+		return results.Err()
+	}
+	return nil
+}
+
 // connect also returns the namespace that the configuration, or the pod, is in.
-func connect(c *cli.Context) (client kubernetes.Interface, namespace string, err error) {
+func connect(c *cli.Context) (kubernetes.Interface, string, error) {
+	config, namespace, err := clientConfig(c)
+	if err != nil {
+		return nil, "", err
+	}
+	client, err := kubernetes.NewForConfig(config)
+	if err != nil {
+		return nil, "", err
+	}
+	return client, namespace, nil
+}
+
+func clientConfig(c *cli.Context) (config *rest.Config, namespace string, err error) {
 	rules := clientcmd.NewDefaultClientConfigLoadingRules()
 	rules.ExplicitPath = c.String("kubeconfig")
 	overrides := &clientcmd.ConfigOverrides{CurrentContext: c.String("context")}
 	overrides.ClusterInfo.Server = c.String("master")
 	loader := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, overrides)
-	config, err := loader.ClientConfig()
+	config, err = loader.ClientConfig()
 	if clientcmd.IsEmptyConfig(err) {
 		return nil, "", errors.New("there is no cluster to talk to; pass --kubeconfig, or set KUBECONFIG")
 	}
@@ -119,6 +139,5 @@ func connect(c *cli.Context) (client kubernetes.Interface, namespace string, err
 	config.QPS, config.Burst = 100, 200
 	config.WarningHandler = rest.NoWarnings{} // that FlexVolume is deprecated, at every PV
 	config.ContentType = runtime.ContentTypeProtobuf
-	client, err = kubernetes.NewForConfig(config)
-	return client, namespace, err
+	return config, namespace, nil
 }

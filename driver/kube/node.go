@@ -6,126 +6,85 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
+	"time"
 
 	"github.com/urfave/cli/v2"
-	"k8s.io/klog/v2"
 
-	"stowage/driver/kube/provisioner"
-	"stowage/driver/pool"
-	"stowage/install"
+	"stowage/driver/internal/commandline"
+	"stowage/driver/internal/managed"
+	"stowage/driver/kube/internal/agent"
+	"stowage/driver/kube/internal/report"
+	"stowage/driver/kube/internal/status"
 )
+
+func statusFlag() cli.Flag {
+	return &cli.StringFlag{Name: "status-dir", Value: status.DefaultDir, Usage: "where the agent keeps its status, `DIR`"}
+}
 
 func nodeCommand() *cli.Command {
 	return &cli.Command{
 		Name:  "node",
 		Usage: "What the DaemonSet runs: install each pool's driver on this node, then provision with it",
-		Flags: append(servingFlags(),
+		Flags: append(servingFlags(), statusFlag(),
 			&cli.StringSliceFlag{Name: "pool", Usage: "a pool's `FILE`"},
+			&cli.StringFlag{Name: "pool-dir", Usage: "a `DIR` with a NAME.yaml for each pool"},
 			&cli.StringFlag{Name: "host-root", Value: "/host", Usage: "where the node's root is mounted, `DIR`"},
 			&cli.StringFlag{Name: "plugin-dir", Usage: "the kubelet's plugin directory on the node, `DIR` (default: found)"},
 			&cli.StringFlag{Name: "credentials", Value: "/etc/stowage/credentials", Usage: "a `DIR` with a directory of credentials for each pool"},
 		),
 		Action: func(c *cli.Context) error {
-			if len(c.StringSlice("pool")) == 0 {
-				return usageError(c, errors.New("--pool is missing"), false)
+			if len(c.StringSlice("pool")) == 0 && c.String("pool-dir") == "" {
+				return usageError(c, errors.New("--pool or --pool-dir is missing"), false)
 			}
-			var drivers []*provisioner.Driver
-			for _, file := range c.StringSlice("pool") {
-				d, err := installDriver(c, file)
-				if err != nil {
-					return err
-				}
-				drivers = append(drivers, d)
+			self, err := os.Executable()
+			if err = errors.Join(err, hideRootFromDrivers()); err != nil {
+				return err
 			}
-			return serve(c, pool.Vendor, drivers...)
+			config := agent.Config{DaemonSet: &agent.DaemonSet{
+				PoolFiles: c.StringSlice("pool"), PoolDir: c.String("pool-dir"), Programs: filepath.Dir(self), Credentials: c.String("credentials"),
+				Root: c.String("host-root"), PluginDir: c.String("plugin-dir"), Status: status.Dir(c.String("status-dir")),
+			}}
+			// An edge node may give its pods no API server. The drivers are needed all the same.
+			config.Client, config.Namespace, config.NoClient = connect(c)
+			return serve(c, config)
 		},
 	}
 }
 
-func installDriver(c *cli.Context, file string) (*provisioner.Driver, error) {
-	p, err := pool.Load(file)
-	if err != nil {
-		return nil, err
-	}
-	program, err := smallestBuildFor(c.Context, p)
-	if err != nil {
-		return nil, err
-	}
-	i := installer{
-		root: c.String("host-root"), pluginDir: c.String("plugin-dir"),
-		inputs: [...]string{program, file, filepath.Join(c.String("credentials"), p.Name)},
-	}
-	// A driver that is there already refuses calls with the same cause, which then reaches
-	// its claims, and housekeeping tries again. The other pools are served meanwhile.
-	if err := i.run(c.Context); err != nil && !i.findInstalled(p.Name) {
-		return nil, fmt.Errorf("installing pool %q: %w", p.Name, err)
-	} else if err != nil {
-		klog.ErrorS(err, "The driver is left as it was installed before", "pool", p.Name)
-	}
-	return &provisioner.Driver{
-		Provisioner: pool.Provisioner(p.Name), FlexName: p.Driver(), Root: i.root,
-		Executable: filepath.Join(pool.DriverDir(i.pluginDir, p.Name), p.Name),
-		Upkeep:     i.run, // which brings in a changed Secret
-	}, nil
-}
+// hideRootFromDrivers is for a process that starts drivers inside the node's root, which they must not enter a second time.
+func hideRootFromDrivers() error { return os.Unsetenv(managed.RootVariable) }
 
-// smallestBuildFor chooses among the drivers that are beside this program.
-func smallestBuildFor(ctx context.Context, p pool.Pool) (string, error) {
-	self, err := os.Executable()
-	if err != nil {
-		return "", err
-	}
-	lite := filepath.Join(filepath.Dir(self), "stowage-lite")
-	build, err := provisioner.Ask[struct{ Backends []string }](provisioner.Command(ctx, "", lite, "version", "-o=json"))
-	if slices.Contains(build.Backends, p.Kind.Name) {
-		return lite, nil
-	}
-	return filepath.Join(filepath.Dir(self), "stowage"), err
-}
-
-// installer runs the driver's own installer inside the node's root, where it
-// finds the kubelet and the pool's data. The container's files cannot be named
-// from there, so it gets them as open descriptors.
-type installer struct {
-	root, pluginDir string
-
-	// inputs become descriptors 3, 4 and 5: the program, the pool and its credentials.
-	inputs [3]string
-}
-
-// findInstalled reports whether the node has the pool's driver, and notes where.
-func (i *installer) findInstalled(name string) bool {
-	if i.pluginDir == "" {
-		found, _ := install.FindPluginDir(i.root) // run has told of a failure
-		i.pluginDir = found.Path
-	}
-	_, err := os.Stat(filepath.Join(i.root, pool.DriverDir(i.pluginDir, name), name))
-	return err == nil
-}
-
-func (i *installer) run(ctx context.Context) error {
-	cmd := provisioner.Command(ctx, i.root, "/proc/self/fd/3", "--pool=/proc/self/fd/4", "install",
-		"--credentials=/proc/self/fd/5", "--plugin-dir="+i.pluginDir, "-o=json")
-	for _, input := range i.inputs {
-		f, err := os.Open(input)
-		if err != nil {
+// readyCommand is the DaemonSet's probe. It uses no port, since another process may have taken that.
+func readyCommand() *cli.Command {
+	return &cli.Command{
+		Name: "ready", Hidden: true, Flags: []cli.Flag{statusFlag()},
+		Action: func(c *cli.Context) error {
+			s, err := status.Dir(c.String("status-dir")).Read()
+			if err == nil && !s.Ready {
+				err = errors.New("the agent is still installing its pools")
+			}
 			return err
-		}
-		defer f.Close()
-		cmd.ExtraFiles = append(cmd.ExtraFiles, f)
+		},
 	}
-	result, err := provisioner.Ask[struct {
-		Driver    string
-		Outcome   install.Outcome
-		PluginDir install.PluginDir
-	}](cmd)
-	if err != nil {
-		return err
+}
+
+// reportCommand is what `kubectl stowage` runs in each agent's container.
+func reportCommand() *cli.Command {
+	return &cli.Command{
+		Name: "report", Hidden: true, ArgsUsage: "TOPIC",
+		Flags: []cli.Flag{statusFlag(), &cli.StringFlag{Name: "pool"}, &cli.DurationFlag{Name: "timeout", Value: time.Minute}},
+		Action: func(c *cli.Context) error {
+			fmt.Fprintln(c.App.Writer) // this tells a node that is slow from one that is gone
+			if err := hideRootFromDrivers(); err != nil {
+				return err
+			}
+			ctx, cancel := context.WithTimeout(c.Context, c.Duration("timeout"))
+			defer cancel()
+			node, err := report.Gather(ctx, status.Dir(c.String("status-dir")), report.Topic(c.Args().First()), c.String("pool"))
+			if err != nil {
+				return err
+			}
+			return commandline.WriteJSON(c.App.Writer, node, "")
+		},
 	}
-	if i.pluginDir == "" || result.Outcome != install.Unchanged {
-		klog.Infof("Driver %s is %s in %s: %s", result.Driver, result.Outcome, result.PluginDir.Path, result.PluginDir.Reason)
-	}
-	i.pluginDir = result.PluginDir.Path
-	return nil
 }

@@ -11,7 +11,7 @@ import (
 	"github.com/urfave/cli/v2"
 	"k8s.io/apimachinery/pkg/util/validation"
 
-	"stowage/driver/kube/provisioner"
+	"stowage/driver/kube/internal/agent"
 )
 
 // gcPercent trades a little processor time for memory, since every node runs one.
@@ -33,7 +33,7 @@ func provisionerCommand() *cli.Command {
 			&cli.BoolFlag{Name: "logtostderr", Aliases: []string{"alsologtostderr"}, Hidden: true},
 		),
 		Action: func(c *cli.Context) error {
-			d := &provisioner.Driver{Provisioner: c.String("provisioner"), FlexName: c.String("flexDriver")}
+			d := agent.Driver{Provisioner: c.String("provisioner"), FlexName: c.String("flexDriver")}
 			if problems := validation.IsQualifiedName(strings.ToLower(d.Provisioner)); len(problems) > 0 {
 				return fmt.Errorf("-provisioner %q: %s", d.Provisioner, problems[0])
 			}
@@ -48,7 +48,11 @@ func provisionerCommand() *cli.Command {
 			if c.Bool("leader-elect") {
 				lease = strings.NewReplacer("/", "-", "_", "-").Replace(strings.ToLower(d.Provisioner))
 			}
-			return serve(c, lease, d)
+			config := agent.Config{Drivers: []agent.Driver{d}, Lease: lease}
+			if config.Client, config.Namespace, err = connect(c); err != nil {
+				return err
+			}
+			return serve(c, config)
 		},
 	}
 }
@@ -56,16 +60,13 @@ func provisionerCommand() *cli.Command {
 func servingFlags() []cli.Flag {
 	return []cli.Flag{
 		&cli.StringFlag{Name: "node", EnvVars: []string{"NODE_NAME"}, Usage: "this node's `NAME` in the cluster (default: the hostname)"},
-		&cli.StringFlag{Name: "listen", Usage: "serve /healthz, /readyz and /metrics at `ADDRESS`, such as :9808"},
+		&cli.StringFlag{Name: "listen", Usage: "serve /healthz, /readyz and /metrics at `ADDRESS`, such as :29808"},
 	}
 }
 
-func serve(c *cli.Context, lease string, drivers ...*provisioner.Driver) (err error) {
+func serve(c *cli.Context, config agent.Config) error {
 	debug.SetGCPercent(gcPercent)
-	config := provisioner.Config{Drivers: drivers, Lease: lease, Node: c.String("node"), Listen: c.String("listen")}
-	if config.Client, config.Namespace, err = connect(c); err != nil {
-		return err
-	}
+	config.Node, config.Listen = c.String("node"), c.String("listen")
 	if config.Node == "" {
 		hostname, err := os.Hostname()
 		if err != nil {
@@ -73,5 +74,5 @@ func serve(c *cli.Context, lease string, drivers ...*provisioner.Driver) (err er
 		}
 		config.Node = strings.ToLower(hostname) // as the kubelet does
 	}
-	return provisioner.Run(c.Context, config)
+	return agent.Run(c.Context, config)
 }

@@ -3,6 +3,8 @@ package main
 import (
 	"context"
 	"errors"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/urfave/cli/v2"
@@ -18,8 +20,13 @@ func volumesCommand() *cli.Command {
 		Name: "volumes", Usage: "List, describe and destroy the cluster's flex volumes",
 		Subcommands: []*cli.Command{
 			{
-				Name: "list", Aliases: []string{"ls"}, Usage: "List the volumes", Flags: output,
-				Action: withVolumes(func(c *cli.Context, v volumes.Cluster) (commandline.Report, error) { return v.List(c.Context) }),
+				Name: "list", Aliases: []string{"ls"}, Usage: "List the volumes", Flags: append(namespaceFlags(), output...),
+				Action: withVolumes(func(c *cli.Context, v volumes.Cluster) (commandline.Report, error) {
+					list, err := v.List(c.Context)
+					return slices.DeleteFunc(list, func(v volumes.Volume) bool {
+						return namespaceFilter(c) != "" && !strings.HasPrefix(v.Claim, namespaceFilter(c)+"/")
+					}), err
+				}),
 			},
 			{
 				Name: "describe", ArgsUsage: "NAME...", Usage: "Show volumes by the names of their PVs", Flags: output,
@@ -31,7 +38,7 @@ func volumesCommand() *cli.Command {
 				Name: "destroy", ArgsUsage: "NAME...", Usage: "Remove volumes that no claim holds, with their data, even if they are retained",
 				Flags: append([]cli.Flag{
 					&cli.DurationFlag{Name: "timeout", Value: 2 * time.Minute, Usage: "how long to wait for the provisioner"},
-					&cli.BoolFlag{Name: "force", Usage: "remove the PV of a volume whose node has left the cluster; its data stays on that node's disk"},
+					&cli.BoolFlag{Name: "force", Usage: "remove the PV of a volume whose node has left the cluster, or has no agent; its data stays"},
 				}, output...),
 				Action: withVolumes(func(c *cli.Context, v volumes.Cluster) (commandline.Report, error) {
 					ctx, cancel := context.WithTimeout(c.Context, c.Duration("timeout"))

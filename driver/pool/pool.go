@@ -16,10 +16,10 @@ const (
 	// FileName is the pool's file in a plugin directory.
 	FileName = "pool.yaml"
 
-	// IdentityFile, beside it, says which disk and storage the pool was installed with.
+	// IdentityFile is beside it, and says which disk and storage the pool was installed with.
 	IdentityFile = ".identity.json"
 
-	// AgentFile, beside it too, has the settings of the agent that installed the pool.
+	// AgentFile is there too, with the settings of the agent that installed the pool.
 	AgentFile = ".agent.json"
 
 	// Vendor starts the name of every pool's driver.

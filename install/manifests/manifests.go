@@ -58,7 +58,7 @@ func Write(w io.Writer, c Config) error {
 		local := p.Kind.Reach == backends.OwnNode
 		v.Pools = append(v.Pools, poolView{
 			Name: p.Name, Class: pool.Provisioner(p.Name), Text: string(text),
-			NodeLocal: local, WaitsForPod: local || p.Kind.Zoned || len(p.Nodes) > 0,
+			NodeLocal: local, WaitsForPod: local || p.Kind.Zoned,
 		})
 		if !local {
 			v.Shared = append(v.Shared, pool.Provisioner(p.Name))

@@ -42,7 +42,7 @@ func (i installation) stranded() {
 		i.Apply(fmt.Sprintf(`{apiVersion: v1, kind: PersistentVolume, metadata: {name: old-%s, labels: {team: a}, annotations: {pv.kubernetes.io/provisioned-by: example.com/gone}},
   spec: {storageClassName: old, capacity: {storage: 16Mi}, accessModes: [ReadWriteOnce], persistentVolumeReclaimPolicy: Delete, %s}}`, name, source),
 			cluster.Claim(name, "old", "16Mi", "volumeName: old-"+name))
-		i.bound(name)
+		i.Bound(name)
 	}
 }
 
@@ -86,7 +86,7 @@ func TestStrandedVolumesAreAdoptedAndRestored(t *testing.T) {
 	_, err = harness.Try(i.Command("sh", "-ec", regexp.MustCompile(`#   (kubectl .*)`).FindStringSubmatch(plan)[1]))
 	require.NoError(t, err)
 	i.apply(pools)
-	i.awaitAgents()
+	i.AwaitAgents()
 
 	steps := []string{"saved", "retained", "volume-created", "claim-deleted", "claim-moved"}
 	for _, step := range steps {
@@ -100,7 +100,7 @@ func TestStrandedVolumesAreAdoptedAndRestored(t *testing.T) {
 	for _, name := range names {
 		i.AwaitRunning(name)
 		require.Equal(t, "from "+name, i.Exec(name, "cat /data/file"))
-		require.Equal(t, "old-"+name+".stowage", i.bound(name))
+		require.Equal(t, "old-"+name+".stowage", i.Bound(name))
 		require.Equal(t, "Retain a", i.Get("pv/old-"+name+".stowage", "{.spec.persistentVolumeReclaimPolicy} {.metadata.labels.team}"))
 		i.AwaitGone("pv/old-" + name)
 	}

@@ -22,12 +22,12 @@ func TestACloudDiskFollowsItsPodThroughTheControllerManager(t *testing.T) {
 	pools := maps.Clone(installedPools)
 	pools["gce"] = cloud.Pool
 	i.apply(pools)
-	i.awaitAgents()
+	i.AwaitAgents()
 
 	i.Apply(cluster.Claim("data", "stowage-gce", "100Mi", ""))
 	i.Run(pod{Name: "first", Node: "node1", Volume: cluster.Claimed("data")})
 	i.Exec("first", "echo hello >/data/file")
-	pv := i.bound("data")
+	pv := i.Bound("data")
 	require.Equal(t, "1Gi europe-west1-b europe-west1 europe-west1-b",
 		i.Get("pv/"+pv, `{.spec.capacity.storage} {.metadata.labels.topology\.kubernetes\.io/zone} {.spec.nodeAffinity..values[0]}`))
 	i.AwaitEvent("first", "Attach succeeded")

@@ -30,7 +30,7 @@ func TestOnePodWritesAStaticPVAndTheNextReadsIt(t *testing.T) {
 	p.AwaitOutput(metric, metrics...)
 	capacity, err := strconv.ParseFloat(regexp.MustCompile(metric).FindStringSubmatch(p.Kubectl(metrics...))[1], 64)
 	require.NoError(t, err)
-	require.Equal(t, mebibytesIn(p.Namespace, "writer"), int(capacity)>>20)
+	require.Equal(t, p.MebibytesIn("writer"), int(capacity)>>20)
 	require.InDelta(t, 28<<20, capacity, 4<<20)
 
 	p.Delete("pod/writer")
@@ -84,7 +84,7 @@ func TestAnXFSClaimGrowsUnderItsPod(t *testing.T) {
 	p.Run(p.claimant("app"))
 	p.Resize("data", "600Mi")
 	p.Await("pvc/data", "{.status.capacity.storage}", "600Mi")
-	require.Greater(t, mebibytesIn(p.Namespace, "app"), 500)
+	require.Greater(t, p.MebibytesIn("app"), 500)
 	require.Equal(t, "0", p.Get("pod/app", "{.status.containerStatuses[0].restartCount}"))
 }
 
@@ -101,7 +101,7 @@ func TestAnExt4ClaimHasGrownOnceItsPodRestarts(t *testing.T) {
 
 	p.Run(p.claimant("after"))
 	p.Await("pvc/data", "{.status.capacity.storage}", "128Mi")
-	require.Greater(t, mebibytesIn(p.Namespace, "after"), 110)
+	require.Greater(t, p.MebibytesIn("after"), 110)
 	require.Equal(t, "file\nhello", p.Exec("after", "ls -A /data; cat /data/file"))
 }
 

@@ -14,6 +14,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"stowage/install/manifests"
 	"stowage/tests/internal/cluster"
 	"stowage/tests/internal/harness"
 	"stowage/tests/internal/servers"
@@ -50,14 +51,13 @@ func newInstallation(t testing.TB, namespace string) installation {
 		installedPools["ceph"] = ceph.Pool("mapper: fuse, keyFile: key")
 		installedPools["gluster"] = servers.GetGluster(t).Pool("volume: gv0")
 		i.Kubectl("create", "namespace", "stowage")
-		i.system().Kubectl("create", "secret", "generic", "stowage-px", "--from-file=token="+portworx.TokenFile)
-		i.system().Kubectl("create", "secret", "generic", "stowage-ceph", "--from-file=key="+ceph.KeyFile)
+		i.System().Kubectl("create", "secret", "generic", "stowage-px", "--from-file=token="+portworx.TokenFile)
+		i.System().Kubectl("create", "secret", "generic", "stowage-ceph", "--from-file=key="+ceph.KeyFile)
 		i.install()
 	})
 	t.Cleanup(func() {
 		if t.Failed() {
-			log, _ := i.system().Try("", "logs", "--selector=app.kubernetes.io/name=stowage", "--prefix", "--tail=30")
-			t.Log(log)
+			i.LogAgents()
 			return
 		}
 		i.Delete("statefulsets,pods,pvc", "--all")
@@ -67,10 +67,6 @@ func newInstallation(t testing.TB, namespace string) installation {
 
 func mountSmallPool(t testing.TB, node *cluster.Node, index int) {
 	node.Shell(t, fmt.Sprintf("mkdir -p /var/lib/small; mount -t tmpfs -o size=%dm tmpfs /var/lib/small", 100+300*index))
-}
-
-func (i installation) system() cluster.Namespace {
-	return cluster.Namespace{Cluster: i.Cluster, T: i.T, Name: "stowage"}
 }
 
 // apply applies the manifests for the pools.
@@ -84,46 +80,13 @@ func (i installation) apply(pools map[string]string, flags ...string) {
 		files = append(files, "--pool="+file)
 	}
 	slices.Sort(files)
-	i.system().Apply(harness.Run(i.T, slices.Concat([]string{harness.Program("stowage-kube"), "manifests"}, files, flags)...))
+	i.System().Apply(harness.Run(i.T, slices.Concat([]string{harness.Program("stowage-kube"), "manifests"}, files, flags)...))
 }
 
 func (i installation) install(flags ...string) {
 	i.T.Helper()
 	i.apply(installedPools, flags...)
-	i.awaitAgents()
-}
-
-func (i installation) awaitAgents() {
-	i.T.Helper()
-	i.system().Kubectl("rollout", "status", "daemonset/stowage", "--timeout=2m")
-	i.system().Await("daemonset/stowage", "{.status.numberReady}", "2")
-}
-
-func (i installation) agentOn(node *cluster.Node) string {
-	i.T.Helper()
-	return i.system().Kubectl("get", "pods", "--field-selector=spec.nodeName="+node.Name, "-o=jsonpath={.items[0].metadata.name}")
-}
-
-func (i installation) metricsOf(node *cluster.Node) []string {
-	return []string{"get", "--raw=/api/v1/namespaces/stowage/pods/" + i.agentOn(node) + ":9808/proxy/metrics"}
-}
-
-// class makes a StorageClass, with further fields.
-func (i installation) class(name, provisioner, fields string) string {
-	i.T.Helper()
-	i.Apply(fmt.Sprintf("{apiVersion: storage.k8s.io/v1, kind: StorageClass, metadata: {name: %s}, provisioner: %s, %s}", name, provisioner, fields))
-	return name
-}
-
-func onlyOn(hostname string) string {
-	return "allowedTopologies: [{matchLabelExpressions: [{key: kubernetes.io/hostname, values: [" + hostname + "]}]}]"
-}
-
-// bound returns the name of a claim's PV, once it has one.
-func (i installation) bound(claim string) string {
-	i.T.Helper()
-	i.Await("pvc/"+claim, "{.status.phase}", "Bound")
-	return i.Get("pvc/"+claim, "{.spec.volumeName}")
+	i.AwaitAgents()
 }
 
 // stored lists the volumes of a pool on a node that were made for this namespace.
@@ -151,14 +114,14 @@ func TestAnUpgradeDisturbsNoPodAndTheDaemonSetIsNotNeededToMount(t *testing.T) {
 	installed := node.Path(cluster.PluginDir + "/stowage~local/local")
 	harness.Run(t, "cmp", installed, harness.Program("stowage-lite"))
 
-	class := i.class("upgrade-xfs", "stowage-local", "parameters: {fsType: xfs}, allowVolumeExpansion: true, volumeBindingMode: WaitForFirstConsumer")
+	class := i.Class("upgrade-xfs", "stowage-local", "parameters: {fsType: xfs}, allowVolumeExpansion: true, volumeBindingMode: WaitForFirstConsumer")
 	i.Apply(cluster.Claim("data", class, "300Mi", ""))
 	i.Run(pod{Name: "writer", Node: node.Name, Volume: cluster.Claimed("data"),
 		Container: `command: [sh, -ec, "while :; do echo x >>/data/beats; sync /data/beats; sleep 0.05; done"]`})
 
 	// The driver on the node is another version, and the pool changes too.
 	node.Shell(t, harness.Program("stowage-faults")+" install")
-	i.system().Kubectl("create", "secret", "generic", "stowage-local", "--from-literal=key=opaque")
+	i.System().Kubectl("create", "secret", "generic", "stowage-local", "--from-literal=key=opaque")
 	node.Shell(t, "ctr -n k8s.io images tag docker.io/library/stowage:dev docker.io/library/stowage:next")
 	i.Nodes[1].Shell(t, "ctr -n k8s.io images tag docker.io/library/stowage:dev docker.io/library/stowage:next")
 	installedPools["local"] += "timeout: 3m\n"
@@ -170,14 +133,14 @@ func TestAnUpgradeDisturbsNoPodAndTheDaemonSetIsNotNeededToMount(t *testing.T) {
 	i.Exec("writer", `before=$(wc -l </data/beats); until [ $(wc -l </data/beats) -gt $before ]; do sleep 0.05; done`)
 	require.Equal(t, "0", i.Get("pod/writer", "{.status.containerStatuses[0].restartCount}"))
 
-	i.system().Delete("daemonset/stowage", "--cascade=foreground")
+	i.System().Delete("daemonset/stowage", "--cascade=foreground")
 	i.Resize("data", "600Mi")
 	i.Await("pvc/data", "{.status.capacity.storage}", "600Mi")
 	i.Delete("pod/writer")
 	node.AwaitReleased(t, "local")
 	i.Run(pod{Name: "reader", Volume: cluster.Claimed("data")})
 	require.Equal(t, "x", i.Exec("reader", "head -n 1 /data/beats"))
-	require.Greater(t, mebibytesIn(i.Namespace, "reader"), 500)
+	require.Greater(t, i.MebibytesIn("reader"), 500)
 
 	// What a killed call leaves meanwhile, the next agent collects.
 	_, err := node.Try("STOWAGE_FAULT=kill:staged " + harness.Program("stowage-faults") + ` --pool fenced mount /run/m '{"name": "cut", "size": "4Mi"}'`)
@@ -186,7 +149,7 @@ func TestAnUpgradeDisturbsNoPodAndTheDaemonSetIsNotNeededToMount(t *testing.T) {
 	i.install()
 	node.AwaitReleased(t, "fenced")
 	require.Empty(t, sandbox.LoopDevices("stowage/fenced"))
-	require.Len(t, node.Driver(t, "local").Describe(i.bound("data")).Mounts, 1, "gc in a container sees the kubelet's mounts")
+	require.Len(t, node.Driver(t, "local").Describe(i.Bound("data")).Mounts, 1, "gc in a container sees the kubelet's mounts")
 }
 
 func TestAPoolThatTheControllerAttachesIsBarredInline(t *testing.T) {
@@ -204,7 +167,24 @@ func TestTheAgentHasOnlyTheRightsItNeeds(t *testing.T) {
 	t.Parallel()
 	i := newInstallation(t, "rights")
 	for _, right := range []string{"get secrets", "create pods", "list nodes", "update nodes", "delete pvc", "create storageclasses", "delete leases"} {
-		answer, _ := i.system().Try("", append([]string{"auth", "can-i", "--as=system:serviceaccount:stowage:stowage"}, strings.Fields(right)...)...)
+		answer, _ := i.System().Try("", append([]string{"auth", "can-i", "--as=system:serviceaccount:stowage:stowage"}, strings.Fields(right)...)...)
 		require.Equal(t, "no", answer, right)
 	}
+}
+
+func TestTheAgentTakesNoHostPortAndWorksThoughItsOwnIsTaken(t *testing.T) {
+	i := newInstallation(t, "ports")
+	node := i.Nodes[0]
+	i.System().Delete("daemonset/stowage", "--cascade=foreground")
+	// 9808 is the port of a CSI driver's liveness probe.
+	i.Run(pod{Name: "neighbour", Node: node.Name, Volume: "emptyDir: {}", Spec: "hostNetwork: true",
+		Container: fmt.Sprintf(`ports: [{containerPort: 9808}, {containerPort: %[1]d}], command: [httpd, -f, -p, "%[1]d"]`, manifests.DefaultPort)})
+	i.install()
+	i.AwaitEvent(node.Name, "metrics are not served: .* address already in use")
+	i.Apply(cluster.Claim("data", "stowage-local", "8Mi", ""))
+	i.Run(pod{Name: "app", Node: node.Name, Volume: cluster.Claimed("data")})
+	require.Equal(t, "Running", i.Get("pod/neighbour", "{.status.phase}{.metadata.deletionTimestamp}"))
+
+	i.Delete("pod/neighbour")
+	i.AwaitOutput("stowage_api_reachable 1", i.MetricsOf(node)...)
 }

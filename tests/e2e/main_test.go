@@ -5,10 +5,7 @@ package e2e
 
 import (
 	"fmt"
-	"strconv"
 	"testing"
-
-	"github.com/stretchr/testify/require"
 
 	"stowage/tests/internal/cluster"
 	"stowage/tests/internal/harness"
@@ -70,12 +67,4 @@ func (p onePool) staticClaim(name, size, fsType string) {
 
 func (p onePool) claimant(name string) pod {
 	return pod{Name: name, Node: p.node.Name, Volume: cluster.Claimed("data")}
-}
-
-// mebibytesIn is the size of the filesystem that a pod sees.
-func mebibytesIn(ns cluster.Namespace, pod string) int {
-	ns.T.Helper()
-	size, err := strconv.Atoi(ns.Exec(pod, "echo $(($(stat -fc '%b * %S' /data) >> 20))"))
-	require.NoError(ns.T, err)
-	return size
 }

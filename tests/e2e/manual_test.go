@@ -45,7 +45,7 @@ func TestTheREADMEsVolumeServesAPod(t *testing.T) {
 	i := newInstallation(t, "readme")
 	_, source, _ := strings.Cut(manual.Examples(t, "yaml", "volumes:")[0], "- name: data\n")
 	i.Run(cluster.Pod{Name: "app", Node: "node1", Volume: strings.TrimSpace(source)})
-	require.InDelta(t, 1024, mebibytesIn(i.Namespace, "app"), 100)
+	require.InDelta(t, 1024, i.MebibytesIn("app"), 100)
 	i.Delete("pod/app")
 	harness.Await(t, func() error {
 		_, err := harness.Try(i.Nodes[0].Driver(t, "local").Command("rm", "readme/data"))

@@ -139,8 +139,8 @@ func BenchmarkProvisioning(b *testing.B) {
 
 	s.addOthers(5000)
 	s.memory(b, "VmHWM", "peak-MB/as-5000-others-arrive")
-	s.system().Delete("pods", "--all")
-	s.awaitAgents()
+	s.System().Delete("pods", "--all")
+	s.AwaitAgents()
 	s.memory(b, "VmHWM", "peak-MB/starting-among-5000")
 	b.ReportMetric(0, "ns/op")
 }

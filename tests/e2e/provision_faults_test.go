@@ -20,9 +20,9 @@ func TestANodeWhoseNameIsNotItsHostnameLabel(t *testing.T) {
 		i.Kubectl("label", "--overwrite", "node", node.Name, "kubernetes.io/hostname="+hostname)
 	}
 	relabel("alias")
-	i.Apply(cluster.Claim("data", i.class("on-alias", "stowage-local", onlyOn("alias")), "8Mi", ""))
+	i.Apply(cluster.Claim("data", i.Class("on-alias", "stowage-local", cluster.OnlyOn("alias")), "8Mi", ""))
 	i.Run(pod{Name: "app", Volume: cluster.Claimed("data")})
-	pv := i.bound("data")
+	pv := i.Bound("data")
 	require.Equal(t, "alias", i.Get("pv/"+pv, "{.spec.nodeAffinity..values[0]}"))
 	require.Equal(t, []string{pv}, i.stored(node, "local"))
 
@@ -30,8 +30,8 @@ func TestANodeWhoseNameIsNotItsHostnameLabel(t *testing.T) {
 	i.AwaitGone("pv/" + pv)
 	require.Empty(t, i.stored(node, "local"))
 	relabel(node.Name)
-	i.system().Delete("pod/" + i.agentOn(node)) // or its free space would carry the alias for a minute
-	i.awaitAgents()
+	i.System().Delete("pod/" + i.AgentOn(node)) // or its free space would carry the alias for a minute
+	i.AwaitAgents()
 }
 
 func TestAnErrorFromTheAPIMakesNoVolume(t *testing.T) {
@@ -44,25 +44,25 @@ func TestAnErrorFromTheAPIMakesNoVolume(t *testing.T) {
 	require.Empty(t, i.stored(i.Nodes[0], "local"))
 
 	i.install()
-	require.Equal(t, []string{i.bound("data")}, i.stored(i.Nodes[0], "local"))
+	require.Equal(t, []string{i.Bound("data")}, i.stored(i.Nodes[0], "local"))
 }
 
 func TestAVolumeWhoseNodeIsGoneIsNotCalledDeleted(t *testing.T) {
 	i := newInstallation(t, "departed")
-	node, class := i.Nodes[1], i.class("on-node2", "stowage-local", onlyOn("node2"))
+	node, class := i.Nodes[1], i.Class("on-node2", "stowage-local", cluster.OnlyOn("node2"))
 	i.Apply(cluster.Claim("waits", class, "8Mi", ""), cluster.Claim("forgotten", class, "8Mi", ""))
-	waits, forgotten := i.bound("waits"), i.bound("forgotten")
-	agent := i.agentOn(node)
+	waits, forgotten := i.Bound("waits"), i.Bound("forgotten")
+	agent := i.AgentOn(node)
 	node.PowerOff(t)
 	i.Delete("node/" + node.Name)
-	i.system().Delete("pod/"+agent, "--force", "--ignore-not-found")
+	i.System().Delete("pod/"+agent, "--force", "--ignore-not-found")
 	i.Delete("pvc", "--all")
 
 	// The other node's agent has seen both released once it has served a later claim.
 	i.Await("pv/"+waits, "{.status.phase}", "Released")
 	i.Await("pv/"+forgotten, "{.status.phase}", "Released")
-	i.Apply(cluster.Claim("later", i.class("on-node1", "stowage-local", onlyOn("node1")), "8Mi", ""))
-	later := i.bound("later")
+	i.Apply(cluster.Claim("later", i.Class("on-node1", "stowage-local", cluster.OnlyOn("node1")), "8Mi", ""))
+	later := i.Bound("later")
 	i.Delete("pvc/later")
 	i.AwaitGone("pv/" + later)
 
@@ -85,7 +85,7 @@ func TestAVolumeWhoseNodeIsGoneIsNotCalledDeleted(t *testing.T) {
 	// The node comes back without the disk of one pool. The agent says so, and serves the others.
 	node.Boot(t)
 	node.AwaitReady(t)
-	i.awaitAgents()
+	i.AwaitAgents()
 	i.AwaitEvent(node.Name, `the data of pool "small" is not in /var/lib/small/small`)
 	require.NoDirExists(t, node.Path("/var/lib/small/small"))
 	mountSmallPool(t, node, 1)
@@ -93,7 +93,7 @@ func TestAVolumeWhoseNodeIsGoneIsNotCalledDeleted(t *testing.T) {
 	i.AwaitGone("pv/" + waits)
 	require.Equal(t, []string{forgotten}, i.stored(node, "local"))
 	i.AwaitEvent(node.Name, "volume "+forgotten+", made for claim departed/forgotten, has no PersistentVolume")
-	i.AwaitOutput(`stowage_pool_orphaned_volumes{pool="local"} 1`, i.metricsOf(node)...)
+	i.AwaitOutput(`stowage_pool_orphaned_volumes{pool="local"} 1`, i.MetricsOf(node)...)
 }
 
 // standalone starts `stowage-kube provisioner` on a node.
@@ -106,7 +106,7 @@ func TestFiftyClaimsAndTwoProvisionersMakeFiftyVolumes(t *testing.T) {
 	node := i.Nodes[0]
 	second := i.standalone(node, "-provisioner=stowage-local", "-flexDriver=stowage/local", "-execCommand="+cluster.PluginDir+"/stowage~local/local")
 	defer second.Kill(t)
-	class := i.class("anywhere", "stowage-local", "")
+	class := i.Class("anywhere", "stowage-local", "")
 	var claims []string
 	for n := range 50 {
 		claims = append(claims, cluster.Claim(fmt.Sprint("c", n), class, "4Mi", ""))
@@ -130,7 +130,7 @@ func TestAKillBetweenTheVolumeAndItsPV(t *testing.T) {
 	scratch := harness.NewDriver(t, "")
 	fatal := scratch.WriteFile("fatal", "#!/bin/sh\n"+executable+` "$@"; [ "$1" != provision ] || { kill -9 $PPID; : >`+scratch.Path("killed")+"; }")
 	flags := []string{"-provisioner=example.com/killed", "-flexDriver=stowage/killed"}
-	class := i.class("killed", "example.com/killed", "")
+	class := i.Class("killed", "example.com/killed", "")
 	killWhileProvisioning := func(claim string) {
 		i.standalone(node, append(flags, "-execCommand="+fatal)...)
 		i.Apply(cluster.Claim(claim, class, "8Mi", ""))
@@ -144,7 +144,7 @@ func TestAKillBetweenTheVolumeAndItsPV(t *testing.T) {
 	require.Len(t, driver.Names(), 2)
 
 	defer i.standalone(node, append(flags, "-execCommand="+executable)...).Kill(t)
-	resumed := i.bound("resumed")
+	resumed := i.Bound("resumed")
 	require.ElementsMatch(t, []string{orphan, resumed}, driver.Names())
 	i.AwaitEvent(node.Name, "volume "+orphan+", made for claim killed/abandoned")
 	require.NotContains(t, i.Kubectl("get", "events", "--all-namespaces", "--field-selector=reason=OrphanedVolume"), resumed)

@@ -11,8 +11,6 @@ import (
 	"stowage/tests/internal/cluster"
 )
 
-const prefersFirst = "affinity: {nodeAffinity: {preferredDuringSchedulingIgnoredDuringExecution: [{weight: 100, preference: {matchFields: [{key: metadata.name, operator: In, values: [node1]}]}}]}}"
-
 func TestTheLifeOfAClaim(t *testing.T) {
 	t.Parallel()
 	i := newInstallation(t, "life")
@@ -21,7 +19,7 @@ func TestTheLifeOfAClaim(t *testing.T) {
 	i.Run(pod{Name: "writer", Node: node.Name, Volume: cluster.Claimed("data")})
 	i.Exec("writer", "echo hello >/data/file")
 
-	name := i.bound("data")
+	name := i.Bound("data")
 	pv := "pv/" + name
 	require.Equal(t, "pvc-"+i.Get("pvc/data", "{.metadata.uid}")+".local", name)
 	require.Equal(t, `20Mi ["ReadWriteOnce"] Delete ext4 stowage/local local node2`, i.Get(pv,
@@ -31,7 +29,7 @@ func TestTheLifeOfAClaim(t *testing.T) {
 	for _, annotation := range []string{`"Provisioner_Id":""`, `"kubernetes.io/createdby":"flex-dynamic-provisioner"`, `"stowage/key":"` + stored.Key} {
 		require.Contains(t, i.Get(pv, "{.metadata.annotations}"), annotation)
 	}
-	i.AwaitOutput(`stowage_persistentvolumeclaim_provision_total{class="stowage-local",source=""} [1-9]`, i.metricsOf(node)...)
+	i.AwaitOutput(`stowage_persistentvolumeclaim_provision_total{class="stowage-local",source=""} [1-9]`, i.MetricsOf(node)...)
 
 	i.Resize("data", "64Mi")
 	i.AwaitEvent("writer", "next mount finishes the growth|NodeExpandVolume succeeded for volume \""+name)
@@ -39,7 +37,7 @@ func TestTheLifeOfAClaim(t *testing.T) {
 	i.Run(pod{Name: "reader", Volume: cluster.Claimed("data")})
 	require.Equal(t, "hello", i.Exec("reader", "cat /data/file"))
 	i.Await("pvc/data", "{.status.capacity.storage}", "64Mi")
-	require.Greater(t, mebibytesIn(i.Namespace, "reader"), 50)
+	require.Greater(t, i.MebibytesIn("reader"), 50)
 
 	i.Delete("pod/reader", "pvc/data")
 	i.AwaitGone(pv)
@@ -57,7 +55,7 @@ func TestRetainedVolumesStayUntilTheyAreDestroyed(t *testing.T) {
 	for _, claim := range []string{"released", "available", "held"} {
 		i.Apply(cluster.Claim(claim, "keep", "8Mi", ""))
 		i.Run(pod{Name: claim, Node: node.Name, Volume: cluster.Claimed(claim)})
-		names = append(names, i.bound(claim))
+		names = append(names, i.Bound(claim))
 	}
 	require.Equal(t, "750", i.Exec("held", "stat -c %a /data"))
 	i.Delete("pod/released", "pod/available", "pvc/released", "pvc/available")
@@ -114,7 +112,7 @@ func TestAClaimTooLargeForOneNodeLandsOnTheOther(t *testing.T) {
 	t.Parallel()
 	i := newInstallation(t, "capacity")
 	i.Apply(cluster.Claim("large", "stowage-small", "150Mi", ""))
-	i.Run(pod{Name: "large", Volume: cluster.Claimed("large"), Spec: prefersFirst})
+	i.Run(pod{Name: "large", Volume: cluster.Claimed("large"), Spec: cluster.PrefersFirst})
 	require.Equal(t, "node2", i.Get("pod/large", "{.spec.nodeName}"))
 	require.NotContains(t, i.Kubectl("get", "events"), "ProvisioningFailed", "the scheduler knew beforehand")
 
@@ -134,15 +132,15 @@ func TestAClaimTooLargeForOneNodeLandsOnTheOther(t *testing.T) {
 func TestWhatCannotBeHonouredIsRefusedWithAnEvent(t *testing.T) {
 	t.Parallel()
 	i := newInstallation(t, "refusals")
-	plain := i.class("immediate", "stowage-local", "")
+	plain := i.Class("immediate", "stowage-local", "")
 	cases := []struct{ class, spec, why string }{
 		{plain, "selector: {matchLabels: {a: b}}", "remove selector"},
 		{plain, "volumeMode: Block", "does not support block"},
 		{plain, "dataSource: {kind: VolumeSnapshot, apiGroup: snapshot.storage.k8s.io, name: s}", "remove dataSource"},
 		{plain, "accessModes: [ReadWriteMany]", "cannot be ReadWriteMany"},
-		{i.class("options", "stowage-local", "mountOptions: [noatime]"), "", "mountOptions"},
-		{i.class("misspelt", "stowage-local", "parameters: {fsTyp: xfs}"), "", `unknown key "fsTyp"; the nearest valid one is "fsType"`},
-		{i.class("one-name", "stowage-local", "parameters: {kubernetes.io/pvOrVolumeName: x}"), "", "cannot be a parameter"},
+		{i.Class("options", "stowage-local", "mountOptions: [noatime]"), "", "mountOptions"},
+		{i.Class("misspelt", "stowage-local", "parameters: {fsTyp: xfs}"), "", `unknown key "fsTyp"; the nearest valid one is "fsType"`},
+		{i.Class("one-name", "stowage-local", "parameters: {kubernetes.io/pvOrVolumeName: x}"), "", "cannot be a parameter"},
 	}
 	for n, c := range cases {
 		i.Apply(cluster.Claim(fmt.Sprint("refused-", n), c.class, "8Mi", c.spec))
@@ -164,19 +162,19 @@ func TestAClonedClaimStartsWithItsSourcesDataOnItsSourcesNode(t *testing.T) {
 
 	from := "dataSource: {kind: PersistentVolumeClaim, name: source}"
 	i.Apply(cluster.Claim("clone", "stowage-local", "48Mi", from))
-	i.Run(pod{Name: "clone", Volume: cluster.Claimed("clone"), Spec: prefersFirst})
+	i.Run(pod{Name: "clone", Volume: cluster.Claimed("clone"), Spec: cluster.PrefersFirst})
 	require.Equal(t, "node2", i.Get("pod/clone", "{.spec.nodeName}"))
-	require.Greater(t, mebibytesIn(i.Namespace, "clone"), 32)
+	require.Greater(t, i.MebibytesIn("clone"), 32)
 	for _, name := range []string{"source", "clone"} {
 		i.Exec(name, "hostname >>/data/file")
 	}
 	require.Equal(t, "shared\nsource", i.Exec("source", "cat /data/file"))
 
-	i.Apply(cluster.Claim("small", i.class("clone-at-once", "stowage-local", ""), "8Mi", from))
+	i.Apply(cluster.Claim("small", i.Class("clone-at-once", "stowage-local", ""), "8Mi", from))
 	i.AwaitEvent("small", "cannot be smaller")
-	i.Apply(cluster.Claim("foreign", i.class("clone-elsewhere", "stowage-small", ""), "16Mi", from))
+	i.Apply(cluster.Claim("foreign", i.Class("clone-elsewhere", "stowage-small", ""), "16Mi", from))
 	i.AwaitEvent("foreign", "not in the pool small")
-	source := i.bound("source")
+	source := i.Bound("source")
 	i.Delete("pod/source", "pvc/source", "pvc/small", "pvc/foreign")
 	i.AwaitGone("pv/" + source)
 	require.Equal(t, "shared\nclone", i.Exec("clone", "cat /data/file"))

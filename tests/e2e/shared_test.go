@@ -15,9 +15,9 @@ import (
 func TestGlusterFSIsWrittenFromBothNodesAtOnce(t *testing.T) {
 	t.Parallel()
 	i := newInstallation(t, "gluster")
-	class := i.class("gluster-private", "stowage-gluster", "allowVolumeExpansion: true, parameters: {gidMin: '7000', mode: '2770'}")
+	class := i.Class("gluster-private", "stowage-gluster", "allowVolumeExpansion: true, parameters: {gidMin: '7000', mode: '2770'}")
 	i.Apply(cluster.Claim("data", class, "16Mi", "accessModes: [ReadWriteMany]"))
-	pv := i.bound("data")
+	pv := i.Bound("data")
 	require.Equal(t, "7000", i.Get("pv/"+pv, `{.metadata.annotations.pv\.beta\.kubernetes\.io/gid}{.spec.nodeAffinity}`))
 
 	// Each writes until it has seen the other's work. Only the PV's group lets them in.
@@ -32,7 +32,7 @@ func TestGlusterFSIsWrittenFromBothNodesAtOnce(t *testing.T) {
 
 	i.Resize("data", "64Mi")
 	i.Await("pvc/data", "{.status.capacity.storage}", "64Mi")
-	require.Equal(t, 64, mebibytesIn(i.Namespace, "node2"))
+	require.Equal(t, 64, i.MebibytesIn("node2"))
 	i.Delete("pods,pvc", "--all")
 	i.AwaitGone("pv/" + pv)
 	require.Empty(t, harness.Run(t, "find", servers.GetGluster(t).Brick("gv0")+"/gluster", "-mindepth", "2"))
@@ -54,7 +54,7 @@ func TestAnRBDVolumeMovesOnceItsFirstPodIsGone(t *testing.T) {
 	i.AwaitRunning("second")
 	require.Equal(t, "hello", i.Exec("second", "cat /data/file"))
 
-	pv := i.bound("data")
+	pv := i.Bound("data")
 	key := i.Get("pv/"+pv, "{.metadata.annotations.stowage/key}")
 	require.Contains(t, servers.GetCeph(t).Admin(t, "rbd ls"), key)
 	i.Delete("pods,pvc", "--all")
@@ -80,7 +80,7 @@ func TestAPortworxClaimServesAPod(t *testing.T) {
 	i.Nodes[0].AwaitReleased(t, "px")
 	i.Run(pod{Name: "reader", Node: "node1", Volume: cluster.Claimed("data")})
 	require.Equal(t, "hello", i.Exec("reader", "cat /data/file"))
-	pv := i.bound("data")
+	pv := i.Bound("data")
 	i.Delete("pods,pvc", "--all")
 	i.AwaitGone("pv/" + pv)
 	require.NotContains(t, portworx.Volumes(t), "ledger")
@@ -93,14 +93,14 @@ func TestPodsKeepTheirFUSEClientsWhenTheAgentsAndKubeletsRestart(t *testing.T) {
 		i.Apply(cluster.Claim(pool, "stowage-"+pool, "16Mi", ""))
 		i.Run(pod{Name: pool, Node: "node1", Volume: cluster.Claimed(pool)})
 	}
-	i.system().Delete("pods", "--all")
-	i.awaitAgents()
+	i.System().Delete("pods", "--all")
+	i.AwaitAgents()
 	i.Nodes[0].Kubelet.Kill(t)
 	i.Nodes[0].Kubelet.Start(t)
 	i.Nodes[0].AwaitReady(t)
 	for _, pool := range pools {
 		i.AwaitOutput("^alive$", "exec", pool, "--", "sh", "-ec", "echo alive >/data/file; sync /data/file; cat /data/file")
-		pv := i.bound(pool)
+		pv := i.Bound(pool)
 		i.Delete("pod/"+pool, "pvc/"+pool)
 		i.AwaitGone("pv/" + pv)
 	}

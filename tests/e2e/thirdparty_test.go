@@ -57,9 +57,9 @@ func TestAThirdPartyDriverThroughTheUpstreamFlags(t *testing.T) {
 	standby := start()
 	defer standby.Kill(t)
 
-	class := i.class("acme", "acme.example/shell", "parameters: {tier: gold, requestGiB: '7'}")
+	class := i.Class("acme", "acme.example/shell", "parameters: {tier: gold, requestGiB: '7'}")
 	i.Apply(cluster.Claim("data", class, "1500k", "accessModes: [ReadWriteMany]"))
-	pv := i.bound("data")
+	pv := i.Bound("data")
 	require.Equal(t, "pvc-"+i.Get("pvc/data", "{.metadata.uid}"), pv)
 	_, arguments := callsTo("provision")
 	require.JSONEq(t, `{"kubernetes.io/pvOrVolumeName": "`+pv+`", "requestBytes": "1500000", "requestMiB": "2", "requestGiB": "7", "tier": "gold"}`, arguments[0])
@@ -78,7 +78,7 @@ func TestAThirdPartyDriverThroughTheUpstreamFlags(t *testing.T) {
 	i.AwaitEvent("zoned", "provision failed: the array is offline")
 	files.WriteFile("reply", `echo '{"status": "Success", "volume": {"size": 1073741824, "topology": {"topology.kubernetes.io/zone": "b"}}}'`)
 	require.Equal(t, `1Gi b [{"key":"topology.kubernetes.io/zone","operator":"In","values":["b"]}]`,
-		i.Get("pv/"+i.bound("zoned"), `{.spec.capacity.storage} {.metadata.labels.topology\.kubernetes\.io/zone} {.spec.nodeAffinity..matchExpressions}`))
+		i.Get("pv/"+i.Bound("zoned"), `{.spec.capacity.storage} {.metadata.labels.topology\.kubernetes\.io/zone} {.spec.nodeAffinity..matchExpressions}`))
 	i.AwaitGone("pv/" + pv)
 	require.NoError(t, os.Remove(files.Path("reply")))
 	provisioners, _ := callsTo("provision")

@@ -24,6 +24,8 @@ import (
 )
 
 // The assembly reads these through go_asm.h.
+//
+//nolint:unused // the linter does not read assembly
 const (
 	succeeded = unix.SIGUSR1
 	failed    = unix.SIGUSR2

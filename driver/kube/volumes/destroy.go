@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"strings"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -15,6 +16,7 @@ import (
 	"k8s.io/client-go/util/retry"
 
 	"stowage/driver/internal/commandline"
+	"stowage/driver/kube/internal/cluster"
 	"stowage/driver/kube/provisioner"
 	"stowage/driver/pool"
 )
@@ -26,7 +28,7 @@ type Outcome string
 const (
 	Destroyed Outcome = "destroyed"
 	Missing   Outcome = "missing"
-	Forgotten Outcome = "forgotten" // the PV is gone, and the data is on a node that has left
+	Forgotten Outcome = "forgotten" // the PV is gone, and the data is where no agent runs
 	Failed    Outcome = "failed"
 )
 
@@ -66,8 +68,9 @@ func (results Results) Err() error {
 }
 
 // Destroy removes volumes with their data, and returns a result for each name,
-// in order. With force, a volume whose node is gone loses just its PV.
+// in order. With force, a volume whose node or agent is gone loses just its PV.
 func (c Cluster) Destroy(ctx context.Context, names []string, force bool) Results {
+	isUnserved := c.unserved(ctx)
 	return inParallel(names, func(name string) Result {
 		var pv *corev1.PersistentVolume
 		var outcome Outcome
@@ -82,7 +85,7 @@ func (c Cluster) Destroy(ctx context.Context, names []string, force bool) Result
 			return Result{Name: name, Outcome: Missing}
 		}
 		if err == nil {
-			err = c.awaitGone(ctx, pv)
+			outcome, err = c.awaitOutcome(ctx, pv, outcome, force, isUnserved(pv))
 		}
 		if err != nil {
 			return Result{Name: name, Outcome: Failed, Error: err.Error()}
@@ -148,6 +151,43 @@ func (c Cluster) forget(ctx context.Context, pv *corev1.PersistentVolume) error 
 		return nil
 	}
 	return err
+}
+
+// unserved returns the test of whether a PV is Stowage's and no agent is there to delete it.
+// Where the user may not look for the agents, no PV passes it.
+func (c Cluster) unserved(ctx context.Context) func(*corev1.PersistentVolume) bool {
+	installation := cluster.Cluster{Client: c.Client}
+	err := installation.Find(ctx)
+	return func(pv *corev1.PersistentVolume) bool {
+		name, isStowage := strings.CutPrefix(pv.Annotations[provisioner.ProvisionedByAnnotation], pool.Provisioner(""))
+		return isStowage && (err == nil || errors.Is(err, cluster.ErrNoAgents)) && !installation.Serves(name, pv.Annotations[provisioner.NodeAnnotation])
+	}
+}
+
+// awaitOutcome does not wait long for a PV that no agent serves. It does wait a little, in case a provisioner runs by other means.
+func (c Cluster) awaitOutcome(ctx context.Context, pv *corev1.PersistentVolume, expected Outcome, force, isUnserved bool) (Outcome, error) {
+	const patience = 5 * time.Second
+	if !isUnserved || expected != Destroyed {
+		return expected, c.awaitGone(ctx, pv)
+	}
+	brief, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	if c.awaitGone(brief, pv) == nil {
+		return Destroyed, nil
+	}
+	if !force {
+		return Failed, errors.New("no agent runs for its pool and node; it is removed once Stowage is installed there again, or pass --force to remove only the PV")
+	}
+	return Forgotten, retry.RetryOnConflict(retry.DefaultBackoff, func() error {
+		pv, err := c.get(ctx, pv.Name)
+		if err != nil {
+			return err
+		}
+		if err := c.checkUnclaimed(ctx, pv); err != nil {
+			return err
+		}
+		return c.forget(ctx, pv)
+	})
 }
 
 func (c Cluster) awaitGone(ctx context.Context, pv *corev1.PersistentVolume) error {

@@ -19,7 +19,7 @@ metadata:
 {{- range .Values.pools }}
   {{- $backend := get $backends (lower .backend) | default dict }}
   {{- $class := print "stowage-" .name }}
-  {{- $binding := ternary "WaitForFirstConsumer" "Immediate" (not (empty (or $backend.nodeLocal $backend.zoned .nodes))) }}
+  {{- $binding := ternary "WaitForFirstConsumer" "Immediate" (not (empty (or $backend.nodeLocal $backend.zoned))) }}
   {{- $pools = append $pools (dict "name" .name "class" $class "nodeLocal" $backend.nodeLocal "binding" $binding) }}
   {{- if not $backend.nodeLocal }}
     {{- $shared = append $shared $class }}

@@ -135,7 +135,7 @@ func TestASharedPoolTakesNoHostPort(t *testing.T) {
 	require.Equal(t, []string{"/stowage-kube", "ready"}, pod.Containers[0].StartupProbe.Exec.Command)
 	require.Equal(t, []string{"stowage", "stowage-ceph", "stowage-some"}, decode[rbacv1.Role](t, o["Role/stowage"]).Rules[2].ResourceNames)
 	require.Equal(t, "Immediate", o["StorageClass/stowage-ceph"]["volumeBindingMode"])
-	require.Equal(t, "WaitForFirstConsumer", o["StorageClass/stowage-some"]["volumeBindingMode"])
+	require.Equal(t, "Immediate", o["StorageClass/stowage-some"]["volumeBindingMode"], "a class cannot be changed, so nodes must not change it")
 }
 
 func TestTheChartChoosesItsNamespace(t *testing.T) {

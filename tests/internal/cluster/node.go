@@ -199,7 +199,7 @@ func (n *Node) AwaitReleased(t testing.TB, pool string) {
 	t.Helper()
 	harness.Await(t, func() error {
 		left, _ := n.Try(fmt.Sprintf(`grep -E 'stowage[~/]%[1]s/' /proc/self/mountinfo || true
-			cd /var/lib/stowage/%[1]s; find records targets staging -mindepth 1`, pool))
+			cd /var/lib/*/%[1]s/records/..; find records targets staging -mindepth 1`, pool))
 		if left != "" {
 			return errors.New("left on " + n.Name + ": " + left)
 		}

@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -9,6 +10,7 @@ import (
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
 	"sigs.k8s.io/sig-storage-lib-external-provisioner/v13/controller"
 	"sigs.k8s.io/sig-storage-lib-external-provisioner/v13/util"
 
@@ -58,15 +60,22 @@ func translateParameters(parameters map[string]string) (map[string]string, error
 	return options, nil
 }
 
+// CheckClass refuses a StorageClass for Stowage that no pool could honour.
+func CheckClass(class *storagev1.StorageClass) error {
+	if strings.Join(class.MountOptions, "") != "" {
+		return errors.New("the kubelet would not start a pod on a FlexVolume with mountOptions; remove them from the StorageClass")
+	}
+	_, err := translateParameters(class.Parameters)
+	return err
+}
+
 // checkClaim refuses what would otherwise be silently dropped. An empty field counts as unset, as it does for Kubernetes.
-func checkClaim(o controller.ProvisionOptions) error {
-	switch spec := o.PVC.Spec; {
+func checkClaim(claim *corev1.PersistentVolumeClaim) error {
+	switch spec := claim.Spec; {
 	case spec.Selector != nil && len(spec.Selector.MatchLabels)+len(spec.Selector.MatchExpressions) > 0:
 		return errors.New("a claim with a selector can only bind to a volume that exists; remove selector")
 	case spec.VolumeAttributesClassName != nil && *spec.VolumeAttributesClassName != "":
 		return errors.New("only CSI drivers have attribute classes; remove volumeAttributesClassName")
-	case strings.Join(o.StorageClass.MountOptions, "") != "":
-		return errors.New("the kubelet would not start a pod on a FlexVolume with mountOptions; remove them from the StorageClass")
 	case spec.Resources.Requests.Storage().CmpInt64(backends.MaxSize) > 0:
 		return fmt.Errorf("%s is more than any volume can have, which is %s; make the claim anew with a smaller size", spec.Resources.Requests.Storage(), backends.FormatSize(backends.MaxSize))
 	}
@@ -95,7 +104,7 @@ func (p *provisioner) provisionOptions(o controller.ProvisionOptions) (map[strin
 		return options, nil
 	}
 	parameters, err := translateParameters(o.StorageClass.Parameters)
-	if err = errors.Join(checkClaim(o), err); err != nil {
+	if err = cmp.Or(checkClaim(o.PVC), CheckClass(o.StorageClass), err); err != nil {
 		return nil, err
 	}
 	maps.Copy(options, parameters)

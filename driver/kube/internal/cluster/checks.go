@@ -1,0 +1,136 @@
+package cluster
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/apimachinery/pkg/labels"
+
+	"stowage/backends"
+	"stowage/driver/kube/internal/agent"
+	"stowage/driver/kube/internal/report"
+	"stowage/driver/pool"
+)
+
+// examineAgents finds nodes with no agent, and pools that no node has.
+func (c *Cluster) examineAgents(ctx context.Context, d *Diagnosis) error {
+	if c.daemonSet == nil {
+		d.add("", "", backends.Fault, "agent", c.namespace+"/"+pool.Vendor, "no agent runs, so no volume is made or deleted", "install Stowage again")
+		return nil
+	}
+	if s := c.daemonSet.Status; s.CurrentNumberScheduled < s.DesiredNumberScheduled {
+		d.add("", "", backends.Fault, "agent", c.namespace+"/"+pool.Vendor, fmt.Sprintf("only %d of %d nodes have an agent", s.CurrentNumberScheduled, s.DesiredNumberScheduled),
+			fmt.Sprintf("see `kubectl describe daemonset -n %s %s` for a quota or an admission rule that refuses its pods", c.namespace, pool.Vendor))
+	}
+	nodes, err := c.Client.CoreV1().Nodes().List(ctx, metav1.ListOptions{})
+	if err != nil {
+		return err
+	}
+	for _, name := range slices.Sorted(maps.Keys(c.pools)) {
+		spec, err := pool.Parse([]byte(c.pools[name]))
+		isChosen := func(node corev1.Node) bool { return c.agents[node.Name] != nil && spec.Nodes.Match(node.Labels) }
+		if err == nil && c.looksAtPool(name) && len(spec.Nodes) > 0 && !slices.ContainsFunc(nodes.Items, isChosen) { // the agents tell of a bad file
+			d.add("", name, backends.Fault, "nodes", name, "no node with an agent has the labels "+labels.Set(spec.Nodes).String(), "label a node, or correct nodes in the pool")
+		}
+	}
+	return nil
+}
+
+// examineClasses finds a class that nothing serves, and one whose claims would all be refused.
+func (c *Cluster) examineClasses(ctx context.Context, d *Diagnosis) error {
+	classes, err := c.Client.StorageV1().StorageClasses().List(ctx, metav1.ListOptions{})
+	if err != nil {
+		return err
+	}
+	for _, class := range classes.Items {
+		name, isOurs := strings.CutPrefix(class.Provisioner, pool.Provisioner(""))
+		if !isOurs || !c.looksAtPool(name) {
+			continue
+		}
+		if !c.hasPool(name) {
+			d.add("", name, backends.Fault, "class", class.Name, "no agent serves its pool, so its claims wait, and its released volumes stay",
+				"install Stowage again with that pool, or run `kubectl stowage uninstall --pool "+name+"`")
+		} else if err := agent.CheckClass(&class); err != nil {
+			d.add("", name, backends.Fault, "class", class.Name, "its claims are refused: "+err.Error(), "make the class anew")
+		}
+	}
+	return nil
+}
+
+// examineVolumes compares the PVs with what the nodes hold.
+func (c *Cluster) examineVolumes(ctx context.Context, d *Diagnosis, answers []answer) error {
+	answering := c.answering(answers)
+	if c.Node != "" && answering.agents[c.Node] == nil {
+		return nil
+	}
+	l, _, err := answering.inventory(ctx, report.Mounts)
+	for _, v := range l.Volumes {
+		switch node := v.Node; {
+		case v.Kind == Orphan:
+			d.add(node, v.Pool, backends.Warning, "orphans", v.Name, "it was made for claim "+v.Claim+", and has no PersistentVolume",
+				fmt.Sprintf("keep it or, to lose its data, run `kubectl stowage exec --node %s --pool %s -- rm %s`", anyNode(node, answers, v.Pool), v.Pool, v.Name))
+		case v.Kind == Missing:
+			d.add(node, v.Pool, backends.Fault, "volumes", v.Name, "the node does not have the volume of this PV, whose claim is "+v.Claim, "restore the pool's disk, or delete the claim")
+		case v.Kind == Unknown && c.agents[node] == nil && c.daemonSet != nil:
+			d.add(node, v.Pool, backends.Fault, "volumes", v.Name, "its node has left the cluster, or has no agent",
+				"bring that back or, to give up the data, delete claim "+v.Claim+" and run `kubectl stowage volumes destroy --force "+v.Name+"`")
+		}
+	}
+	return err
+}
+
+// anyNode returns node or, for a shared pool, one that has the pool.
+func anyNode(node string, answers []answer, poolName string) string {
+	for _, a := range answers {
+		if node == "" && slices.ContainsFunc(a.Pools, func(p report.Pool) bool { return p.Name == poolName && p.Installed }) {
+			return a.name
+		}
+	}
+	return node
+}
+
+// examineClaims shows the last warning of each claim that has waited for a while. One that only waits for its first pod has none.
+func (c *Cluster) examineClaims(ctx context.Context, d *Diagnosis) error {
+	const longWait = 10 * time.Second
+	if c.Node != "" {
+		return nil
+	}
+	o, err := c.objects(ctx)
+	if err != nil {
+		return err
+	}
+	classes, err := c.Client.StorageV1().StorageClasses().List(ctx, metav1.ListOptions{})
+	if err != nil {
+		return err
+	}
+	poolOfClass := map[string]string{}
+	for _, class := range classes.Items {
+		if name, isOurs := strings.CutPrefix(class.Provisioner, pool.Provisioner("")); isOurs && c.looksAtPool(name) {
+			poolOfClass[class.Name] = name
+		}
+	}
+	for _, key := range slices.Sorted(maps.Keys(o.claims)) {
+		claim := o.claims[key]
+		if claim.Spec.VolumeName != "" || claim.Spec.StorageClassName == nil || poolOfClass[*claim.Spec.StorageClassName] == "" || time.Since(claim.CreationTimestamp.Time) < longWait {
+			continue
+		}
+		events, err := c.Client.CoreV1().Events(claim.Namespace).List(ctx, metav1.ListOptions{
+			FieldSelector: fields.Set{"involvedObject.uid": string(claim.UID), "type": corev1.EventTypeWarning}.String(),
+		})
+		if err != nil {
+			return err
+		}
+		if len(events.Items) > 0 {
+			last := slices.MaxFunc(events.Items, func(a, b corev1.Event) int { return a.LastTimestamp.Compare(b.LastTimestamp.Time) })
+			d.add("", poolOfClass[*claim.Spec.StorageClassName], backends.Warning, "claims", key, "it is not bound: "+last.Message, "remove that cause, or delete the claim")
+		}
+	}
+	return nil
+}

@@ -1,0 +1,153 @@
+// Package cluster is `kubectl stowage df`, `ls`, `doctor`, `exec` and `uninstall`.
+// It reaches each node through pods/exec on its agent, so the user's own rights decide.
+package cluster
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+
+	"stowage/backends"
+	"stowage/driver/kube/internal/agent"
+	"stowage/driver/pool"
+)
+
+const poolsConfigMap = pool.Vendor + "-pools"
+
+// ErrNoAgents means that the cluster has no DaemonSet of Stowage's.
+var ErrNoAgents = errors.New("no agent runs in this cluster")
+
+// Cluster is an installation, as one command sees it.
+type Cluster struct {
+	Client kubernetes.Interface
+	Config *rest.Config
+
+	// Node and Pool, if set, are the only ones to look at.
+	Node, Pool string
+
+	// Timeout is how long a node's drivers may take.
+	Timeout time.Duration
+
+	// namespace, daemonSet, agents and pools are found by Find. daemonSet is nil if there is none.
+	namespace string
+	daemonSet *appsv1.DaemonSet
+	agents    map[string]*corev1.Pod // by node
+	pools     map[string]string      // each pool's text, by its name
+}
+
+// Find locates the agents. It returns ErrNoAgents if there are none, and what is left of an installation can then still be used.
+func (c *Cluster) Find(ctx context.Context) error {
+	c.agents, c.pools = map[string]*corev1.Pod{}, map[string]string{}
+	if err := c.findNamespace(ctx); err != nil {
+		return err
+	}
+	files, err := c.Client.CoreV1().ConfigMaps(c.namespace).Get(ctx, poolsConfigMap, metav1.GetOptions{})
+	if err != nil && !apierrors.IsNotFound(err) {
+		return err
+	} else if err == nil {
+		for file, text := range files.Data {
+			c.pools[strings.TrimSuffix(file, ".yaml")] = text
+		}
+	}
+	daemonSet, err := c.Client.AppsV1().DaemonSets(c.namespace).Get(ctx, pool.Vendor, metav1.GetOptions{})
+	if apierrors.IsNotFound(err) {
+		return fmt.Errorf("%w: namespace %s has no DaemonSet %s", ErrNoAgents, c.namespace, pool.Vendor)
+	} else if err != nil {
+		return err
+	}
+	c.daemonSet = daemonSet
+	pods, err := c.Client.CoreV1().Pods(c.namespace).List(ctx, metav1.ListOptions{LabelSelector: agent.Selector})
+	if err != nil {
+		return err
+	}
+	for i := range pods.Items {
+		pod := &pods.Items[i]
+		if node := nodeOf(pod); metav1.IsControlledBy(pod, daemonSet) && (c.agents[node] == nil || pod.DeletionTimestamp == nil) {
+			c.agents[node] = pod
+		}
+	}
+	return nil
+}
+
+// findNamespace goes by the ClusterRoleBinding. A tenant could make a DaemonSet with the same name, but not that.
+func (c *Cluster) findNamespace(ctx context.Context) error {
+	c.namespace = pool.Vendor
+	binding, err := c.Client.RbacV1().ClusterRoleBindings().Get(ctx, pool.Vendor, metav1.GetOptions{})
+	if apierrors.IsNotFound(err) || apierrors.IsForbidden(err) {
+		return nil
+	}
+	if err == nil && len(binding.Subjects) > 0 {
+		c.namespace = cmp.Or(binding.Subjects[0].Namespace, c.namespace)
+	}
+	return err
+}
+
+// nodeOf also places an agent that has not been scheduled, by the affinity that its DaemonSet gave it.
+func nodeOf(pod *corev1.Pod) string {
+	if a := pod.Spec.Affinity; pod.Spec.NodeName == "" && a != nil && a.NodeAffinity != nil && a.NodeAffinity.RequiredDuringSchedulingIgnoredDuringExecution != nil {
+		for _, term := range a.NodeAffinity.RequiredDuringSchedulingIgnoredDuringExecution.NodeSelectorTerms {
+			for _, field := range term.MatchFields {
+				return strings.Join(field.Values, ",")
+			}
+		}
+	}
+	return pod.Spec.NodeName
+}
+
+// Serves reports whether an agent with the pool runs on a node or, given none, on any.
+func (c *Cluster) Serves(poolName, node string) bool {
+	return c.hasPool(poolName) && (c.agents[node] != nil || node == "" && len(c.agents) > 0)
+}
+
+func (c *Cluster) hasPool(name string) bool {
+	_, found := c.pools[name]
+	return found
+}
+
+func (c *Cluster) looksAtPool(name string) bool { return c.Pool == "" || c.Pool == name }
+func (c *Cluster) looksAtNode(name string) bool { return c.Node == "" || c.Node == name }
+
+// poolOf returns the pool of one of Stowage's PVs, if it is one that this command looks at.
+func (c *Cluster) poolOf(pv *corev1.PersistentVolume) (name string, ok bool) {
+	if pv.Spec.FlexVolume == nil {
+		return "", false
+	}
+	name, ok = strings.CutPrefix(pv.Spec.FlexVolume.Driver, pool.Vendor+"/")
+	return name, ok && c.looksAtPool(name)
+}
+
+func (c *Cluster) volumes(ctx context.Context) ([]corev1.PersistentVolume, error) {
+	all, err := c.Client.CoreV1().PersistentVolumes().List(ctx, metav1.ListOptions{})
+	if err != nil {
+		return nil, err
+	}
+	return slices.DeleteFunc(all.Items, func(pv corev1.PersistentVolume) bool {
+		_, ok := c.poolOf(&pv)
+		return !ok
+	}), nil
+}
+
+func claimOf(pv *corev1.PersistentVolume) string {
+	if pv.Spec.ClaimRef == nil {
+		return ""
+	}
+	return pv.Spec.ClaimRef.Namespace + "/" + pv.Spec.ClaimRef.Name
+}
+
+func sizeIfKnown(bytes *int64) string {
+	if bytes == nil {
+		return "-"
+	}
+	return backends.FormatSize(*bytes)
+}

@@ -1,0 +1,135 @@
+package cluster
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+
+	"stowage/backends"
+	"stowage/driver/internal/commandline"
+	"stowage/driver/kube/internal/report"
+)
+
+// PoolRow is one pool on one node. A node that does not answer has one row, with no Pool.
+type PoolRow struct {
+	Node    string `json:"node"`
+	Pool    string `json:"pool,omitempty"`
+	Backend string `json:"backend,omitempty"`
+
+	// Size is that of the pool's filesystem, and Reserved the sum of its volumes' sizes. Each is absent where it is not known.
+	Size     *int64 `json:"size,omitempty"`
+	Reserved *int64 `json:"reserved,omitempty"`
+	Free     *int64 `json:"free,omitempty"`
+	Volumes  *int   `json:"volumes,omitempty"`
+
+	// SharesDiskWith has the node's other pools that have the same Size and draw on the same Free.
+	SharesDiskWith []string `json:"sharesDiskWith,omitempty"`
+
+	Healthy      bool   `json:"healthy"`
+	TakesVolumes bool   `json:"takesVolumes"`
+	Problem      string `json:"problem,omitempty"`
+
+	device string
+}
+
+// PoolRows is the report of df.
+type PoolRows []PoolRow
+
+// Space measures each pool on each node.
+func (c *Cluster) Space(ctx context.Context) (PoolRows, error) {
+	answers, err := c.askAll(ctx, report.Space)
+	if err = cmp.Or(err, c.checkPoolExists(answers)); err != nil {
+		return nil, err
+	}
+	rows := PoolRows{}
+	for _, a := range answers {
+		if a.err != nil {
+			rows = append(rows, PoolRow{Node: a.name, Problem: a.err.Error()})
+		}
+		for _, p := range a.Pools {
+			rows = append(rows, poolRow(a, p))
+		}
+	}
+	return rows, nil
+}
+
+func poolRow(a answer, p report.Pool) PoolRow {
+	row := PoolRow{Node: a.name, Pool: p.Name, Backend: p.Disk.Backend, Size: p.Disk.Total, Free: p.Disk.Free, device: p.Disk.Device}
+	row.Problem = cmp.Or(p.InstallError, p.Error, p.Disk.Problem)
+	row.TakesVolumes = row.Problem == "" && p.Served && p.Chosen && p.Installed
+	for _, f := range p.Findings {
+		if f.Severity == backends.Fault {
+			row.Problem = cmp.Or(row.Problem, f.Subject+": "+f.Problem)
+		}
+	}
+	if !p.Installed {
+		row.Problem = cmp.Or(row.Problem, "it is not installed yet")
+	} else if p.Error == "" {
+		row.Reserved, row.Volumes = new(int64), new(len(p.Volumes))
+		for _, v := range p.Volumes {
+			*row.Reserved += v.Size
+		}
+	}
+	row.Healthy = row.Problem == ""
+	for _, other := range a.Pools {
+		if other.Name != p.Name && p.Disk.Device != "" && other.Disk.Device == p.Disk.Device {
+			row.SharesDiskWith = append(row.SharesDiskWith, other.Name)
+		}
+	}
+	return row
+}
+
+func (r PoolRow) status() string {
+	notes := []string{"healthy"}
+	switch {
+	case r.Pool == "":
+		return "unknown: " + r.Problem
+	case !r.Healthy:
+		return "unhealthy: " + r.Problem
+	case !r.TakesVolumes:
+		notes = append(notes, "takes no claims")
+	}
+	if len(r.SharesDiskWith) > 0 {
+		notes = append(notes, "shares its disk with "+strings.Join(r.SharesDiskWith, ", "))
+	}
+	return strings.Join(notes, "; ")
+}
+
+// Print writes a table, and a total of the nodes' own disks in which each counts once.
+func (rows PoolRows) Print(w io.Writer) {
+	type disk struct{ size, free int64 }
+	disks := map[string]disk{}
+	fmt.Fprintln(w, "NODE\tPOOL\tBACKEND\tSIZE\tRESERVED\tFREE\tVOLUMES\tSTATUS")
+	for _, r := range rows {
+		volumes := "-"
+		if r.Volumes != nil {
+			volumes = strconv.Itoa(*r.Volumes)
+		}
+		commandline.Printf(w, "%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s\n", r.Node, cmp.Or(r.Pool, "-"), cmp.Or(r.Backend, "-"),
+			sizeIfKnown(r.Size), sizeIfKnown(r.Reserved), sizeIfKnown(r.Free), volumes, commandline.OneLine(r.status()))
+		if id := r.Node + " " + r.device; r.device != "" && r.Size != nil && r.Free != nil {
+			disks[id] = disk{*r.Size, max(disks[id].free, *r.Free)}
+		}
+	}
+	var total disk
+	for d := range maps.Values(disks) {
+		total.size, total.free = total.size+d.size, total.free+d.free
+	}
+	if len(disks) > 0 {
+		fmt.Fprintf(w, "\nThe nodes' disks, each counted once, have %s free of %s.\n", backends.FormatSize(total.free), backends.FormatSize(total.size))
+	}
+}
+
+// Err tells of nodes that are missing from the report. A pool that is unhealthy is an answer.
+func (rows PoolRows) Err() error {
+	silent := slices.DeleteFunc(slices.Clone(rows), func(r PoolRow) bool { return r.Pool != "" })
+	if len(silent) > 0 {
+		return fmt.Errorf("%d of the nodes did not answer, such as %s", len(silent), silent[0].Node)
+	}
+	return nil
+}

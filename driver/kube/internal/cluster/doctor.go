@@ -1,0 +1,112 @@
+package cluster
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+
+	"stowage/backends"
+	"stowage/driver/internal/commandline"
+	"stowage/driver/kube/internal/report"
+)
+
+// Finding is one of the cluster's own, or of a node or a pool on it.
+type Finding struct {
+	Node string `json:"node,omitempty"`
+	Pool string `json:"pool,omitempty"`
+	report.Finding
+}
+
+// Diagnosis is the report of doctor.
+type Diagnosis struct {
+	Healthy  bool      `json:"healthy"`
+	Findings []Finding `json:"findings"`
+}
+
+func (d *Diagnosis) add(node, poolName string, severity backends.Severity, check, subject, problem, remedy string) {
+	finding := backends.Finding{Check: check, Subject: subject, Severity: severity, Problem: problem, Remedy: remedy}
+	d.Findings = append(d.Findings, Finding{node, poolName, report.Finding{Finding: finding}})
+}
+
+// Examine runs doctor on every node, and checks the cluster's objects against what the nodes have.
+func (c *Cluster) Examine(ctx context.Context, fix bool) (Diagnosis, error) {
+	d, topic := Diagnosis{Findings: []Finding{}}, report.Doctor
+	if fix {
+		topic = report.Fix
+	}
+	// A pool that is gone from the nodes may still have a class or PVs, so a name that they do not know is judged last.
+	answers, err := c.askAll(ctx, topic)
+	if err != nil {
+		return d, err
+	}
+	for _, a := range answers {
+		c.examineNode(&d, a)
+	}
+	if err := cmp.Or(c.examineAgents(ctx, &d), c.examineClasses(ctx, &d), c.examineVolumes(ctx, &d, answers), c.examineClaims(ctx, &d)); err != nil {
+		return d, err
+	}
+	if !slices.ContainsFunc(d.Findings, func(f Finding) bool { return f.Pool != "" }) {
+		err = c.checkPoolExists(answers)
+	}
+	d.Healthy = !slices.ContainsFunc(d.Findings, func(f Finding) bool { return f.Severity == backends.Fault })
+	return d, err
+}
+
+func (c *Cluster) examineNode(d *Diagnosis, a answer) {
+	if a.err != nil {
+		d.add(a.name, "", backends.Fault, "agent", a.name, "nothing on it was examined: "+a.err.Error(), "bring back the node and its agent")
+		return
+	}
+	for _, f := range a.Findings {
+		d.Findings = append(d.Findings, Finding{Node: a.name, Finding: f})
+	}
+	for _, p := range a.Pools {
+		switch {
+		case p.InstallError != "":
+			d.add(a.name, p.Name, backends.Fault, "installation", p.Name, "the agent cannot install it, so it takes no new volumes: "+p.InstallError, "remove that cause; the agent tries again by itself")
+		case !p.Served && !c.hasPool(p.Name):
+			d.add(a.name, p.Name, backends.Warning, "installation", p.Name, "the node has its driver, but the agent does not serve it",
+				"install Stowage again with that pool, or run `kubectl stowage uninstall --pool "+p.Name+"`")
+		}
+		if p.Error != "" {
+			d.add(a.name, p.Name, backends.Fault, "driver", p.Name, p.Error, "see the node's dmesg, and the pool's disk and servers")
+		}
+		for _, f := range p.Findings {
+			if !strings.Contains(p.InstallError, f.Problem) {
+				d.Findings = append(d.Findings, Finding{a.name, p.Name, f})
+			}
+		}
+	}
+}
+
+// Print writes each finding with its remedy.
+func (d Diagnosis) Print(w io.Writer) {
+	for _, f := range d.Findings {
+		place := cmp.Or(f.Node, "cluster")
+		if f.Pool != "" {
+			place += ", pool " + f.Pool
+		}
+		commandline.Printf(w, "%s: %s: %s: %s: %s\n", f.Severity, place, f.Check, f.Subject, commandline.OneLine(f.Problem))
+		switch {
+		case f.Severity == backends.Fixed:
+		case f.Fixable:
+			commandline.Printf(w, "  To mend it, %s, or use --fix.\n", f.Remedy)
+		default:
+			commandline.Printf(w, "  To mend it, %s.\n", f.Remedy)
+		}
+	}
+	if d.Healthy {
+		fmt.Fprintln(w, "No fault was found.")
+	}
+}
+
+// Err counts the faults.
+func (d Diagnosis) Err() error {
+	if faults := slices.DeleteFunc(slices.Clone(d.Findings), func(f Finding) bool { return f.Severity != backends.Fault }); len(faults) > 0 {
+		return fmt.Errorf("faults found: %d", len(faults))
+	}
+	return nil
+}

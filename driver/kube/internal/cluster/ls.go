@@ -1,0 +1,221 @@
+package cluster
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"stowage/backends"
+	"stowage/driver/internal/commandline"
+	"stowage/driver/kube/internal/agent"
+	"stowage/driver/kube/internal/report"
+)
+
+// Kind is what leads to a volume.
+type Kind string
+
+// The kinds.
+const (
+	Claimed  Kind = "claim"    // a bound PV, or a claim that is about to have one
+	Unbound  Kind = "pv"       // a PV with no claim
+	Inline   Kind = "inline"   // a pod's own
+	Named    Kind = "named"    // made by hand, and reached by its name
+	Snapshot Kind = "snapshot" // a snapshot
+	Orphan   Kind = "orphan"   // made for a claim, and nothing leads to it now
+	Missing  Kind = "missing"  // a PV whose node does not have its volume
+	Unknown  Kind = "unknown"  // a PV whose node or pool did not answer
+)
+
+// VolumeRow is a volume or a snapshot. That of a shared pool has the nodes that have it mounted as its Node.
+type VolumeRow struct {
+	Node    string           `json:"node,omitempty"`
+	Pool    string           `json:"pool"`
+	Name    string           `json:"name"`
+	Kind    Kind             `json:"kind"`
+	Size    int64            `json:"size"`
+	Used    *int64           `json:"used,omitempty"`
+	Inodes  *backends.Inodes `json:"inodes,omitempty"`
+	Mounted bool             `json:"mounted"`
+
+	// Claim is the present one or, for an orphan or a PV with none, the last. Source is a snapshot's volume.
+	Claim  string `json:"claim,omitempty"`
+	Source string `json:"source,omitempty"`
+
+	namespace string
+}
+
+// Listing is the report of ls.
+type Listing struct {
+	Volumes []VolumeRow `json:"volumes"`
+
+	// Failures say where the list may be incomplete.
+	Failures []Failure `json:"failures"`
+}
+
+// List returns what the nodes have, and the PVs that they should have. Given a namespace, it returns only that one's.
+func (c *Cluster) List(ctx context.Context, namespace string) (Listing, error) {
+	l, answers, err := c.inventory(ctx, report.Volumes)
+	l.Volumes = slices.DeleteFunc(l.Volumes, func(r VolumeRow) bool { return namespace != "" && r.namespace != namespace })
+	return l, cmp.Or(err, c.checkPoolExists(answers))
+}
+
+// objects are the cluster's, by their keys.
+type objects struct {
+	volumes map[string]*corev1.PersistentVolume
+	claims  map[string]*corev1.PersistentVolumeClaim
+}
+
+func (c *Cluster) objects(ctx context.Context) (objects, error) {
+	o := objects{map[string]*corev1.PersistentVolume{}, map[string]*corev1.PersistentVolumeClaim{}}
+	// Claims come first. One that is bound by then has its PV in the second list.
+	claims, err := c.Client.CoreV1().PersistentVolumeClaims(metav1.NamespaceAll).List(ctx, metav1.ListOptions{})
+	if err != nil {
+		return o, err
+	}
+	for i, claim := range claims.Items {
+		o.claims[claim.Namespace+"/"+claim.Name] = &claims.Items[i]
+	}
+	volumes, err := c.volumes(ctx)
+	for i := range volumes {
+		name, _ := c.poolOf(&volumes[i])
+		o.volumes[name+"/"+volumes[i].Name] = &volumes[i]
+	}
+	return o, err
+}
+
+// inventory reads the PVs both before and after it asks the nodes, so that a volume which comes or goes meanwhile is neither missing nor an orphan.
+func (c *Cluster) inventory(ctx context.Context, topic report.Topic) (Listing, []answer, error) {
+	before, err := c.objects(ctx)
+	if err != nil {
+		return Listing{}, nil, err
+	}
+	answers, err := c.askAll(ctx, topic)
+	if err != nil {
+		return Listing{}, nil, err
+	}
+	after, err := c.objects(ctx)
+	return c.merge(answers, before, after), answers, err
+}
+
+func (c *Cluster) merge(answers []answer, before, after objects) Listing {
+	l := Listing{Volumes: []VolumeRow{}, Failures: failuresIn(answers)}
+	shared, answered := map[string]int{}, map[string]bool{}
+	for _, a := range answers {
+		for _, p := range a.Pools {
+			answered[a.name+"/"+p.Name] = p.Error == "" && p.Installed
+			for _, row := range rowsOf(a.name, p, before, after) {
+				id := fmt.Sprint(p.Name, "/", row.Kind == Snapshot, "/", row.Name)
+				if i, isListed := shared[id]; isListed && p.Reach != backends.OwnNode {
+					l.Volumes[i].addMount(row)
+					continue
+				}
+				shared[id] = len(l.Volumes)
+				l.Volumes = append(l.Volumes, row)
+			}
+		}
+	}
+	l.Volumes = append(l.Volumes, c.unlisted(l.Volumes, answered, before, after)...)
+	slices.SortFunc(l.Volumes, func(a, b VolumeRow) int {
+		return cmp.Or(cmp.Compare(a.Node, b.Node), cmp.Compare(a.Pool, b.Pool), cmp.Compare(a.Name, b.Name))
+	})
+	return l
+}
+
+func (r *VolumeRow) addMount(other VolumeRow) {
+	if other.Mounted {
+		r.Node, r.Mounted = strings.TrimPrefix(r.Node+","+other.Node, ","), true
+		r.Used, r.Inodes = cmp.Or(other.Used, r.Used), cmp.Or(other.Inodes, r.Inodes)
+	}
+}
+
+func rowsOf(node string, p report.Pool, before, after objects) (rows []VolumeRow) {
+	namespaces := map[string]string{}
+	for _, v := range p.Volumes {
+		row := VolumeRow{Node: node, Pool: p.Name, Name: v.Name, Size: v.Size, Used: v.Used, Inodes: v.Inodes, Mounted: len(v.Mounts) > 0, Claim: v.Claim}
+		pv := cmp.Or(after.volumes[p.Name+"/"+v.Name], before.volumes[p.Name+"/"+v.Name])
+		switch {
+		case strings.Contains(v.Name, "/"):
+			row.Kind = Inline
+		case agent.IsOrphan(v.Name, v.Claim, node, pv, after.claims[v.Claim]):
+			row.Kind = Orphan
+		case pv != nil && pv.Status.Phase != corev1.VolumeBound && pv.Status.Phase != corev1.VolumePending:
+			row.Kind, row.Claim = Unbound, cmp.Or(claimOf(pv), v.Claim)
+		case pv != nil:
+			row.Kind, row.Claim = Claimed, claimOf(pv)
+		case v.Claim != "":
+			row.Kind = Claimed
+		default:
+			row.Kind = Named
+		}
+		row.namespace, _, _ = strings.Cut(cmp.Or(row.Claim, v.Owner), "/")
+		namespaces[v.Name] = row.namespace
+		rows = append(rows, row)
+	}
+	for _, s := range p.Snapshots {
+		rows = append(rows, VolumeRow{Node: node, Pool: p.Name, Name: s.Name, Kind: Snapshot, Size: s.Size, Source: s.Volume, namespace: namespaces[s.Volume]})
+	}
+	for i := range rows {
+		if p.Reach != backends.OwnNode && !rows[i].Mounted {
+			rows[i].Node = ""
+		}
+	}
+	return rows
+}
+
+// unlisted returns the node-local PVs whose nodes have not shown their volumes.
+func (c *Cluster) unlisted(listed []VolumeRow, answered map[string]bool, before, after objects) (rows []VolumeRow) {
+	shown := map[string]bool{}
+	for _, r := range listed {
+		shown[r.Node+"/"+r.Pool+"/"+r.Name] = r.Kind != Snapshot || shown[r.Node+"/"+r.Pool+"/"+r.Name]
+	}
+	for id, pv := range after.volumes {
+		node := pv.Annotations[agent.NodeAnnotation]
+		if node == "" || !c.looksAtNode(node) || shown[node+"/"+id] || before.volumes[id] == nil {
+			continue
+		}
+		name, _ := c.poolOf(pv)
+		row := VolumeRow{Node: node, Pool: name, Name: pv.Name, Kind: Unknown, Size: pv.Spec.Capacity.Storage().Value(), Claim: claimOf(pv)}
+		if answered[node+"/"+name] {
+			row.Kind = Missing
+		}
+		row.namespace, _, _ = strings.Cut(row.Claim, "/")
+		if !isBeingDeleted(*pv) || row.Kind == Unknown {
+			rows = append(rows, row)
+		}
+	}
+	return rows
+}
+
+// Print writes a table.
+func (l Listing) Print(w io.Writer) {
+	fmt.Fprintln(w, "NODE\tPOOL\tNAME\tKIND\tSIZE\tUSED\tINODES\tMOUNTED\tCLAIM OR SOURCE")
+	for _, r := range l.Volumes {
+		inodes, mounted := "-", map[bool]string{true: "yes", false: "no"}[r.Mounted]
+		if r.Inodes != nil && r.Inodes.Total > 0 {
+			inodes = fmt.Sprintf("%d%%", 100*r.Inodes.Used/r.Inodes.Total)
+		}
+		if r.Kind == Unknown {
+			mounted = "-"
+		}
+		commandline.Printf(w, "%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s\n", cmp.Or(r.Node, "-"), r.Pool, r.Name, r.Kind,
+			backends.FormatSize(r.Size), sizeIfKnown(r.Used), inodes, mounted, cmp.Or(r.Claim, r.Source, "-"))
+	}
+}
+
+// Err says where the list may be incomplete.
+func (l Listing) Err() error {
+	if len(l.Failures) == 0 {
+		return nil
+	}
+	var lines []string
+	for _, f := range l.Failures {
+		lines = append(lines, f.String())
+	}
+	return fmt.Errorf("the list may be incomplete: %s", strings.Join(lines, "\n"))
+}

@@ -1,0 +1,196 @@
+package cluster
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/wait"
+
+	"stowage/driver/kube/internal/agent"
+	"stowage/driver/pool"
+)
+
+// Helm marks what it has installed with these.
+const (
+	helmName      = "meta.helm.sh/release-name"
+	helmNamespace = "meta.helm.sh/release-namespace"
+)
+
+func ignoreNotFound(err error) error {
+	if apierrors.IsNotFound(err) {
+		return nil
+	}
+	return err
+}
+
+func (u *uninstall) dryRun() []string {
+	if u.DryRun {
+		return []string{metav1.DryRunAll}
+	}
+	return nil
+}
+
+// object is one to delete, with its client's Delete.
+type object struct {
+	kind, name string
+	delete     func(context.Context, string, metav1.DeleteOptions) error
+}
+
+func (u *uninstall) remove(ctx context.Context, objects ...object) error {
+	for _, o := range objects {
+		switch err := o.delete(ctx, o.name, metav1.DeleteOptions{DryRun: u.dryRun()}); {
+		case err == nil:
+			u.Removed = append(u.Removed, o.kind+" "+o.name)
+		case !apierrors.IsNotFound(err):
+			return fmt.Errorf("deleting %s %s: %w", o.kind, o.name, err)
+		}
+	}
+	return nil
+}
+
+// isOurs reports whether a provisioner's name is that of a pool which is to go.
+func (u *uninstall) isOurs(provisioner string) bool {
+	name, ok := strings.CutPrefix(provisioner, pool.Provisioner(""))
+	return ok && u.looksAtPool(name)
+}
+
+// removeClasses takes the user's own classes too, since their claims would wait for ever.
+func (u *uninstall) removeClasses(ctx context.Context) error {
+	client := u.Client.StorageV1().StorageClasses()
+	classes, err := client.List(ctx, metav1.ListOptions{})
+	if err != nil {
+		return err
+	}
+	var objects []object
+	for _, class := range classes.Items {
+		if u.isOurs(class.Provisioner) {
+			objects = append(objects, object{"StorageClass", class.Name, client.Delete})
+		}
+	}
+	return u.remove(ctx, objects...)
+}
+
+// removePoolFiles keeps an agent that restarts from installing the pools again.
+func (u *uninstall) removePoolFiles(ctx context.Context) error {
+	for _, name := range slices.Sorted(maps.Keys(u.pools)) {
+		if !u.looksAtPool(name) {
+			continue
+		}
+		patch := fmt.Appendf(nil, `{"data": {%q: null}}`, name+".yaml")
+		if _, err := u.Client.CoreV1().ConfigMaps(u.namespace).Patch(ctx, poolsConfigMap, types.MergePatchType, patch, metav1.PatchOptions{DryRun: u.dryRun()}); err != nil {
+			return err
+		}
+		u.Removed = append(u.Removed, "pool "+name+" from the agents' ConfigMap")
+	}
+	return nil
+}
+
+func (u *uninstall) removePoolObjects(ctx context.Context) error {
+	storage := u.Client.StorageV1()
+	capacities, err := storage.CSIStorageCapacities(u.namespace).List(ctx, metav1.ListOptions{LabelSelector: pool.Label})
+	if err != nil {
+		return err
+	}
+	drivers, err := storage.CSIDrivers().List(ctx, metav1.ListOptions{})
+	if err != nil {
+		return err
+	}
+	leases, err := u.Client.CoordinationV1().Leases(u.namespace).List(ctx, metav1.ListOptions{})
+	if err != nil {
+		return err
+	}
+	var objects []object
+	for _, c := range capacities.Items {
+		if u.looksAtPool(c.Labels[pool.Label]) {
+			objects = append(objects, object{"CSIStorageCapacity", c.Name, storage.CSIStorageCapacities(u.namespace).Delete})
+		}
+	}
+	for _, d := range drivers.Items {
+		if u.isOurs(d.Name) {
+			objects = append(objects, object{"CSIDriver", d.Name, storage.CSIDrivers().Delete})
+		}
+	}
+	for _, l := range leases.Items {
+		if u.isOurs(l.Name) || l.Name == pool.Vendor && u.Pool == "" {
+			objects = append(objects, object{"Lease", l.Name, u.Client.CoordinationV1().Leases(u.namespace).Delete})
+		}
+	}
+	return u.remove(ctx, objects...)
+}
+
+// removeAgents restarts them without the pool that has gone, or removes them if all have.
+func (u *uninstall) removeAgents(ctx context.Context) error {
+	if u.Pool == "" {
+		return u.removeDaemonSet(ctx)
+	}
+	if !u.hasPool(u.Pool) {
+		return nil
+	}
+	u.Kept = append(u.Kept, "your own values or flags; take the pool out of them, or the next upgrade installs it again")
+	return u.Client.CoreV1().Pods(u.namespace).DeleteCollection(ctx, metav1.DeleteOptions{DryRun: u.dryRun()}, metav1.ListOptions{LabelSelector: agent.Selector})
+}
+
+func (u *uninstall) removeDaemonSet(ctx context.Context) error {
+	if err := u.remove(ctx, object{"DaemonSet", pool.Vendor, u.Client.AppsV1().DaemonSets(u.namespace).Delete}); err != nil {
+		return err
+	}
+	// An agent that is still running would make its lease again.
+	const pause, patience = 250 * time.Millisecond, 15 * time.Second
+	_ = wait.PollUntilContextTimeout(ctx, pause, patience, true, func(ctx context.Context) (bool, error) { // one on a dead node never stops
+		pods, err := u.Client.CoreV1().Pods(u.namespace).List(ctx, metav1.ListOptions{LabelSelector: agent.Selector})
+		return u.DryRun || err == nil && len(pods.Items) == 0, nil
+	})
+	return nil
+}
+
+// removeShared removes what all pools have in common. The ClusterRoleBinding goes last, since by it a repeat finds the namespace.
+func (u *uninstall) removeShared(ctx context.Context) error {
+	if u.Pool != "" {
+		return nil
+	}
+	core, rbac, admission := u.Client.CoreV1(), u.Client.RbacV1(), u.Client.AdmissionregistrationV1()
+	monitoring := func(resource string) func(context.Context, string, metav1.DeleteOptions) error {
+		return func(ctx context.Context, name string, o metav1.DeleteOptions) error {
+			request := core.RESTClient().Delete().AbsPath("/apis/monitoring.coreos.com/v1/namespaces", u.namespace, resource, name)
+			for _, mode := range o.DryRun {
+				request.Param("dryRun", mode)
+			}
+			return request.SetHeader("Accept", "application/json").Do(ctx).Error()
+		}
+	}
+	const noInline = pool.Vendor + "-no-inline"
+	if err := u.remove(ctx,
+		object{"PodMonitor", pool.Vendor, monitoring("podmonitors")},
+		object{"PrometheusRule", pool.Vendor, monitoring("prometheusrules")},
+		object{"ValidatingAdmissionPolicyBinding", noInline, admission.ValidatingAdmissionPolicyBindings().Delete},
+		object{"ValidatingAdmissionPolicy", noInline, admission.ValidatingAdmissionPolicies().Delete},
+		object{"ConfigMap", poolsConfigMap, core.ConfigMaps(u.namespace).Delete},
+		object{"RoleBinding", pool.Vendor, rbac.RoleBindings(u.namespace).Delete},
+		object{"Role", pool.Vendor, rbac.Roles(u.namespace).Delete},
+		object{"ServiceAccount", pool.Vendor, core.ServiceAccounts(u.namespace).Delete},
+		object{"ClusterRole", pool.Vendor, rbac.ClusterRoles().Delete},
+	); err != nil {
+		return err
+	}
+	if err := u.noteHelmRelease(ctx); err != nil {
+		return err
+	}
+	u.Kept = append(u.Kept, fmt.Sprintf("namespace %s, which may hold your Secrets; `kubectl delete namespace %[1]s` removes it", u.namespace))
+	return u.remove(ctx, object{"ClusterRoleBinding", pool.Vendor, rbac.ClusterRoleBindings().Delete})
+}
+
+// noteHelmRelease leaves Helm's records to Helm, since the release may be that of a larger chart.
+func (u *uninstall) noteHelmRelease(ctx context.Context) error {
+	binding, err := u.Client.RbacV1().ClusterRoleBindings().Get(ctx, pool.Vendor, metav1.GetOptions{})
+	if err == nil && binding.Annotations[helmName] != "" {
+		u.Kept = append(u.Kept, fmt.Sprintf("Helm's record of the release; `helm uninstall %s -n %s` removes it", binding.Annotations[helmName], binding.Annotations[helmNamespace]))
+	}
+	return ignoreNotFound(err)
+}

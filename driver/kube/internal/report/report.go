@@ -1,0 +1,94 @@
+// Package report is one node's answer to `kubectl stowage`. It is gathered in
+// the agent's container, by running each pool's installed driver on the node.
+package report
+
+import (
+	"time"
+
+	"stowage/backends"
+)
+
+// Topic is what a node is asked about.
+type Topic string
+
+// The topics.
+const (
+	Space     Topic = "df"
+	Volumes   Topic = "ls"
+	Mounts    Topic = "mounts" // as Volumes, without measuring their use
+	Doctor    Topic = "doctor"
+	Fix       Topic = "fix" // as Doctor, after its safe repairs
+	Uninstall Topic = "uninstall"
+)
+
+// Node is the answer.
+type Node struct {
+	Version string `json:"version"`
+
+	// Findings are the agent's own, which concern no one pool.
+	Findings []Finding `json:"findings,omitempty"`
+
+	// Pools are those that the node has, or ought to have.
+	Pools []Pool `json:"pools"`
+}
+
+// Pool is one pool on the node. The topic decides which of its fields are set.
+type Pool struct {
+	Name      string `json:"name"`
+	Installed bool   `json:"installed"`
+
+	// Served is false for a driver that is on the node, though the agent has no such pool.
+	Served bool `json:"served"`
+
+	// Chosen is set if the node has the pool's labels.
+	Chosen bool `json:"chosen"`
+
+	// InstallError is why the agent could not install the pool. Error is why the driver did not answer in full.
+	InstallError string `json:"installError,omitempty"`
+	Error        string `json:"error,omitempty"`
+
+	Reach     backends.Reach `json:"reach,omitempty"`
+	Disk      Disk           `json:"disk"`
+	Volumes   []Volume       `json:"volumes,omitempty"`
+	Snapshots []Snapshot     `json:"snapshots,omitempty"`
+	Findings  []Finding      `json:"findings,omitempty"`
+}
+
+// Disk is the driver's df.
+type Disk struct {
+	Backend string `json:"backend,omitempty"`
+	Total   *int64 `json:"total,omitempty"`
+	Free    *int64 `json:"free,omitempty"`
+	Device  string `json:"device,omitempty"`
+	Problem string `json:"problem,omitempty"`
+}
+
+// Volume is a row of the driver's ls.
+type Volume struct {
+	Name   string           `json:"name"`
+	Size   int64            `json:"size"`
+	Used   *int64           `json:"used,omitempty"`
+	Inodes *backends.Inodes `json:"inodes,omitempty"`
+	Owner  string           `json:"owner,omitempty"`
+	Claim  string           `json:"claim,omitempty"`
+	Mounts []Mount          `json:"mounts,omitempty"`
+}
+
+// Mount is one place where a volume is mounted.
+type Mount struct {
+	Dir string `json:"dir"`
+}
+
+// Snapshot is a row of the driver's snapshot ls.
+type Snapshot struct {
+	Name   string    `json:"name"`
+	Volume string    `json:"volume"`
+	Size   int64     `json:"size"`
+	Taken  time.Time `json:"taken"`
+}
+
+// Finding is one of the driver's doctor.
+type Finding struct {
+	backends.Finding
+	Fixable bool `json:"fixable"`
+}
