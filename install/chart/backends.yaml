@@ -10,7 +10,7 @@ dir:
   nodeLocal: true
   zoned: false
   attach: [node]
-  settings: [quota, keepFree]
+  settings: [quota, keepFree, overcommit]
   required: []
 rbd:
   nodeLocal: false
