@@ -2,6 +2,7 @@ package cluster
 
 import (
 	"fmt"
+	"slices"
 	"strconv"
 
 	"github.com/stretchr/testify/require"
@@ -43,6 +44,9 @@ func (ns Namespace) LogAgents() {
 
 // Stowage runs `kubectl stowage`, and returns its output even if it fails.
 func (c *Cluster) Stowage(args ...string) (string, error) {
+	if slices.Contains([]string{"df", "ls", "doctor", "uninstall"}, args[0]) {
+		args = append(args, "--timeout=3m") // the nodes share a busy machine
+	}
 	return c.Try("", append([]string{"stowage"}, args...)...)
 }
 

@@ -27,8 +27,8 @@ import (
 )
 
 const (
-	// greetingTime is how long a node has to show that it is there, by printing an empty line.
-	greetingTime = 8 * time.Second
+	// greetingShare is the part of the timeout, one in so many, that a node has to show that it is there.
+	greetingShare = 3
 
 	// stopTime is for a driver to stop once its time is up.
 	stopTime = 10 * time.Second
@@ -89,6 +89,7 @@ func (c *Cluster) checkPoolExists(answers []answer) error {
 }
 
 func (c *Cluster) ask(ctx context.Context, node string, topic report.Topic) (answer report.Node, err error) {
+	greetingTime := c.Timeout / greetingShare
 	ctx, cancel := context.WithTimeout(ctx, greetingTime+c.Timeout+stopTime)
 	defer cancel()
 	stdout := &greeted{silence: time.AfterFunc(greetingTime, cancel)}
@@ -97,7 +98,7 @@ func (c *Cluster) ask(ctx context.Context, node string, topic report.Topic) (ans
 	err = c.exec(ctx, node, []string{"/stowage-kube", "report", "--timeout=" + c.Timeout.String(), "--pool=" + c.Pool, string(topic)}, stdout, &stderr)
 	switch {
 	case ctx.Err() != nil && err != nil:
-		return answer, errors.New("the node does not answer")
+		return answer, errors.New("the node does not answer; if it is only busy, raise --timeout")
 	case strings.Contains(stderr.String(), "No help topic"):
 		return answer, errors.New("the node's agent is too old to answer; upgrade the installation")
 	case err != nil:
