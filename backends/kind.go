@@ -27,6 +27,10 @@ type Kind struct {
 	// Zoned is true if a volume is tied to a zone, which its first pod should choose.
 	Zoned bool
 
+	// KeepsOwnership is true for a shared filesystem whose files the kubelet must
+	// neither give to a pod's fsGroup nor relabel for SELinux.
+	KeepsOwnership bool
+
 	// New must do no I/O, since init calls it. It is nil in a build that leaves
 	// out the backend's SDK.
 	New func(Config) (Backend, error)

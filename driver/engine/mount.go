@@ -34,6 +34,9 @@ type Request struct {
 	ReadOnly  bool
 	Ephemeral bool
 
+	// FSGroup is the pod's, if it has one.
+	FSGroup *int
+
 	// Pod is nil when the caller is root at a shell.
 	Pod *Pod
 }
@@ -87,6 +90,7 @@ func (e *Engine) mount(ctx context.Context, dir string, r Request, a access) err
 			if err := s.stageFor(ctx, a, r.ReadOnly); err != nil {
 				return err
 			}
+			s.applyFSGroup(r)
 			host.Checkpoint("staged")
 			return commit(s.dir, dir, r.ReadOnly)
 		})

@@ -104,6 +104,9 @@ func parseRequest(object map[string]string, kind backends.Kind) (r engine.Reques
 	default:
 		return r, backends.ErrInvalid.Errorf("%s must be rw or ro, not %s", readWriteKey, backends.Quote(access))
 	}
+	if r.FSGroup, err = fsGroupOf(object); err != nil {
+		return r, err
+	}
 	r.Mode = values[backends.ModeOption.Name]
 	r.Namespace = values["namespace"]
 	r.Ephemeral = values["ephemeral"] == "true"

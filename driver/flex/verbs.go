@@ -121,9 +121,9 @@ func enforcesSize(ctx context.Context, p pool.Pool) bool {
 func initialise(ctx context.Context, c *call) (Reply, error) {
 	return Reply{Pool: &Pool{Name: c.pool.Name, Reach: c.pool.Kind.Reach}, Capabilities: &Capabilities{
 		Attach:           c.pool.ControllerAttaches,
-		FSGroup:          true,
+		FSGroup:          !c.pool.Kind.KeepsOwnership,
 		RequiresFSResize: true,
-		SELinuxRelabel:   true,
+		SELinuxRelabel:   !c.pool.Kind.KeepsOwnership,
 		// The kubelet measures a volume by statfs. Where that shows the node's
 		// disk, no figure is better than a wrong one.
 		SupportsMetrics: enforcesSize(ctx, c.pool),
