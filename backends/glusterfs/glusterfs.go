@@ -34,10 +34,11 @@ var shareName = backends.Word("-_.")
 func Kind() backends.Kind {
 	gid := backends.Between(1, math.MaxInt32)
 	return backends.Kind{
-		Name:         name,
-		Summary:      "A directory under a quota in a GlusterFS volume, on any number of nodes at once",
-		Reach:        backends.ManyNodes,
-		EnforcesSize: true,
+		Name:           name,
+		Summary:        "A directory under a quota in a GlusterFS volume, on any number of nodes at once",
+		Reach:          backends.ManyNodes,
+		EnforcesSize:   true,
+		KeepsOwnership: true,
 		Options: backends.Options{
 			{
 				Name: "servers", Scope: backends.PoolScope, Locates: true, Required: true, List: true, Parse: backends.Word("-.:"),

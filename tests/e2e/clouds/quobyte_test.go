@@ -103,6 +103,20 @@ func TestQuobyteExistingVolumeNeedsNoAPI(t *testing.T) {
 	d.Unmount(d.Path("m"))
 }
 
+func TestQuobyteAppliesFSGroupOnlyToItsOwnVolumes(t *testing.T) {
+	q, node := newQuobyte(t)
+	d := node()
+	capabilities := d.OK("init").Capabilities
+	require.False(t, capabilities["fsGroup"] || capabilities["selinuxRelabel"])
+	q.AddVolume("old", "shop", "old")
+	d.OK("provision", named("data.pv", "size", "1Mi", "mode", "0700"))
+	const fsGroup = "kubernetes.io/mounterArgs.FsGroup"
+	ours := d.Mount("ours", fromPod("shop", "data.pv", fsGroup, "3000"))
+	old := d.Mount("old", fromPod("shop", "old.pv", fsGroup, "3000", "existing", "old"))
+	require.Equal(t, "3000 2770\n0 755", harness.Run(t, "stat", "-c", "%g %a", ours, old))
+	d.Unmount(ours, old)
+}
+
 func TestQuobyteFaults(t *testing.T) {
 	q, node := newQuobyte(t)
 	s, d := site{t, q.Cloud}, node()

@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"stowage/backends"
 	"stowage/tests/internal/harness"
 	"stowage/tests/internal/servers"
 	"stowage/tests/sandbox"
@@ -51,6 +52,32 @@ func TestEachVolumeGetsItsOwnGroup(t *testing.T) {
 	require.Equal(t, "2770 "+freed, harness.Run(t, "stat", "-c", "%a %g", dir))
 	a.Unmount(dir)
 	a.Fails("Invalid", "provision", named("w", "size", "8Mi", "gidMin", "9", "gidMax", "8"))
+}
+
+func TestFSGroupChangesOnlyTheTopOfAWritableVolumeOfOurs(t *testing.T) {
+	t.Parallel()
+	d := glusterDriver(t, "fsgroup")
+	capabilities := d.OK("init").Capabilities
+	require.False(t, capabilities["fsGroup"] || capabilities["selinuxRelabel"])
+	const fsGroup = "kubernetes.io/mounterArgs.FsGroup"
+	d.OK("provision", named("data.pv", "size", "8Mi", "mode", "1700", "gidMin", "5000"))
+	plain := d.Mount("plain", fromPod("shop", "data.pv"))
+	harness.Run(t, "sh", "-ec", `cd "$0"; mkdir -m 700 private; install -m 600 /dev/null private/key`, plain)
+	after := func(options ...string) string {
+		d.Unmount(d.Mount("m", fromPod("shop", "data.pv", options...)))
+		return harness.Run(t, "sh", "-ec", `cd "$0"; stat -c '%g %a' . private private/key`, plain)
+	}
+	const below = "\n0 700\n0 600"
+	require.Equal(t, "5000 1700"+below, after(fsGroup, "3000", "kubernetes.io/readwrite", "ro"))
+	require.Equal(t, "5000 1700"+below, after(fsGroup, "3000", "readOnly", "true"))
+	require.Equal(t, "5000 1700"+below, after(fsGroup, "3000", "existing", "gv0/fsgroup/volumes/"+backends.Key(d.Pool, "data.pv")+"/data"))
+	require.Equal(t, "3000 3770"+below, after(fsGroup, "3000"))
+	require.Equal(t, "3000 3770"+below, after())
+	require.Equal(t, "0 3770"+below, after(fsGroup, "0"))
+	for _, bad := range []string{"-1", "staff", "4294967296"} {
+		require.Contains(t, d.Fails("Invalid", "mount", d.Path("m"), fromPod("shop", "data.pv", fsGroup, bad)), "FsGroup")
+	}
+	d.Unmount(plain)
 }
 
 func TestWhereQuotasAreOffProvisionSaysSo(t *testing.T) {
