@@ -29,7 +29,7 @@ func (i installation) stranded() {
 	for name, poolText := range map[string]string{"glusterfs": gluster.Pool(""), "portworx": installedPools["px"]} {
 		d := i.Nodes[0].Install(t, "seed-"+name, strings.Replace(poolText, "tokenFile: token", "tokenFile: "+portworx.TokenFile, 1))
 		d.OK("mount", "/run/seed", harness.Named("seed", "existing", "legacy"))
-		i.Nodes[0].Shell(t, "echo from "+name+" >/run/seed/file")
+		i.Nodes[0].Shell(t, "echo from "+name+" >/run/seed/file; mkdir -m 700 /run/seed/private; install -m 600 /dev/null /run/seed/private/key")
 		d.OK("unmount", "/run/seed")
 	}
 	i.Kubectl("create", "secret", "generic", "ceph-user", "--type=kubernetes.io/rbd", "--from-file=key="+ceph.KeyFile)
@@ -57,7 +57,7 @@ func TestStrandedVolumesAreAdoptedAndRestored(t *testing.T) {
 	}
 	original := objects()
 	for _, name := range []string{"glusterfs", "rbd"} {
-		i.Apply(pod{Name: name, Node: "node1", Volume: cluster.Claimed(name)}.Manifest())
+		i.Apply(pod{Name: name, Node: "node1", Volume: cluster.Claimed(name), Spec: "securityContext: {fsGroup: 2000}"}.Manifest())
 		i.AwaitEvent(name, "no volume plugin matched")
 	}
 
@@ -70,6 +70,7 @@ func TestStrandedVolumesAreAdoptedAndRestored(t *testing.T) {
 	plan, err := adopt("")
 	require.NoError(t, err)
 	require.Regexp(t, `(?s)old-glusterfs +stranded/glusterfs .* loses ro\n.*backend: rbd.*Nothing has been changed`, plan)
+	require.Regexp(t, `old-portworx .* relabelled`, plan)
 	require.Equal(t, original, objects())
 	require.NoDirExists(t, dir)
 
@@ -104,6 +105,9 @@ func TestStrandedVolumesAreAdoptedAndRestored(t *testing.T) {
 		require.Equal(t, "Retain a", i.Get("pv/old-"+name+".stowage", "{.spec.persistentVolumeReclaimPolicy} {.metadata.labels.team}"))
 		i.AwaitGone("pv/old-" + name)
 	}
+
+	require.Equal(t, "0:0 755\n0:0 700\n0:0 600", i.Exec("glusterfs", "stat -c '%u:%g %a' /data /data/private /data/private/key"))
+	require.Equal(t, "0:2000 664", i.Exec("rbd", "stat -c '%u:%g %a' /data/file"), "as under the in-tree plugin")
 
 	refusal, err := adopt("", "--undo")
 	require.Error(t, err)

@@ -32,7 +32,8 @@ type Cluster struct {
 }
 
 // Adopt plans, and with apply carries out, the adoption of the named volumes,
-// or of every in-tree one. It finishes those that an earlier run began.
+// or of every in-tree one. It finishes those that an earlier run began, and
+// leaves as it is any volume that it can tell it would not finish.
 func (c Cluster) Adopt(ctx context.Context, names []string, apply bool) (*Report, error) {
 	identity, err := c.identity(ctx)
 	if err != nil {
@@ -52,6 +53,11 @@ func (c Cluster) Adopt(ctx context.Context, names []string, apply bool) (*Report
 		s, err := begun[name], error(nil)
 		if s == nil {
 			s, err = c.plan(ctx, name, identity)
+		} else if !s.Done {
+			err = c.catchUp(ctx, s, name, s.Adopted)
+		}
+		if err == nil && !s.Done {
+			err = c.preflight(ctx, s.forward())
 		}
 		switch {
 		case err != nil, !apply && !s.Done:
@@ -107,7 +113,7 @@ func (c Cluster) plan(ctx context.Context, name, identity string) (*saved, error
 	if s.Claim != nil && s.Claim.DeletionTimestamp != nil {
 		return s, errors.New("its claim is being deleted")
 	}
-	return s, c.checkIdle(ctx, s.Claim)
+	return s, nil
 }
 
 // claimOf returns the claim that is bound to a volume, or nil.
@@ -134,7 +140,7 @@ func (c Cluster) adopt(ctx context.Context, s *saved) error {
 		return err
 	}
 	host.Checkpoint("adopt-saved")
-	if err := c.swap(ctx, s.Volume.Name, s.Adopted, s.Claim); err != nil {
+	if err := c.swap(ctx, s.forward()); err != nil {
 		return err
 	}
 	s.Done = true
@@ -166,39 +172,45 @@ func (c Cluster) Undo(ctx context.Context, names []string) (*Report, error) {
 }
 
 func (c Cluster) undo(ctx context.Context, s *saved) error {
-	if err := c.checkIdle(ctx, s.Claim); err != nil {
+	if err := c.catchUp(ctx, s, s.Adopted.Name, s.Volume); err != nil {
 		return err
 	}
-	if s.Done {
-		if err := c.catchUp(ctx, s); err != nil {
-			return err
-		}
-	}
-	if err := c.swap(ctx, s.Adopted.Name, s.Volume, s.Claim); err != nil {
+	if err := c.preflight(ctx, s.backward()); err != nil {
 		return err
 	}
-	// Only now that it is bound, or the policy Delete could take effect.
-	if err := c.setPolicy(ctx, s.Volume.Name, s.Volume.Spec.PersistentVolumeReclaimPolicy); err != nil {
+	// It is under way again, so that either direction can resume.
+	s.Done = false
+	if err := c.save(s); err != nil {
+		return err
+	}
+	if err := c.swap(ctx, s.backward()); err != nil {
 		return err
 	}
 	return os.Remove(c.file(s.Volume.Name))
 }
 
-// catchUp makes sure that the saved objects still fit what the cluster has. It
-// also marks the volume as under way, so that either direction can resume.
-func (c Cluster) catchUp(ctx context.Context, s *saved) error {
-	pv, err := c.Client.CoreV1().PersistentVolumes().Get(ctx, s.Adopted.Name, metav1.GetOptions{})
-	if err != nil {
-		return fmt.Errorf("its adopted volume cannot be read, so nothing is restored: %w", err)
+// catchUp brings the saved objects up to date with the volume that is to be
+// replaced. A claim made from an old copy could name an owner that has since
+// gone, and be garbage-collected.
+func (c Cluster) catchUp(ctx context.Context, s *saved, from string, to *corev1.PersistentVolume) error {
+	pv, err := c.Client.CoreV1().PersistentVolumes().Get(ctx, from, metav1.GetOptions{})
+	if apierrors.IsNotFound(err) && !s.Done {
+		return nil
+	} else if err != nil {
+		return fmt.Errorf("volume %s cannot be read: %w", from, err)
 	}
 	claim, err := c.claimOf(ctx, pv)
 	if err != nil {
 		return err
 	}
 	same := claim == nil && s.Claim == nil || claim != nil && s.Claim != nil && claim.Namespace == s.Claim.Namespace && claim.Name == s.Claim.Name
-	if !same {
-		return errors.New("its claim has been deleted or replaced since, so nothing is restored")
+	deleting := claim != nil && claim.DeletionTimestamp != nil
+	switch {
+	case !s.Done && (claim == nil || same && deleting):
+		return nil // an earlier run got this far
+	case !same || deleting:
+		return errors.New("its claim has been deleted or replaced since it was saved")
 	}
-	s.Done = false
-	return c.save(s)
+	s.Claim, to.Spec.Capacity = claim, pv.Spec.Capacity
+	return nil
 }

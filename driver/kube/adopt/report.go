@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strings"
 
+	corev1 "k8s.io/api/core/v1"
+
 	"stowage/driver/internal/commandline"
 )
 
@@ -48,15 +50,32 @@ func (r *Report) add(name string, s *saved, outcome Outcome, err error) {
 		}
 		if outcome != Restored {
 			r.Pools[step.Pool] = s.PoolText
-			if options := s.Volume.Spec.MountOptions; len(options) > 0 {
-				step.Note = "FlexVolume has no mount options, so it loses " + strings.Join(options, ",")
-			}
+			step.Note = strings.Join(differences(s.Volume), "; ")
 		}
 	}
 	if err != nil {
 		step.Outcome, step.Note = Failed, err.Error()
 	}
 	r.Volumes = append(r.Volumes, step)
+}
+
+// differences returns what will not be as it was under the in-tree plugin.
+func differences(old *corev1.PersistentVolume) (notes []string) {
+	if old.Spec.PhotonPersistentDisk != nil {
+		notes = append(notes, "a pod's fsGroup will change the group and mode of every file, and SELinux their labels, which the old plugin did not do")
+	}
+	if old.Spec.PortworxVolume != nil || old.Spec.Flocker != nil {
+		notes = append(notes, "under SELinux its files will be relabelled for each pod, which the old plugin did not do")
+	}
+	for _, finalizer := range old.Finalizers {
+		if domain, _, _ := strings.Cut(finalizer, "/"); !strings.HasSuffix("."+domain, ".kubernetes.io") {
+			notes = append(notes, "it loses the finalizer "+finalizer)
+		}
+	}
+	if options := old.Spec.MountOptions; len(options) > 0 {
+		notes = append(notes, "FlexVolume has no mount options, so it loses "+strings.Join(options, ","))
+	}
+	return notes
 }
 
 // Print writes a table, and then the pools.

@@ -3,14 +3,12 @@ package adopt
 import (
 	"context"
 	"fmt"
-	"maps"
 	"slices"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/wait"
 
 	"stowage/driver/host"
@@ -18,144 +16,160 @@ import (
 
 const patience = time.Minute
 
-// swap puts a volume in the place of another, and moves the claim, if there is
-// one. Neither a PV's source nor a claim's volume can be changed, so both are
-// made anew. Each step can be repeated, and no step lets storage be deleted.
-func (c Cluster) swap(ctx context.Context, from string, to *corev1.PersistentVolume, claim *corev1.PersistentVolumeClaim) error {
+// move puts one volume in the place of another, and takes the claim along, if there is one.
+type move struct {
+	from  string
+	to    *corev1.PersistentVolume
+	claim *corev1.PersistentVolumeClaim
+}
+
+// swap carries out a move. Neither a PV's source nor a claim's volume can be
+// changed, so both are made anew. Each step can be repeated, and no step lets
+// storage be deleted.
+func (c Cluster) swap(ctx context.Context, m move) error {
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
-	if err := ignoreNotFound(c.setPolicy(ctx, from, corev1.PersistentVolumeReclaimRetain)); err != nil {
+	if err := ignoreNotFound(c.writer().setPolicy(ctx, m.from, corev1.PersistentVolumeReclaimRetain)); err != nil {
 		return err
 	}
 	host.Checkpoint("adopt-retained")
-	if err := c.createVolume(ctx, to, claim); err != nil {
+	if err := c.createVolume(ctx, m); err != nil {
 		return err
 	}
 	host.Checkpoint("adopt-volume-created")
-	if claim != nil {
-		if err := c.moveClaim(ctx, claim, from, to.Name); err != nil {
-			return err
+	if m.claim != nil {
+		if err := c.moveClaim(ctx, m); err != nil {
+			return fmt.Errorf("the claim is not yet bound to %s, which is retained and reserved for it: %w", m.to.Name, err)
 		}
 	}
 	host.Checkpoint("adopt-claim-moved")
-	return c.removeVolume(ctx, from)
-}
-
-func (c Cluster) setPolicy(ctx context.Context, volume string, policy corev1.PersistentVolumeReclaimPolicy) error {
-	patch := fmt.Appendf(nil, `{"spec": {"persistentVolumeReclaimPolicy": %q}}`, policy)
-	_, err := c.Client.CoreV1().PersistentVolumes().Patch(ctx, volume, types.MergePatchType, patch, metav1.PatchOptions{})
-	return err
-}
-
-// anew returns an object's metadata without what the server and its controllers added.
-func anew(m metav1.ObjectMeta) metav1.ObjectMeta {
-	annotations := maps.Clone(m.Annotations)
-	for _, key := range []string{"pv.kubernetes.io/bind-completed", "pv.kubernetes.io/bound-by-controller"} {
-		delete(annotations, key)
-	}
-	return metav1.ObjectMeta{Name: m.Name, Namespace: m.Namespace, Labels: m.Labels, Annotations: annotations, OwnerReferences: m.OwnerReferences}
-}
-
-// createVolume reserves it for the claim's name. Should a StatefulSet make the
-// claim again before we do, that one binds to it too, and not to new storage.
-func (c Cluster) createVolume(ctx context.Context, template *corev1.PersistentVolume, claim *corev1.PersistentVolumeClaim) error {
-	pv := &corev1.PersistentVolume{ObjectMeta: anew(template.ObjectMeta), Spec: *template.Spec.DeepCopy()}
-	pv.Spec.PersistentVolumeReclaimPolicy = corev1.PersistentVolumeReclaimRetain
-	if claim != nil {
-		pv.Spec.ClaimRef = &corev1.ObjectReference{Kind: "PersistentVolumeClaim", APIVersion: "v1", Namespace: claim.Namespace, Name: claim.Name}
-	}
-	volumes := c.Client.CoreV1().PersistentVolumes()
-	_, err := volumes.Create(ctx, pv, metav1.CreateOptions{})
-	if !apierrors.IsAlreadyExists(err) {
+	if err := c.removeVolume(ctx, m.from); err != nil || m.to.Spec.PersistentVolumeReclaimPolicy == corev1.PersistentVolumeReclaimRetain {
 		return err
 	}
-	there, err := volumes.Get(ctx, pv.Name, metav1.GetOptions{})
+	// Only now that it is bound, or the policy Delete could take effect.
+	return c.writer().setPolicy(ctx, m.to.Name, m.to.Spec.PersistentVolumeReclaimPolicy)
+}
+
+// target returns the move's new volume, if an earlier run made it. A run in the
+// other direction may have left it released or on its way out, and so unusable.
+func (c Cluster) target(ctx context.Context, m move) (pv *corev1.PersistentVolume, usable bool, err error) {
+	pv, err = c.Client.CoreV1().PersistentVolumes().Get(ctx, m.to.Name, metav1.GetOptions{})
 	switch {
 	case err != nil:
-		return err
-	case there.Spec.PersistentVolumeSource.String() != pv.Spec.PersistentVolumeSource.String():
-		return fmt.Errorf("another volume is already named %s", pv.Name)
-	case claim == nil:
-		return nil
+		return nil, false, ignoreNotFound(err)
+	case pv.Spec.PersistentVolumeSource.String() != m.to.Spec.PersistentVolumeSource.String():
+		return nil, false, fmt.Errorf("another volume is already named %s", pv.Name)
+	case m.claim == nil:
+		return pv, true, nil
 	}
-	// A run in the other direction may have left it released, or on its way out.
-	if bound, err := c.claimOf(ctx, there); bound != nil && bound.DeletionTimestamp == nil || err != nil {
-		return err
+	bound, err := c.claimOf(ctx, pv)
+	if err != nil {
+		return nil, false, err
 	}
-	if there.DeletionTimestamp == nil && there.Spec.ClaimRef != nil && there.Spec.ClaimRef.UID == "" {
-		return nil
+	ref := pv.Spec.ClaimRef
+	ours := ref != nil && ref.Namespace == m.claim.Namespace && ref.Name == m.claim.Name
+	if bound != nil && !ours {
+		return nil, false, fmt.Errorf("%s exists already, and is bound to claim %s/%s", pv.Name, bound.Namespace, bound.Name)
 	}
-	if err := c.removeVolume(ctx, pv.Name); err != nil {
-		return err
-	}
-	_, err = volumes.Create(ctx, pv, metav1.CreateOptions{})
-	return err
+	return pv, ours && (bound != nil && bound.DeletionTimestamp == nil || pv.DeletionTimestamp == nil && ref.UID == ""), nil
 }
 
-func (c Cluster) moveClaim(ctx context.Context, template *corev1.PersistentVolumeClaim, from, to string) error {
-	claims := c.Client.CoreV1().PersistentVolumeClaims(template.Namespace)
-	return poll(ctx, "claim "+template.Name+" to bind to "+to, func() (bool, error) {
-		switch now, err := claims.Get(ctx, template.Name, metav1.GetOptions{}); {
-		case apierrors.IsNotFound(err):
-			host.Checkpoint("adopt-claim-deleted")
-			claim := &corev1.PersistentVolumeClaim{ObjectMeta: anew(template.ObjectMeta), Spec: *template.Spec.DeepCopy()}
-			claim.Spec.VolumeName = to
-			_, err := claims.Create(ctx, claim, metav1.CreateOptions{})
-			return false, err
+func (c Cluster) createVolume(ctx context.Context, m move) error {
+	there, usable, err := c.target(ctx, m)
+	if err != nil || usable {
+		return err
+	}
+	if there != nil {
+		if err := c.removeVolume(ctx, there.Name); err != nil {
+			return err
+		}
+	}
+	return c.writer().createVolume(ctx, m.newVolume())
+}
+
+func (c Cluster) moveClaim(ctx context.Context, m move) error {
+	var overQuota error
+	err := poll(ctx, "claim "+m.claim.Name+" to bind to "+m.to.Name, func() (bool, error) {
+		overQuota = nil
+		switch now, err := c.claimNow(ctx, m); {
 		case err != nil:
 			return false, err
-		case now.Spec.VolumeName == from || now.Spec.VolumeName == to && now.DeletionTimestamp != nil:
+		case now == nil:
+			host.Checkpoint("adopt-claim-deleted")
+			err := c.writer().createClaim(ctx, m.newClaim())
+			if quotaRequest(err) != nil {
+				// A quota counts the old claim until its controller has seen that go.
+				overQuota, err = err, nil
+			}
+			return false, err
+		case m.mustDelete(now):
 			return false, c.removeClaim(ctx, now)
-		case now.Spec.VolumeName != to && now.Spec.VolumeName != "":
-			return false, fmt.Errorf("claim %s is now bound to another volume, %s; delete it if that is empty", now.Name, now.Spec.VolumeName)
 		default:
 			return now.Status.Phase == corev1.ClaimBound, nil
 		}
 	})
+	if err != nil && overQuota != nil {
+		return overQuota
+	}
+	return err
 }
 
-// removeClaim lifts the protection that a pod gives it, for pods that are only waiting to start.
+// claimNow returns what has the claim's name at present, or nil.
+func (c Cluster) claimNow(ctx context.Context, m move) (*corev1.PersistentVolumeClaim, error) {
+	now, err := c.Client.CoreV1().PersistentVolumeClaims(m.claim.Namespace).Get(ctx, m.claim.Name, metav1.GetOptions{})
+	if err != nil {
+		return nil, ignoreNotFound(err)
+	}
+	if !slices.Contains([]string{"", m.from, m.to.Name}, now.Spec.VolumeName) {
+		return nil, fmt.Errorf("claim %s is now bound to another volume, %s; delete it if that is empty", now.Name, now.Spec.VolumeName)
+	}
+	return now, nil
+}
+
+func (m move) mustDelete(claim *corev1.PersistentVolumeClaim) bool {
+	return claim.Spec.VolumeName == m.from || claim.Spec.VolumeName == m.to.Name && claim.DeletionTimestamp != nil
+}
+
 func (c Cluster) removeClaim(ctx context.Context, claim *corev1.PersistentVolumeClaim) error {
 	if err := c.checkIdle(ctx, claim); err != nil {
 		return err
 	}
-	claims := c.Client.CoreV1().PersistentVolumeClaims(claim.Namespace)
 	if claim.DeletionTimestamp == nil {
-		return ignoreNotFound(claims.Delete(ctx, claim.Name, *metav1.NewPreconditionDeleteOptions(string(claim.UID))))
+		return ignoreNotFound(c.writer().deleteClaim(ctx, claim))
 	}
-	claim.Finalizers = slices.DeleteFunc(claim.Finalizers, func(f string) bool { return f == "kubernetes.io/pvc-protection" })
-	_, err := claims.Update(ctx, claim, metav1.UpdateOptions{})
-	return ignoreNotFound(err)
+	return ignoreNotFound(c.writer().unprotectClaim(ctx, claim))
 }
 
 // checkIdle refuses a claim that a pod has, or has had, mounted.
 func (c Cluster) checkIdle(ctx context.Context, claim *corev1.PersistentVolumeClaim) error {
-	if claim == nil {
-		return nil
-	}
 	pods, err := c.Client.CoreV1().Pods(claim.Namespace).List(ctx, metav1.ListOptions{})
 	if err != nil {
 		return err
 	}
 	started := func(s corev1.ContainerStatus) bool { return s.ContainerID != "" }
+	// The kubelet makes a pod's sandbox only once its volumes are mounted.
+	hasSandbox := func(c corev1.PodCondition) bool {
+		return c.Type == corev1.PodReadyToStartContainers && c.Status == corev1.ConditionTrue
+	}
 	for _, pod := range pods.Items {
 		uses := slices.ContainsFunc(pod.Spec.Volumes, func(v corev1.Volume) bool {
 			return v.PersistentVolumeClaim != nil && v.PersistentVolumeClaim.ClaimName == claim.Name || v.Ephemeral != nil && pod.Name+"-"+v.Name == claim.Name
 		})
-		ended := pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
-		if uses && !ended && slices.ContainsFunc(slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses), started) {
+		switch {
+		case !uses, pod.Status.Phase == corev1.PodSucceeded, pod.Status.Phase == corev1.PodFailed:
+		case slices.ContainsFunc(slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses), started):
 			return fmt.Errorf("pod %s/%s is running on it; stop that first", pod.Namespace, pod.Name)
+		case slices.ContainsFunc(pod.Status.Conditions, hasSandbox):
+			return fmt.Errorf("pod %s/%s has it mounted; stop that first", pod.Namespace, pod.Name)
 		}
 	}
 	return nil
 }
 
-// removeVolume removes only a retained PV that no claim is bound to. Its
-// finalizers are those of a provisioner that may be long gone.
+// removeVolume removes only a retained PV that no claim is bound to.
 func (c Cluster) removeVolume(ctx context.Context, name string) error {
-	volumes := c.Client.CoreV1().PersistentVolumes()
 	return poll(ctx, "volume "+name+" to go", func() (bool, error) {
-		pv, err := volumes.Get(ctx, name, metav1.GetOptions{})
+		pv, err := c.Client.CoreV1().PersistentVolumes().Get(ctx, name, metav1.GetOptions{})
 		if err != nil {
 			return true, ignoreNotFound(err)
 		}
@@ -164,11 +178,10 @@ func (c Cluster) removeVolume(ctx context.Context, name string) error {
 		} else if claim != nil && claim.DeletionTimestamp == nil {
 			return false, fmt.Errorf("claim %s/%s has bound to %s meanwhile", claim.Namespace, claim.Name, name)
 		}
-		pv.Finalizers, pv.Spec.PersistentVolumeReclaimPolicy = nil, corev1.PersistentVolumeReclaimRetain
-		if pv, err = volumes.Update(ctx, pv, metav1.UpdateOptions{}); err != nil {
+		if err := c.writer().unprotectVolume(ctx, pv); err != nil || pv.DeletionTimestamp != nil {
 			return false, ignoreNotFound(err)
 		}
-		return false, ignoreNotFound(volumes.Delete(ctx, name, *metav1.NewPreconditionDeleteOptions(string(pv.UID))))
+		return false, ignoreNotFound(c.writer().deleteVolume(ctx, pv))
 	})
 }
 

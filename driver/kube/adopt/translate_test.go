@@ -1,6 +1,7 @@
 package adopt
 
 import (
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -70,6 +71,18 @@ func TestPhoton(t *testing.T) {
 		require.Equal(t, want, got.flex.FSType)
 		require.Equal(t, map[string]string{"existing": id}, got.flex.Options)
 	}
+}
+
+func TestThePlanSaysWhatDiffersFromTheOldPlugin(t *testing.T) {
+	notes := func(from corev1.PersistentVolumeSource, finalizers ...string) string {
+		pv := &corev1.PersistentVolume{ObjectMeta: metav1.ObjectMeta{Finalizers: finalizers}, Spec: corev1.PersistentVolumeSpec{PersistentVolumeSource: from}}
+		return strings.Join(differences(pv), "; ")
+	}
+	require.Contains(t, notes(corev1.PersistentVolumeSource{PhotonPersistentDisk: &corev1.PhotonPersistentDiskVolumeSource{}}), "fsGroup")
+	require.Contains(t, notes(corev1.PersistentVolumeSource{Flocker: &corev1.FlockerVolumeSource{}}), "SELinux")
+	rbd := corev1.PersistentVolumeSource{RBD: &corev1.RBDPersistentVolumeSource{}}
+	require.Empty(t, notes(rbd, "kubernetes.io/pv-protection", "external-provisioner.volume.kubernetes.io/finalizer"))
+	require.Equal(t, "it loses the finalizer example.com/hold", notes(rbd, "example.com/hold"))
 }
 
 func TestFlocker(t *testing.T) {

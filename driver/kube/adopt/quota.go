@@ -1,0 +1,93 @@
+package adopt
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"regexp"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/resource"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+)
+
+// Only its message tells a quota's refusal from others. One that is not recognised stays a refusal.
+var exceededQuota = regexp.MustCompile(`is forbidden: exceeded quota: \S+, requested: (\S+), used: `)
+
+// quotaRequest returns what a quota had no room for, or nil for any other error.
+func quotaRequest(err error) corev1.ResourceList {
+	if !apierrors.IsForbidden(err) {
+		return nil
+	}
+	match := exceededQuota.FindStringSubmatch(err.Error())
+	if match == nil {
+		return nil
+	}
+	request := corev1.ResourceList{}
+	for item := range strings.SplitSeq(match[1], ",") {
+		name, text, _ := strings.Cut(item, "=")
+		amount, err := resource.ParseQuantity(text)
+		if err != nil {
+			return nil
+		}
+		request[corev1.ResourceName(name)] = amount
+	}
+	return request
+}
+
+// checkQuotas decides whether a claim that does not fit beside the old one fits
+// in its place. The server names only the first quota that is exceeded, so all are read.
+func (c Cluster) checkQuotas(ctx context.Context, old *corev1.PersistentVolumeClaim, request corev1.ResourceList) error {
+	quotas, err := c.Client.CoreV1().ResourceQuotas(old.Namespace).List(ctx, metav1.ListOptions{})
+	if err != nil {
+		return fmt.Errorf("a quota is full, and cannot be read: %w", err)
+	}
+	size := *old.Spec.Resources.Requests.Storage()
+	needed, freed := usage(old, size), usage(old, size)
+	if allocated := *old.Status.AllocatedResources.Storage(); allocated.Cmp(size) > 0 {
+		freed = usage(old, allocated)
+	}
+	// The server's figures include what a mutating webhook has made of the claim.
+	maps.Copy(needed, request)
+	for _, quota := range quotas.Items {
+		if !inScope(quota.Spec) {
+			continue
+		}
+		for _, name := range slices.Sorted(maps.Keys(needed)) {
+			after := quota.Status.Used[name].DeepCopy()
+			after.Sub(freed[name])
+			after.Add(needed[name])
+			if limit, limited := quota.Spec.Hard[name]; limited && after.Cmp(limit) > 0 {
+				return fmt.Errorf("ResourceQuota %s limits %s to %s; raise that to %s", quota.Name, name, &limit, &after)
+			}
+		}
+	}
+	return nil
+}
+
+// usage is what a quota counts for a claim of the given size.
+func usage(claim *corev1.PersistentVolumeClaim, size resource.Quantity) corev1.ResourceList {
+	one := *resource.NewQuantity(1, resource.DecimalSI)
+	size.RoundUp(0)
+	list := corev1.ResourceList{"count/persistentvolumeclaims": one, corev1.ResourcePersistentVolumeClaims: one, corev1.ResourceRequestsStorage: size}
+	class, annotated := claim.Annotations[corev1.BetaStorageClassAnnotation]
+	if !annotated && claim.Spec.StorageClassName != nil {
+		class = *claim.Spec.StorageClassName
+	}
+	if class != "" {
+		prefix := corev1.ResourceName(class + ".storageclass.storage.k8s.io/")
+		list[prefix+corev1.ResourcePersistentVolumeClaims], list[prefix+corev1.ResourceRequestsStorage] = one, size
+	}
+	return list
+}
+
+// inScope reports whether a quota covers a claim with no VolumeAttributesClass, which only CSI volumes have.
+func inScope(quota corev1.ResourceQuotaSpec) bool {
+	excludes := func(r corev1.ScopedResourceSelectorRequirement) bool {
+		return r.ScopeName != corev1.ResourceQuotaScopeVolumeAttributesClass || r.Operator == corev1.ScopeSelectorOpIn || r.Operator == corev1.ScopeSelectorOpExists
+	}
+	return len(quota.Scopes) == 0 && (quota.ScopeSelector == nil || !slices.ContainsFunc(quota.ScopeSelector.MatchExpressions, excludes))
+}

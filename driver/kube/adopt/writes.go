@@ -1,0 +1,115 @@
+package adopt
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
+)
+
+const claimProtection = "kubernetes.io/pvc-protection"
+
+// writer has every write of a swap, so that the dry run sends what the swap will.
+type writer struct {
+	typedcorev1.CoreV1Interface
+	dryRun []string
+}
+
+func (c Cluster) writer() writer { return writer{CoreV1Interface: c.Client.CoreV1()} }
+
+func (c Cluster) dryWriter() writer { return writer{c.Client.CoreV1(), []string{metav1.DryRunAll}} }
+
+func (w writer) setPolicy(ctx context.Context, volume string, policy corev1.PersistentVolumeReclaimPolicy) error {
+	patch := fmt.Appendf(nil, `{"spec": {"persistentVolumeReclaimPolicy": %q}}`, policy)
+	pv, err := w.PersistentVolumes().Patch(ctx, volume, types.MergePatchType, patch, metav1.PatchOptions{DryRun: w.dryRun})
+	if err != nil {
+		return err
+	}
+	return checkPolicy(pv, policy)
+}
+
+func checkPolicy(stored *corev1.PersistentVolume, want corev1.PersistentVolumeReclaimPolicy) error {
+	if got := stored.Spec.PersistentVolumeReclaimPolicy; got != want {
+		return fmt.Errorf("a mutating admission rule changes its reclaim policy from %s to %s", want, got)
+	}
+	return nil
+}
+
+func (w writer) createVolume(ctx context.Context, pv *corev1.PersistentVolume) error {
+	stored, err := w.PersistentVolumes().Create(ctx, pv, metav1.CreateOptions{DryRun: w.dryRun})
+	if err != nil {
+		return err
+	}
+	return checkPolicy(stored, pv.Spec.PersistentVolumeReclaimPolicy)
+}
+
+func (w writer) createClaim(ctx context.Context, claim *corev1.PersistentVolumeClaim) error {
+	_, err := w.PersistentVolumeClaims(claim.Namespace).Create(ctx, claim, metav1.CreateOptions{DryRun: w.dryRun})
+	return err
+}
+
+// unprotectClaim lifts the protection that a pod gives it, for pods that are only waiting to start.
+func (w writer) unprotectClaim(ctx context.Context, claim *corev1.PersistentVolumeClaim) error {
+	claim = claim.DeepCopy()
+	claim.Finalizers = slices.DeleteFunc(claim.Finalizers, func(f string) bool { return f == claimProtection })
+	_, err := w.PersistentVolumeClaims(claim.Namespace).Update(ctx, claim, metav1.UpdateOptions{DryRun: w.dryRun})
+	return err
+}
+
+// unprotectVolume removes finalizers whose provisioner may be long gone, or may take a deletion as its cue.
+func (w writer) unprotectVolume(ctx context.Context, pv *corev1.PersistentVolume) error {
+	pv = pv.DeepCopy()
+	pv.Finalizers = slices.DeleteFunc(pv.Finalizers, func(f string) bool { return f != metav1.FinalizerOrphanDependents })
+	pv.Spec.PersistentVolumeReclaimPolicy = corev1.PersistentVolumeReclaimRetain
+	_, err := w.PersistentVolumes().Update(ctx, pv, metav1.UpdateOptions{DryRun: w.dryRun})
+	return err
+}
+
+func (w writer) deleteClaim(ctx context.Context, claim *corev1.PersistentVolumeClaim) error {
+	return w.PersistentVolumeClaims(claim.Namespace).Delete(ctx, claim.Name, w.deleting(claim.UID))
+}
+
+func (w writer) deleteVolume(ctx context.Context, pv *corev1.PersistentVolume) error {
+	return w.PersistentVolumes().Delete(ctx, pv.Name, w.deleting(pv.UID))
+}
+
+// deleting keeps the garbage collector from taking what the object owns, such as its snapshots.
+func (w writer) deleting(uid types.UID) metav1.DeleteOptions {
+	orphan := metav1.DeletePropagationOrphan
+	return metav1.DeleteOptions{Preconditions: &metav1.Preconditions{UID: &uid}, PropagationPolicy: &orphan, DryRun: w.dryRun}
+}
+
+// anew returns an object's metadata without what the server and its controllers added.
+func anew(m metav1.ObjectMeta) metav1.ObjectMeta {
+	annotations := maps.Clone(m.Annotations)
+	for _, key := range []string{"pv.kubernetes.io/bind-completed", "pv.kubernetes.io/bound-by-controller"} {
+		delete(annotations, key)
+	}
+	return metav1.ObjectMeta{Name: m.Name, Namespace: m.Namespace, Labels: m.Labels, Annotations: annotations, OwnerReferences: m.OwnerReferences}
+}
+
+// newVolume is reserved for the claim's name. Should a StatefulSet make the
+// claim again before we do, that one binds to it too, and not to new storage.
+func (m move) newVolume() *corev1.PersistentVolume {
+	pv := &corev1.PersistentVolume{ObjectMeta: anew(m.to.ObjectMeta), Spec: *m.to.Spec.DeepCopy()}
+	pv.Spec.PersistentVolumeReclaimPolicy = corev1.PersistentVolumeReclaimRetain
+	if m.claim != nil {
+		pv.Spec.ClaimRef = &corev1.ObjectReference{Kind: "PersistentVolumeClaim", APIVersion: "v1", Namespace: m.claim.Namespace, Name: m.claim.Name}
+	}
+	return pv
+}
+
+func (m move) newClaim() *corev1.PersistentVolumeClaim {
+	claim := &corev1.PersistentVolumeClaim{ObjectMeta: anew(m.claim.ObjectMeta), Spec: *m.claim.Spec.DeepCopy()}
+	claim.Spec.VolumeName = m.to.Name
+	// A claim that names no class would be given today's default, and count against that class's quota.
+	if _, annotated := claim.Annotations[corev1.BetaStorageClassAnnotation]; !annotated && claim.Spec.StorageClassName == nil {
+		claim.Spec.StorageClassName = new(string)
+	}
+	return claim
+}
