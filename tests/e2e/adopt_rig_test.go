@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"crypto/rand"
 	"encoding/base64"
 	"encoding/json"
 	"encoding/pem"
@@ -48,7 +49,13 @@ func newAdoption(t *testing.T, name, class string) *adoption {
 			return err
 		})
 	})
-	a.AwaitOutput("^Bound Bound$", "get", "pvc", "-o=jsonpath={.items[*].status.phase}")
+	// A write makes the controller retry at once a binding that met a conflict.
+	harness.Await(t, func() error {
+		if phases := a.Kubectl("annotate", "pvc", "--all", "--overwrite", "retry="+rand.Text(), "-o=jsonpath={.status.phase}"); phases != "BoundBound" {
+			return fmt.Errorf("the claims are %s", phases)
+		}
+		return nil
+	})
 	return a
 }
 

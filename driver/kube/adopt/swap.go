@@ -104,14 +104,29 @@ func (c Cluster) moveClaim(ctx context.Context, m move) error {
 			return false, err
 		case m.mustDelete(now):
 			return false, c.removeClaim(ctx, now)
+		case now.Status.Phase != corev1.ClaimBound:
+			c.hurryBinding(ctx, now, m.to.Name)
+			return false, nil
 		default:
-			return now.Status.Phase == corev1.ClaimBound, nil
+			return true, nil
 		}
 	})
 	if err != nil && overQuota != nil {
 		return overQuota
 	}
 	return err
+}
+
+// hurryBinding takes the next step of a binding that Kubernetes has half done.
+// Its controller often loses a race with itself there, and then waits for its
+// next pass, 15 seconds on. So a failure here costs only that time.
+func (c Cluster) hurryBinding(ctx context.Context, claim *corev1.PersistentVolumeClaim, volume string) {
+	pv, err := c.Client.CoreV1().PersistentVolumes().Get(ctx, volume, metav1.GetOptions{})
+	halfDone := err == nil && claim.Spec.VolumeName == volume && pv.Spec.ClaimRef != nil && pv.Spec.ClaimRef.UID == claim.UID
+	if halfDone && !metav1.HasAnnotation(claim.ObjectMeta, bindCompleted) {
+		metav1.SetMetaDataAnnotation(&claim.ObjectMeta, bindCompleted, "yes")
+		_, _ = c.Client.CoreV1().PersistentVolumeClaims(claim.Namespace).Update(ctx, claim, metav1.UpdateOptions{})
+	}
 }
 
 // claimNow returns what has the claim's name at present, or nil.

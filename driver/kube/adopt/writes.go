@@ -12,9 +12,12 @@ import (
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 )
 
-const claimProtection = "kubernetes.io/pvc-protection"
+const (
+	claimProtection = "kubernetes.io/pvc-protection"
+	bindCompleted   = "pv.kubernetes.io/bind-completed"
+)
 
-// writer has every write of a swap, so that the dry run sends what the swap will.
+// writer has every write that a swap needs, so that the dry run sends what the swap will.
 type writer struct {
 	typedcorev1.CoreV1Interface
 	dryRun []string
@@ -87,7 +90,7 @@ func (w writer) deleting(uid types.UID) metav1.DeleteOptions {
 // anew returns an object's metadata without what the server and its controllers added.
 func anew(m metav1.ObjectMeta) metav1.ObjectMeta {
 	annotations := maps.Clone(m.Annotations)
-	for _, key := range []string{"pv.kubernetes.io/bind-completed", "pv.kubernetes.io/bound-by-controller"} {
+	for _, key := range []string{bindCompleted, "pv.kubernetes.io/bound-by-controller"} {
 		delete(annotations, key)
 	}
 	return metav1.ObjectMeta{Name: m.Name, Namespace: m.Namespace, Labels: m.Labels, Annotations: annotations, OwnerReferences: m.OwnerReferences}
