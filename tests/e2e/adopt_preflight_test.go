@@ -50,6 +50,12 @@ func TestAdoptRefusesWhatItCannotFinish(t *testing.T) {
 			a.Kubectl("delete", "configmap/owner", "--wait=false")
 		}, "ConfigMap owner, which is gone or going"},
 		"template": {func(a *adoption) { a.statefulSet("2Gi") }, "StatefulSet db could make its claim again .* 2Gi"},
+		"ephemeral": {func(a *adoption) {
+			const source = "ephemeral: {volumeClaimTemplate: {spec: {accessModes: [ReadWriteMany], resources: {requests: {storage: 1Gi}}}}}"
+			a.Apply(`{apiVersion: v1, kind: Pod, metadata: {name: data-db, labels: {test: ` + a.Name + `}},
+  spec: {nodeSelector: {pool: none}, containers: [{name: main, image: none}], volumes: [{name: "0", ` + source + `}, {name: "1", ` + source + `}]}}`)
+			a.patchClaims(`"ownerReferences": [{"apiVersion": "v1", "kind": "Pod", "name": "data-db", "controller": true, "uid": "` + a.Get("pod/data-db", "{.metadata.uid}") + `"}]`)
+		}, "pod data-db could make its claim again .* ReadWriteMany"},
 		"mounted": {func(a *adoption) {
 			// As a kubelet reports a pod whose image it cannot pull.
 			a.statefulSet("1Gi")

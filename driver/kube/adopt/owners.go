@@ -64,8 +64,8 @@ func (c Cluster) readOwner(ctx context.Context, namespace string, ref metav1.Own
 	return owner.ObjectMeta, ignoreNotFound(err)
 }
 
-func (c Cluster) getJSON(ctx context.Context, path string, into any) error {
-	result := c.Client.Discovery().RESTClient().Get().AbsPath(path).SetHeader("Accept", "application/json").Do(ctx)
+func (c Cluster) getJSON(ctx context.Context, location string, into any) error {
+	result := c.Client.Discovery().RESTClient().Get().AbsPath(location).SetHeader("Accept", "application/json").Do(ctx)
 	if err := result.Error(); err != nil {
 		return err
 	}
