@@ -37,7 +37,7 @@ func TestEmptyStorageAtThePoolsAddressIsRefused(t *testing.T) {
 		"rbd": {cephPool(t), strings.Replace(cephPool(t), "mapper:", "pool: other, mapper:", 1), func() {
 			ceph.Admin(t, "rbd rm --no-progress "+backends.Key("replaced", "data")+"; rados -p rbd rm stowage_pool.replaced")
 		}},
-		"glusterfs": {gluster.Pool("volume: replaced"), gluster.Pool("volume: gv0"), func() {
+		"glusterfs": {gluster.Pool("volume: replaced, quota: false"), gluster.Pool("volume: gv0"), func() {
 			other := harness.NewNamedDriver(t, "admin", gluster.Pool(""))
 			share := other.Mount("share", named("share.pv", "existing", "replaced"))
 			harness.Run(t, "rm", "-r", share+"/replaced")
