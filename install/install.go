@@ -71,11 +71,11 @@ func With(ctx context.Context, p pool.Pool, o Options) (Outcome, error) {
 	if err := os.MkdirAll(o.PluginDir, 0o755); err != nil {
 		return "", explainReadOnly(err, o.PluginDir)
 	}
-	lock, err := host.LockDir(ctx, o.PluginDir)
+	unlock, err := lockPool(ctx, o.PluginDir, p.Name)
 	if err != nil {
-		return "", err
+		return "", explainReadOnly(err, o.PluginDir)
 	}
-	defer lock.Close()
+	defer unlock()
 
 	next := engine.Installation{Pool: p, DriverDir: pool.DriverDir(o.PluginDir, p.Name), NewStorage: o.NewStorage}
 	err = host.CheckDir(next.DriverDir)
@@ -107,6 +107,17 @@ func With(ctx context.Context, p pool.Pool, o Options) (Outcome, error) {
 		outcome, err = fill(next.DriverDir)
 	}
 	return outcome, explainReadOnly(err, o.PluginDir)
+}
+
+// lockPool keeps out other installations of one pool. With a lock on the whole
+// plugin directory, a pool whose disk hangs would keep the others from being installed.
+func lockPool(ctx context.Context, pluginDir, name string) (unlock func(), err error) {
+	// A directory that is read-only has no other writer, and may hold the right driver already.
+	if unix.Access(pluginDir, unix.W_OK) != nil {
+		return func() {}, nil
+	}
+	lock, err := host.LockNewDir(ctx, hidden(pool.DriverDir(pluginDir, name))+".lock")
+	return func() { host.RemoveLockDir(lock) }, err
 }
 
 func driverFiles(p pool.Pool, executable string) ([]file, error) {
@@ -183,14 +194,16 @@ func installedPool(dir string) (pool.Pool, error) {
 // Uninstall removes a pool's driver, unless one of its volumes is mounted: a
 // pod cannot stop without it. It never touches the pool's data.
 func Uninstall(ctx context.Context, name, pluginDir string) (Outcome, error) {
-	lock, err := host.LockDir(ctx, pluginDir)
-	if err != nil {
-		return Unchanged, host.IgnoreMissing(err)
-	}
-	defer lock.Close()
-
 	dir := pool.DriverDir(pluginDir, name)
 	if err := host.CheckDir(dir); err != nil {
+		return Unchanged, host.IgnoreMissing(err)
+	}
+	unlock, err := lockPool(ctx, pluginDir, name)
+	if err != nil {
+		return "", explainReadOnly(err, pluginDir)
+	}
+	defer unlock()
+	if err := host.CheckDir(dir); err != nil { // another call may have removed it meanwhile
 		return Unchanged, host.IgnoreMissing(err)
 	}
 	p, err := installedPool(dir)

@@ -3,8 +3,6 @@ package engine
 import (
 	"context"
 	"errors"
-	"fmt"
-	"io/fs"
 	"log"
 	"os"
 	"path/filepath"
@@ -85,24 +83,7 @@ func takeLock(ctx context.Context, dir string) (*os.File, error) {
 	if err := host.MakeDir(filepath.Dir(dir)); err != nil {
 		return nil, err
 	}
-	for ctx.Err() == nil {
-		var lock *os.File
-		err := host.MakeDir(dir)
-		if err == nil {
-			lock, err = host.LockDir(ctx, dir)
-		}
-		switch {
-		case errors.Is(err, fs.ErrNotExist), errors.Is(err, fs.ErrExist):
-			// The last holder removed the directory under us.
-		case err != nil:
-			return nil, err
-		case isCurrent(lock):
-			return lock, nil
-		default:
-			lock.Close()
-		}
-	}
-	return nil, fmt.Errorf("locking %s: %w", dir, ctx.Err())
+	return host.LockNewDir(ctx, dir)
 }
 
 // dropLock removes the directory if it is empty. Once ctx has ended, a tool that
@@ -115,18 +96,5 @@ func dropLock(ctx context.Context, lock *os.File) {
 			return
 		}
 	}
-	defer lock.Close()
-	if mine, _ := host.TryLock(lock); mine && isCurrent(lock) {
-		_ = os.Remove(lock.Name()) // fails while it holds records
-	}
-}
-
-// isCurrent reports whether f's name still leads to f.
-func isCurrent(f *os.File) bool {
-	opened, err := f.Stat()
-	if err != nil {
-		return false
-	}
-	named, err := os.Lstat(f.Name())
-	return err == nil && os.SameFile(opened, named)
+	host.RemoveLockDir(lock)
 }

@@ -52,3 +52,43 @@ func Poll(ctx context.Context, try func() (done bool, err error)) error {
 		}
 	}
 }
+
+// LockNewDir is LockDir for a directory that exists only as a lock. It makes it if need be.
+func LockNewDir(ctx context.Context, dir string) (*os.File, error) {
+	for ctx.Err() == nil {
+		var lock *os.File
+		err := MakeDir(dir)
+		if err == nil {
+			lock, err = LockDir(ctx, dir)
+		}
+		switch {
+		case errors.Is(err, fs.ErrNotExist), errors.Is(err, fs.ErrExist):
+			// The last holder removed the directory under us.
+		case err != nil:
+			return nil, err
+		case isCurrent(lock):
+			return lock, nil
+		default:
+			lock.Close()
+		}
+	}
+	return nil, fmt.Errorf("locking %s: %w", dir, ctx.Err())
+}
+
+// RemoveLockDir closes such a directory. It removes it if it is empty, and no other process has its lock.
+func RemoveLockDir(lock *os.File) {
+	defer lock.Close()
+	if mine, _ := TryLock(lock); mine && isCurrent(lock) {
+		_ = os.Remove(lock.Name()) // fails while it holds files
+	}
+}
+
+// isCurrent reports whether f's name still leads to f.
+func isCurrent(f *os.File) bool {
+	opened, err := f.Stat()
+	if err != nil {
+		return false
+	}
+	named, err := os.Lstat(f.Name())
+	return err == nil && os.SameFile(opened, named)
+}

@@ -172,3 +172,19 @@ func TestTheInstallerExplainsAReadOnlyUsr(t *testing.T) {
 	run(t, "mount", "-o", "remount,ro", m.mountTmpfs(m.Path("usr"), ""))
 	require.Regexp(t, "read-only .* volumePluginDir", m.install().Message)
 }
+
+func TestAnInstallThatIsStuckHoldsUpNoOtherPool(t *testing.T) {
+	d := newDriver(t, imagePool)
+	install := []string{"install", "--plugin-dir", d.Path("plugins")}
+	d.Text(install...)
+	// Whoever reads this waits for a writer, as for a disk that hangs.
+	require.NoError(t, os.Remove(d.Path("plugins/stowage~local/pool.yaml")))
+	run(t, "mkfifo", d.Path("plugins/stowage~local/pool.yaml"))
+	stuck := d.Command(install...)
+	require.NoError(t, stuck.Start())
+	awaitFile(t, d.Path("plugins/.stowage~local.lock"))
+
+	d.With("STOWAGE_POOL=" + d.WriteFile("other.yaml", "name: other\nbackend: dir\ntimeout: 30s\nroot: "+d.Root)).Text(install...)
+	require.NoError(t, stuck.Process.Kill())
+	_ = stuck.Wait()
+}

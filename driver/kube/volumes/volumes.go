@@ -17,6 +17,7 @@ import (
 
 	"stowage/backends"
 	"stowage/driver/internal/commandline"
+	"stowage/driver/kube/internal/cluster"
 	"stowage/driver/kube/provisioner"
 	"stowage/driver/pool"
 )
@@ -47,7 +48,7 @@ func isOurs(pv *corev1.PersistentVolume) bool {
 func summarise(pv *corev1.PersistentVolume) Volume {
 	v := Volume{
 		Name: pv.Name, Capacity: pv.Spec.Capacity.Storage().Value(), Driver: pv.Spec.FlexVolume.Driver,
-		Node: cmp.Or(pv.Annotations[provisioner.NodeAnnotation], hostnameOf(pv)), Status: string(pv.Status.Phase),
+		Node: cmp.Or(pv.Annotations[provisioner.NodeAnnotation], cluster.HostnameOf(pv)), Status: string(pv.Status.Phase),
 		Retained: pv.Spec.PersistentVolumeReclaimPolicy == corev1.PersistentVolumeReclaimRetain,
 	}
 	if name, ok := strings.CutPrefix(v.Driver, pool.Vendor+"/"); ok {
@@ -57,22 +58,6 @@ func summarise(pv *corev1.PersistentVolume) Volume {
 		v.Claim = claim.Namespace + "/" + claim.Name
 	}
 	return v
-}
-
-// hostnameOf places a PV that was written by hand.
-func hostnameOf(pv *corev1.PersistentVolume) string {
-	if pv.Spec.NodeAffinity == nil || pv.Spec.NodeAffinity.Required == nil {
-		return ""
-	}
-	var hostnames []string
-	for _, term := range pv.Spec.NodeAffinity.Required.NodeSelectorTerms {
-		for _, r := range term.MatchExpressions {
-			if r.Key == corev1.LabelHostname && r.Operator == corev1.NodeSelectorOpIn {
-				hostnames = append(hostnames, r.Values...)
-			}
-		}
-	}
-	return strings.Join(hostnames, ",")
 }
 
 // Volumes is a report.

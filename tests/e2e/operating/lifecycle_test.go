@@ -105,8 +105,10 @@ func TestWhatIsLeftOutOrDeletedByHandCanBeCleanedUp(t *testing.T) {
 	_, err = o.Stowage("uninstall")
 	require.ErrorContains(t, err, "no agent runs, so no node's drivers can be removed; install Stowage again")
 	o.apply([]string{kept})
-	o.stowage("uninstall")
-	o.requireNothingInstalled()
+	for range 2 {
+		o.stowage("uninstall")
+		o.requireNothingInstalled()
+	}
 }
 
 // The released manifests run today's image here, as they do once its tag has moved.
@@ -151,12 +153,17 @@ func TestAnAgentWithNoAPIServerStillInstallsAndCollects(t *testing.T) {
 		require.Equal(t, "0", o.System().Get("pod/"+o.AgentOn(node), "{.status.containerStatuses[0].restartCount}"))
 	}
 	requireWorks("unreachable")
+	o.Apply(cluster.Claim("pinned", "stowage-edge", "8Mi", ""), pod{Name: "pinned", Volume: cluster.Claimed("pinned"), Spec: "nodeName: " + node.Name}.Manifest())
+	o.AwaitEvent("pinned", "pod pinned names node node2, which has not taken the claim")
 	require.NoDirExists(t, node.Path(cluster.PluginDir+"/stowage~choosy"), "the node's labels are not known")
 	harness.Run(t, "ip", "route", "add", cut, "via", node.IP)
 	o.awaitOffers("stowage-choosy", "node. node.")
+	o.AwaitRunning("pinned")
 
 	// KubeEdge gives a pod neither the server's address nor a token. A killed call has left something meanwhile.
-	o.Delete("pods", "--all")
+	pinned := o.Bound("pinned")
+	o.Delete("pods,pvc", "--all")
+	o.AwaitGone("pv/" + pinned)
 	_, err := node.Try("STOWAGE_FAULT=kill:staged " + harness.Program("stowage-faults") + ` --pool edge mount /run/m '{"name": "cut", "size": "4Mi"}'`)
 	require.Error(t, err)
 	o.System().Kubectl("patch", "daemonset/stowage", `--patch={"spec": {"template": {"spec": {"automountServiceAccountToken": false}}}}`)

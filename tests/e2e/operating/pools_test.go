@@ -121,6 +121,8 @@ func aDiskGoesAndComesBack(o operator) {
 	rows, err := o.ls("--pool", "flaky", "--node", node.Name)
 	require.ErrorContains(t, err, cause)
 	require.Contains(t, rows, "node1 flaky "+kept+" unknown absent/kept")
+	output, _ := o.Stowage("uninstall", "--pool", "flaky", "--dry-run")
+	require.Contains(t, output, "in the way: node node1, pool flaky: "+cause)
 
 	node.Shell(t, "mount --bind /run/disks/flaky /var/lib/flaky")
 	o.AwaitEvent(node.Name, `pool "flaky" is available again`)

@@ -73,13 +73,16 @@ func newAgent(c Config) *agent {
 	return a
 }
 
-// Run serves until ctx ends, or until a DaemonSet has gained a pool and its container should start afresh.
+// Run serves until ctx ends, or until a DaemonSet's pools have changed and its container should start afresh.
 func Run(ctx context.Context, c Config) error {
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
 	a := newAgent(c)
 	if err := a.addPools(ctx); err != nil {
 		return err
+	}
+	if a.Client != nil {
+		a.recorder = newRecorder(ctx, a.Client, a.Node)
 	}
 	if err := a.serveHTTP(ctx); err != nil {
 		return err
@@ -120,7 +123,6 @@ func (a *agent) addPools(ctx context.Context) error {
 
 // joinCluster starts all that needs the API server. None of it waits for an answer here.
 func (a *agent) joinCluster(ctx context.Context, elections *sync.WaitGroup) {
-	a.recorder = newRecorder(ctx, a.Client, a.Node)
 	a.caches = a.newCaches()
 	for _, p := range a.pools {
 		go p.newController(ctx).Run(ctx)
@@ -168,6 +170,17 @@ func (a *agent) isFirstIn(period time.Duration, key string) bool {
 	}
 	a.recent.Set(key, nil, period)
 	return true
+}
+
+// hasLasted reports whether key has been seen for this long, with no break as long as a minute.
+func (a *agent) hasLasted(duration time.Duration, key string) bool {
+	value, _ := a.recent.Get(key)
+	since, isKnown := value.(time.Time)
+	if !isKnown {
+		since = time.Now()
+	}
+	a.recent.Set(key, since, time.Minute)
+	return time.Since(since) >= duration
 }
 
 func (a *agent) isRecent(key string) bool {

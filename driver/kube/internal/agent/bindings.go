@@ -61,7 +61,8 @@ func (p *provisioner) tellBindings(ctx context.Context, bound []*corev1.Persiste
 	for _, pv := range bound {
 		want := bindingOf(pv)
 		// A PV that was written by hand may be of another node's volume.
-		if has, isHere := stored[driverName(pv)]; isHere && has != want {
+		// And a volume that was made by hand gets no claim without need, or it would count as an orphan once its PV is gone.
+		if has, isHere := stored[driverName(pv)]; isHere && has != want && (has.claim != "" || want.singlePod) {
 			reply, err := p.call(ctx, "bind", "-o=json", "--single-pod="+strconv.FormatBool(want.singlePod), "--", pv.Name, want.claim)
 			if err != nil {
 				p.warn(pv, pv.UID, "BindingNotRecorded", p.advise(err.Error()))

@@ -40,6 +40,9 @@ const (
 	NodeAnnotation = "stowage/node"
 )
 
+// Finalizer is the library's. Only the agent that serves a PV removes it in the usual course.
+const Finalizer = "external-provisioner.volume.kubernetes.io/finalizer"
+
 type caches struct {
 	claims, volumes, classes cache.SharedIndexInformer
 
@@ -168,7 +171,7 @@ func summarise(pv *corev1.PersistentVolume, identity metav1.ObjectMeta) *corev1.
 	if by := pv.Annotations[ProvisionedByAnnotation]; strings.HasPrefix(by, pool.Provisioner("")) {
 		summary.Annotations = map[string]string{ProvisionedByAnnotation: by, NodeAnnotation: pv.Annotations[NodeAnnotation]}
 		summary.Spec.ClaimRef, summary.Spec.PersistentVolumeReclaimPolicy = pv.Spec.ClaimRef, pv.Spec.PersistentVolumeReclaimPolicy
-		summary.Status.Phase = pv.Status.Phase
+		summary.Finalizers, summary.DeletionTimestamp, summary.Status.Phase = pv.Finalizers, pv.DeletionTimestamp, pv.Status.Phase
 	}
 	return summary
 }

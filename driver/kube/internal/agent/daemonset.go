@@ -20,6 +20,7 @@ import (
 	"stowage/driver/internal/commandline"
 	"stowage/driver/kube/internal/status"
 	"stowage/driver/pool"
+	"stowage/install"
 )
 
 // DaemonSet is the set-up of an agent that installs its own drivers.
@@ -34,7 +35,7 @@ type DaemonSet struct {
 	// Root is where the node's root is mounted.
 	Root string
 
-	// PluginDir is on the node. If it is empty, the driver finds it.
+	// PluginDir is on the node. If it is empty, it is found.
 	PluginDir string
 
 	Status status.Dir
@@ -42,6 +43,11 @@ type DaemonSet struct {
 
 // addDaemonSetPools takes a file that cannot be read for a pool with that problem.
 func (a *agent) addDaemonSetPools() error {
+	if a.DaemonSet.PluginDir == "" {
+		// Once, while the kubelet is sure to be running. Later it may be stopped, and the answer a guess.
+		found, _ := install.FindPluginDir(a.DaemonSet.Root) // each installation tells of a failure
+		a.DaemonSet.PluginDir = found.Path
+	}
 	files := slices.Clone(a.DaemonSet.PoolFiles)
 	if dir := a.DaemonSet.PoolDir; dir != "" {
 		names, err := pool.NamesIn(dir)
@@ -72,18 +78,28 @@ func (a *agent) addDaemonSetPools() error {
 	return nil
 }
 
-// watchPoolDir restarts the agent for a pool that has been added to the
-// ConfigMap with no change to the DaemonSet, as after `uninstall --pool`.
+// watchPoolDir restarts the agent for a pool that has been added to the ConfigMap,
+// mended there or given other nodes, with no change to the DaemonSet.
 func (a *agent) watchPoolDir(ctx context.Context, restart func()) {
 	const period = 10 * time.Second
 	for a.DaemonSet.PoolDir != "" && ctx.Err() == nil {
 		names, _ := pool.NamesIn(a.DaemonSet.PoolDir) // the next round looks again
-		if slices.ContainsFunc(names, func(name string) bool { return a.poolNamed(pool.Provisioner(name)) == nil }) {
-			klog.Info("A pool has been added, so the agent starts afresh")
+		if slices.ContainsFunc(names, a.hasChanged) {
+			klog.Info("A pool has been added or changed, so the agent starts afresh")
 			restart()
 		}
 		sleep(ctx, period, nil)
 	}
+}
+
+// hasChanged looks only at what the agent read at its start. The installer reads the rest each time.
+func (a *agent) hasChanged(name string) bool {
+	p := a.poolNamed(pool.Provisioner(name))
+	if p == nil {
+		return true
+	}
+	spec, err := pool.Load(p.installer.file)
+	return err == nil && spec.Name == name && (spec.Kind.Name != p.installer.kind.Name || !maps.Equal(spec.Nodes, p.nodes))
 }
 
 // watchNode keeps this node's labels, and so learns whether there is an API server.

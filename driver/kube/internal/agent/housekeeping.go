@@ -98,21 +98,12 @@ func (p *provisioner) reportOrphans(ctx context.Context) error {
 }
 
 func (p *provisioner) isOrphan(v listedVolume) bool {
-	return IsOrphan(v.Name, v.Claim, p.Node, p.caches.volume(v.Name), p.caches.claim(v.Claim))
+	return p.caches.volume(v.Name) == nil && IsOrphan(v.Name, v.Claim, p.caches.claim(v.Claim))
 }
 
-// IsOrphan is true of a volume on a node that was made for a claim, and that nothing in the
-// cluster leads to. pv has its name and claim has its claim's, and either may be nil.
-// An orphan may hold data, so it is only ever reported.
-func IsOrphan(name, claimName, node string, pv *corev1.PersistentVolume, claim *corev1.PersistentVolumeClaim) bool {
-	if claimName == "" {
-		return false
-	}
-	if pv != nil {
-		// A claim that was handed back may have left a volume with the same name behind.
-		holder := pv.Annotations[NodeAnnotation]
-		return holder != "" && holder != node
-	}
+// IsOrphan is for a volume with no PV. It is true of one that was made for a claim which no longer
+// waits for it. claim has that claim's name, and may be nil. An orphan may hold data, so it is only ever reported.
+func IsOrphan(name, claimName string, claim *corev1.PersistentVolumeClaim) bool {
 	isAwaited := claim != nil && claim.Spec.VolumeName == "" && strings.Contains(name, string(claim.UID))
-	return !isAwaited
+	return claimName != "" && !isAwaited
 }

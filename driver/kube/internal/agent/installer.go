@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strconv"
 
+	"golang.org/x/sys/unix"
 	"k8s.io/klog/v2"
 
 	"stowage/backends"
@@ -31,17 +32,33 @@ type installer struct {
 }
 
 // Installed returns the path on the node of a pool's driver, or nothing if the node has none.
-// root is where the node's root is mounted, and an empty pluginDir is found.
+// root is where the node's root is mounted.
 func Installed(root, pluginDir, name string) string {
-	if pluginDir == "" {
-		found, _ := install.FindPluginDir(root) // an installation tells of the failure
-		pluginDir = found.Path
-	}
 	executable := filepath.Join(pool.DriverDir(pluginDir, name), name)
-	if _, err := os.Stat(filepath.Join(root, executable)); err != nil {
+	f, err := OpenOnNode(root, executable)
+	if err != nil {
 		return ""
 	}
+	f.Close()
 	return executable
+}
+
+// OpenOnNode follows absolute links within the node's root, as the kubelet does, and not into the container's.
+func OpenOnNode(root, path string) (*os.File, error) {
+	top, err := os.Open(root)
+	if err != nil {
+		return nil, err
+	}
+	defer top.Close()
+	for {
+		fd, err := unix.Openat2(int(top.Fd()), path, &unix.OpenHow{Flags: unix.O_RDONLY | unix.O_CLOEXEC, Resolve: unix.RESOLVE_IN_ROOT})
+		if err == nil {
+			return os.NewFile(uintptr(fd), path), nil
+		}
+		if !errors.Is(err, unix.EAGAIN) { // which means that something was mounted or renamed meanwhile
+			return nil, &fs.PathError{Op: "open", Path: path, Err: err}
+		}
+	}
 }
 
 // choice is whether a node has a pool's labels.
@@ -64,9 +81,6 @@ func (i *installer) sync(ctx context.Context, c choice) (executable string, isCh
 		return executable, c == chosen, i.loadErr
 	}
 	removed, err := i.Status.UnlessRemoved(ctx, i.name, func() error {
-		if c != chosen && Installed(i.Root, i.PluginDir, i.name) == "" {
-			return nil // it has been removed meanwhile
-		}
 		installed, err := i.run(ctx, c)
 		if err == nil {
 			executable = installed

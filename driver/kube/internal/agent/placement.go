@@ -31,8 +31,12 @@ func (p *provisioner) ShouldProvision(ctx context.Context, claim *corev1.Persist
 	}
 	// A clone is made where its source is, whichever node the scheduler selected.
 	// The scheduler then finds the claim bound, and places the pod by its PV.
-	if source, _ := p.sourceOf(ctx, claim); isPlaced(source) {
+	source, err := p.sourceOf(ctx, claim)
+	if isPlaced(source) {
 		return source.Annotations[NodeAnnotation] == p.Node
+	}
+	if err != nil && p.isFirstIn(retryPeriod, "no source "+string(claim.UID)) {
+		p.lookAgain(claim, retryPeriod) // its source may yet be made here
 	}
 	if selected == "" {
 		p.report(claim, "node "+p.Node+" cannot take it", p.volunteer(ctx, claim))

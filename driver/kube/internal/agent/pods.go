@@ -7,20 +7,16 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/fields"
 	coreinformers "k8s.io/client-go/informers/core/v1"
 	"k8s.io/client-go/tools/cache"
 
 	"stowage/backends"
 )
 
-// pendingOn selects the pods that wait on a node or, given none, for the scheduler.
-func pendingOn(node string) string {
-	return fields.Set{"spec.nodeName": node, "status.phase": string(corev1.PodPending)}.String()
-}
+const pendingPods = "status.phase=" + string(corev1.PodPending)
 
 func (a *agent) newPodInformer() cache.SharedIndexInformer {
-	informer := coreinformers.NewFilteredPodInformer(a.Client, metav1.NamespaceAll, 0, nil, func(o *metav1.ListOptions) { o.FieldSelector = pendingOn(a.Node) })
+	informer := coreinformers.NewFilteredPodInformer(a.Client, metav1.NamespaceAll, 0, nil, func(o *metav1.ListOptions) { o.FieldSelector = pendingPods + ",spec.nodeName=" + a.Node })
 	// Neither fails before the informer has started.
 	_ = informer.SetTransform(a.shrink)
 	_, _ = informer.AddEventHandler(cache.ResourceEventHandlerFuncs{AddFunc: func(object any) {
@@ -63,9 +59,9 @@ func (a *agent) isWantedHere(claim *corev1.PersistentVolumeClaim) bool {
 	return a.caches.pods != nil && slices.ContainsFunc(allCached[corev1.Pod](a.caches.pods), func(pod *corev1.Pod) bool { return uses(pod, claim) })
 }
 
-// unscheduledPodOf returns a pod that has the claim and no node yet, or nil.
-func (a *agent) unscheduledPodOf(ctx context.Context, claim *corev1.PersistentVolumeClaim) *corev1.Pod {
-	pods, err := a.Client.CoreV1().Pods(claim.Namespace).List(ctx, metav1.ListOptions{FieldSelector: pendingOn(""), ResourceVersion: "0"})
+// pendingPodOf returns a pod that waits for the claim, or nil.
+func (a *agent) pendingPodOf(ctx context.Context, claim *corev1.PersistentVolumeClaim) *corev1.Pod {
+	pods, err := a.Client.CoreV1().Pods(claim.Namespace).List(ctx, metav1.ListOptions{FieldSelector: pendingPods, ResourceVersion: "0"})
 	if err != nil {
 		return nil // what needs the pod is only a refinement
 	}
@@ -96,7 +92,7 @@ func (p *provisioner) checkPodFits(ctx context.Context, claim *corev1.Persistent
 	if all, claims := neededBy(func(*corev1.PersistentVolumeClaim) bool { return true }); !p.reserves() || claims < 2 || all <= space.Free {
 		return nil
 	}
-	pod := p.unscheduledPodOf(ctx, claim)
+	pod := p.pendingPodOf(ctx, claim)
 	if pod == nil {
 		return nil
 	}

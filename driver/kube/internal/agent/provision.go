@@ -34,8 +34,13 @@ func (p *provisioner) Provision(ctx context.Context, o controller.ProvisionOptio
 }
 
 func (p *provisioner) decline(claim *corev1.PersistentVolumeClaim) {
-	p.recent.Set("declined "+string(claim.UID), nil, declineTime)
-	time.AfterFunc(declineTime+time.Second, func() { p.claims.offer(cache.MetaObjectToName(claim).String()) })
+	if p.isFirstIn(declineTime, "declined "+string(claim.UID)) {
+		p.lookAgain(claim, declineTime)
+	}
+}
+
+func (p *provisioner) lookAgain(claim *corev1.PersistentVolumeClaim, after time.Duration) {
+	time.AfterFunc(after+time.Second, func() { p.claims.offer(cache.MetaObjectToName(claim).String()) })
 }
 
 func (p *provisioner) provision(ctx context.Context, o controller.ProvisionOptions) (*corev1.PersistentVolume, error) {

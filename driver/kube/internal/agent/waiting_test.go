@@ -86,3 +86,16 @@ func TestAClaimsStatusIsCorrectedOnlyWhereItIsWrong(t *testing.T) {
 		require.Equal(t, c.want, s.Capacity.Storage().String()+" "+s.AllocatedResources.Storage().String()+" "+string(s.AllocatedResourceStatuses[corev1.ResourceStorage]))
 	}
 }
+
+func TestARetainedPVOfANodeThatIsGoneCanBeDeleted(t *testing.T) {
+	pv := &corev1.PersistentVolume{ObjectMeta: metav1.ObjectMeta{
+		Name: "pv", Annotations: map[string]string{ProvisionedByAnnotation: "stowage-p", NodeAnnotation: "node2"},
+		Finalizers: []string{Finalizer, "example.com/other"}, DeletionTimestamp: new(metav1.Now()),
+	}}
+	pv.Spec.PersistentVolumeReclaimPolicy = corev1.PersistentVolumeReclaimRetain
+	f := newFixture(t, backends.OwnNode, "", pv)
+	f.explain(t.Context(), false)
+	now, err := f.client.CoreV1().PersistentVolumes().Get(t.Context(), pv.Name, metav1.GetOptions{})
+	require.NoError(t, err)
+	require.Equal(t, []string{"example.com/other"}, now.Finalizers)
+}

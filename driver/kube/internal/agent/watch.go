@@ -35,7 +35,8 @@ func (p *provisioner) watch(ctx context.Context) {
 		if c := p.choice(); p.installer != nil && (c != lastChoice || time.Now().After(nextInstall)) {
 			executable, isChosen, err := p.installer.sync(ctx, c)
 			p.update(func(s *state) { s.executable, s.chosen, s.installErr = executable, isChosen, err })
-			if lastChoice, nextInstall = c, time.Now().Add(housekeepingPeriod); err != nil {
+			// A pool that has been uninstalled may come back, as when the manifests are applied again.
+			if lastChoice, nextInstall = c, time.Now().Add(housekeepingPeriod); err != nil || c == chosen && !isChosen {
 				nextInstall = time.Now().Add(retryPeriod)
 			}
 		}

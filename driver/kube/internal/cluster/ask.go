@@ -43,9 +43,10 @@ type answer struct {
 	err  error
 }
 
-// askAll returns an answer for each node that has an agent, by name.
+// askAll returns an answer for each node that has an agent, or ought to, by name.
 func (c *Cluster) askAll(ctx context.Context, topic report.Topic) ([]answer, error) {
-	nodes := slices.DeleteFunc(slices.Sorted(maps.Keys(c.agents)), func(node string) bool { return !c.looksAtNode(node) })
+	nodes := slices.DeleteFunc(slices.AppendSeq(slices.Clone(c.lacking), maps.Keys(c.agents)), func(node string) bool { return !c.looksAtNode(node) })
+	slices.Sort(nodes)
 	if c.Node != "" && len(nodes) == 0 {
 		return nil, c.noSuchNode()
 	}
@@ -67,7 +68,7 @@ func (c *Cluster) askAll(ctx context.Context, topic report.Topic) ([]answer, err
 // answering leaves out the nodes that have failed to answer, so that none is waited for twice.
 func (c *Cluster) answering(answers []answer) *Cluster {
 	rest := *c
-	rest.agents = maps.Clone(c.agents)
+	rest.agents, rest.lacking = maps.Clone(c.agents), nil
 	for _, a := range answers {
 		if a.err != nil {
 			delete(rest.agents, a.name)
@@ -151,6 +152,9 @@ func (c *Cluster) Exec(ctx context.Context, args []string, stdout, stderr io.Wri
 
 func (c *Cluster) exec(ctx context.Context, node string, command []string, stdout, stderr io.Writer) error {
 	pod := c.agents[node]
+	if pod == nil {
+		return fmt.Errorf("it has no agent; `kubectl describe daemonset -n %s %s` shows a quota or an admission rule that refuses its pod", c.namespace, pool.Vendor)
+	}
 	if err := checkRunning(pod); err != nil {
 		return err
 	}

@@ -19,15 +19,11 @@ import (
 	"stowage/driver/pool"
 )
 
-// examineAgents finds nodes with no agent, and pools that no node has.
+// examineAgents finds a cluster with no agents, and pools that no node has.
 func (c *Cluster) examineAgents(ctx context.Context, d *Diagnosis) error {
 	if c.daemonSet == nil {
 		d.add("", "", backends.Fault, "agent", c.namespace+"/"+pool.Vendor, "no agent runs, so no volume is made or deleted", "install Stowage again")
 		return nil
-	}
-	if s := c.daemonSet.Status; s.CurrentNumberScheduled < s.DesiredNumberScheduled {
-		d.add("", "", backends.Fault, "agent", c.namespace+"/"+pool.Vendor, fmt.Sprintf("only %d of %d nodes have an agent", s.CurrentNumberScheduled, s.DesiredNumberScheduled),
-			fmt.Sprintf("see `kubectl describe daemonset -n %s %s` for a quota or an admission rule that refuses its pods", c.namespace, pool.Vendor))
 	}
 	nodes, err := c.Client.CoreV1().Nodes().List(ctx, metav1.ListOptions{})
 	if err != nil {
@@ -76,6 +72,11 @@ func (c *Cluster) examineVolumes(ctx context.Context, d *Diagnosis, answers []an
 		case v.Kind == Orphan:
 			d.add(node, v.Pool, backends.Warning, "orphans", v.Name, "it was made for claim "+v.Claim+", and has no PersistentVolume",
 				fmt.Sprintf("keep it or, to lose its data, run `kubectl stowage exec --node %s --pool %s -- rm %s`", anyNode(node, answers, v.Pool), v.Pool, v.Name))
+		case v.Kind == Stray:
+			d.add(node, v.Pool, backends.Warning, "volumes", v.Name, "its PV names another node, so no pod can reach this volume, which may be the only one with the data",
+				"see whether `kubectl stowage ls` shows it on that node too; if so this one is a leftover, and otherwise give this node its old name back")
+		case v.Kind == Unknown && lacksDriver(answers, node, v.Pool):
+			d.add(node, v.Pool, backends.Fault, "volumes", v.Name, "its node has no driver for its pool, so claim "+v.Claim+" cannot be mounted", "install the pool again, or give the node its labels")
 		case v.Kind == Missing:
 			d.add(node, v.Pool, backends.Fault, "volumes", v.Name, "the node does not have the volume of this PV, whose claim is "+v.Claim, "restore the pool's disk, or delete the claim")
 		case v.Kind == Unknown && c.agents[node] == nil && c.daemonSet != nil:
@@ -86,10 +87,18 @@ func (c *Cluster) examineVolumes(ctx context.Context, d *Diagnosis, answers []an
 	return err
 }
 
+func lacksDriver(answers []answer, node, poolName string) bool {
+	return slices.ContainsFunc(answers, func(a answer) bool { return a.name == node && a.err == nil && !a.has(poolName) })
+}
+
+func (a answer) has(poolName string) bool {
+	return slices.ContainsFunc(a.Pools, func(p report.Pool) bool { return p.Name == poolName && p.Installed })
+}
+
 // anyNode returns node or, for a shared pool, one that has the pool.
 func anyNode(node string, answers []answer, poolName string) string {
 	for _, a := range answers {
-		if node == "" && slices.ContainsFunc(a.Pools, func(p report.Pool) bool { return p.Name == poolName && p.Installed }) {
+		if node == "" && a.has(poolName) {
 			return a.name
 		}
 	}
@@ -128,9 +137,17 @@ func (c *Cluster) examineClaims(ctx context.Context, d *Diagnosis) error {
 			return err
 		}
 		if len(events.Items) > 0 {
-			last := slices.MaxFunc(events.Items, func(a, b corev1.Event) int { return a.LastTimestamp.Compare(b.LastTimestamp.Time) })
+			last := slices.MaxFunc(events.Items, func(a, b corev1.Event) int { return weight(a).Compare(weight(b)) })
 			d.add("", poolOfClass[*claim.Spec.StorageClassName], backends.Warning, "claims", key, "it is not bound: "+last.Message, "remove that cause, or delete the claim")
 		}
 	}
 	return nil
+}
+
+// weight is an event's time, unless any other would say more.
+func weight(e corev1.Event) time.Time {
+	if e.Reason == agent.NoProgress {
+		return time.Time{}
+	}
+	return e.LastTimestamp.Time
 }

@@ -15,6 +15,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 
@@ -44,14 +45,31 @@ type Cluster struct {
 	daemonSet *appsv1.DaemonSet
 	agents    map[string]*corev1.Pod // by node
 	pools     map[string]string      // each pool's text, by its name
+
+	// lacking has the nodes with no agent, if the DaemonSet is short of pods.
+	lacking []string
 }
 
 // Find locates the agents. It returns ErrNoAgents if there are none, and what is left of an installation can then still be used.
 func (c *Cluster) Find(ctx context.Context) error {
 	c.agents, c.pools = map[string]*corev1.Pod{}, map[string]string{}
-	if err := c.findNamespace(ctx); err != nil {
+	err := c.findNamespace(ctx)
+	if apierrors.IsForbidden(err) {
+		return wrapIf(c.findAgents(ctx), "you may not get the ClusterRoleBinding "+pool.Vendor+", so the agents were looked for in their usual namespace")
+	} else if err != nil {
 		return err
 	}
+	return c.findAgents(ctx)
+}
+
+func wrapIf(err error, note string) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("%w (%s)", err, note)
+}
+
+func (c *Cluster) findAgents(ctx context.Context) error {
 	files, err := c.Client.CoreV1().ConfigMaps(c.namespace).Get(ctx, poolsConfigMap, metav1.GetOptions{})
 	if err != nil && !apierrors.IsNotFound(err) {
 		return err
@@ -77,6 +95,18 @@ func (c *Cluster) Find(ctx context.Context) error {
 			c.agents[node] = pod
 		}
 	}
+	if len(c.agents) >= int(daemonSet.Status.DesiredNumberScheduled) {
+		return nil
+	}
+	nodes, err := c.Client.CoreV1().Nodes().List(ctx, metav1.ListOptions{LabelSelector: labels.Set(daemonSet.Spec.Template.Spec.NodeSelector).String()})
+	if err != nil {
+		return err
+	}
+	for _, node := range nodes.Items {
+		if c.agents[node.Name] == nil {
+			c.lacking = append(c.lacking, node.Name)
+		}
+	}
 	return nil
 }
 
@@ -84,13 +114,10 @@ func (c *Cluster) Find(ctx context.Context) error {
 func (c *Cluster) findNamespace(ctx context.Context) error {
 	c.namespace = pool.Vendor
 	binding, err := c.Client.RbacV1().ClusterRoleBindings().Get(ctx, pool.Vendor, metav1.GetOptions{})
-	if apierrors.IsNotFound(err) || apierrors.IsForbidden(err) {
-		return nil
-	}
 	if err == nil && len(binding.Subjects) > 0 {
 		c.namespace = cmp.Or(binding.Subjects[0].Namespace, c.namespace)
 	}
-	return err
+	return ignoreNotFound(err)
 }
 
 // nodeOf also places an agent that has not been scheduled, by the affinity that its DaemonSet gave it.
@@ -105,9 +132,14 @@ func nodeOf(pod *corev1.Pod) string {
 	return pod.Spec.NodeName
 }
 
-// Serves reports whether an agent with the pool runs on a node or, given none, on any.
+// Serves reports whether an agent with the pool is ready on a node or, given none, on any.
 func (c *Cluster) Serves(poolName, node string) bool {
-	return c.hasPool(poolName) && (c.agents[node] != nil || node == "" && len(c.agents) > 0)
+	for name, pod := range c.agents {
+		if (node == "" || node == name) && agent.IsReady(pod) {
+			return c.hasPool(poolName)
+		}
+	}
+	return false
 }
 
 func (c *Cluster) hasPool(name string) bool {

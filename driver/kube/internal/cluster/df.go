@@ -61,7 +61,8 @@ func (c *Cluster) Space(ctx context.Context) (PoolRows, error) {
 func poolRow(a answer, p report.Pool) PoolRow {
 	row := PoolRow{Node: a.name, Pool: p.Name, Backend: p.Disk.Backend, Size: p.Disk.Total, Free: p.Disk.Free, device: p.Disk.Device}
 	row.Problem = cmp.Or(p.InstallError, p.Error, p.Disk.Problem)
-	row.TakesVolumes = row.Problem == "" && p.Served && p.Chosen && p.Installed
+	row.TakesVolumes = row.Problem == "" && p.Served && p.Chosen && p.Installed &&
+		!slices.ContainsFunc(a.Findings, func(f report.Finding) bool { return f.Check == "api" })
 	for _, f := range p.Findings {
 		if f.Severity == backends.Fault {
 			row.Problem = cmp.Or(row.Problem, f.Subject+": "+f.Problem)

@@ -67,6 +67,8 @@ func (c *Cluster) examineNode(d *Diagnosis, a answer) {
 		switch {
 		case p.InstallError != "":
 			d.add(a.name, p.Name, backends.Fault, "installation", p.Name, "the agent cannot install it, so it takes no new volumes: "+p.InstallError, "remove that cause; the agent tries again by itself")
+		case p.Chosen && !p.Installed:
+			d.add(a.name, p.Name, backends.Fault, "installation", p.Name, "the node ought to have its driver, and does not", "wait for the agent, which tries every five minutes, or delete its pod")
 		case !p.Served && !c.hasPool(p.Name):
 			d.add(a.name, p.Name, backends.Warning, "installation", p.Name, "the node has its driver, but the agent does not serve it",
 				"install Stowage again with that pool, or run `kubectl stowage uninstall --pool "+p.Name+"`")

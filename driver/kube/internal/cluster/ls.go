@@ -15,6 +15,7 @@ import (
 	"stowage/driver/internal/commandline"
 	"stowage/driver/kube/internal/agent"
 	"stowage/driver/kube/internal/report"
+	"stowage/driver/pool"
 )
 
 // Kind is what leads to a volume.
@@ -28,6 +29,7 @@ const (
 	Named    Kind = "named"    // made by hand, and reached by its name
 	Snapshot Kind = "snapshot" // a snapshot
 	Orphan   Kind = "orphan"   // made for a claim, and nothing leads to it now
+	Stray    Kind = "stray"    // its PV names another node
 	Missing  Kind = "missing"  // a PV whose node does not have its volume
 	Unknown  Kind = "unknown"  // a PV whose node or pool did not answer
 )
@@ -142,8 +144,10 @@ func rowsOf(node string, p report.Pool, before, after objects) (rows []VolumeRow
 		switch {
 		case strings.Contains(v.Name, "/"):
 			row.Kind = Inline
-		case agent.IsOrphan(v.Name, v.Claim, node, pv, after.claims[v.Claim]):
+		case pv == nil && agent.IsOrphan(v.Name, v.Claim, after.claims[v.Claim]):
 			row.Kind = Orphan
+		case pv != nil && cmp.Or(pv.Annotations[agent.NodeAnnotation], node) != node:
+			row.Kind = Stray
 		case pv != nil && pv.Status.Phase != corev1.VolumeBound && pv.Status.Phase != corev1.VolumePending:
 			row.Kind, row.Claim = Unbound, cmp.Or(claimOf(pv), v.Claim)
 		case pv != nil:
@@ -175,7 +179,7 @@ func (c *Cluster) unlisted(listed []VolumeRow, answered map[string]bool, before,
 		shown[r.Node+"/"+r.Pool+"/"+r.Name] = r.Kind != Snapshot || shown[r.Node+"/"+r.Pool+"/"+r.Name]
 	}
 	for id, pv := range after.volumes {
-		node := pv.Annotations[agent.NodeAnnotation]
+		node := c.nodeOfVolume(pv)
 		if node == "" || !c.looksAtNode(node) || shown[node+"/"+id] || before.volumes[id] == nil {
 			continue
 		}
@@ -190,6 +194,35 @@ func (c *Cluster) unlisted(listed []VolumeRow, answered map[string]bool, before,
 		}
 	}
 	return rows
+}
+
+// nodeOfVolume places a PV that was written by hand by its affinity, if that is just one node's name. It is empty for a shared pool's.
+func (c *Cluster) nodeOfVolume(pv *corev1.PersistentVolume) string {
+	if node := pv.Annotations[agent.NodeAnnotation]; node != "" {
+		return node
+	}
+	name, _ := c.poolOf(pv)
+	spec, err := pool.Parse([]byte(c.pools[name]))
+	if hostname := HostnameOf(pv); err == nil && spec.Kind.Reach == backends.OwnNode && c.agents[hostname] != nil {
+		return hostname
+	}
+	return ""
+}
+
+// HostnameOf returns those that a PV's affinity allows, joined by commas.
+func HostnameOf(pv *corev1.PersistentVolume) string {
+	if pv.Spec.NodeAffinity == nil || pv.Spec.NodeAffinity.Required == nil {
+		return ""
+	}
+	var hostnames []string
+	for _, term := range pv.Spec.NodeAffinity.Required.NodeSelectorTerms {
+		for _, r := range term.MatchExpressions {
+			if r.Key == corev1.LabelHostname && r.Operator == corev1.NodeSelectorOpIn {
+				hostnames = append(hostnames, r.Values...)
+			}
+		}
+	}
+	return strings.Join(hostnames, ",")
 }
 
 // Print writes a table.

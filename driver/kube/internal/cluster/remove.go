@@ -138,6 +138,12 @@ func (u *uninstall) removeAgents(ctx context.Context) error {
 }
 
 func (u *uninstall) removeDaemonSet(ctx context.Context) error {
+	if u.daemonSet != nil {
+		patch := fmt.Appendf(nil, `{"metadata": {"annotations": {%q: %q}}}`, driversRemoved, time.Now().UTC().Format(time.RFC3339))
+		if _, err := u.Client.CoreV1().Namespaces().Patch(ctx, u.namespace, types.MergePatchType, patch, metav1.PatchOptions{DryRun: u.dryRun()}); err != nil {
+			return err
+		}
+	}
 	if err := u.remove(ctx, object{"DaemonSet", pool.Vendor, u.Client.AppsV1().DaemonSets(u.namespace).Delete}); err != nil {
 		return err
 	}

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"slices"
-	"strings"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -20,8 +19,8 @@ import (
 	"stowage/driver/pool"
 )
 
-// finalizer is the library's, which only a running agent would ever remove.
-const finalizer = "external-provisioner.volume.kubernetes.io/finalizer"
+// driversRemoved is an annotation on the namespace, by which a repeat knows that it needs no agent.
+const driversRemoved = pool.Vendor + "/drivers-removed"
 
 // Removal is the report of uninstall.
 type Removal struct {
@@ -67,83 +66,17 @@ func (c *Cluster) Uninstall(ctx context.Context, force, dryRun bool) (Removal, e
 		func(ctx context.Context) error { return u.removeDrivers(ctx, answers) },
 		u.retainVolumes, u.removeAgents, u.removePoolObjects, u.removeShared,
 	} {
-		if err := step(ctx); err != nil || len(u.Blockers) > 0 {
-			return u.Removal, err
+		if err := step(ctx); err != nil {
+			u.Blockers = append(u.Blockers, err.Error()) // so that the report still says what has been done
+		}
+		if len(u.Blockers) > 0 {
+			return u.Removal, nil
 		}
 	}
 	if c.Pool != "" && len(u.Removed) == 0 {
 		return u.Removal, c.checkPoolExists(nil)
 	}
 	return u.Removal, nil
-}
-
-// check finds what still depends on the drivers, and what data will stay.
-func (u *uninstall) check(ctx context.Context) ([]answer, error) {
-	l, answers, err := u.inventory(ctx, report.Mounts)
-	if err != nil {
-		return nil, err
-	}
-	if u.daemonSet == nil {
-		u.blockUnlessForced("no agent runs, so no node's drivers can be removed; install Stowage again, and then uninstall", "the drivers on the nodes, since no agent runs")
-	}
-	for _, f := range l.Failures {
-		// The driver itself knows best whether it can go. One whose server is down can.
-		if f.Pool == "" {
-			u.blockUnlessForced(f.String(), "the drivers on "+f.String())
-		}
-	}
-	for _, a := range answers {
-		for _, p := range a.Pools {
-			if u.Node != "" && p.Served && p.Chosen {
-				u.Blockers = append(u.Blockers, fmt.Sprintf("the agent would install pool %s on node %s again; first take the pool's labels off the node", p.Name, a.name))
-			}
-		}
-	}
-	for _, v := range l.Volumes {
-		switch {
-		case v.Mounted:
-			u.Blockers = append(u.Blockers, fmt.Sprintf("volume %s of pool %s is mounted on %s", v.Name, v.Pool, v.Node))
-		case u.Node != "" && v.Node != "" && (v.Kind == Claimed || v.Kind == Unbound):
-			u.Blockers = append(u.Blockers, fmt.Sprintf("PV %s, of claim %s, needs the driver on %s", v.Name, v.Claim, v.Node))
-		case v.Kind != Missing:
-			u.Kept = append(u.Kept, strings.TrimSuffix(fmt.Sprintf("the data of %s (%s) in pool %s, on %s", v.Name, strings.TrimSpace(string(v.Kind)+" "+v.Claim), v.Pool, v.Node), ", on "))
-		}
-	}
-	return answers, u.checkPods(ctx)
-}
-
-func (u *uninstall) blockUnlessForced(blocker, kept string) {
-	if u.force {
-		u.Kept = append(u.Kept, kept)
-	} else {
-		u.Blockers = append(u.Blockers, blocker+"; --force goes on without that")
-	}
-}
-
-// checkPods finds those that could not stop, or start, without a driver.
-func (u *uninstall) checkPods(ctx context.Context) error {
-	volumes, err := u.volumes(ctx)
-	if err != nil {
-		return err
-	}
-	ourClaims := map[string]bool{}
-	for i := range volumes {
-		ourClaims[claimOf(&volumes[i])] = volumes[i].Status.Phase != corev1.VolumeReleased || ourClaims[claimOf(&volumes[i])]
-	}
-	pods, err := u.Client.CoreV1().Pods(metav1.NamespaceAll).List(ctx, metav1.ListOptions{FieldSelector: "status.phase!=Succeeded,status.phase!=Failed"})
-	if err != nil {
-		return err
-	}
-	for _, pod := range pods.Items {
-		hasInline := slices.ContainsFunc(pod.Spec.Volumes, func(v corev1.Volume) bool {
-			return v.FlexVolume != nil && strings.HasPrefix(v.FlexVolume.Driver, pool.Vendor+"/") && u.looksAtPool(strings.TrimPrefix(v.FlexVolume.Driver, pool.Vendor+"/"))
-		})
-		hasClaim := slices.ContainsFunc(agent.ClaimsOf(&pod), func(name string) bool { return ourClaims[pod.Namespace+"/"+name] })
-		if (hasInline || hasClaim) && u.looksAtNode(pod.Spec.NodeName) {
-			u.Blockers = append(u.Blockers, fmt.Sprintf("pod %s/%s uses a volume; stop it, and whatever would start it again", pod.Namespace, pod.Name))
-		}
-	}
-	return nil
 }
 
 func isBeingDeleted(pv corev1.PersistentVolume) bool {
@@ -171,11 +104,11 @@ func (u *uninstall) retainVolumes(ctx context.Context) error {
 	return retry.RetryOnConflict(retry.DefaultRetry, func() error {
 		volumes, err := u.volumes(ctx)
 		for _, pv := range volumes {
-			if pv.Spec.PersistentVolumeReclaimPolicy != corev1.PersistentVolumeReclaimDelete && !slices.Contains(pv.Finalizers, finalizer) {
+			if pv.Spec.PersistentVolumeReclaimPolicy != corev1.PersistentVolumeReclaimDelete && !slices.Contains(pv.Finalizers, agent.Finalizer) {
 				continue
 			}
 			pv.Spec.PersistentVolumeReclaimPolicy = corev1.PersistentVolumeReclaimRetain
-			pv.Finalizers = slices.DeleteFunc(pv.Finalizers, func(f string) bool { return f == finalizer })
+			pv.Finalizers = slices.DeleteFunc(pv.Finalizers, func(f string) bool { return f == agent.Finalizer })
 			if _, err := u.Client.CoreV1().PersistentVolumes().Update(ctx, &pv, metav1.UpdateOptions{DryRun: u.dryRun()}); ignoreNotFound(err) != nil {
 				return err
 			}

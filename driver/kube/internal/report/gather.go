@@ -16,7 +16,6 @@ import (
 	"stowage/driver/kube/internal/agent"
 	"stowage/driver/kube/internal/status"
 	"stowage/driver/pool"
-	"stowage/install"
 )
 
 // Gather answers for every pool, or only for the one that is named. A pool that has not answered when ctx ends says so.
@@ -29,11 +28,7 @@ func Gather(ctx context.Context, dir status.Dir, topic Topic, only string) (Node
 		return Node{}, err
 	}
 	if s.PluginDir == "" {
-		found, err := install.FindPluginDir(s.Root)
-		if err != nil {
-			return Node{}, err
-		}
-		s.PluginDir = found.Path
+		return Node{}, errors.New("the agent cannot tell the kubelet's plugin directory; install with --plugin-dir")
 	}
 	node := Node{Version: s.Version}
 	for _, problem := range s.Problems {
@@ -63,10 +58,13 @@ func poolsOf(s status.Agent) (pools []Pool) {
 	for _, p := range s.Pools {
 		pools = append(pools, Pool{Name: p.Name, Served: true, Chosen: p.Chosen, InstallError: p.InstallError})
 	}
-	dirs, _ := filepath.Glob(filepath.Join(s.Root, pool.DriverDir(s.PluginDir, "*"))) // a malformed path has none
-	for _, dir := range dirs {
-		_, name, _ := strings.Cut(filepath.Base(dir), "~")
-		if !slices.ContainsFunc(pools, func(p Pool) bool { return p.Name == name }) {
+	var entries []string
+	if dir, err := agent.OpenOnNode(s.Root, s.PluginDir); err == nil { // it is made by the first installation
+		defer dir.Close()
+		entries, _ = dir.Readdirnames(0)
+	}
+	for _, entry := range entries {
+		if name, isDriver := strings.CutPrefix(entry, pool.Vendor+"~"); isDriver && !slices.ContainsFunc(pools, func(p Pool) bool { return p.Name == name }) {
 			pools = append(pools, Pool{Name: name})
 		}
 	}

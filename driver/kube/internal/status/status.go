@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"time"
 
 	"stowage/backends"
 	"stowage/driver/host"
@@ -69,18 +70,22 @@ func (d Dir) poolDir(pool string) string { return filepath.Join(string(d), "pool
 
 func (d Dir) removedFile(pool string) string { return filepath.Join(d.poolDir(pool), "removed") }
 
-// UnlessRemoved runs install, unless the pool's driver has been removed on purpose.
+// removedFor is longer than the kubelet takes to remove a pool's file once it has left the
+// ConfigMap. If the file is there after that, the uninstall was abandoned or undone.
+const removedFor = 3 * time.Minute
+
+// UnlessRemoved runs install, unless the pool's driver has just been removed on purpose.
 func (d Dir) UnlessRemoved(ctx context.Context, pool string, install func() error) (removed bool, err error) {
 	if lock, err := d.lock(ctx, pool); err == nil { // older manifests mount no directory, and then nothing can remove a pool
 		defer lock.Close()
 	}
-	if _, err := os.Stat(d.removedFile(pool)); err == nil {
+	if mark, err := os.Stat(d.removedFile(pool)); err == nil && time.Since(mark.ModTime()) < removedFor {
 		return true, nil
 	}
 	return false, install()
 }
 
-// Remove runs uninstall and, if that succeeds, keeps this pod's agent from installing the pool again.
+// Remove runs uninstall and, if that succeeds, keeps the agent from installing the pool again at once.
 func (d Dir) Remove(ctx context.Context, pool string, uninstall func() error) error {
 	lock, err := d.lock(ctx, pool)
 	if err != nil {

@@ -1,0 +1,121 @@
+package agent
+
+import (
+	"fmt"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"stowage/backends"
+	"stowage/driver/pool"
+)
+
+// whyUnserved says why nobody acts for a provisioner on a node, or on any node if that is empty.
+func (s *survey) whyUnserved(provisionerName, node string) string {
+	name, isStowage := strings.CutPrefix(provisionerName, pool.Provisioner(""))
+	switch p := s.poolNamed(provisionerName); {
+	case !isStowage:
+		return ""
+	case p == nil:
+		return fmt.Sprintf("the agents do not serve the pool %q; install Stowage again with that pool, or use another class", name)
+	case p.installer.loadErr != nil:
+		return fmt.Sprintf("the file of pool %q is not valid: %v", name, p.installer.loadErr)
+	case p.isShared() && s.hasNoLeader(p):
+		return fmt.Sprintf("no node can serve the pool %q%s; %s", name, p.needs(), seeDoctor)
+	case p.isShared() || node == "":
+		return ""
+	case s.hasLeft(node):
+		return fmt.Sprintf("node %s has left the cluster", node)
+	case s.hasNoAgent(node):
+		return fmt.Sprintf("no agent is ready on node %s; see its pod in namespace %s", node, s.Namespace)
+	}
+	return ""
+}
+
+func (p *provisioner) needs() string {
+	if len(p.nodes) == 0 {
+		return ""
+	}
+	return ", which needs the labels " + labelText(p.nodes)
+}
+
+func (s *survey) whyUnbound(claim *corev1.PersistentVolumeClaim) string {
+	p, class, selected := s.poolOfClaim(claim), s.caches.classOf(claim), claim.Annotations[selectedNodeAnnotation]
+	if reason := s.whyUnserved(s.provisionerOf(claim), ""); reason != "" || class == nil || p == nil || !p.isNodeLocal() {
+		return reason // Kubernetes itself tells of a missing class
+	}
+	if source, _ := p.sourceOf(s.ctx, claim); isPlaced(source) {
+		if reason := s.whyUnserved(p.Provisioner, source.Annotations[NodeAnnotation]); reason != "" {
+			return "a clone is made on its source's node, but " + reason
+		}
+		if selected != "" || !waitsForScheduler(class) {
+			return ""
+		}
+	}
+	if selected != "" {
+		return s.freeFromDeadNode(p, claim)
+	}
+	room, err := s.roomIn(p.pool.Name)
+	if err != nil {
+		return ""
+	}
+	var most int64
+	for _, largest := range room {
+		most = max(most, largest)
+	}
+	switch request := requestOf(claim); {
+	case len(room) == 0:
+		return fmt.Sprintf("no node offers the pool %q%s; %s", p.pool.Name, p.needs(), seeDoctor)
+	case request > most:
+		return fmt.Sprintf("the claim asks for %s, and the most that any node can give in pool %q is %s; make the claim anew with a smaller size, free some space, or let the pool overcommit",
+			claim.Spec.Resources.Requests.Storage(), p.pool.Name, backends.FormatSize(most))
+	case !waitsForScheduler(class):
+		return "no node has taken the claim: those with room are cordoned, are outside the class's allowedTopologies, or have failed to make it"
+	}
+	return s.whyPodWaits(claim, room)
+}
+
+// freeFromDeadNode gives the scheduler back a claim whose selected node cannot act, and withdraws that node's space.
+func (s *survey) freeFromDeadNode(p *provisioner, claim *corev1.PersistentVolumeClaim) string {
+	node := claim.Annotations[selectedNodeAnnotation]
+	reason := s.whyUnserved(p.Provisioner, node)
+	if reason == "" || s.caches.volume(p.volumeName(claim)) != nil {
+		return ""
+	}
+	// The node publishes it again within a minute of its return.
+	_ = s.Client.StorageV1().CSIStorageCapacities(s.Namespace).Delete(s.ctx, backends.Key(node, s.caches.classOf(claim).Name), metav1.DeleteOptions{})
+	freed := claim.DeepCopy()
+	delete(freed.Annotations, selectedNodeAnnotation)
+	if _, err := s.Client.CoreV1().PersistentVolumeClaims(claim.Namespace).Update(s.ctx, freed, metav1.UpdateOptions{}); err != nil {
+		return fmt.Sprintf("%s, and the claim cannot be handed back: %v", reason, err)
+	}
+	return reason + ", so the claim is handed back for another node"
+}
+
+// whyPodWaits finds a pod that names a node which cannot act, or that another of its claims ties to a node with no room for this one.
+func (s *survey) whyPodWaits(claim *corev1.PersistentVolumeClaim, room map[string]int64) string {
+	// A claim may wait for its first pod for months, so its namespace's pods are not listed in every round.
+	if !s.isFirstIn(3*explainPeriod, "tied "+string(claim.UID)) {
+		return ""
+	}
+	pod := s.pendingPodOf(s.ctx, claim)
+	if pod == nil {
+		return ""
+	}
+	if node := pod.Spec.NodeName; node != "" && (s.hasNoAgent(node) || s.hasLasted(explainPeriod, "named "+string(claim.UID))) {
+		return fmt.Sprintf("pod %s names node %s, which has not taken the claim: it has no agent, no API server for its pods, no room or not the pool; %s", pod.Name, node, seeDoctor)
+	}
+	for _, name := range ClaimsOf(pod) {
+		other := s.caches.claim(pod.Namespace + "/" + name)
+		if other == nil {
+			continue
+		}
+		if pv := s.caches.volume(other.Spec.VolumeName); isPlaced(pv) && room[pv.Annotations[NodeAnnotation]] < requestOf(claim) {
+			node := pv.Annotations[NodeAnnotation]
+			return fmt.Sprintf("claim %s ties pod %s to node %s, which can give this one only %s; free some space there or, if it holds nothing you need, delete claim %[1]s and the pod, and make them anew",
+				name, pod.Name, node, backends.FormatSize(room[node]))
+		}
+	}
+	return ""
+}
