@@ -30,7 +30,7 @@ list_tests    = $(shell go list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.Impor
 ROOT_TESTS    = $(call list_tests,)
 UNIT_TESTS    = $(call list_tests,-v)
 
-.PHONY: build lite install dist image push demo check api test test-programs e2e e2e-programs e2e-packages soak conformance bench bench-programs e2e-deps lint fuzz clean always
+.PHONY: build lite install dist image push demo check api test test-programs e2e e2e-programs e2e-packages soak soak-programs soak-nodes soak-deps conformance bench bench-programs e2e-deps lint fuzz clean always
 
 build: $(BIN)/stowage $(BIN)/stowage-kube
 lite: $(BIN)/stowage-lite
@@ -106,8 +106,17 @@ e2e: e2e-programs e2e-packages
 	go test $(AS_ROOT) -tags e2e -timeout 40m -parallel 4 $(TESTFLAGS) ./tests/e2e/...
 
 soak: SOAK = 1
-soak: e2e-programs
+soak: e2e-programs soak-nodes
 	go test $(AS_ROOT) -tags e2e,soak -timeout 3h -parallel 4 -run 'Model|AtEveryStep|PowerLoss' $(TESTFLAGS) ./tests/kernel ./tests/e2e/storage
+
+soak-programs: lite
+	$(MAKE) lite GOARCH=arm64 BIN=$(BIN)/arm64
+
+soak-nodes: soak-programs
+	go test $(AS_ROOT) -tags e2e,soak -timeout 2h $(TESTFLAGS) ./tests/e2e/nodes
+
+soak-deps: e2e-deps
+	$(SUDO) env "PATH=$(PATH)" STOWAGE_TEST_TOOLS=$(STOWAGE_TEST_TOOLS) tests/e2e/nodes/deps.sh
 
 # Against a real account, from one of its machines: make conformance POOL=FILE
 conformance:
