@@ -24,6 +24,10 @@ type Kind struct {
 	// node. Nodes are then known by InstanceOf their names.
 	AttachesRemotely bool
 
+	// NeedsNetwork is true if a volume's writes cross the node's own network, so
+	// that it must be unmounted before a shutdown takes that away.
+	NeedsNetwork bool
+
 	// Zoned is true if a volume is tied to a zone, which its first pod should choose.
 	Zoned bool
 

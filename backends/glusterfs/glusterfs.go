@@ -37,6 +37,7 @@ func Kind() backends.Kind {
 		Name:         name,
 		Summary:      "A directory under a quota in a GlusterFS volume, on any number of nodes at once",
 		Reach:        backends.ManyNodes,
+		NeedsNetwork: true,
 		EnforcesSize: true,
 		Options: backends.Options{
 			{

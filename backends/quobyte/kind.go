@@ -22,7 +22,7 @@ var (
 func Kind() backends.Kind {
 	return backends.Kind{
 		Name: "quobyte", Summary: "A Quobyte volume under a quota, on any number of nodes at once",
-		Reach: backends.ManyNodes, EnforcesSize: true, New: newBackend,
+		Reach: backends.ManyNodes, EnforcesSize: true, NeedsNetwork: true, New: newBackend,
 		Options: backends.Options{
 			{Name: "registry", Scope: backends.PoolScope, Locates: true, Required: true, List: true, Parse: parseRegistry, Help: "The registries, each as HOST:PORT"},
 			{

@@ -29,10 +29,11 @@ var imageName = backends.Word("-_.")
 // Kind describes the backend.
 func Kind() backends.Kind {
 	return backends.Kind{
-		Name:    "rbd",
-		Summary: "A Ceph RBD image, on one node at a time",
-		Reach:   backends.OneNode,
-		Block:   true, EnforcesSize: true,
+		Name:         "rbd",
+		Summary:      "A Ceph RBD image, on one node at a time",
+		Reach:        backends.OneNode,
+		NeedsNetwork: true,
+		Block:        true, EnforcesSize: true,
 		Options: backends.Options{
 			{Name: "monitors", Scope: backends.PoolScope, Locates: true, Required: true, List: true, Parse: backends.Word("-.:[]"), Help: "The monitors, each HOST or HOST:PORT"},
 			{Name: "pool", Scope: backends.PoolScope, Locates: true, Default: "rbd", Parse: imageName, Help: "The Ceph pool"},

@@ -41,6 +41,7 @@ func (p *program) commands() []*cli.Command {
 		{"grant", "NAME NAMESPACE", "Hand a volume with a plain name to a namespace", nil, p.withEngine(grant)},
 		{"takeover", "NAME", "Cut off the dead node that holds a shared volume, and free the volume", nil, p.withEngine(takeOver)},
 		{"gc", "", "Release what killed calls and vanished mounts have left", nil, p.withEngine(collect)},
+		{"shutdown", "", "Stop the pool's pods and release its volumes; only for systemd, as the node shuts down", nil, p.withEngine(shutDown)},
 		{"doctor", "", "Check the pool on this node, and say how to mend what is wrong", []cli.Flag{dirFlag, fixFlag}, p.doctor},
 		{"df", "", "Show the pool, and the space that it can give", nil, p.withEngine(describePool)},
 		{"backends", "", "List the backends and their options", nil, listBackends},

@@ -158,6 +158,13 @@ func takeOver(ctx context.Context, t target) (report, error) {
 	return message{Status: flex.Success, Message: fmt.Sprintf("node %s is cut off, and the volume is free; reboot that node before it runs pods again", node)}, nil
 }
 
+func shutDown(ctx context.Context, t target) (report, error) {
+	if err := t.engine.ShutDown(ctx); err != nil {
+		return nil, err
+	}
+	return message{Status: flex.Success, Message: "the pool's volumes are released"}, nil
+}
+
 type collected struct {
 	Cleaned []string `json:"cleaned"`
 }

@@ -156,6 +156,7 @@ func remove(ctx context.Context, c *call) (Reply, error) {
 }
 
 func mount(ctx context.Context, c *call) (Reply, error) {
+	scheduleShutdown(ctx, c.pool)
 	return Reply{}, c.engine.Mount(ctx, c.args["DIR"], c.request)
 }
 
@@ -183,6 +184,7 @@ func detach(ctx context.Context, c *call) (Reply, error) {
 }
 
 func mountDevice(ctx context.Context, c *call) (Reply, error) {
+	scheduleShutdown(ctx, c.pool)
 	return Reply{}, c.engine.Stage(ctx, c.args["DIR"], c.request)
 }
 

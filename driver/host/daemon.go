@@ -20,6 +20,10 @@ import (
 // device, and returns once ready says so. If that fails, the tool is killed.
 // It inherits nothing but its Stdin: not the lock, and not the caller's streams.
 func (c Command) Serve(ctx context.Context, ready func() (bool, error)) (*os.Process, error) {
+	return c.serve(ctx, func(int) error { return nil }, ready)
+}
+
+func (c Command) serve(ctx context.Context, started func(pid int) error, ready func() (bool, error)) (*os.Process, error) {
 	cmd, err := c.prepare(context.WithoutCancel(ctx))
 	if err != nil {
 		return nil, err
@@ -32,6 +36,11 @@ func (c Command) Serve(ctx context.Context, ready func() (bool, error)) (*os.Pro
 	cmd.Stdin, cmd.Dir, cmd.SysProcAttr = stdin, "/", &syscall.SysProcAttr{Setsid: true}
 	exited, err := start(cmd)
 	if err != nil {
+		return nil, err
+	}
+
+	if err := started(cmd.Process.Pid); err != nil {
+		_ = cmd.Process.Kill()
 		return nil, err
 	}
 
@@ -57,15 +66,15 @@ func (c Command) Serve(ctx context.Context, ready func() (bool, error)) (*os.Pro
 // ServeLastingly is Serve for a tool that pods depend on. It leaves the
 // caller's cgroups, all of whose processes a restart of the kubelet may kill.
 func (c Command) ServeLastingly(ctx context.Context, ready func() (bool, error)) error {
-	process, err := c.Serve(ctx, ready)
-	if err != nil {
-		return err
-	}
-	if err := leaveCgroups(process.Pid); err != nil {
-		_ = process.Kill()
-		return fmt.Errorf("moving %s out of its caller's cgroup: %w", c.Name, err)
-	}
-	return nil
+	// It does so at once: if this call is killed, the next adopts the tool where it is.
+	_, err := c.serve(ctx, func(pid int) error {
+		// A tool that has exited already is reported as that.
+		if err := leaveCgroups(pid); err != nil && !errors.Is(err, unix.ESRCH) {
+			return fmt.Errorf("moving %s out of its caller's cgroup: %w", c.Name, err)
+		}
+		return nil
+	}, ready)
+	return err
 }
 
 func leaveCgroups(pid int) error {

@@ -100,6 +100,9 @@ func (c Command) Run(ctx context.Context) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
+	if c.mustFinish {
+		_ = leaveCgroups(cmd.Process.Pid) // failing that, only a restart of the kubelet cuts it short
+	}
 	select {
 	case err = <-exited:
 	case <-ctx.Done():

@@ -38,7 +38,7 @@ if [[ ! -e $tools/node ]]; then
 	apt-config dump | grep -i '^Acquire::.*proxy' >"$root/etc/apt/apt.conf.d/proxy" || true
 	cp /etc/resolv.conf /etc/hosts "$root/etc"
 	unshare --mount --pid --fork --mount-proc="$root/proc" chroot "$root" sh -ec 'apt-get update -qq
-		apt-get install -qq --no-install-recommends systemd-sysv udev dbus kmod ifupdown iproute2 procps xfsprogs \
+		apt-get install -qq --no-install-recommends systemd-sysv udev dbus kmod ifupdown iproute2 procps runc busybox-static \
 			glusterfs-client ceph-common rbd-fuse rbd-nbd selinux-policy-default policycoreutils
 		apt-get clean' >/dev/null
 	cp -a "$tools/guest/lib/modules" "$root/lib"

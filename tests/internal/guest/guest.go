@@ -20,7 +20,10 @@ import (
 	"stowage/tests/sandbox"
 )
 
-const passed = "the script has passed"
+const (
+	passed    = "the script has passed"
+	hostFiles = "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"
+)
 
 // buildInitrd runs in an empty directory. $0 is the unpacked kernel, $1 is busybox, and the rest are modules.
 const buildInitrd = `mkdir bin modules host; cp "$(command -v "$1")" bin; shift
@@ -105,7 +108,7 @@ func (m machine) script(t testing.TB, script string, modules []string, qemuFlags
 	require.NoError(t, os.WriteFile(file, []byte(script), 0o644))
 	return m.boot(t, fmt.Sprintf(runScript, m.root, m.programs, file, passed), "",
 		append(strings.Fields("virtio_net 9pnet_virtio 9p loop"), modules...),
-		append([]string{"-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"}, qemuFlags...))
+		append([]string{"-virtfs", hostFiles}, qemuFlags...))
 }
 
 // boot returns a guest whose first process loads the modules, and then runs the script init.

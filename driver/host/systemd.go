@@ -1,0 +1,60 @@
+package host
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// kubelets are the services that would start a stopped container again.
+const kubelets = "kubelet.service k3s.service k3s-agent.service rke2-server.service rke2-agent.service " +
+	"k0sworker.service k0scontroller.service snap.microk8s.daemon-kubelite.service edgecore.service"
+
+// ShutdownJob is a run of this program as the node shuts down: after the
+// kubelet has stopped, and while the network and every mount are still there.
+type ShutdownJob struct {
+	Unit, Description string
+	Command           string
+	Env               []string
+	Timeout           time.Duration
+}
+
+// Schedule lasts until the next boot, and may be repeated. Without systemd it does nothing.
+// systemd also runs the job if somebody stops its unit, so the job must ask IsShuttingDown.
+func (j ShutdownJob) Schedule(ctx context.Context) error {
+	isScheduled := func() bool { return isPresent("/run/systemd/transient/" + j.Unit) }
+	if !isPresent("/run/systemd/system") || isScheduled() {
+		return nil
+	}
+	program, err := os.Executable()
+	if err != nil {
+		return err
+	}
+	// Units stop in the reverse of their order, and network mounts come before remote-fs.target.
+	args := []string{
+		"--quiet", "--no-block", "--collect", "--remain-after-exit", "--unit=" + j.Unit, "--description=" + j.Description,
+		"--property=After=network.target network-online.target remote-fs.target", "--property=Before=" + kubelets,
+		"--property=ExecStop=" + strconv.Quote(program) + " " + j.Command, fmt.Sprintf("--property=TimeoutStopSec=%.0f", j.Timeout.Seconds()),
+	}
+	for _, variable := range j.Env {
+		args = append(args, "--setenv="+variable)
+	}
+	if _, err := (Command{Name: "systemd-run", Args: append(args, "true")}).Run(ctx); err != nil && !isScheduled() {
+		return err
+	}
+	return nil
+}
+
+// IsShuttingDown is false unless systemd says so.
+func IsShuttingDown(ctx context.Context) bool {
+	state, _ := Command{Name: "systemctl", Args: []string{"is-system-running"}}.Run(ctx) // it fails for every state but "running"
+	return strings.TrimSpace(string(state)) == "stopping"
+}
+
+func isPresent(path string) bool {
+	_, err := os.Lstat(path)
+	return err == nil
+}
