@@ -58,7 +58,7 @@ func (c Command) serve(ctx context.Context, started func(pid int) error, ready f
 	}
 	if err != nil {
 		_ = cmd.Process.Kill()
-		return nil, fmt.Errorf("%s did not start: %w", c.Name, err)
+		return nil, fmt.Errorf("%s did not start: %w%s", c.Name, err, seLinuxHint())
 	}
 	return cmd.Process, nil
 }

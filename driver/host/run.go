@@ -120,7 +120,11 @@ func (c Command) Run(ctx context.Context) ([]byte, error) {
 	output, readErr := io.ReadAll(io.NewSectionReader(streams[1], 0, maxOutput))
 	if err != nil {
 		errorOutput, _ := io.ReadAll(io.NewSectionReader(streams[2], 0, maxOutput))
-		return output, fmt.Errorf("%s failed (%w): %s", c.Name, err, c.complaint(string(output)+" "+string(errorOutput)))
+		complaint := c.complaint(string(output) + " " + string(errorOutput))
+		if strings.Contains(complaint, "Permission denied") {
+			complaint += seLinuxHint()
+		}
+		return output, fmt.Errorf("%s failed (%w): %s", c.Name, err, complaint)
 	}
 	return output, readErr
 }
@@ -132,6 +136,14 @@ func (c Command) complaint(said string) string {
 	}
 	said = strings.Join(strings.Fields(said), " ")
 	return said[max(len(said)-maxComplaint, 0):]
+}
+
+// seLinuxHint is for a tool's failure, since a policy may confine the tool though not the driver.
+func seLinuxHint() string {
+	if mode, _ := os.ReadFile("/sys/fs/selinux/enforce"); string(mode) != "1" {
+		return ""
+	}
+	return "; SELinux is enforcing, so look for denials in the audit log"
 }
 
 func (c Command) prepare(ctx context.Context) (*exec.Cmd, error) {

@@ -36,11 +36,12 @@ if [[ ! -e $tools/node ]]; then
 	cp -a "$tools/debian" "$root"
 	printf '#!/bin/sh\nexit 101\n' | install /dev/stdin "$root/usr/sbin/policy-rc.d"
 	apt-config dump | grep -i '^Acquire::.*proxy' >"$root/etc/apt/apt.conf.d/proxy" || true
+	cp -a "$tools/guest/lib/modules" "$root/lib"
 	cp /etc/resolv.conf /etc/hosts "$root/etc"
 	unshare --mount --pid --fork --mount-proc="$root/proc" chroot "$root" sh -ec 'apt-get update -qq
 		apt-get install -qq --no-install-recommends systemd-sysv udev dbus kmod ifupdown iproute2 procps runc busybox-static \
 			glusterfs-client ceph-common rbd-fuse rbd-nbd selinux-policy-default policycoreutils
-		apt-get clean' >/dev/null
-	cp -a "$tools/guest/lib/modules" "$root/lib"
+		apt-get clean
+		setfiles -F -e /proc /etc/selinux/default/contexts/files/file_contexts /' >/dev/null
 	mv "$root" "$tools/node"
 fi
