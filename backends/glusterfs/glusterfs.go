@@ -39,6 +39,7 @@ func Kind() backends.Kind {
 		Reach:          backends.ManyNodes,
 		EnforcesSize:   true,
 		KeepsOwnership: true,
+		NeedsNetwork:   true,
 		Options: backends.Options{
 			{
 				Name: "servers", Scope: backends.PoolScope, Locates: true, Required: true, List: true, Parse: backends.Word("-.:"),
