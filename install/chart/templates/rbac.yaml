@@ -22,6 +22,8 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   # To withdraw a growth that cannot be met.
   - {apiGroups: [""], resources: [persistentvolumeclaims/status], verbs: [update]}
+  # To spare the controller manager a request for each claim.
+  - {apiGroups: [""], resources: [persistentvolumes/status], verbs: [patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -16,7 +16,8 @@ import (
 // of one process, the selected node's or the leader.
 func (p *provisioner) ShouldProvision(ctx context.Context, claim *corev1.PersistentVolumeClaim) bool {
 	// The library would count a claim whose PV is made already as a failure.
-	if p.poolOfClaim(claim) != p || p.caches.volume(p.volumeName(claim)) != nil || errors.Is(p.checkOpen(), errStarting) {
+	isMade := p.caches.volume(p.volumeName(claim)) != nil || p.isRecent("made "+string(claim.UID))
+	if p.poolOfClaim(claim) != p || isMade || errors.Is(p.checkOpen(), errStarting) {
 		return false
 	}
 	selected := claim.Annotations[selectedNodeAnnotation]

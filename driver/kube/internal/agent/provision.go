@@ -26,6 +26,9 @@ type handBack struct{ error }
 // the claim, so a repeat, from any process, finds the same volume.
 func (p *provisioner) Provision(ctx context.Context, o controller.ProvisionOptions) (*corev1.PersistentVolume, controller.ProvisioningState, error) {
 	pv, err := p.provision(ctx, o)
+	if err == nil {
+		p.recent.Set("made "+string(o.PVC.UID), nil, settleTime) // until its PV is in the cache
+	}
 	if !errors.As(err, new(handBack)) {
 		return pv, controller.ProvisioningFinished, err
 	}
