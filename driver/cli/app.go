@@ -23,6 +23,8 @@ import (
 )
 
 const (
+	poolVariable = "STOWAGE_POOL"
+
 	verbCategory    = "Verbs (each prints one JSON object)"
 	commandCategory = "Commands for people (text, or JSON with -o json)"
 
@@ -58,11 +60,20 @@ func Run(ctx context.Context, args []string) (status int) {
 	if p.agentPools, err = enterNode(); err != nil {
 		return flex.Refuse(p.stdout, args[1:], err)
 	}
+	if p.isPlainVerb() {
+		return flex.Serve(ctx, args[1], args[2:], p.search(os.Getenv(poolVariable), "").Find)
+	}
 	app := p.app()
 	if err := app.RunContext(ctx, commandline.FlagsFirst(app, args)); err != nil {
 		return flex.Refuse(p.stdout, args[1:], fmt.Errorf("%w; see `stowage --help`", err))
 	}
 	return p.status
+}
+
+// isPlainVerb is true of the kubelet's calls. They have no flags, and setting up the parser would add a twentieth to their time.
+func (p *program) isPlainVerb() bool {
+	return len(p.args) > 1 && p.agentPools == nil && !slices.Contains(p.args, "--help") &&
+		slices.ContainsFunc(flex.Verbs(), func(v flex.Verb) bool { return v.Name == p.args[1] })
 }
 
 func (p *program) app() *cli.App {
@@ -75,7 +86,7 @@ func (p *program) app() *cli.App {
 		Writer:      p.stdout,
 		ErrWriter:   p.stderr,
 		Flags: []cli.Flag{&cli.StringFlag{
-			Name: "pool", EnvVars: []string{"STOWAGE_POOL"}, Usage: "a pool's `FILE`, or the name of an installed pool",
+			Name: "pool", EnvVars: []string{poolVariable}, Usage: "a pool's `FILE`, or the name of an installed pool",
 		}},
 		Commands: p.commands(),
 		Action:   p.unknownVerb,
@@ -114,21 +125,21 @@ func (p *program) unknownVerb(c *cli.Context) error {
 	return errors.New("the verb is missing")
 }
 
-func (p *program) search(c *cli.Context) pool.Search {
+func (p *program) search(choice, givenPluginDir string) pool.Search {
 	return pool.Search{
-		Choice:     c.String("pool"),
+		Choice:     choice,
 		Executable: p.args[0],
 		Root:       os.Getenv("STOWAGE_ROOT"),
 		PluginDir: sync.OnceValues(func() (string, error) {
-			dir, err := pluginDir(c)
+			dir, err := pluginDir(givenPluginDir)
 			return dir.Path, err
 		}),
 	}
 }
 
-func pluginDir(c *cli.Context) (install.PluginDir, error) {
-	if path := c.String("plugin-dir"); path != "" {
-		return install.PluginDir{Path: path, Reason: "--plugin-dir says so"}, nil
+func pluginDir(given string) (install.PluginDir, error) {
+	if given != "" {
+		return install.PluginDir{Path: given, Reason: "--plugin-dir says so"}, nil
 	}
 	if path := os.Getenv("STOWAGE_PLUGIN_DIR"); path != "" {
 		return install.PluginDir{Path: path, Reason: "STOWAGE_PLUGIN_DIR says so"}, nil

@@ -36,7 +36,7 @@ func enterNode() (*os.File, error) {
 // findPool returns the function that finds the pool for a command. In the agent's
 // container the default is the agent's only pool, and install takes the agent's file.
 func (p *program) findPool(c *cli.Context) func() (pool.Pool, error) {
-	search := p.search(c)
+	search := p.search(c.String("pool"), c.String("plugin-dir"))
 	if p.agentPools == nil {
 		return search.Find
 	}

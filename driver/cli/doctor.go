@@ -66,7 +66,7 @@ func (p *program) examine(c *cli.Context, name *string) []backends.Finding {
 }
 
 func examinePool(ctx context.Context, c *cli.Context, chosen pool.Pool) (findings []backends.Finding) {
-	if dir, err := pluginDir(c); err != nil {
+	if dir, err := pluginDir(c.String("plugin-dir")); err != nil {
 		findings = backends.Trouble("installation", "the plugin directory", err, "pass --plugin-dir")
 	} else {
 		findings = install.Examine(ctx, chosen, dir, commandline.Version)

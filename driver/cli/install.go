@@ -76,7 +76,7 @@ func (p *program) uninstall(c *cli.Context) (report, error) {
 }
 
 func (p *program) inPluginDir(c *cli.Context, run func(context.Context, pool.Pool, *installation) error) (report, error) {
-	dir, err := pluginDir(c)
+	dir, err := pluginDir(c.String("plugin-dir"))
 	if err != nil {
 		return nil, err
 	}
@@ -102,7 +102,7 @@ func (p *program) installedOrChosen(c *cli.Context) (pool.Pool, error) {
 	if err != nil || chosen.File != "" {
 		return chosen, err
 	}
-	search := p.search(c)
+	search := p.search(c.String("pool"), c.String("plugin-dir"))
 	search.Choice = chosen.Name
 	return inTime(c, search.Find)
 }
