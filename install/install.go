@@ -113,7 +113,7 @@ func With(ctx context.Context, p pool.Pool, o Options) (Outcome, error) {
 // plugin directory, a pool whose disk hangs would keep the others from being installed.
 func lockPool(ctx context.Context, pluginDir, name string) (unlock func(), err error) {
 	// A directory that is read-only has no other writer, and may hold the right driver already.
-	if unix.Access(pluginDir, unix.W_OK) != nil {
+	if isWritable := unix.Access(pluginDir, unix.W_OK) == nil; !isWritable {
 		return func() {}, nil
 	}
 	lock, err := host.LockNewDir(ctx, hidden(pool.DriverDir(pluginDir, name))+".lock")

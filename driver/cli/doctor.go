@@ -29,13 +29,7 @@ type finding struct {
 func (d diagnosis) Print(w io.Writer) {
 	for _, f := range d.Findings {
 		commandline.Printf(w, "%s: %s: %s: %s\n", f.Severity, f.Check, f.Subject, f.Problem)
-		switch {
-		case f.Severity == backends.Fixed:
-		case f.Fixable:
-			commandline.Printf(w, "  To mend it, %s, or use --fix.\n", f.Remedy)
-		default:
-			commandline.Printf(w, "  To mend it, %s.\n", f.Remedy)
-		}
+		commandline.PrintRemedy(w, f.Finding, f.Fixable)
 	}
 	if d.Healthy {
 		commandline.Printf(w, "Pool %s has no fault on this node.\n", d.Pool)

@@ -91,10 +91,10 @@ func (v volume) Print(w io.Writer) {
 type volumes []volume
 
 func (list volumes) Print(w io.Writer) {
-	fmt.Fprintln(w, "NAME\tSIZE\tUSED\tFSTYPE\tOWNER\tCLAIM\tMOUNTED AT\tINODES")
+	fmt.Fprintln(w, "NAME\tSIZE\tUSED\tFSTYPE\tOWNER\tCLAIM\tINODES\tMOUNTED AT")
 	for _, v := range list {
 		commandline.Printf(w, "%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s\n", v.Name, backends.FormatSize(v.Size), sizeIfKnown(v.Used),
-			cmp.Or(v.FSType, "-"), cmp.Or(v.Owner, "-"), cmp.Or(v.Claim, "-"), cmp.Or(strings.Join(v.mountedAt(), ", "), "-"), inodesIfKnown(v.Inodes))
+			cmp.Or(v.FSType, "-"), cmp.Or(v.Owner, "-"), cmp.Or(v.Claim, "-"), inodesIfKnown(v.Inodes), cmp.Or(strings.Join(v.mountedAt(), ", "), "-"))
 	}
 }
 

@@ -11,6 +11,8 @@ import (
 	"unicode"
 	"unicode/utf16"
 	"unicode/utf8"
+
+	"stowage/backends"
 )
 
 // Printable spells out, as Go would, each character that a terminal would obey or not show.
@@ -62,4 +64,15 @@ func WriteJSON(w io.Writer, value any, indent string) error {
 	}
 	_, err := safe.WriteTo(w)
 	return err
+}
+
+// PrintRemedy writes the line that follows a finding, unless that has been fixed.
+func PrintRemedy(w io.Writer, f backends.Finding, fixable bool) {
+	switch {
+	case f.Severity == backends.Fixed:
+	case fixable:
+		Printf(w, "  To mend it, %s, or use --fix.\n", f.Remedy)
+	default:
+		Printf(w, "  To mend it, %s.\n", f.Remedy)
+	}
 }

@@ -92,13 +92,7 @@ func (d Diagnosis) Print(w io.Writer) {
 			place += ", pool " + f.Pool
 		}
 		commandline.Printf(w, "%s: %s: %s: %s: %s\n", f.Severity, place, f.Check, f.Subject, commandline.OneLine(f.Problem))
-		switch {
-		case f.Severity == backends.Fixed:
-		case f.Fixable:
-			commandline.Printf(w, "  To mend it, %s, or use --fix.\n", f.Remedy)
-		default:
-			commandline.Printf(w, "  To mend it, %s.\n", f.Remedy)
-		}
+		commandline.PrintRemedy(w, f.Finding.Finding, f.Fixable)
 	}
 	if d.Healthy {
 		fmt.Fprintln(w, "No fault was found.")
