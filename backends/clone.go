@@ -32,7 +32,7 @@ type Original struct {
 	// Deprecated: a damaged filesystem is wrong about which blocks it uses.
 	Unused func() ([]Extent, error)
 
-	// Progress is for a copy that takes time.
+	// Progress is for a copy that takes time. The total is zero where it is not known.
 	Progress func(done, total int64)
 }
 

@@ -92,6 +92,9 @@ type Labels struct {
 	Origin string `json:"origin,omitempty"`
 	Copied int64  `json:"copied,omitempty"`
 
+	// Lineage is random, and passes to copies. It tells a volume that can be rolled back from an earlier one with its name.
+	Lineage string `json:"lineage,omitempty"`
+
 	Setup Setup `json:"setup,omitempty"`
 
 	// Mounted is set once the volume may hold somebody's data.

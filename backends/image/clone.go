@@ -16,43 +16,46 @@ import (
 // otherwise copies all that have been written. It does not ask the volume's
 // own filesystem which it uses, since a damaged one would be wrong.
 func (b backend) Clone(ctx context.Context, from backends.Original, s backends.Spec) (backends.Volume, error) {
+	return b.Add(ctx, s, func(dir string, e *catalog.Entry) error { return b.copyTo(ctx, dir, from, s, e) })
+}
+
+// copyTo makes the image of a draft, and completes its entry.
+func (b backend) copyTo(ctx context.Context, dir string, from backends.Original, s backends.Spec, e *catalog.Entry) error {
 	original, entry, err := b.openWhole(from.Key, os.O_RDONLY)
 	if err != nil {
-		return backends.Volume{}, err
+		return err
 	}
 	defer original.Close()
-	return b.Add(ctx, s, func(dir string, e *catalog.Entry) error {
-		e.Labels, e.Size, e.SectorSize = s.Labels, backends.RoundUp(max(s.Size, entry.Size), backends.MiB), entry.SectorSize
-		image, err := createImage(dir)
-		if err != nil {
+	e.Labels, e.Size, e.SectorSize = s.Labels, backends.RoundUp(max(s.Size, entry.Size), backends.MiB), entry.SectorSize
+	image, err := createImage(dir)
+	if err != nil {
+		return err
+	}
+	defer image.Close()
+	if s.Snapshot {
+		if err := image.Chmod(snapshotMode); err != nil {
 			return err
 		}
-		defer image.Close()
-		if s.Snapshot {
-			if err := image.Chmod(snapshotMode); err != nil {
-				return err
-			}
-		}
-		c := cloner{backend: b, from: from, spec: s, size: e.Size, length: entry.Size, original: original, image: image}
-		// A trial on the first blocks tells whether the pool's filesystem has reflinks.
-		trial := unix.FileCloneRange{Src_fd: int64(original.Fd()), Src_length: uint64(backends.MiB)}
-		if unix.IoctlFileCloneRange(int(image.Fd()), &trial) == nil {
-			err = from.Hold(func() error { return c.share(ctx) })
-		} else {
-			err = c.copy(ctx)
-		}
-		if err != nil {
-			return err
-		}
-		host.Checkpoint("captured")
-		// The part of a file that is cut off meanwhile would look like a hole.
-		if info, err := original.Stat(); err != nil {
-			return err
-		} else if info.Size() < entry.Size {
-			return backends.ErrConflict.Errorf("%s was cut short while it was being copied", original.Name())
-		}
-		return image.Sync()
-	})
+	}
+	c := cloner{backend: b, from: from, spec: s, size: e.Size, length: entry.Size, original: original, image: image}
+	// A trial on the first blocks tells whether the pool's filesystem has reflinks.
+	trial := unix.FileCloneRange{Src_fd: int64(original.Fd()), Src_length: uint64(backends.MiB)}
+	if unix.IoctlFileCloneRange(int(image.Fd()), &trial) == nil {
+		err = from.Hold(func() error { return c.share(ctx) })
+	} else {
+		err = c.copy(ctx)
+	}
+	if err != nil {
+		return err
+	}
+	host.Checkpoint("captured")
+	// The part of a file that is cut off meanwhile would look like a hole.
+	if info, err := original.Stat(); err != nil {
+		return err
+	} else if info.Size() < entry.Size {
+		return backends.ErrConflict.Errorf("%s was cut short while it was being copied", original.Name())
+	}
+	return image.Sync()
 }
 
 type cloner struct {

@@ -43,7 +43,7 @@ func Kind() backends.Kind {
 		},
 		New: func(c backends.Config) (backends.Backend, error) {
 			keepFree, err := catalog.ParseMargin(c.Settings["keepFree"])
-			b := backend{poolDir: c.Dir, keepFree: keepFree, thin: c.Settings["thin"] == "true", loops: new(loopTable)}
+			b := backend{pool: c.Pool, poolDir: c.Dir, keepFree: keepFree, thin: c.Settings["thin"] == "true", loops: new(loopTable)}
 			b.Catalog = catalog.New(name, c.Dir, b.removeFiles)
 			return b, err
 		},
@@ -57,6 +57,7 @@ var (
 
 type backend struct {
 	catalog.Catalog
+	pool     string
 	poolDir  string
 	keepFree catalog.Margin
 	thin     bool
@@ -106,20 +107,23 @@ func directIOSectorSize(image *os.File) int {
 }
 
 func (b backend) Delete(ctx context.Context, key string) error {
-	return b.Remove(ctx, key, func() error {
-		node, err := b.attachedTo(key)
-		if err != nil {
+	return b.Remove(ctx, key, func() error { return b.requireIdle(ctx, key) })
+}
+
+// requireIdle fails if the volume is attached, or mounted in any namespace.
+func (b backend) requireIdle(ctx context.Context, key string) error {
+	node, err := b.attachedTo(key)
+	if err != nil {
+		return err
+	}
+	if node != "" {
+		return backends.ErrInUse.Errorf("the volume is attached to node %q; detach it first", node)
+	}
+	return b.withImage(key, func(image *os.File) error {
+		if err := lockImage(ctx, image); err != nil {
 			return err
 		}
-		if node != "" {
-			return backends.ErrInUse.Errorf("the volume is attached to node %q; detach it first", node)
-		}
-		return b.withImage(key, func(image *os.File) error {
-			if err := lockImage(ctx, image); err != nil {
-				return err
-			}
-			return removeLoop(ctx, image)
-		})
+		return removeLoop(ctx, image)
 	})
 }
 

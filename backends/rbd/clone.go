@@ -4,6 +4,7 @@ import (
 	"context"
 	"strconv"
 	"strings"
+	"time"
 
 	"stowage/backends"
 	"stowage/driver/host"
@@ -20,51 +21,76 @@ const (
 // Clone goes through a snapshot that it removes at once. With the second clone
 // format Ceph keeps that, and a parent that is deleted, until no clone needs them.
 func (b backend) Clone(ctx context.Context, from backends.Original, s backends.Spec) (backends.Volume, error) {
-	parent := b.imageOf(from.Volume)
-	return b.add(ctx, s, pending{Parent: parent.name}, func(draft image) error {
-		snapshot := parent.spec() + "@" + draft.name
-		err := from.Hold(func() error {
-			_, err := draft.rbd(ctx, "snap", "create", "--no-progress", snapshot)
+	return b.add(ctx, s, pending{Parent: b.imageOf(from.Volume).name}, func(draft image) error {
+		if err := draft.cloneFrom(ctx, from, s); err != nil {
 			return err
-		})
-		if err != nil {
-			return err
-		}
-		host.Checkpoint("captured")
-		if _, err := draft.rbd(ctx, "clone", "--rbd-default-clone-format=2", snapshot, draft.spec()); err != nil {
-			return err
-		}
-		if err := parent.removeSnapshot(ctx, draft.name); err != nil {
-			return err
-		}
-		if err := draft.limitDepth(ctx, s.Snapshot); err != nil {
-			return err
-		}
-		if s.Size > from.Size {
-			if err := draft.resize(ctx, backends.RoundUp(s.Size, backends.MiB)); err != nil {
-				return err
-			}
 		}
 		return draft.setLabels(ctx, s.Labels)
 	})
 }
 
+// cloneFrom makes a draft, which has its parent's labels.
+func (i image) cloneFrom(ctx context.Context, from backends.Original, s backends.Spec) error {
+	parent := i.imageOf(from.Volume)
+	snapshot := parent.spec() + "@" + i.name
+	err := from.Hold(func() error {
+		_, err := i.rbd(ctx, "snap", "create", "--no-progress", snapshot)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	host.Checkpoint("captured")
+	if _, err := i.rbd(ctx, "clone", "--rbd-default-clone-format=2", snapshot, i.spec()); err != nil {
+		return err
+	}
+	if err := parent.removeSnapshot(ctx, i.name); err != nil {
+		return err
+	}
+	if err := i.limitDepth(ctx, s.Snapshot, from.Progress); err != nil {
+		return err
+	}
+	if s.Size > from.Size {
+		return i.resize(ctx, backends.RoundUp(s.Size, backends.MiB))
+	}
+	return nil
+}
+
 // limitDepth relies on a clone starting with its parent's metadata. A snapshot
 // is never mapped, so it may be deeper, and is always instant.
-func (i image) limitDepth(ctx context.Context, isSnapshot bool) error {
+func (i image) limitDepth(ctx context.Context, isSnapshot bool, progress func(done, total int64)) error {
 	metadata, err := i.metadata(ctx)
 	if err != nil {
 		return err
 	}
 	depth, _ := strconv.Atoi(metadata[depthKey]) // absent from an image with no parent
 	if depth++; depth > maxDepth && !isSnapshot {
-		if _, err := i.rbd(ctx, "flatten", "--no-progress", i.name); err != nil {
+		if err := i.flatten(ctx, progress); err != nil {
 			return err
 		}
 		depth = 0
 	}
 	_, err = i.rbd(ctx, "image-meta", "set", i.name, depthKey, strconv.Itoa(depth))
 	return err
+}
+
+// flatten can report only that it is still at work. The tool gives up by itself if Ceph falls silent.
+func (i image) flatten(ctx context.Context, progress func(done, total int64)) error {
+	done := make(chan error, 1)
+	go func() {
+		_, err := i.rbd(ctx, "flatten", "--no-progress", i.name)
+		done <- err
+	}()
+	for {
+		select {
+		case err := <-done:
+			return err
+		case <-time.After(time.Second):
+			if progress != nil {
+				progress(0, 0)
+			}
+		}
+	}
 }
 
 func (i image) removeSnapshot(ctx context.Context, name string) error {

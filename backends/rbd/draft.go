@@ -20,24 +20,33 @@ import (
 type pending struct {
 	host.Versioned
 	Parent string `json:"parent,omitempty"`
+
+	// RollingBack says that the volume may have a successor.
+	RollingBack bool `json:"rollingBack,omitempty"`
 }
 
 func (b backend) pendingDir() string { return filepath.Join(b.Dir, "pending") }
 
 // pend clears what an earlier call left, and runs op. If op fails, it clears that too.
 func (b backend) pend(ctx context.Context, key string, p pending, op func() error) error {
-	if err := cmp.Or(b.Sweep(ctx, key), host.MakeDir(b.pendingDir())); err != nil {
+	if err := b.Sweep(ctx, key); err != nil {
 		return err
 	}
-	path := filepath.Join(b.pendingDir(), key)
-	if err := cmp.Or(host.WriteDocument(path, &p), host.Sync(b.pendingDir())); err != nil {
+	if err := b.notePending(key, p); err != nil {
 		return err
 	}
 	if err := op(); err != nil {
 		_ = b.Sweep(ctx, key) // gc tries again
 		return err
 	}
-	return os.Remove(path)
+	return os.Remove(filepath.Join(b.pendingDir(), key))
+}
+
+func (b backend) notePending(key string, p pending) error {
+	if err := host.MakeDir(b.pendingDir()); err != nil {
+		return err
+	}
+	return cmp.Or(host.WriteDocument(filepath.Join(b.pendingDir(), key), &p), host.Sync(b.pendingDir()))
 }
 
 func (b backend) draftOf(ctx context.Context, key string) (image, error) {
@@ -111,6 +120,11 @@ func (i image) clear(ctx context.Context, p pending) error {
 	draft, err := i.draftOf(ctx, i.key)
 	if err != nil {
 		return err
+	}
+	if p.RollingBack {
+		if err := i.settleRollback(ctx); err != nil {
+			return err
+		}
 	}
 	published, err := i.info(ctx)
 	drafted, draftErr := draft.info(ctx)

@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -88,7 +89,7 @@ func (i image) info(ctx context.Context) (imageInfo, error) {
 
 func (b backend) Lookup(ctx context.Context, key string) (backends.Volume, error) {
 	i := b.image(key, key)
-	labels, err := i.labels(ctx)
+	labels, err := i.settledLabels(ctx)
 	if err != nil {
 		return backends.Volume{}, err
 	}
@@ -126,6 +127,11 @@ func (b backend) List(ctx context.Context) ([]backends.Volume, error) {
 	if err != nil {
 		return nil, err
 	}
+	for n, name := range names {
+		names[n] = strings.TrimPrefix(name, successorPrefix)
+	}
+	slices.Sort(names)
+	names = slices.Compact(names)
 	found, errs := make([]backends.Volume, len(names)), make([]error, len(names))
 	var lookups errgroup.Group
 	lookups.SetLimit(parallelLookups)
@@ -156,7 +162,7 @@ func (b backend) Delete(ctx context.Context, key string) error {
 		return errors.Join(err, backends.ErrInUse.Errorf("image %s is open on this node; unmount or detach it first", key))
 	}
 	i := b.image(key, key)
-	if _, err := i.labels(ctx); errors.Is(err, backends.ErrNotFound) {
+	if _, err := i.settledLabels(ctx); errors.Is(err, backends.ErrNotFound) {
 		return b.Sweep(ctx, key)
 	} else if err != nil {
 		return err
@@ -166,7 +172,7 @@ func (b backend) Delete(ctx context.Context, key string) error {
 			return err
 		}
 		host.Checkpoint("fenced")
-		if err := unlessMissing(i.removeDraftSnapshots(ctx)); err != nil {
+		if err := cmp.Or(i.dropSuccessor(ctx), unlessMissing(i.removeDraftSnapshots(ctx))); err != nil {
 			return err
 		}
 		err := i.remove(ctx)

@@ -51,13 +51,14 @@ func (p *program) commands() []*cli.Command {
 		{"completion", "SHELL", "Print the completion script for bash or zsh", nil, p.completion},
 		{"version", "", "Show the version", nil, showVersion},
 	}
-	snapshot := p.define(command{"snapshot", "create|ls|rm", "Take, list and remove snapshots", nil, func(*cli.Context) (report, error) {
-		return nil, backends.ErrInvalid.Errorf("usage: stowage snapshot create|ls|rm")
+	snapshot := p.define(command{"snapshot", "create|ls|rm|rollback", "Take, list and remove snapshots, and go back to one", nil, func(*cli.Context) (report, error) {
+		return nil, backends.ErrInvalid.Errorf("usage: stowage snapshot create|ls|rm|rollback")
 	}})[0]
 	snapshot.Subcommands = p.define(
 		command{"snapshot create", "VOLUME NAME", "Take a snapshot; provision restores it with the option fromSnapshot", nil, p.withEngine(takeSnapshot)},
 		command{"snapshot ls", "", "List the pool's snapshots", nil, p.withEngine(listSnapshots)},
 		command{"snapshot rm", "NAME", "Remove a snapshot", nil, p.withEngine(removeSnapshot)},
+		command{"snapshot rollback", "SNAPSHOT", "Put a snapshot's unmounted volume back to that state, and keep what it held as a snapshot", nil, p.rollBack},
 	)
 	return append(p.define(table...), snapshot)
 }

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"io"
@@ -21,6 +22,7 @@ type snapshot struct {
 	Volume string    `json:"volume"`
 	Size   int64     `json:"size"`
 	Taken  time.Time `json:"taken"`
+	Claim  string    `json:"claim,omitempty"`
 }
 
 func (s snapshot) Print(w io.Writer) {
@@ -30,9 +32,9 @@ func (s snapshot) Print(w io.Writer) {
 type snapshots []snapshot
 
 func (list snapshots) Print(w io.Writer) {
-	fmt.Fprintln(w, "NAME\tVOLUME\tSIZE\tTAKEN")
+	fmt.Fprintln(w, "NAME\tVOLUME\tSIZE\tTAKEN\tCLAIM")
 	for _, s := range list {
-		commandline.Printf(w, "%s\t%s\t%s\t%s\n", s.Name, s.Volume, backends.FormatSize(s.Size), s.Taken.Format(time.RFC3339))
+		commandline.Printf(w, "%s\t%s\t%s\t%s\t%s\n", s.Name, s.Volume, backends.FormatSize(s.Size), s.Taken.Format(time.RFC3339), cmp.Or(s.Claim, "-"))
 	}
 }
 
@@ -63,7 +65,7 @@ type progressBar struct{ drawn time.Time }
 
 func (b *progressBar) show(done, total int64) {
 	const width, period = 30, 100 * time.Millisecond
-	if done < total && time.Since(b.drawn) < period || !term.IsTerminal(int(os.Stderr.Fd())) {
+	if total == 0 || done < total && time.Since(b.drawn) < period || !term.IsTerminal(int(os.Stderr.Fd())) {
 		return
 	}
 	b.drawn = time.Now()

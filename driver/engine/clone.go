@@ -57,6 +57,9 @@ func (h *held) clone(ctx context.Context, s backends.Spec, progress func(done, t
 				if err != nil {
 					return err
 				}
+				if err := h.reserve(ctx, spec.Labels.Name, spec.Size); err != nil {
+					return err
+				}
 				from.Progress, from.Hold = progress, source.unlessRelabelled(ctx, from)
 				from.Unused = func() ([]backends.Extent, error) { return nil, nil } // a released backend may call it
 				v, err = h.add(ctx, func() (backends.Volume, error) { return cloner.Clone(ctx, from, spec) })
@@ -101,7 +104,10 @@ func inherit(s backends.Spec, original backends.Volume, isDevice bool) (backends
 		return s, backends.ErrConflict.Errorf("%q is half formatted; mount it once, and try again", has.Name)
 	}
 	l.FSType, l.FSID, l.Setup, l.Mounted, l.Resizing = has.FSType, has.FSID, has.Setup, has.Mounted, has.Resizing
-	l.BytesPerInode = has.BytesPerInode
+	l.BytesPerInode, l.Lineage = has.BytesPerInode, has.Lineage
+	if s.Snapshot {
+		l.Claim = has.Claim
+	}
 	l.Mode, l.Owner = cmp.Or(l.Mode, has.Mode), cmp.Or(l.Owner, has.Owner)
 	l.Growing = has.Growing || isDevice && s.Size > original.Size
 	l.Copied = time.Now().Unix()

@@ -3,6 +3,7 @@ package engine
 import (
 	"cmp"
 	"context"
+	"crypto/rand"
 	"errors"
 	"strconv"
 
@@ -11,7 +12,7 @@ import (
 
 // Create makes a volume, or returns the one that is there if it satisfies the request.
 func (e *Engine) Create(ctx context.Context, r Request) (v backends.Volume, err error) {
-	if err := r.check(); err != nil {
+	if r, err = e.forCreate(r); err != nil {
 		return v, err
 	}
 	if r.Existing != "" {
@@ -38,10 +39,10 @@ func (e *Engine) Create(ctx context.Context, r Request) (v backends.Volume, err 
 		s.Labels.Origin = origin
 		switch v, err = h.lookup(ctx, r.Name); {
 		case err == nil:
-			err = v.Satisfies(s)
+			err = checkExisting(v, s)
 		case !errors.Is(err, backends.ErrNotFound):
 		case origin != "":
-			if err = h.checkTakesVolumes(); err == nil {
+			if err = cmp.Or(h.checkTakesVolumes(), h.checkNotMeantInline(ctx, r, origin)); err == nil {
 				v, err = h.clone(ctx, s, func(_, _ int64) {})
 			}
 		default:
@@ -70,6 +71,9 @@ func (h *held) create(ctx context.Context, s backends.Spec) (v backends.Volume, 
 		return v, err
 	}
 	s.Labels.Mode = cmp.Or(s.Labels.Mode, backends.ModeOption.Default)
+	if _, ok := h.backend.(backends.Reverter); ok {
+		s.Labels.Lineage = rand.Text()
+	}
 	return h.add(ctx, func() (backends.Volume, error) { return h.backend.Create(ctx, s) })
 }
 

@@ -75,6 +75,7 @@ func (e *Engine) examineNode(ctx context.Context, fix bool) []backends.Finding {
 	ctx, cancel := withShareOfTime(ctx, 2)
 	defer cancel()
 	found, err := e.scanNode()
+	maps.DeleteFunc(found, func(key string, _ traces) bool { return e.hasLongCall(key) })
 	mounts, mountsErr := mountsByDir()
 	return slices.Concat(
 		backends.Trouble("records", e.pool.Dir(), err, diskRemedy), backends.Trouble("mounts", e.pool.Dir(), mountsErr, "mount /proc"),

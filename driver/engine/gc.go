@@ -74,6 +74,9 @@ type collected struct {
 func (e *Engine) collectAll(ctx context.Context, found map[string]traces) []collected {
 	return forEach(ctx, slices.Sorted(maps.Keys(found)), func(key string) collected {
 		c := collected{key: key}
+		if e.hasLongCall(key) {
+			return c
+		}
 		c.err = e.locked(ctx, key, func(ctx context.Context, h *held) error {
 			before := h.countState(found[key].targets)
 			err := h.collect(ctx, found[key])

@@ -20,10 +20,12 @@ const (
 //	NAMESPACE/NAME/UID    inline and ephemeral
 //	existing:NAME         borrowed, by the storage's own name for it
 //	snapshot:NAME         a snapshot, which no caller can name as a volume
+//	rollback:NAME         the draft of what a volume is being rolled back to
 
 const (
 	borrowedPrefix = "existing:"
 	snapshotPrefix = "snapshot:"
+	rollbackPrefix = "rollback:"
 )
 
 func isSnapshot(fullName string) bool { return strings.HasPrefix(fullName, snapshotPrefix) }

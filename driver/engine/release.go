@@ -52,7 +52,7 @@ func (h *held) release(ctx context.Context) (remaining []use, err error) {
 
 	leftovers := []error{h.sweepAbandoned(ctx), h.cancelReservation()}
 	if len(remaining) == 0 {
-		leftovers = append(leftovers, h.clearMarks(readOnlyMark, growthMark, reportedMark, slowCopyMark))
+		leftovers = append(leftovers, h.clearMarks(readOnlyMark, growthMark, reportedMark, slowCopyMark, longCallMark))
 	}
 	if wasStaged {
 		leftovers = append(leftovers, os.Remove(staging))

@@ -16,10 +16,13 @@ type Snapshot struct {
 	Name, Volume string
 	Size         int64
 	Taken        time.Time
+
+	// Claim is the one that had the volume then, if any.
+	Claim string
 }
 
 func snapshotOf(v backends.Volume) Snapshot {
-	return Snapshot{Name: strings.TrimPrefix(v.Labels.Name, snapshotPrefix), Volume: v.Labels.Origin, Size: v.Size, Taken: time.Unix(v.Labels.Copied, 0).UTC()}
+	return Snapshot{Name: strings.TrimPrefix(v.Labels.Name, snapshotPrefix), Volume: v.Labels.Origin, Size: v.Size, Taken: time.Unix(v.Labels.Copied, 0).UTC(), Claim: v.Labels.Claim}
 }
 
 // TakeSnapshot refuses a name that is taken, even by a snapshot of the same

@@ -92,7 +92,8 @@ func (v Verb) prepare(p pool.Pool, args []string) (*call, error) {
 		if c.request, err = parseRequest(object, p.Kind); err != nil {
 			return nil, err
 		}
-		if err := engine.CheckName(c.request.Name); err != nil {
+		// provision checks its own, since it may be given the name of an inline volume.
+		if err := engine.CheckName(c.request.Name); err != nil && (v.Name != "provision" || !strings.Contains(c.request.Name, "/")) {
 			return nil, err
 		}
 	}

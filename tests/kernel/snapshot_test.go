@@ -247,7 +247,7 @@ func TestWhatCannotBeCopiedIsRefused(t *testing.T) {
 	d := newDriver(t, imagePool)
 	d.Seed()
 	d.Text("snapshot", "create", "data", "monday")
-	require.Regexp(t, `^NAME +VOLUME +SIZE +TAKEN\nmonday +data +16Mi +20\S+Z\n$`, d.Text("snapshot", "ls"))
+	require.Regexp(t, `^NAME +VOLUME +SIZE +TAKEN +CLAIM\nmonday +data +16Mi +20\S+Z +-\n$`, d.Text("snapshot", "ls"))
 	for _, source := range [][]string{{"fromVolume", "data"}, {"fromSnapshot", "monday"}} {
 		d.Fails("Denied", "mount", d.Path("m"), fromPod("shop", "inline", append(source, "size", "16Mi")...))
 		d.Fails("Invalid", "mount", d.Path("m"), fromPod("shop", "static.pv", source...))

@@ -94,7 +94,7 @@ func (c Catalog) build(s backends.Spec, fill func(dir string, e *Entry) error) e
 	if err := fill(draft, &entry); err != nil {
 		return err
 	}
-	if err := write(draft, entry); err != nil {
+	if err := Write(draft, entry); err != nil {
 		return err
 	}
 	host.Checkpoint("volume-drafted")
@@ -104,7 +104,8 @@ func (c Catalog) build(s backends.Spec, fill func(dir string, e *Entry) error) e
 	return host.Sync(c.Dir)
 }
 
-func write(dir string, entry Entry) error {
+// Write stores an entry, durably, in the directory of a volume or of a draft.
+func Write(dir string, entry Entry) error {
 	if err := host.WriteDocument(filepath.Join(dir, entryFile), &entry); err != nil {
 		return err
 	}
@@ -146,7 +147,7 @@ func (c Catalog) Resize(v backends.Volume, size int64) (backends.Volume, error) 
 		return v, err
 	}
 	v.Size, entry.Size = size, size
-	return v, write(c.Path(v.Key, ""), entry)
+	return v, Write(c.Path(v.Key, ""), entry)
 }
 
 // Remove implements Delete. unused fails if the volume is in use.
@@ -195,7 +196,7 @@ func (c Catalog) UpdateLabels(_ context.Context, key string, change func(*backen
 		return err
 	}
 	host.Checkpoint("labels-read")
-	return write(c.Path(key, ""), entry)
+	return Write(c.Path(key, ""), entry)
 }
 
 // List implements [backends.Backend].

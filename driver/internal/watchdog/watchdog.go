@@ -19,6 +19,10 @@ const Margin = 500 * time.Millisecond
 func Run[Result any](ctx context.Context, timeout time.Duration, what string, op func(context.Context) (Result, error)) (Result, error) {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
+	return untilDone(ctx, what, op)
+}
+
+func untilDone[Result any](ctx context.Context, what string, op func(context.Context) (Result, error)) (Result, error) {
 	patience, giveUp := context.WithCancel(context.WithoutCancel(ctx))
 	defer giveUp()
 	defer context.AfterFunc(ctx, func() { time.AfterFunc(engine.RollbackTime-Margin, giveUp) })()

@@ -1,0 +1,27 @@
+package engine
+
+import (
+	"os"
+
+	"stowage/driver/host"
+)
+
+// announceLongCall tells gc and doctor not to wait for the key's lock, until done is called or this process ends.
+func (h *held) announceLongCall() (done func(), err error) {
+	f, err := host.OpenNoFollow(h.markPath(longCallMark), os.O_WRONLY|os.O_CREATE)
+	if err != nil {
+		return nil, err
+	}
+	_, _ = host.TryLock(f) // without it they only wait, as for any call
+	return func() { f.Close() }, nil
+}
+
+func (e *Engine) hasLongCall(key string) bool {
+	f, err := host.OpenNoFollow(e.path(recordsDir, key, string(longCallMark)), os.O_RDONLY)
+	if err != nil {
+		return false
+	}
+	defer f.Close()
+	isFree, err := host.TryLock(f)
+	return !isFree && err == nil
+}
