@@ -118,7 +118,7 @@ type Labels struct {
 // Setup is how far a new volume is from its first use.
 type Setup string
 
-// A volume passes through these in order, and never goes back. Create returns it Blank or Formatted.
+// A volume passes through these in order, and goes back only with a rollback. Create returns it Blank or Formatted.
 const (
 	Blank      Setup = "blank"      // a device that we have never written to
 	Formatting Setup = "formatting" // our mkfs has begun, and may have been cut short

@@ -123,10 +123,13 @@ func (b backend) Swap(ctx context.Context, r backends.Rollback, s backends.Swap)
 			return err
 		}
 		host.Checkpoint("volume-withdrawn")
-		if _, err := i.settledLabels(ctx); err != nil {
-			return fmt.Errorf("the volume is rolled back, and its next call finishes that: %w", err)
+		if _, err = i.settledLabels(ctx); err == nil {
+			err = cmp.Or(i.unlockLabels(ctx), i.dropFence(ctx))
 		}
-		return cmp.Or(i.unlockLabels(ctx), i.dropFence(ctx))
+		if err != nil {
+			return fmt.Errorf("the volume is rolled back, and what it held is %s; run `stowage gc` to free it: %w", s.Kept.Labels.Name, err)
+		}
+		return nil
 	})
 }
 
@@ -165,9 +168,10 @@ func (i image) retire(ctx context.Context, v backends.Volume, kept backends.Spec
 	if _, isUs, err := i.holder(ctx); !isUs {
 		return cmp.Or(err, backends.ErrInUse.Errorf("the volume was taken over just now; try again"))
 	}
-	err := i.remove(ctx)
-	if errors.Is(err, backends.ErrInUse) {
+	if err := i.remove(ctx); errors.Is(err, backends.ErrInUse) {
 		return errors.Join(err, i.Delete(ctx, kept.Key))
+	} else if err != nil {
+		return fmt.Errorf("the volume may or may not be rolled back, and what it held is %s: %w", kept.Labels.Name, err)
 	}
-	return err
+	return nil
 }

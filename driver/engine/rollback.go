@@ -17,6 +17,9 @@ type rollback struct {
 	backends.Rollback
 	reverter backends.Reverter
 	lastUse  string
+
+	// kept is set once the volume has been swapped.
+	kept Snapshot
 }
 
 // RollBack puts a snapshot's volume back to that state, and returns the snapshot in which it has kept
@@ -51,7 +54,7 @@ func (e *Engine) RollBack(ctx context.Context, name string, progress func(done, 
 		}
 		defer done()
 		// The sweep comes first, since it may finish a rollback that was killed.
-		if err := cmp.Or(draft.sweep(ctx), ctx.Err()); err != nil {
+		if err := draft.sweep(ctx); err != nil {
 			return err
 		}
 		if err := e.change(ctx, e.keyOf(volume), r.begin); err != nil {
@@ -60,13 +63,18 @@ func (e *Engine) RollBack(ctx context.Context, name string, progress func(done, 
 		if err := draft.setMark(untidyMark, ""); err != nil { // so that the release sweeps
 			return err
 		}
+		progress(0, 0)
 		if err = r.reverter.Draft(ctx, r.Rollback, progress); err == nil {
 			host.Checkpoint("rollback-drafted")
-			kept, err = r.finish(ctx, draft)
+			progress(0, 0)
+			err = r.finish(ctx, draft)
 		}
 		return refuseIfFull(err)
 	})
-	return kept, err
+	if err != nil && r.kept.Name != "" {
+		err = fmt.Errorf("the volume is rolled back, and once `stowage gc` has run, what it held is the snapshot %q: %w", r.kept.Name, err)
+	}
+	return r.kept, err
 }
 
 // begin refuses what could never succeed, and notes how the volume stands.
@@ -95,8 +103,8 @@ func (r *rollback) begin(ctx context.Context, h *held) (err error) {
 }
 
 // finish swaps the draft in, and keeps the old volume under the first name that is free.
-func (r *rollback) finish(ctx context.Context, draft *held) (kept Snapshot, err error) {
-	for n := 1; kept.Name == "" && err == nil; n++ {
+func (r *rollback) finish(ctx context.Context, draft *held) (err error) {
+	for n := 1; r.kept.Name == "" && err == nil; n++ {
 		name := snapshotPrefix + undoName(snapshotOf(r.Snapshot).Name, n)
 		err = r.change(ctx, r.keyOf(name), func(ctx context.Context, h *held) error {
 			if _, err := h.lookup(ctx, name); !errors.Is(err, backends.ErrNotFound) {
@@ -104,20 +112,16 @@ func (r *rollback) finish(ctx context.Context, draft *held) (kept Snapshot, err 
 			}
 			spec := backends.Spec{Key: h.key, Labels: backends.Labels{Name: name, Origin: r.Volume.Labels.Name}, Snapshot: true}
 			return refuseIfFull(h.untidily(func() error {
-				err := h.change(ctx, r.Volume.Key, func(ctx context.Context, volume *held) error { return refuseIfFull(r.swap(ctx, volume, &spec)) })
+				err := h.change(ctx, r.Volume.Key, func(ctx context.Context, volume *held) error { return refuseIfFull(r.swap(ctx, volume, spec)) })
 				if err != nil {
 					return err
 				}
 				host.Checkpoint("swapped")
-				kept = snapshotOf(backends.Volume{Size: spec.Size, Labels: spec.Labels})
-				if err := draft.sweep(ctx); err != nil {
-					return fmt.Errorf("the volume is rolled back, but what it held is not yet the snapshot %q; run `stowage gc`: %w", kept.Name, err)
-				}
-				return nil
+				return draft.sweep(ctx)
 			}))
 		})
 	}
-	return kept, err
+	return err
 }
 
 // undoName starts as the snapshot's name does, and does not grow when an undoing is undone.
@@ -126,8 +130,8 @@ func undoName(snapshot string, n int) string {
 	return stem[:min(len(stem), maxNameLength-len(suffix))] + suffix
 }
 
-// swap completes kept. It goes by the labels of this moment, since the owner or the claim may have changed during the copy.
-func (r *rollback) swap(ctx context.Context, h *held, kept *backends.Spec) error {
+// swap goes by the labels of this moment, since the owner or the claim may have changed during the copy.
+func (r *rollback) swap(ctx context.Context, h *held, kept backends.Spec) error {
 	if err := h.requireUnused(ctx); err != nil {
 		return fmt.Errorf("nothing was rolled back: %w", err)
 	}
@@ -135,11 +139,17 @@ func (r *rollback) swap(ctx context.Context, h *held, kept *backends.Spec) error
 	if err != nil {
 		return err
 	}
-	if *kept, err = inherit(*kept, now, h.pool.Kind.Block); err != nil {
+	if kept, err = inherit(kept, now, h.pool.Kind.Block); err != nil {
 		return err
 	}
-	s := backends.Swap{Labels: rolledBack(now, r.Snapshot), Kept: *kept, Check: func() error { return r.checkUnchanged(ctx, now.Labels) }}
-	return h.untidily(func() error { return r.reverter.Swap(ctx, r.Rollback, s) })
+	s := backends.Swap{Labels: rolledBack(now, r.Snapshot), Kept: kept, Check: func() error { return r.checkUnchanged(ctx, now.Labels) }}
+	return h.untidily(func() error {
+		err := r.reverter.Swap(ctx, r.Rollback, s)
+		if err == nil {
+			r.kept = snapshotOf(backends.Volume{Size: kept.Size, Labels: kept.Labels})
+		}
+		return err
+	})
 }
 
 func (r *rollback) checkUnchanged(ctx context.Context, labels backends.Labels) error {
