@@ -57,6 +57,9 @@ func TestBadInputPrintsNothingForKubectl(t *testing.T) {
 		"volumes destroy":                         "at least one",
 		"volumes list -o wide":                    "text or json",
 		"volumes list --kubeconfig /missing":      "/missing",
+		"snapshot create db":                      "CLAIM NAME",
+		"snapshot rm monday -n Shop":              "not one",
+		"restore db":                              "--snapshot",
 		"frobnicate":                              "frobnicate",
 	} {
 		stdout, err := run(line)

@@ -215,7 +215,7 @@ func theCommandsTellTheTruthWithANodeOff(o operator) {
 	driver := []string{"exec", "--node", "node1", "--pool", "local", "--"}
 	o.stowage(append(driver, "snapshot", "create", here, "monday")...)
 	o.stowage(append(driver, "provision", harness.Named("lost.local", "size", "4Mi", "kubernetes.io/claim", "off/lost"))...)
-	onFirst := []string{"node1 local " + here + " claim off/here", "node1 local off/state inline ", "node1 local monday snapshot ", "node1 local lost.local orphan off/lost"}
+	onFirst := []string{"node1 local " + here + " claim off/here", "node1 local off/state inline ", "node1 local monday snapshot off/here", "node1 local lost.local orphan off/lost"}
 	rows, err := o.ls("-n", "off")
 	require.NoError(t, err)
 	require.ElementsMatch(t, append(onFirst, "node2 local "+there+" claim off/there"), rows)

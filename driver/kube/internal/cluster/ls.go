@@ -43,7 +43,7 @@ type VolumeRow struct {
 	Inodes  *backends.Inodes `json:"inodes,omitempty"`
 	Mounted bool             `json:"mounted"`
 
-	// Claim is the present one or, for an orphan or a PV with none, the last. Source is a snapshot's volume.
+	// Claim is the present one or, for an orphan or a PV with none, the last. A snapshot has that of its time, and its volume as Source.
 	Claim  string `json:"claim,omitempty"`
 	Source string `json:"source,omitempty"`
 
@@ -158,7 +158,7 @@ func rowsOf(node string, p report.Pool, before, after objects) (rows []VolumeRow
 		rows = append(rows, row)
 	}
 	for _, s := range p.Snapshots {
-		rows = append(rows, VolumeRow{Node: node, Pool: p.Name, Name: s.Name, Kind: Snapshot, Size: s.Size, Source: s.Volume, namespace: namespaces[s.Volume]})
+		rows = append(rows, VolumeRow{Node: node, Pool: p.Name, Name: s.Name, Kind: Snapshot, Size: s.Size, Claim: s.Claim, Source: s.Volume, namespace: cmp.Or(namespaceOf(s), namespaces[s.Volume])})
 	}
 	for i := range rows {
 		if p.Reach != backends.OwnNode && !rows[i].Mounted {

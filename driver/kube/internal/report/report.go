@@ -85,6 +85,7 @@ type Snapshot struct {
 	Volume string    `json:"volume"`
 	Size   int64     `json:"size"`
 	Taken  time.Time `json:"taken"`
+	Claim  string    `json:"claim,omitempty"`
 }
 
 // Finding is one of the driver's doctor.

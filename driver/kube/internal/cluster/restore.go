@@ -1,0 +1,238 @@
+package cluster
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/resource"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/uuid"
+	"k8s.io/apimachinery/pkg/util/wait"
+
+	"stowage/driver/flex"
+	"stowage/driver/host"
+	"stowage/driver/internal/commandline"
+	"stowage/driver/kube/internal/agent"
+	"stowage/driver/pool"
+)
+
+// A restore makes the claim, then the volume, then the PV. The claim names its
+// PV from the start, so no provisioner gives it an empty one, and a repeat finds what is left to do.
+const (
+	sourceAnnotation   = pool.Vendor + "/restored-from"
+	restoredAnnotation = pool.Vendor + "/restored-at"
+)
+
+// restoreSource is what a new claim starts as.
+type restoreSource struct {
+	// id tells a restore that is being repeated from another.
+	id string
+
+	// via is the node that makes the volume, and node is empty unless that ties the volume to it.
+	pool, via, node string
+	size            int64
+
+	// formerVolume names the PV, if it is still there, whose class and access modes the claim gets.
+	formerVolume string
+
+	// provision makes the volume, given the options that any claim has. It can be repeated.
+	provision func(ctx context.Context, options map[string]string) (flex.Reply, error)
+}
+
+// Restored is the report of restore.
+type Restored struct {
+	Namespace string `json:"namespace"`
+	Claim     string `json:"claim"`
+	Class     string `json:"class"`
+	Volume    string `json:"volume"`
+	Node      string `json:"node,omitempty"`
+	Source    string `json:"source"`
+
+	// Earlier is set if an earlier run had made the claim's PV, so that pods may have changed the data since.
+	Earlier bool `json:"earlier,omitempty"`
+}
+
+// Print writes one line.
+func (r Restored) Print(w io.Writer) {
+	format := "restored %[3]s as claim %[1]s/%[2]s, of class %[4]s\n"
+	if r.Earlier {
+		format = "claim %s/%s was restored earlier from %s, with class %s, and its data is left as it is\n"
+	}
+	commandline.Printf(w, format, r.Namespace, r.Claim, r.Source, r.Class)
+}
+
+// RestoreSnapshot makes a new bound claim from a snapshot, which is NAME in the claim's namespace, or NAMESPACE/NAME. class may be empty.
+func (c *Cluster) RestoreSnapshot(ctx context.Context, namespace, claim, class, snapshot string) (Restored, error) {
+	owner, name, isQualified := strings.Cut(snapshot, "/")
+	if !isQualified {
+		owner, name = namespace, snapshot
+	}
+	if !pool.IsDNSLabel(owner) {
+		return Restored{}, errors.New("--snapshot takes NAME or NAMESPACE/NAME")
+	}
+	s, err := c.findSnapshot(ctx, owner, name)
+	if err != nil {
+		return Restored{}, err
+	}
+	from := restoreSource{id: fmt.Sprintf("snapshot %s/%s of %s", owner, name, s.Taken.Format(time.RFC3339)), pool: s.Pool, via: s.via, node: s.Node, size: s.Size}
+	if s.Claim != "" {
+		from.formerVolume = s.Volume
+	}
+	from.provision = func(ctx context.Context, options map[string]string) (flex.Reply, error) {
+		options["fromSnapshot"] = s.NameInPool
+		text, err := json.Marshal(options)
+		if err != nil {
+			return flex.Reply{}, err
+		}
+		return call[flex.Reply](ctx, c, s.via, s.Pool, "provision", string(text))
+	}
+	return c.restore(ctx, namespace, claim, class, from)
+}
+
+func (c *Cluster) restore(ctx context.Context, namespace, name, class string, from restoreSource) (r Restored, err error) {
+	claims := c.Client.CoreV1().PersistentVolumeClaims(namespace)
+	nodeLabels, err := c.labelsFor(ctx, from)
+	if err != nil {
+		return r, err
+	}
+	claim, err := claims.Get(ctx, name, metav1.GetOptions{})
+	isNew := apierrors.IsNotFound(err)
+	if isNew {
+		claim, err = c.createClaim(ctx, namespace, name, class, from)
+	}
+	if err != nil {
+		return r, err
+	}
+	if claim.Annotations[sourceAnnotation] != from.id || !strings.HasSuffix(claim.Spec.VolumeName, "."+from.pool) || claim.Spec.StorageClassName == nil || claim.DeletionTimestamp != nil {
+		return r, fmt.Errorf("claim %s/%s exists; restore to a new name, or put that claim back with `kubectl stowage snapshot rollback`", namespace, name)
+	}
+	r = Restored{Namespace: namespace, Claim: name, Class: *claim.Spec.StorageClassName, Volume: claim.Spec.VolumeName, Node: from.node, Source: from.id}
+	if class != "" && class != r.Class {
+		return r, fmt.Errorf("claim %s/%s exists with class %s; leave out --class, or restore to a new name", namespace, name, r.Class)
+	}
+	host.Checkpoint("claim-created")
+	_, err = c.Client.CoreV1().PersistentVolumes().Get(ctx, r.Volume, metav1.GetOptions{})
+	if r.Earlier = err == nil; apierrors.IsNotFound(err) {
+		err = c.createVolume(ctx, claim, from, nodeLabels)
+	}
+	if isNew && isFinal(err) {
+		return r, errors.Join(err, claims.Delete(ctx, name, *metav1.NewPreconditionDeleteOptions(string(claim.UID))))
+	}
+	if err == nil {
+		err = c.awaitBinding(ctx, claim)
+	}
+	if err != nil {
+		return r, fmt.Errorf("%w; claim %s/%s waits until the same command finishes it", err, namespace, name)
+	}
+	return r, nil
+}
+
+// labelsFor returns those that a node needs to mount the new volume.
+func (c *Cluster) labelsFor(ctx context.Context, from restoreSource) (map[string]string, error) {
+	if from.node == "" {
+		p, err := pool.Parse([]byte(c.pools[from.pool]))
+		if err != nil {
+			return nil, fmt.Errorf("reading the agents' pool %s: %w", from.pool, err)
+		}
+		return p.Nodes, nil
+	}
+	node, err := c.Client.CoreV1().Nodes().Get(ctx, from.node, metav1.GetOptions{})
+	if err != nil {
+		return nil, err
+	}
+	if node.Labels[corev1.LabelHostname] == "" {
+		return nil, fmt.Errorf("node %s has no label %s, so no volume can be tied to it; restore the label", from.node, corev1.LabelHostname)
+	}
+	return map[string]string{corev1.LabelHostname: node.Labels[corev1.LabelHostname]}, nil
+}
+
+func (c *Cluster) createClaim(ctx context.Context, namespace, name, class string, from restoreSource) (*corev1.PersistentVolumeClaim, error) {
+	modes := []corev1.PersistentVolumeAccessMode{corev1.ReadWriteOnce}
+	if from.formerVolume != "" {
+		former, err := c.Client.CoreV1().PersistentVolumes().Get(ctx, from.formerVolume, metav1.GetOptions{})
+		if err == nil {
+			modes, class = former.Spec.AccessModes, cmp.Or(class, former.Spec.StorageClassName)
+		} else if !apierrors.IsNotFound(err) {
+			return nil, err
+		}
+	}
+	class = cmp.Or(class, pool.Provisioner(from.pool)) // the installation's class has its provisioner's name
+	if _, err := c.classFor(ctx, class, from.pool); err != nil {
+		return nil, err
+	}
+	return c.Client.CoreV1().PersistentVolumeClaims(namespace).Create(ctx, &corev1.PersistentVolumeClaim{
+		ObjectMeta: metav1.ObjectMeta{Name: name, Annotations: map[string]string{sourceAnnotation: from.id}},
+		Spec: corev1.PersistentVolumeClaimSpec{
+			AccessModes: modes, StorageClassName: &class, VolumeName: fmt.Sprintf("pvc-%s.%s", uuid.NewUUID(), from.pool),
+			Resources: corev1.VolumeResourceRequirements{Requests: corev1.ResourceList{corev1.ResourceStorage: *resource.NewQuantity(from.size, resource.BinarySI)}},
+		},
+	}, metav1.CreateOptions{})
+}
+
+func (c *Cluster) classFor(ctx context.Context, name, poolName string) (*storagev1.StorageClass, error) {
+	class, err := c.Client.StorageV1().StorageClasses().Get(ctx, name, metav1.GetOptions{})
+	if apierrors.IsNotFound(err) || err == nil && class.Provisioner != pool.Provisioner(poolName) {
+		return nil, fmt.Errorf("pool %s, which has the data, has no class %q; name one of its classes with --class", poolName, name)
+	}
+	return class, err
+}
+
+func (c *Cluster) createVolume(ctx context.Context, claim *corev1.PersistentVolumeClaim, from restoreSource, nodeLabels map[string]string) error {
+	class, err := c.classFor(ctx, *claim.Spec.StorageClassName, from.pool)
+	if err != nil {
+		return err
+	}
+	modes := claim.Spec.AccessModes
+	reply, err := from.provision(ctx, map[string]string{
+		flex.NameKey:      claim.Spec.VolumeName,
+		flex.ClaimKey:     claim.Namespace + "/" + claim.Name,
+		flex.ManyNodesKey: strconv.FormatBool(slices.Contains(modes, corev1.ReadWriteMany) || slices.Contains(modes, corev1.ReadOnlyMany)),
+		flex.SinglePodKey: strconv.FormatBool(slices.Contains(modes, corev1.ReadWriteOncePod)),
+	})
+	if err != nil {
+		return err
+	}
+	if reply.Volume == nil {
+		return errors.New("the driver did not describe the volume")
+	}
+	host.Checkpoint("volume-made")
+	pv := agent.VolumeFor(claim, class, from.pool, *reply.Volume, from.node, nodeLabels)
+	if pv.Spec.PersistentVolumeReclaimPolicy == corev1.PersistentVolumeReclaimDelete {
+		pv.Finalizers = []string{finalizer}
+	}
+	if _, err = c.Client.CoreV1().PersistentVolumes().Create(ctx, pv, metav1.CreateOptions{}); apierrors.IsAlreadyExists(err) {
+		return nil // by the same command, run twice at once
+	}
+	return err
+}
+
+// awaitBinding changes the claim, or Kubernetes would look at it again only at its next round.
+func (c *Cluster) awaitBinding(ctx context.Context, claim *corev1.PersistentVolumeClaim) error {
+	const period = 200 * time.Millisecond
+	claims := c.Client.CoreV1().PersistentVolumeClaims(claim.Namespace)
+	err := wait.PollUntilContextTimeout(ctx, period, c.Timeout, true, func(ctx context.Context) (bool, error) {
+		now, err := claims.Get(ctx, claim.Name, metav1.GetOptions{})
+		if err != nil || now.Status.Phase == corev1.ClaimBound {
+			return true, err
+		}
+		patch := fmt.Appendf(nil, `{"metadata": {"annotations": {%q: %q}}}`, restoredAnnotation, time.Now().UTC().Format(time.RFC3339))
+		_, err = claims.Patch(ctx, claim.Name, types.MergePatchType, patch, metav1.PatchOptions{})
+		return false, err
+	})
+	if wait.Interrupted(err) {
+		return errors.New("the volume is made, but Kubernetes has not bound it; `kubectl describe pvc` says why")
+	}
+	return err
+}

@@ -1,0 +1,158 @@
+package cluster
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"stowage/backends"
+	"stowage/driver/engine"
+	"stowage/driver/flex"
+	"stowage/driver/internal/commandline"
+	"stowage/driver/kube/internal/agent"
+	"stowage/driver/kube/internal/report"
+)
+
+// SnapshotOutcome is the report of a command on one snapshot.
+type SnapshotOutcome struct {
+	SnapshotRow
+
+	// Kept is the snapshot of what a rollback has replaced.
+	Kept string `json:"kept,omitempty"`
+
+	text string
+}
+
+// Print writes one line.
+func (o SnapshotOutcome) Print(w io.Writer) { commandline.Printf(w, "%s\n", o.text) }
+
+// holder is a node whose pool has a volume.
+type holder struct {
+	node   string
+	pool   report.Pool
+	volume report.Volume
+}
+
+// TakeSnapshot takes one of a bound claim, under a name that is new in its namespace.
+func (c *Cluster) TakeSnapshot(ctx context.Context, namespace, claim, name string) (o SnapshotOutcome, err error) {
+	if name == "" {
+		return o, errors.New("the snapshot's name is empty")
+	}
+	if err := engine.CheckName(name); err != nil {
+		return o, err
+	}
+	pv, err := c.boundVolume(ctx, namespace, claim)
+	if err != nil {
+		return o, err
+	}
+	answers, err := c.askAll(ctx, report.Mounts)
+	if err != nil {
+		return o, err
+	}
+	if taken := snapshotsIn(answers, namespace).named(name); len(taken) > 0 {
+		return o, fmt.Errorf("snapshot %q exists, taken of %s at %s; use another name, or remove it first", name, cmp.Or(taken[0].Claim, taken[0].Volume), taken[0].Taken.Format(time.RFC3339))
+	}
+	h, err := c.holderOf(pv, answers)
+	if err != nil {
+		return o, err
+	}
+	// The snapshot belongs to the claim in the volume's labels, and the agent may not yet have told the driver of this one.
+	if h.volume.Claim != claimOf(pv) {
+		singlePod := strconv.FormatBool(slices.Contains(pv.Spec.AccessModes, corev1.ReadWriteOncePod))
+		if _, err := call[flex.Reply](ctx, c, h.node, h.pool.Name, "bind", "-o=json", "--single-pod="+singlePod, "--", pv.Name, claimOf(pv)); err != nil {
+			return o, err
+		}
+	}
+	taken, err := call[report.Snapshot](ctx, c, h.node, h.pool.Name, "snapshot", "create", "-o=json", "--", pv.Name, nameInPool(namespace, name))
+	return SnapshotOutcome{SnapshotRow: snapshotRow(h.node, h.pool, taken), text: fmt.Sprintf("took snapshot %q of claim %s", name, claimOf(pv))}, err
+}
+
+func (c *Cluster) boundVolume(ctx context.Context, namespace, name string) (*corev1.PersistentVolume, error) {
+	claim, err := c.Client.CoreV1().PersistentVolumeClaims(namespace).Get(ctx, name, metav1.GetOptions{})
+	if apierrors.IsNotFound(err) {
+		return nil, fmt.Errorf("namespace %s has no claim %s; name another with -n", namespace, backends.Quote(name))
+	} else if err != nil {
+		return nil, err
+	}
+	notBound := fmt.Errorf("claim %s/%s has no volume yet; start a pod on it", namespace, name)
+	if claim.Spec.VolumeName == "" {
+		return nil, notBound
+	}
+	pv, err := c.Client.CoreV1().PersistentVolumes().Get(ctx, claim.Spec.VolumeName, metav1.GetOptions{})
+	if err != nil {
+		return nil, fmt.Errorf("looking up the volume of claim %s/%s: %w", namespace, name, err)
+	}
+	switch _, isOurs := c.poolOf(pv); {
+	case pv.Spec.ClaimRef == nil || pv.Spec.ClaimRef.UID != claim.UID:
+		return nil, notBound
+	case !isOurs:
+		return nil, fmt.Errorf("claim %s/%s is not in %s", namespace, name, cmp.Or(c.Pool, "any pool of Stowage's"))
+	case pv.Spec.FlexVolume.Options["existing"] != "":
+		return nil, fmt.Errorf("claim %s/%s is of existing storage, which cannot record whose snapshot it is; take one with `kubectl stowage exec`", namespace, name)
+	}
+	return pv, nil
+}
+
+// holderOf returns where to copy a PV's volume. In a shared pool that is a node that has it mounted, and so can freeze it.
+func (c *Cluster) holderOf(pv *corev1.PersistentVolume, answers []answer) (holder, error) {
+	poolName, _ := c.poolOf(pv)
+	var holders []holder
+	for _, a := range answers {
+		for _, p := range a.Pools {
+			i := slices.IndexFunc(p.Volumes, func(v report.Volume) bool { return v.Name == pv.Name })
+			if i >= 0 && p.Name == poolName && a.name == cmp.Or(pv.Annotations[agent.NodeAnnotation], a.name) {
+				holders = append(holders, holder{a.name, p, p.Volumes[i]})
+			}
+		}
+	}
+	switch {
+	case len(holders) == 0:
+		return holder{}, errors.Join(fmt.Errorf("no node that was asked has volume %s of claim %s", pv.Name, claimOf(pv)), Listing{Failures: failuresIn(answers)}.Err())
+	case len(holders) > 1 && holders[0].pool.Reach == backends.OwnNode:
+		return holder{}, fmt.Errorf("nodes %s and %s both have a volume %s; say which is the claim's with --node", holders[0].node, holders[1].node, pv.Name)
+	}
+	return slices.MaxFunc(holders, func(a, b holder) int { return len(a.volume.Mounts) - len(b.volume.Mounts) }), nil
+}
+
+// RemoveSnapshot removes one of a namespace's.
+func (c *Cluster) RemoveSnapshot(ctx context.Context, namespace, name string) (o SnapshotOutcome, err error) {
+	if o.SnapshotRow, err = c.findSnapshot(ctx, namespace, name); err != nil {
+		return o, err
+	}
+	_, err = call[flex.Reply](ctx, c, o.via, o.Pool, "snapshot", "rm", "-o=json", "--", o.NameInPool)
+	o.text = fmt.Sprintf("removed snapshot %q", name)
+	return o, err
+}
+
+// RollBack puts the volume of one of a namespace's snapshots back to that state.
+func (c *Cluster) RollBack(ctx context.Context, namespace, name string) (o SnapshotOutcome, err error) {
+	if o.SnapshotRow, err = c.findSnapshot(ctx, namespace, name); err != nil {
+		return o, err
+	}
+	subject := "inline volume " + o.Volume
+	if o.Claim != "" {
+		// The volume may have passed to another namespace since.
+		pv, err := c.Client.CoreV1().PersistentVolumes().Get(ctx, o.Volume, metav1.GetOptions{})
+		if err != nil && !apierrors.IsNotFound(err) {
+			return o, err
+		}
+		if err != nil || pv.Status.Phase != corev1.VolumeBound || !strings.HasPrefix(claimOf(pv), namespace+"/") {
+			return o, fmt.Errorf("no claim in namespace %[1]s has the volume of snapshot %[2]q now; make a new one with `kubectl stowage restore CLAIM --snapshot %[2]s -n %[1]s`", namespace, name)
+		}
+		subject = "claim " + claimOf(pv)
+	}
+	done, err := call[struct{ Kept string }](ctx, c, o.via, o.Pool, "snapshot", "rollback", "-o=json", "--", o.NameInPool)
+	o.Kept = o.shortName(done.Kept)
+	o.text = fmt.Sprintf("rolled %s back to snapshot %q; what it held is now snapshot %q", subject, name, o.Kept)
+	return o, err
+}
