@@ -23,7 +23,7 @@ func onEachSubject(t *testing.T, test func(*testing.T, kills.Subject)) {
 	tools := []string{"mkfs.ext4", "e2fsck", "resize2fs", "blkid", "mkfs.xfs", "xfs_growfs"}
 	sandbox.Need(t, tools...)
 	t.Run("image", func(t *testing.T) {
-		test(t, kills.Subject{Pool: imagePool, Has: []kills.Ability{kills.Devices, kills.Copies, kills.Images}, Tools: tools})
+		test(t, kills.Subject{Pool: imagePool, Has: []kills.Ability{kills.Devices, kills.Copies, kills.Rollbacks, kills.Images}, Tools: tools})
 	})
 	t.Run("dir", func(t *testing.T) { test(t, kills.Subject{Pool: dirPool}) })
 }

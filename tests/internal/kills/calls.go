@@ -116,7 +116,7 @@ func calls() []call {
 			name: "snapshot-rm", needs: Copies, prepare: after(func(d harness.Driver) { d.Text("snapshot", "create", "data", "monday") }, "snapshot", "rm", "monday"),
 			refusal: "has no snapshot", undo: removeSnapshot(false),
 		},
-		{name: "rollback", needs: Copies, prepare: after(changeAfterSnapshot, "snapshot", "rollback", "monday"), undo: checkRollback},
+		{name: "rollback", needs: Rollbacks, prepare: after(changeAfterSnapshot, "snapshot", "rollback", "monday"), undo: checkRollback},
 	}
 }
 

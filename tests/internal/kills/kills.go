@@ -43,6 +43,9 @@ const (
 	Devices Ability = "devices"
 	Copies  Ability = "copies"
 
+	// Rollbacks is for a backend that is quick enough at them. On Ceph one runs some sixty tools, so it has a test of its own.
+	Rollbacks Ability = "rollbacks"
+
 	// Images is for a backend whose volumes are files that a test can damage.
 	Images Ability = "images"
 )
