@@ -92,6 +92,9 @@ type Labels struct {
 	Origin string `json:"origin,omitempty"`
 	Copied int64  `json:"copied,omitempty"`
 
+	// Lineage is random, and passes to copies. It tells a volume that can be rolled back from an earlier one with its name.
+	Lineage string `json:"lineage,omitempty"`
+
 	Setup Setup `json:"setup,omitempty"`
 
 	// Mounted is set once the volume may hold somebody's data.
@@ -115,7 +118,7 @@ type Labels struct {
 // Setup is how far a new volume is from its first use.
 type Setup string
 
-// A volume passes through these in order, and never goes back. Create returns it Blank or Formatted.
+// A volume passes through these in order, and goes back only with a rollback. Create returns it Blank or Formatted.
 const (
 	Blank      Setup = "blank"      // a device that we have never written to
 	Formatting Setup = "formatting" // our mkfs has begun, and may have been cut short
