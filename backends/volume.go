@@ -94,6 +94,10 @@ type Labels struct {
 
 	Setup Setup `json:"setup,omitempty"`
 
+	// Unfinished is the ID of the call that is filling the volume, or reading it as
+	// a temporary copy. No other call lists or uses it.
+	Unfinished string `json:"unfinished,omitempty"`
+
 	// Mounted is set once the volume may hold somebody's data.
 	Mounted bool `json:"mounted,omitempty"`
 
@@ -126,6 +130,9 @@ const (
 // Satisfies returns ErrConflict unless the volume is all that s asks for.
 func (v Volume) Satisfies(s Spec) error {
 	has, want := v.Labels, s.Labels
+	if has.Unfinished != want.Unfinished {
+		return ErrConflict.Errorf("another node has just made volume %q; use another name", has.Name)
+	}
 	if v.Size < s.Size {
 		return ErrConflict.Errorf("volume %q exists with size %s, less than the %s asked for; grow it with expandvolume, or use another name",
 			has.Name, FormatSize(v.Size), FormatSize(s.Size))

@@ -59,7 +59,7 @@ func (p *program) commands() []*cli.Command {
 		command{"snapshot ls", "", "List the pool's snapshots", nil, p.withEngine(listSnapshots)},
 		command{"snapshot rm", "NAME", "Remove a snapshot", nil, p.withEngine(removeSnapshot)},
 	)
-	return append(p.define(table...), snapshot)
+	return append(p.define(append(table, p.archiveCommands()...)...), snapshot)
 }
 
 func (p *program) define(table ...command) []*cli.Command {

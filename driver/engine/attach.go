@@ -113,7 +113,7 @@ func (e *Engine) TakeOver(ctx context.Context, fullName string) (node string, er
 		if err := h.requireUnused(ctx); err != nil {
 			return err
 		}
-		v, err := h.lookup(ctx, fullName)
+		v, err := h.find(ctx, fullName) // a dead node may have been importing it
 		if err == nil {
 			node, err = fencer.Evict(ctx, v)
 		}

@@ -12,8 +12,8 @@ func (e *Engine) Bind(ctx context.Context, name, claim string, singlePod bool) e
 	if err := CheckName(name); err != nil {
 		return err
 	}
-	if namespace, claimName, _ := strings.Cut(claim, "/"); checkNamespace(namespace) != nil || CheckName(claimName) != nil {
-		return backends.ErrInvalid.Errorf("%s is not a claim; write NAMESPACE/NAME", backends.Quote(claim))
+	if err := checkClaim(claim); err != nil {
+		return err
 	}
 	return e.change(ctx, e.keyOf(name), func(ctx context.Context, h *held) error {
 		v, err := h.lookup(ctx, name)
@@ -22,6 +22,13 @@ func (e *Engine) Bind(ctx context.Context, name, claim string, singlePod bool) e
 		}
 		return h.setLabels(ctx, &v, func(l *backends.Labels) { l.Claim, l.SinglePod = claim, singlePod })
 	})
+}
+
+func checkClaim(claim string) error {
+	if namespace, name, _ := strings.Cut(claim, "/"); checkNamespace(namespace) != nil || CheckName(name) != nil {
+		return backends.ErrInvalid.Errorf("%s is not a claim; write NAMESPACE/NAME", backends.Quote(claim))
+	}
+	return nil
 }
 
 // requireOnlyPod enforces ReadWriteOncePod, which the scheduler cannot for a pod that names its own node.

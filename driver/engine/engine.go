@@ -10,6 +10,7 @@
 //	targets/ID          a link to a record, for calls that know only the directory
 //	staging/KEY/        the volume may be open; a call mounts it here to prepare it
 //	inline/KEY          a size that an inline volume is about to have
+//	jobs/KEY.ID/        a long call on the volume's files: see job.go
 //	reserve/            space that is given up when the disk is full
 //
 // All of it is written before the thing that it stands for, and removed after.
@@ -66,7 +67,16 @@ func (e *Engine) path(elements ...string) string {
 
 func (e *Engine) keyOf(name string) string { return backends.Key(e.pool.Name, name) }
 
+// lookup refuses a volume that a job has yet to finish.
 func (e *Engine) lookup(ctx context.Context, name string) (backends.Volume, error) {
+	v, err := e.find(ctx, name)
+	if err == nil && v.Labels.Unfinished != "" {
+		return backends.Volume{}, backends.ErrInUse.Errorf("volume %[1]q is unfinished; wait for its import or, if that was killed, run `stowage gc` on its node, or `stowage rm %[1]s`", name)
+	}
+	return v, err
+}
+
+func (e *Engine) find(ctx context.Context, name string) (backends.Volume, error) {
 	if existing, ok := strings.CutPrefix(name, borrowedPrefix); ok {
 		borrower, ok := e.backend.(backends.Borrower)
 		if !ok {

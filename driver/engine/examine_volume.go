@@ -107,6 +107,9 @@ func (h *held) examineVolume(ctx context.Context, v backends.Volume) (findings [
 	if h.key != h.keyOf(v.Labels.Name) {
 		return backends.Trouble("volumes", h.key, fmt.Errorf("it holds volume %q of a pool with another name, and no call can find it", v.Labels.Name), "give the pool and its directory their old name back")
 	}
+	if v.Labels.Unfinished != "" {
+		return h.examineUnfinished(v)
+	}
 	findings = backends.Trouble("volumes", v.Labels.Name, checkSetup(v.Labels), "install the newer Stowage again")
 	if examiner, ok := h.backend.(backends.VolumeExaminer); ok {
 		findings = append(findings, examiner.ExamineVolume(ctx, v)...)

@@ -19,7 +19,7 @@ type traces struct {
 
 // GC releases what killed calls and vanished mounts have left, and returns the
 // keys that had some. The only data that it removes is that of ephemeral
-// volumes whose pods are gone, and of deletions that were cut short.
+// volumes whose pods are gone, and of deletions, copies and imports that were cut short.
 func (e *Engine) GC(ctx context.Context) (cleaned []string, err error) {
 	if _, err := e.checkDisk(ctx); err != nil {
 		return nil, err
@@ -29,8 +29,9 @@ func (e *Engine) GC(ctx context.Context) (cleaned []string, err error) {
 	found, err := e.scanNode()
 	outcomes := make(chan []collected, 1)
 	go func() { outcomes <- e.collectAll(ctx, found) }()
+	cleaned, jobsErr := e.clearDeadJobs(ctx)
 	debris, debrisErr := e.findDebris(ctx)
-	errs := []error{err, debrisErr}
+	errs := []error{err, jobsErr, debrisErr}
 	for _, outcome := range append(e.collectAll(ctx, debris), <-outcomes...) {
 		if outcome.isCleaned {
 			cleaned = append(cleaned, outcome.key)
@@ -72,7 +73,7 @@ type collected struct {
 }
 
 func (e *Engine) collectAll(ctx context.Context, found map[string]traces) []collected {
-	return forEach(ctx, slices.Sorted(maps.Keys(found)), func(key string) collected {
+	return forEach(ctx, slices.Sorted(maps.Keys(e.leaveCopiesAlone(found))), func(key string) collected {
 		c := collected{key: key}
 		c.err = e.locked(ctx, key, func(ctx context.Context, h *held) error {
 			before := h.countState(found[key].targets)
@@ -110,6 +111,9 @@ func (e *Engine) scanNode() (map[string]traces, error) {
 func (h *held) collect(ctx context.Context, found traces) error {
 	remaining, err := h.release(ctx)
 	errs := []error{err, h.leftover}
+	if isWatched, _ := isHeld(h.markPath(idleMark)); !isWatched {
+		errs = append(errs, h.clearMarks(idleMark))
+	}
 	for _, u := range remaining {
 		errs = append(errs, u.doubt)
 	}

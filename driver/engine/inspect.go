@@ -34,7 +34,7 @@ type Mount struct {
 // read, it returns the others together with an error.
 func (e *Engine) List(ctx context.Context, withUse bool) ([]Status, error) {
 	volumes, err := e.Contents(ctx)
-	volumes = slices.DeleteFunc(volumes, func(v backends.Volume) bool { return isSnapshot(v.Labels.Name) })
+	volumes = slices.DeleteFunc(volumes, func(v backends.Volume) bool { return isSnapshot(v.Labels.Name) || v.Labels.Unfinished != "" })
 	type outcome struct {
 		status Status
 		err    error

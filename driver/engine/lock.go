@@ -10,6 +10,8 @@ import (
 	"path/filepath"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"stowage/driver/host"
 )
 
@@ -28,6 +30,9 @@ func (e *Engine) change(ctx context.Context, key string, op func(context.Context
 				log.Printf("left for gc: %s: %v", key, err)
 			}
 		}()
+		if err := h.clearMarks(idleMark); err != nil && !errors.Is(err, unix.EROFS) {
+			return err
+		}
 		return op(ctx, h)
 	})
 }

@@ -21,6 +21,7 @@ const (
 	growthMark   mark = ".growth"    // has the reason why it was mounted without its growth
 	reportedMark mark = ".reported"  // has the directory of a starting pod that has been told of a failed growth
 	slowCopyMark mark = ".slow-copy" // has the time for which a copy froze it in vain
+	idleMark     mark = ".idle"      // nothing has used it since a copy began without its lock
 )
 
 func (h *held) markPath(m mark) string { return h.path(recordsDir, h.key, string(m)) }

@@ -28,6 +28,9 @@ type record struct {
 
 	// Ephemeral marks a volume that ends with this mount.
 	Ephemeral bool `json:"ephemeral,omitempty"`
+
+	// Job marks a job's mount, which is needed only while the job is alive.
+	Job bool `json:"job,omitempty"`
 }
 
 // use is a record together with what the kernel says of it.
@@ -129,6 +132,8 @@ func (e *Engine) uses(key string) ([]use, error) {
 		case err != nil:
 			u.record = record{}
 			u.doubt = fmt.Errorf("%w; unmounting its directory clears this record, or remove it if nothing is mounted", err)
+		case u.Job:
+			u.mounted, u.doubt = isHeld(filepath.Dir(u.Dir))
 		default:
 			u.mounted, u.doubt = u.isMounted(namespace)
 		}
@@ -162,6 +167,9 @@ func (r record) podIsGone() bool { return !exists(r.podDir()) && exists(filepath
 func (u use) inUse() error {
 	if u.doubt != nil {
 		return backends.ErrInUse.Errorf("the volume may be mounted: %w", u.doubt)
+	}
+	if u.Job {
+		return backends.ErrInUse.Errorf("volume %q is being exported or imported; wait for that, or interrupt it", u.Volume)
 	}
 	return backends.ErrInUse.Errorf("volume %q is mounted at %s; stop its pod, or unmount it, first", u.Volume, u.Dir)
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"log"
 	"os"
+	"slices"
 	"strings"
 	"time"
 
@@ -35,6 +36,11 @@ func (h *held) release(ctx context.Context) (remaining []use, err error) {
 	}
 	var ended []use
 	for _, u := range uses {
+		if u.Job && !u.mounted {
+			// What a dead job has started may still be using its mount.
+			u.doubt = h.unmountJob(ctx, u.Dir)
+			u.mounted = u.doubt != nil
+		}
 		if u.mounted && u.id != h.unmounted {
 			remaining = append(remaining, u)
 		} else {
@@ -62,6 +68,9 @@ func (h *held) release(ctx context.Context) (remaining []use, err error) {
 			// The record may be read another time, and may be all that says that the volume is ephemeral.
 			leftovers = append(leftovers, u.doubt)
 			continue
+		}
+		if u.Ephemeral && len(remaining) > 0 && !slices.ContainsFunc(remaining, func(other use) bool { return !other.Job }) {
+			continue // the record has it removed after the job
 		}
 		if u.Ephemeral && len(remaining) == 0 {
 			if gone, err := h.discardEphemeral(ctx, u); !gone {
@@ -172,7 +181,7 @@ func (h *held) checkUnstage(id string) error {
 	}
 	uses, err := h.uses(h.key)
 	for _, u := range uses {
-		if u.mounted && !u.Staged && u.doubt == nil {
+		if u.mounted && !u.Staged && !u.Job && u.doubt == nil {
 			return u.inUse()
 		}
 	}

@@ -70,7 +70,7 @@ func Leftovers(t testing.TB, poolDir string) []string {
 	for _, point := range Mounts(t, poolDir) {
 		leftovers = append(leftovers, "a mount at "+point)
 	}
-	for _, pattern := range []string{"records/*", "targets/*", "staging/*", "inline/*", "volumes/.*", "open/*", "clients/*", "pending/*"} {
+	for _, pattern := range []string{"records/*", "targets/*", "staging/*", "inline/*", "volumes/.*", "open/*", "clients/*", "pending/*", "jobs/*"} {
 		paths, _ := filepath.Glob(filepath.Join(poolDir, pattern))
 		leftovers = append(leftovers, paths...)
 	}

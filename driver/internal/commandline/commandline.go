@@ -65,7 +65,7 @@ func FlagsFirst(app *cli.App, args []string) []string {
 		word := rest[0]
 		if word == "--" {
 			operands, rest = append(operands, rest[1:]...), nil
-		} else if strings.HasPrefix(word, "-") {
+		} else if strings.HasPrefix(word, "-") && word != "-" {
 			rest = placeFlag(levels, rest)
 		} else if len(commands) == 0 {
 			operands, rest = append(operands, word), rest[1:]

@@ -24,6 +24,9 @@ type call struct {
 	usesDir bool
 	content string
 
+	// isLong is set if the call has no deadline, and so would wait for ever for a step that hangs.
+	isLong bool
+
 	// refusal is what a repeat may say, where that is not success.
 	refusal string
 
@@ -106,6 +109,8 @@ func calls() []call {
 			d.Text("grant", "data", "bank")
 		}},
 		{name: "gc", prepare: after(func(d harness.Driver) { require.NoError(d.T, unix.Unmount(d.Mount("m", data), 0)) }, "gc")},
+		{name: "export", prepare: just("export", "data", "data.tar"), isLong: true, undo: removeArchive},
+		{name: "import", prepare: after(writeArchive, "import", "other", "other.tar", "--size", size), isLong: true, refusal: "exists", undo: removeOther(others, true)},
 		{name: "clone", needs: Copies, prepare: just("provision", harness.Named("other", "fromVolume", "data")), undo: removeOther(seed, true)},
 		{name: "snapshot", needs: Copies, prepare: just("snapshot", "create", "data", "monday"), refusal: "exists", undo: removeSnapshot(true)},
 		{
@@ -123,6 +128,18 @@ func fillOther(d harness.Driver) {
 	dir := d.Mount("other", harness.Named("other", "size", size))
 	d.Write(dir, others)
 	d.Unmount(dir)
+}
+
+func writeArchive(d harness.Driver) {
+	d.WriteFile("tree/file", others)
+	harness.Run(d.T, "tar", "-C", d.Path("tree"), "-cf", d.Path("other.tar"), ".")
+}
+
+func removeArchive(d harness.Driver, finished bool) {
+	if _, err := os.Stat(d.Path("data.tar")); outcome(d, finished, true, err == nil) {
+		require.Equal(d.T, seed, harness.Run(d.T, "tar", "-xOf", d.Path("data.tar"), "./file"))
+		require.NoError(d.T, os.Remove(d.Path("data.tar")))
+	}
 }
 
 func growOther(d harness.Driver) {

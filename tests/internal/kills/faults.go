@@ -63,7 +63,9 @@ func (i *injector) impatient() harness.Driver {
 func (i *injector) spoilSystemCalls() {
 	for fault, stride := range faultStrides {
 		d := i.d
-		if fault == harness.Hang {
+		if fault == harness.Hang && i.isLong {
+			continue
+		} else if fault == harness.Hang {
 			d = i.impatient()
 		}
 		if harness.Soaking() {

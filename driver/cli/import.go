@@ -1,0 +1,140 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"github.com/urfave/cli/v2"
+	"golang.org/x/sys/unix"
+	"golang.org/x/term"
+
+	"stowage/backends"
+	"stowage/driver/engine"
+	"stowage/driver/host"
+	"stowage/driver/internal/archive"
+	"stowage/driver/internal/commandline"
+)
+
+type imported struct {
+	Volume string `json:"volume"`
+	Size   int64  `json:"size"`
+	contents
+}
+
+func (i imported) Print(w io.Writer) {
+	commandline.Printf(w, "made volume %q of %s: %s\n", i.Volume, backends.FormatSize(i.Size), i.summary())
+	i.printNotes(w)
+}
+
+func importVolume(ctx context.Context, c *cli.Context, t target) (report, error) {
+	r, err := importRequest(c)
+	if err != nil {
+		return nil, err
+	}
+	from, err := openSource(ctx, t.args.Get(1), t.pool.Dir())
+	if err != nil {
+		return nil, err
+	}
+	if r.Size == 0 {
+		totals, err := from.measure(ctx)
+		if err != nil {
+			return nil, err
+		}
+		r.Size = totals.VolumeSize(t.pool.Kind.Block && r.FSType != "xfs")
+	}
+	var bar progressBar
+	defer bar.clear()
+	result := imported{Volume: r.Name, contents: newContents()}
+	v, err := t.engine.Fill(ctx, r, func(ctx context.Context, dir string) error {
+		totals, err := from.unpack(ctx, dir, archive.Options{Progress: bar.towards(from.length), Note: result.note})
+		result.Entries, result.Bytes = totals.Entries, totals.Bytes
+		if errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT) {
+			return backends.ErrNoSpace.Errorf("the files do not fit in a volume of %s, or the pool's disk is full; give a larger --size: %w", backends.FormatSize(r.Size), err)
+		}
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	result.Size = v.Size
+	return result, nil
+}
+
+func importRequest(c *cli.Context) (r engine.Request, err error) {
+	r = engine.Request{Name: c.Args().First(), Namespace: c.String("namespace"), Claim: c.String("claim")}
+	if c.IsSet("size") {
+		if r.Size, err = backends.ParseTypedSize(c.String("size")); err != nil {
+			return r, err
+		}
+	}
+	if c.String("fs-type") != "" {
+		if r.FSType, err = backends.FSTypeOption.Parse(c.String("fs-type")); err != nil {
+			return r, backends.ErrInvalid.Errorf("--fs-type: %w", err)
+		}
+	}
+	return r, nil
+}
+
+// source is a directory, or else an archive.
+type source struct {
+	dir  string
+	file *os.File
+
+	// stored is set if the archive can be read twice.
+	stored *io.SectionReader
+
+	// length is zero while it is not known.
+	length int64
+}
+
+func openSource(ctx context.Context, name, poolDir string) (_ *source, err error) {
+	s := &source{file: os.Stdin}
+	if name != "-" {
+		s.file, err = openPatiently(ctx, name, os.O_RDONLY)
+	} else if term.IsTerminal(unix.Stdin) {
+		return nil, backends.ErrInvalid.Errorf("- reads a tar from standard input, which is a terminal; pipe one in, or give a file")
+	}
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, backends.ErrInvalid.Errorf("this node has no file or directory %q; give a tar, a directory, or - for standard input", name)
+	} else if err != nil {
+		return nil, err
+	}
+	switch info, err := s.file.Stat(); {
+	case err != nil:
+		return nil, err
+	case info.IsDir():
+		if s.dir, err = filepath.Abs(s.file.Name()); err == nil && host.Contains(host.FollowLinks(s.dir), host.FollowLinks(filepath.Join(poolDir, "volumes"))) {
+			err = backends.ErrInvalid.Errorf("%s holds the pool itself, and so would hold its own copy; give a directory below it", s.dir)
+		}
+		return s, err
+	case info.Mode().IsRegular():
+		start, err := s.file.Seek(0, io.SeekCurrent)
+		s.length = info.Size() - start
+		s.stored = io.NewSectionReader(s.file, start, s.length)
+		return s, err
+	}
+	return s, nil
+}
+
+func (s *source) measure(ctx context.Context) (archive.Totals, error) {
+	switch {
+	case s.dir != "":
+		totals, err := archive.MeasureDir(ctx, s.dir)
+		s.length = totals.Bytes
+		return totals, err
+	case s.stored != nil:
+		return archive.Measure(ctx, s.stored)
+	}
+	return archive.Totals{}, backends.ErrInvalid.Errorf("a pipe cannot be measured before it is read; give the volume's size, such as --size 10Gi")
+}
+
+func (s *source) unpack(ctx context.Context, dir string, o archive.Options) (archive.Totals, error) {
+	if s.dir != "" {
+		return archive.Copy(ctx, s.dir, dir, o)
+	}
+	return archive.Unpack(ctx, s.file, dir, o)
+}

@@ -1,0 +1,90 @@
+package engine
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"strings"
+
+	"stowage/backends"
+	"stowage/driver/host"
+)
+
+// Fill makes a new volume, and has fill write its files in dir. The volume appears,
+// whole and on disk, only if fill succeeds. r.Name may be NAMESPACE/NAME, for an
+// inline volume. fill has no deadline and no lock, and must leave nothing open in dir.
+func (e *Engine) Fill(ctx context.Context, r Request, fill func(ctx context.Context, dir string) error) (v backends.Volume, err error) {
+	if err := e.checkFillable(&r); err != nil {
+		return v, err
+	}
+	j := job{e, e.keyOf(r.Name), newJobID()}
+	err = j.run(ctx, func() error {
+		if err := e.briefly(ctx, j.key, func(ctx context.Context, h *held) (err error) {
+			if v, err = j.create(ctx, h, r); err != nil {
+				return err
+			}
+			return j.mount(ctx, h, v, true, false)
+		}); err != nil {
+			return err
+		}
+		if err := fill(ctx, j.dir()); err != nil {
+			return err
+		}
+		if err := host.Flush(j.dir()); err != nil {
+			return err
+		}
+		host.Checkpoint("filled")
+		return e.briefly(ctx, j.key, func(ctx context.Context, h *held) error {
+			return h.updateLabels(ctx, &v, func(l *backends.Labels) error {
+				if l.Unfinished != j.id {
+					return backends.ErrConflict.Errorf("another node has replaced volume %q meanwhile", r.Name)
+				}
+				l.Unfinished, l.Mounted = "", true
+				return nil
+			})
+		})
+	})
+	return v, err
+}
+
+// checkFillable also gives an inline volume its owner.
+func (e *Engine) checkFillable(r *Request) error {
+	plain := *r
+	if namespace, name, ok := strings.Cut(r.Name, "/"); ok {
+		switch err := cmp.Or(checkNamespace(namespace), CheckName(name)); {
+		case err != nil:
+			return err
+		case IsPV(name):
+			return backends.ErrInvalid.Errorf("no pod could name the inline volume %q, since it has a dot", r.Name)
+		case r.Namespace != "" && r.Namespace != namespace, r.Claim != "":
+			return backends.ErrInvalid.Errorf("the inline volume %q belongs to namespace %q, and can have no other owner and no claim", r.Name, namespace)
+		case !e.pool.Inline.Admits(namespace):
+			return backends.ErrDenied.Errorf("pool %q allows no inline volumes in namespace %q; use a plain name, or add it to inline.namespaces in pool.yaml", e.pool.Name, namespace)
+		}
+		plain.Name, r.Namespace = name, namespace
+	}
+	if r.Size <= 0 || r.Existing != "" || r.FromSnapshot != "" || r.FromVolume != "" || r.ReadOnly || r.Ephemeral {
+		return backends.ErrInvalid.Errorf("a volume that is to be filled needs a size, and cannot be existing storage, a copy, read-only or ephemeral")
+	}
+	if r.Claim != "" {
+		return cmp.Or(plain.check(), checkClaim(r.Claim))
+	}
+	return plain.check()
+}
+
+// create makes the job's unfinished volume.
+func (j job) create(ctx context.Context, h *held, r Request) (backends.Volume, error) {
+	switch v, err := h.lookup(ctx, r.Name); {
+	case err == nil:
+		return v, backends.ErrConflict.Errorf("volume %q exists, and is never overwritten; use another name, or remove it first", r.Name)
+	case !errors.Is(err, backends.ErrNotFound):
+		return v, err
+	}
+	s := h.spec(r.Name, r)
+	s.Labels.Unfinished = j.id
+	v, err := h.create(ctx, s)
+	if err == nil && v.Labels.Mounted { // as only storage that seals its labels says of a new volume
+		return v, backends.ErrInvalid.Errorf("the backend %s cannot change a volume's labels, and so cannot hide one until it is whole; provision and mount a volume, and unpack into it with tar", h.pool.Kind.Name)
+	}
+	return v, err
+}

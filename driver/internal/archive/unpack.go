@@ -1,0 +1,245 @@
+package archive
+
+import (
+	"archive/tar"
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"os"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"stowage/backends"
+)
+
+// GNU tar's own types of entry.
+const (
+	typeVolumeLabel    = 'V'
+	typeIncrementalDir = 'D'
+)
+
+// Unpack fills dir from a tar, which may be compressed. Nothing else may write to
+// dir meanwhile. Owners go by their numbers, and of two entries with one name the
+// later wins. If it fails, dir has part of the tree, and a read of r may still be under way.
+func Unpack(ctx context.Context, r io.Reader, dir string, o Options) (Totals, error) {
+	u := unpacker{Options: o, in: newInput(ctx, r, o.progress)}
+	defer u.in.stop()
+	u.place.finish = u.finishDir
+	defer u.place.close()
+	if err := u.place.open(dir); err != nil {
+		return u.totals, err
+	}
+	for {
+		// A reader lasts for one entry, because the data is taken past it, straight from the buffers.
+		u.headers.Reset()
+		u.entry = tar.NewReader(headerReader{&u})
+		u.isInHeader = true
+		h, err := u.entry.Next()
+		if u.isInHeader = false; errors.Is(err, io.EOF) {
+			return u.totals, cmp.Or(u.in.finish(), u.place.leaveAll())
+		} else if err != nil {
+			return u.totals, damaged(err)
+		}
+		if err := u.add(h); err != nil {
+			return u.totals, at(h.Name, err)
+		}
+		if err := u.in.skipPadding(); err != nil {
+			return u.totals, err
+		}
+	}
+}
+
+type unpacker struct {
+	Options
+	in     *input
+	place  place
+	totals Totals
+
+	entry *tar.Reader
+
+	// headers is all that entry has read while isInHeader.
+	headers    bytes.Buffer
+	isInHeader bool
+}
+
+type headerReader struct{ *unpacker }
+
+func (r headerReader) Read(p []byte) (int, error) {
+	n, err := r.in.Read(p)
+	if r.isInHeader {
+		// Records, a long name, a long link and a map of holes, each at its limit.
+		if r.headers.Write(p[:n]); r.headers.Len() > 5*maxHeader {
+			return 0, tar.ErrFieldTooLong
+		}
+	}
+	return n, err
+}
+
+func (u *unpacker) add(h *tar.Header) error {
+	if h.Typeflag == tar.TypeXGlobalHeader || h.Typeflag == typeVolumeLabel {
+		return u.skipData()
+	}
+	path, err := split(h.Name)
+	if err != nil {
+		return err
+	}
+	if min(h.Uid, h.Gid) < 0 || int64(max(h.Uid, h.Gid)) >= math.MaxUint32 {
+		return backends.ErrInvalid.Errorf("Linux has no such owner as %d:%d", h.Uid, h.Gid)
+	}
+	u.totals.Entries++
+	if h.Typeflag == tar.TypeDir || h.Typeflag == typeIncrementalDir {
+		return u.addDir(h, path)
+	}
+	if len(path) == 0 {
+		return backends.ErrInvalid.Errorf("the top of an archive must be a directory")
+	}
+	parent, err := u.place.enter(path[:len(path)-1], false)
+	if err != nil {
+		return err
+	}
+	n := node{dir: parent.fd, name: path[len(path)-1], fd: -1}
+	switch h.Typeflag {
+	case tar.TypeReg, tar.TypeCont, tar.TypeGNUSparse:
+		return u.addFile(h, n)
+	case tar.TypeLink:
+		return u.addLink(h, n, path)
+	case tar.TypeSymlink:
+		err = n.create(func() error { return unix.Symlinkat(h.Linkname, n.dir, n.name) })
+	case tar.TypeFifo, tar.TypeChar, tar.TypeBlock:
+		kind := map[byte]uint32{tar.TypeFifo: unix.S_IFIFO, tar.TypeChar: unix.S_IFCHR, tar.TypeBlock: unix.S_IFBLK}[h.Typeflag]
+		err = n.create(func() error {
+			return unix.Mknodat(n.dir, n.name, kind, int(unix.Mkdev(uint32(h.Devmajor), uint32(h.Devminor))))
+		})
+	default:
+		return backends.ErrInvalid.Errorf("its type, %q, is not one of a file, a directory, a link, a FIFO or a device", h.Typeflag)
+	}
+	if err != nil {
+		return err
+	}
+	return u.describe(h, n)
+}
+
+func (u *unpacker) skipData() error {
+	_, err := io.Copy(io.Discard, u.entry)
+	return damaged(err)
+}
+
+// create replaces what an earlier entry has put under the name, and so never writes through it.
+func (n node) create(call func() error) error {
+	err := call()
+	if !errors.Is(err, unix.EEXIST) {
+		return err
+	}
+	if err = unix.Unlinkat(n.dir, n.name, 0); errors.Is(err, unix.EISDIR) {
+		err = unix.Unlinkat(n.dir, n.name, unix.AT_REMOVEDIR)
+	}
+	if err != nil {
+		return backends.ErrInvalid.Errorf("an earlier entry of that name is in the way: %w", err)
+	}
+	return call()
+}
+
+func (u *unpacker) addDir(h *tar.Header, path []string) error {
+	dir, err := u.place.enter(path, true)
+	if err != nil {
+		return err
+	}
+	attributes, err := attributesOf(h)
+	if err != nil {
+		return err
+	}
+	dir.modified, dir.defaultACL = timeOf(h), attributes[defaultACL]
+	delete(attributes, defaultACL)
+	if err := u.setMetadata(h, node{fd: dir.fd}, attributes); err != nil {
+		return err
+	}
+	return u.skipData()
+}
+
+// finishDir gives a directory what its entries would have changed, or inherited.
+func (u *unpacker) finishDir(dir *level) error {
+	n := node{dir: dir.fd, name: ".", fd: dir.fd}
+	if dir.defaultACL != "" {
+		if err := u.setAttribute(u.place.path(), n, defaultACL, dir.defaultACL); err != nil {
+			return err
+		}
+	}
+	return n.setModified(dir.modified)
+}
+
+func (u *unpacker) addLink(h *tar.Header, n node, path []string) error {
+	target, err := split(h.Linkname)
+	if err != nil || slices.Equal(target, path) { // GNU tar links a file that it is given twice to itself
+		return err
+	}
+	err = u.place.withParentOf(target, func(dir int, name string) error {
+		return n.create(func() error { return unix.Linkat(dir, name, n.dir, n.name, 0) })
+	})
+	if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENOTDIR) || errors.Is(err, unix.EPERM) {
+		return backends.ErrInvalid.Errorf("it is a hard link to %s, which is no earlier file of the archive", quote(h.Linkname))
+	}
+	return err
+}
+
+func (u *unpacker) addFile(h *tar.Header, n node) error {
+	err := n.create(func() (err error) {
+		n.fd, err = openat(n.dir, n.name, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o600)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	start := u.in.offset
+	if err = u.fill(h, n.fd); err == nil {
+		u.totals.Bytes += u.in.offset - start
+		err = u.describe(h, n)
+	}
+	// A network filesystem reports a failed write only now.
+	return cmp.Or(err, os.NewSyscallError("close", unix.Close(n.fd)))
+}
+
+func (u *unpacker) fill(h *tar.Header, fd int) error {
+	extents := []extent{{0, h.Size}}
+	if isSparse(h) {
+		if err := unix.Ftruncate(fd, h.Size); err != nil {
+			return fmt.Errorf("giving it its size of %s: %w", backends.FormatSize(h.Size), err)
+		}
+		var ok bool
+		if extents, ok = storedExtents(h, u.headers.Bytes()); !ok {
+			return u.fillFindingHoles(fd, h.Size)
+		}
+	}
+	for _, e := range extents {
+		for e.length > 0 {
+			data, err := u.in.take(e.length)
+			if err != nil {
+				return damaged(err)
+			}
+			if err := writeAt(fd, data, e.offset); err != nil {
+				return err
+			}
+			e = extent{e.offset + int64(len(data)), e.length - int64(len(data))}
+		}
+	}
+	return nil
+}
+
+// fillFindingHoles is for GNU's older formats, whose holes archive/tar gives as zeroes.
+func (u *unpacker) fillFindingHoles(fd int, size int64) error {
+	buffer := make([]byte, min(size, bufferSize))
+	for offset := int64(0); offset < size; offset += bufferSize {
+		data := buffer[:min(size-offset, bufferSize)]
+		if _, err := io.ReadFull(u.entry, data); err != nil {
+			return damaged(err)
+		}
+		if err := cmp.Or(u.in.ctx.Err(), writeWithHoles(fd, data, offset)); err != nil {
+			return err
+		}
+	}
+	return u.skipData() // it fails if there is more than the map accounts for
+}
