@@ -109,11 +109,11 @@ func (u *unpacker) add(h *tar.Header) error {
 	case tar.TypeLink:
 		return u.addLink(h, n, path)
 	case tar.TypeSymlink:
-		err = n.create(func() error { return unix.Symlinkat(h.Linkname, n.dir, n.name) })
+		err = n.create(func() error { return os.NewSyscallError("symlink", unix.Symlinkat(h.Linkname, n.dir, n.name)) })
 	case tar.TypeFifo, tar.TypeChar, tar.TypeBlock:
 		kind := map[byte]uint32{tar.TypeFifo: unix.S_IFIFO, tar.TypeChar: unix.S_IFCHR, tar.TypeBlock: unix.S_IFBLK}[h.Typeflag]
 		err = n.create(func() error {
-			return unix.Mknodat(n.dir, n.name, kind, int(unix.Mkdev(uint32(h.Devmajor), uint32(h.Devminor))))
+			return os.NewSyscallError("mknod", unix.Mknodat(n.dir, n.name, kind, int(unix.Mkdev(uint32(h.Devmajor), uint32(h.Devminor)))))
 		})
 	default:
 		return backends.ErrInvalid.Errorf("its type, %q, is not one of a file, a directory, a link, a FIFO or a device", h.Typeflag)
