@@ -97,7 +97,11 @@ func (c *contents) note(path, problem string) {
 }
 
 func (c contents) summary() string {
-	return fmt.Sprintf("%s in %d entries", backends.FormatSize(c.Bytes), c.Entries)
+	size := backends.FormatSize(c.Bytes)
+	if c.Bytes < 1024 {
+		size += " bytes"
+	}
+	return fmt.Sprintf("%s in %d entries", size, c.Entries)
 }
 
 func (c contents) printNotes(w io.Writer) {

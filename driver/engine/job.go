@@ -33,7 +33,7 @@ func newJobID() string { return strings.ToLower(rand.Text()[:16]) }
 
 // home is made first, locked throughout, and removed last.
 func (j job) home() string {
-	return filepath.Join(host.FollowLinks(j.path(jobsDir)), j.key+"."+j.id)
+	return filepath.Join(host.FollowLinks(j.pool.Dir()), jobsDir, j.key+"."+j.id)
 }
 
 // dir is where the volume is mounted.

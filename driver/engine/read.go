@@ -206,7 +206,11 @@ func (c *copier) unlessUsed(ctx context.Context, idle *os.File, capture func() e
 		return err
 	}
 	host.Checkpoint("copied-idle")
-	if !isSnapshot(c.Name) && !isCurrent(idle) {
+	uses, err := c.uses(c.source.Key) // an older driver, which knows no mark, still writes a record
+	if err != nil {
+		return err
+	}
+	if !isSnapshot(c.Name) && (!isCurrent(idle) || len(uses) > 0) {
 		return errSourceUsed
 	}
 	return c.checkSource(ctx)

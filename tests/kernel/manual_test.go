@@ -29,5 +29,5 @@ stowage install
 	shell.Dir = d.Dir
 	output, err := harness.Try(shell)
 	require.NoError(t, err)
-	require.Regexp(t, `(?s)db\.data +1Gi.*restored +64Mi.*trial +128Mi`, output)
+	require.Regexp(t, `(?s)album +\d+Mi.*db\.data +1Gi.*restored +64Mi.*trial +128Mi`, output)
 }

@@ -28,7 +28,7 @@ const (
 	blockSize = 512
 )
 
-// Options are all optional. The functions are called one at a time.
+// Options are all optional.
 type Options struct {
 	// Compression is what Pack applies. Unpack finds it out.
 	Compression Compression

@@ -79,15 +79,14 @@ func (g *grower) sparseFile(path string) {
 	f, err := os.Create(path)
 	require.NoError(g, err)
 	defer f.Close()
-	var end int64
-	for i := range g.IntN(6) {
-		data := append(g.bytes(g.IntN(9000)), 1)
-		offset := int64(i+g.IntN(2)) * stretch
-		_, err := f.WriteAt(data, offset)
+	// The size comes first, or xfs would allocate ahead of the writes.
+	size := 2*stretch + g.Int64N(stretch)
+	require.NoError(g, f.Truncate(size))
+	for range g.IntN(6) {
+		data := g.bytes(1 + g.IntN(9000))
+		_, err := f.WriteAt(data, pick(g, 0, g.Int64N(stretch), g.Int64N(stretch), size-int64(len(data))))
 		require.NoError(g, err)
-		end = max(end, offset+int64(len(data)))
 	}
-	require.NoError(g, f.Truncate(end+pick[int64](g, 0, 3*stretch+1)))
 	g.others = append(g.others, path)
 }
 
