@@ -106,7 +106,7 @@ func (c contents) summary() string {
 
 func (c contents) printNotes(w io.Writer) {
 	for _, n := range c.Notes {
-		commandline.Printf(w, "%q: %s\n", n.Path, n.Problem)
+		commandline.Printf(w, "\"%s\": %s\n", n.Path, n.Problem)
 	}
 	if more := c.NoteCount - len(c.Notes); more > 0 {
 		fmt.Fprintf(w, "and %d more such\n", more)

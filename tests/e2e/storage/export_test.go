@@ -4,6 +4,7 @@ package storage
 
 import (
 	"os"
+	"regexp"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -19,13 +20,23 @@ func TestATreeTravelsThroughEveryKindOfStorage(t *testing.T) {
 	require.NoError(t, os.Mkdir(source, 0o755))
 	trees.Grow(t, source, harness.RandomSeed(), 48)
 	want := trees.Describe(t, source)
-	for _, d := range []harness.Driver{harness.NewNamedDriver(t, "travel", cephPool(t)), glusterDriver(t, "travel")} {
-		t.Log(d.Text("import", "data", source))
+	// GlusterFS's client, as Stowage mounts it, has no ACLs or capabilities.
+	unsupported := regexp.MustCompile(`"(system.posix_acl_\w+|security.capability)"=\w* `)
+	for _, stop := range []struct {
+		harness.Driver
+		report string
+		forget func(*trees.Entry)
+	}{
+		{harness.NewNamedDriver(t, "travel", cephPool(t)), "cannot hold a socket", nil},
+		{glusterDriver(t, "travel"), "cannot keep its attribute", func(e *trees.Entry) { e.Attributes = unsupported.ReplaceAllString(e.Attributes, "") }},
+	} {
+		d := stop.Driver
+		require.Contains(t, d.Text("import", "data", source), stop.report)
 		source = d.Path("data.tar")
-		t.Log(d.Text("export", "data", source))
+		d.Text("export", "data", source)
 		d.Text("rm", "data")
 		local.Text("import", "data", source)
-		want.RequireSame(t, local.Mount("m", named("data")), nil)
+		want.RequireSame(t, local.Mount("m", named("data")), stop.forget)
 		local.Unmount(local.Path("m"))
 		local.Text("rm", "data")
 	}
