@@ -10,7 +10,6 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
-	"golang.org/x/sys/unix"
 
 	"stowage/tests/internal/harness"
 	"stowage/tests/internal/trees"
@@ -212,8 +211,11 @@ func TestImportPicksASizeThatFitsAndRefusesOneThatDoesNot(t *testing.T) {
 
 func TestHugeHolesManyHolesAndDeepPathsAreKept(t *testing.T) {
 	d := newDriver(t, dirPool)
+	// A disk is slow to map and free so many extents.
+	d.mountTmpfs(d.Root, "size=512m")
+	d.mountTmpfs(d.Path("tree"), "size=512m")
 	deep := strings.Repeat("directory/", 250)
-	d.shell(`mkdir tree; cd tree; echo end | dd of=huge bs=1M seek=4M; for n in 1 2 3 4; do mkdir -p ` + deep + `; cd -P ` + deep + `; done; echo bottom >file; ln file link`)
+	d.shell(`cd tree; echo end | dd of=huge bs=1M seek=4M; for n in 1 2 3 4; do mkdir -p ` + deep + `; cd -P ` + deep + `; done; echo bottom >file; ln file link`)
 	f, err := os.Create(d.Path("tree", "sieve"))
 	require.NoError(t, err)
 	for n := range int64(25_100) {
@@ -228,9 +230,9 @@ func TestHugeHolesManyHolesAndDeepPathsAreKept(t *testing.T) {
 	require.Equal(t, "end\n2 1001\n", d.shell(`cmp tree/sieve m/sieve; dd if=m/huge bs=1M skip=4M status=none; find m -name link -printf '%n %d\n'`))
 
 	d.shell(`cd m; for n in 1 2 3 4; do cd -P ` + deep + `; done; mkdir deeper`)
-	require.NoError(t, unix.Unlink(dir+"/sieve"))
+	require.NoError(t, os.Remove(dir+"/sieve"))
 	require.Contains(t, d.Fails("Invalid", "export", "data", "deep.tar", "-o", "json"), "1000 directories")
 	require.NoFileExists(t, d.Path("deep.tar"))
 	d.Unmount(dir)
-	d.shell("stowage rm data; rm -r tree")
+	d.requireOnly("data")
 }
