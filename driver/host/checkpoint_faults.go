@@ -5,7 +5,7 @@ package host
 import (
 	"fmt"
 	"os"
-	"time"
+	"runtime"
 
 	"golang.org/x/sys/unix"
 )
@@ -21,8 +21,10 @@ func Checkpoint(step string) {
 			_ = unix.Pause()
 		}
 	case "stop:" + step:
-		_ = unix.Kill(os.Getpid(), unix.SIGSTOP)
-		time.Sleep(10 * time.Millisecond) // the signal may have gone to another thread
+		// To this thread, which would otherwise run on until another had taken the signal.
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
+		_ = unix.Tgkill(os.Getpid(), unix.Gettid(), unix.SIGSTOP)
 	case "panic:" + step:
 		fmt.Fprintln(os.Stdout, "stray output")
 		fmt.Fprintln(os.Stderr, "stray output")

@@ -83,8 +83,8 @@ func TestImportTakesWhatOtherTarsWrite(t *testing.T) {
 	d := newDriver(t, dirPool)
 	sandbox.Need(t, "bsdtar", "busybox", "zstd", "xz", "bzip2")
 	d.tree(harness.RandomSeed(), 48)
-	// The older formats cannot hold these.
-	d.shell(`rm tree/socket; find tree \( -type b -o -type c \) -delete; cp -a tree old; find old -exec touch -h -d 2001-02-03 {} + -exec chown -h 7:8 {} +`)
+	// The older formats cannot hold these, and GNU tar takes two names of a FIFO for two FIFOs.
+	d.shell(`rm tree/socket; find tree \( -type b -o -type c -o -type p -links +1 \) -delete; cp -a tree old; find old -exec touch -h -d 2001-02-03 {} + -exec chown -h 7:8 {} +`)
 	all, old := trees.Describe(t, d.Path("tree")), trees.Describe(t, d.Path("old"))
 	noAttributes := func(e *trees.Entry) { e.Attributes = "" }
 	for _, c := range []struct {

@@ -98,6 +98,15 @@ func isSparse(h *tar.Header) bool {
 	return h.Typeflag == tar.TypeGNUSparse || h.PAXRecords["GNU.sparse.major"] != "" || h.PAXRecords["GNU.sparse.map"] != ""
 }
 
+// nameOf prefers the record "path" where that is no stand-in. bsdtar 3.6 cuts short
+// the other name of a file with holes, if it is long and is not UTF-8.
+func nameOf(h *tar.Header) string {
+	if path := h.PAXRecords["path"]; path != "" && isSparse(h) && !strings.Contains(path, "GNUSparseFile.") {
+		return path
+	}
+	return h.Name
+}
+
 // storedExtents returns those of an entry in format 1.0, given all that was read
 // for its header. archive/tar has checked the map, but does not give it out, and
 // would take minutes to spell out a terabyte of holes.

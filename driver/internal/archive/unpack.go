@@ -45,6 +45,7 @@ func Unpack(ctx context.Context, r io.Reader, dir string, o Options) (Totals, er
 		} else if err != nil {
 			return u.totals, damaged(err)
 		}
+		h.Name = nameOf(h)
 		if err := u.add(h); err != nil {
 			return u.totals, at(h.Name, err)
 		}
