@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"runtime/debug"
 	"time"
 
 	"github.com/urfave/cli/v2"
@@ -44,6 +45,7 @@ func (p *program) withNoDeadline(run func(context.Context, *cli.Context, target)
 		if t.engine, err = engine.New(t.pool, nil); err != nil {
 			return nil, err
 		}
+		debug.SetGCPercent(100) // the roomy heap is for short calls, and would be five times a compressor's buffers
 		patience, giveUp := context.WithCancel(context.WithoutCancel(c.Context))
 		defer giveUp()
 		defer context.AfterFunc(c.Context, func() { time.AfterFunc(t.pool.Timeout+engine.RollbackTime, giveUp) })()
