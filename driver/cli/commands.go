@@ -61,7 +61,7 @@ func (p *program) commands() []*cli.Command {
 		command{"snapshot rm", "NAME", "Remove a snapshot", nil, p.withEngine(removeSnapshot)},
 		command{"snapshot rollback", "SNAPSHOT", "Put a snapshot's unmounted volume back to that state, and keep what it held as a snapshot", nil, p.rollBack},
 	)
-	return append(p.define(table...), snapshot)
+	return append(p.define(append(table, p.archiveCommands()...)...), snapshot)
 }
 
 func (p *program) define(table ...command) []*cli.Command {

@@ -8,6 +8,8 @@ import (
 	"path/filepath"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"stowage/driver/host"
 )
 
@@ -26,6 +28,9 @@ func (e *Engine) change(ctx context.Context, key string, op func(context.Context
 				log.Printf("left for gc: %s: %v", key, err)
 			}
 		}()
+		if err := h.clearMarks(idleMark); err != nil && !errors.Is(err, unix.EROFS) {
+			return err
+		}
 		return op(ctx, h)
 	})
 }
