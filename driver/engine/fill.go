@@ -1,10 +1,8 @@
 package engine
 
 import (
-	"cmp"
 	"context"
 	"errors"
-	"strings"
 
 	"stowage/backends"
 	"stowage/driver/host"
@@ -48,28 +46,22 @@ func (e *Engine) Fill(ctx context.Context, r Request, fill func(ctx context.Cont
 }
 
 // checkFillable also gives an inline volume its owner.
-func (e *Engine) checkFillable(r *Request) error {
-	plain := *r
-	if namespace, name, ok := strings.Cut(r.Name, "/"); ok {
-		switch err := cmp.Or(checkNamespace(namespace), CheckName(name)); {
-		case err != nil:
-			return err
-		case IsPV(name):
-			return backends.ErrInvalid.Errorf("no pod could name the inline volume %q, since it has a dot", r.Name)
-		case r.Namespace != "" && r.Namespace != namespace, r.Claim != "":
-			return backends.ErrInvalid.Errorf("the inline volume %q belongs to namespace %q, and can have no other owner and no claim", r.Name, namespace)
-		case !e.pool.Inline.Admits(namespace):
-			return backends.ErrDenied.Errorf("pool %q allows no inline volumes in namespace %q; use a plain name, or add it to inline.namespaces in pool.yaml", e.pool.Name, namespace)
-		}
-		plain.Name, r.Namespace = name, namespace
+func (e *Engine) checkFillable(r *Request) (err error) {
+	if isInline(r.Name) {
+		*r, err = e.asInline(*r)
+	} else {
+		err = r.check()
+	}
+	if err != nil {
+		return err
 	}
 	if r.Size <= 0 || r.Existing != "" || r.FromSnapshot != "" || r.FromVolume != "" || r.ReadOnly || r.Ephemeral {
 		return backends.ErrInvalid.Errorf("a volume that is to be filled needs a size, and cannot be existing storage, a copy, read-only or ephemeral")
 	}
 	if r.Claim != "" {
-		return cmp.Or(plain.check(), checkClaim(r.Claim))
+		return checkClaim(r.Claim)
 	}
-	return plain.check()
+	return nil
 }
 
 // create makes the job's unfinished volume.

@@ -73,7 +73,7 @@ type collected struct {
 }
 
 func (e *Engine) collectAll(ctx context.Context, found map[string]traces) []collected {
-	return forEach(ctx, slices.Sorted(maps.Keys(e.leaveCopiesAlone(found))), func(key string) collected {
+	return forEach(ctx, slices.Sorted(maps.Keys(found)), func(key string) collected {
 		c := collected{key: key}
 		if e.hasLongCall(key) {
 			return c

@@ -4,14 +4,33 @@ import (
 	"context"
 	"os"
 	"strconv"
+	"strings"
 
 	"stowage/backends"
 	"stowage/driver/host"
+	"stowage/driver/pool"
 )
 
 // defaultInlineShare is the part of a pool, one in so many, that inline
 // volumes may take in all where the pool sets no maxTotal.
 const defaultInlineShare = 10
+
+// asInline checks a person's request to make the inline volume NAMESPACE/NAME, and gives it its owner.
+func (e *Engine) asInline(r Request) (Request, error) {
+	namespace, name, _ := strings.Cut(r.Name, "/")
+	switch {
+	case !pool.IsDNSLabel(namespace) || !pool.IsDNSLabel(name):
+		return r, backends.ErrInvalid.Errorf("no pod could name the inline volume %s; write NAMESPACE/NAME, with the name that the pod gives it", backends.Quote(r.Name))
+	case r.Namespace != "" && r.Namespace != namespace, r.Claim != "":
+		return r, backends.ErrInvalid.Errorf("the inline volume %q belongs to namespace %q, and can have no other owner and no claim", r.Name, namespace)
+	case r.Pod != nil:
+		return r, backends.ErrDenied.Errorf("only a person can restore an inline volume; leave out the keys that come from Kubernetes")
+	case !e.pool.Inline.Admits(namespace):
+		return r, backends.ErrDenied.Errorf("pool %q allows no inline volumes in namespace %q; use a plain name, or add it to inline.namespaces in pool.yaml", e.pool.Name, namespace)
+	}
+	r.Namespace = namespace
+	return r, nil
+}
 
 // reserve checks that the pool's bounds let a volume have this size, if it is
 // an inline one. The size then counts against other calls until the release,

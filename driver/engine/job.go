@@ -190,18 +190,6 @@ func (e *Engine) clearDeadJobs(ctx context.Context) (cleaned []string, err error
 	return cleaned, err
 }
 
-// leaveCopiesAlone removes from what gc has found the temporary copies of jobs that
-// are alive, since those have their locks for as long as the copying takes.
-func (e *Engine) leaveCopiesAlone(found map[string]traces) map[string]traces {
-	jobs, _ := e.jobs() // clearDeadJobs reports it
-	for _, j := range jobs {
-		if isAlive, _ := isHeld(j.home()); isAlive && j.key == e.keyOf(copyPrefix+j.id) {
-			delete(found, j.key)
-		}
-	}
-	return found
-}
-
 // examineUnfinished says nothing of a volume whose job is running here.
 func (h *held) examineUnfinished(v backends.Volume) []backends.Finding {
 	j := job{h.Engine, h.key, v.Labels.Unfinished}

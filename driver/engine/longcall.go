@@ -17,11 +17,6 @@ func (h *held) announceLongCall() (done func(), err error) {
 }
 
 func (e *Engine) hasLongCall(key string) bool {
-	f, err := host.OpenNoFollow(e.path(recordsDir, key, string(longCallMark)), os.O_RDONLY)
-	if err != nil {
-		return false
-	}
-	defer f.Close()
-	isFree, err := host.TryLock(f)
-	return !isFree && err == nil
+	isRunning, _ := isHeld(e.path(recordsDir, key, string(longCallMark))) // in doubt, they wait
+	return isRunning
 }

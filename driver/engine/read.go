@@ -88,6 +88,11 @@ func (j job) mountLive(ctx context.Context, name string) (v backends.Volume, err
 func (j job) mountCopy(ctx context.Context, cloner backends.Cloner, r ReadRequest) (source backends.Volume, err error) {
 	const attempts = 3
 	err = j.change(ctx, j.key, func(ctx context.Context, h *held) (err error) {
+		done, err := h.announceLongCall()
+		if err != nil {
+			return err
+		}
+		defer done()
 		var v backends.Volume
 		for attempt := range attempts {
 			c := copier{job: j, ReadRequest: r}
@@ -210,7 +215,7 @@ func (c *copier) unlessUsed(ctx context.Context, idle *os.File, capture func() e
 	if err != nil {
 		return err
 	}
-	if !isSnapshot(c.Name) && (!isCurrent(idle) || len(uses) > 0) {
+	if !isSnapshot(c.Name) && (!host.IsCurrent(idle) || len(uses) > 0) {
 		return errSourceUsed
 	}
 	return c.checkSource(ctx)
@@ -221,7 +226,7 @@ func (c *copier) endWatch(ctx context.Context, idle *os.File) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), RollbackTime)
 	defer cancel()
 	_ = c.locked(ctx, c.source.Key, func(_ context.Context, h *held) error { // the next call or gc tries again
-		if !isCurrent(idle) {
+		if !host.IsCurrent(idle) {
 			return nil // it may be another copy's by now
 		}
 		return h.clearMarks(idleMark)

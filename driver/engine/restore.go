@@ -3,30 +3,16 @@ package engine
 import (
 	"context"
 	"errors"
-	"strings"
 
 	"stowage/backends"
-	"stowage/driver/pool"
 )
 
 // forCreate checks a request to Create, which alone may name an inline volume, as NAMESPACE/NAME, to make it as a copy.
 func (e *Engine) forCreate(r Request) (Request, error) {
-	namespace, name, found := strings.Cut(r.Name, "/")
-	if !found || !pool.IsDNSLabel(namespace) || r.FromSnapshot == "" && r.FromVolume == "" {
+	if !isInline(r.Name) || r.FromSnapshot == "" && r.FromVolume == "" {
 		return r, r.check()
 	}
-	switch {
-	case !pool.IsDNSLabel(name):
-		return r, backends.ErrInvalid.Errorf("no pod could name the inline volume %s; write NAMESPACE/NAME, with the name that the pod gives it", backends.Quote(r.Name))
-	case r.Namespace != "" && r.Namespace != namespace:
-		return r, backends.ErrInvalid.Errorf("the inline volume %q belongs to namespace %q; remove the option namespace", r.Name, namespace)
-	case r.Pod != nil || r.Claim != "":
-		return r, backends.ErrDenied.Errorf("only a person can restore an inline volume; leave out the keys that come from Kubernetes")
-	case !e.pool.Inline.Admits(namespace):
-		return r, backends.ErrDenied.Errorf("pool %q allows no inline volumes in namespace %q; add it to inline.namespaces in pool.yaml", e.pool.Name, namespace)
-	}
-	r.Namespace = namespace
-	return r, nil
+	return e.asInline(r)
 }
 
 // checkExisting is for a Create that finds its volume there.

@@ -66,7 +66,7 @@ func LockNewDir(ctx context.Context, dir string) (*os.File, error) {
 			// The last holder removed the directory under us.
 		case err != nil:
 			return nil, err
-		case isCurrent(lock):
+		case IsCurrent(lock):
 			return lock, nil
 		default:
 			lock.Close()
@@ -78,13 +78,13 @@ func LockNewDir(ctx context.Context, dir string) (*os.File, error) {
 // RemoveLockDir closes such a directory. It removes it if it is empty, and no other process has its lock.
 func RemoveLockDir(lock *os.File) {
 	defer lock.Close()
-	if mine, _ := TryLock(lock); mine && isCurrent(lock) {
+	if mine, _ := TryLock(lock); mine && IsCurrent(lock) {
 		_ = os.Remove(lock.Name()) // fails while it holds files
 	}
 }
 
-// isCurrent reports whether f's name still leads to f.
-func isCurrent(f *os.File) bool {
+// IsCurrent reports whether f's name still leads to f.
+func IsCurrent(f *os.File) bool {
 	opened, err := f.Stat()
 	if err != nil {
 		return false
