@@ -210,7 +210,7 @@ func (c *Cluster) createVolume(ctx context.Context, claim *corev1.PersistentVolu
 	host.Checkpoint("volume-made")
 	pv := agent.VolumeFor(claim, class, from.pool, *reply.Volume, from.node, nodeLabels)
 	if pv.Spec.PersistentVolumeReclaimPolicy == corev1.PersistentVolumeReclaimDelete {
-		pv.Finalizers = []string{finalizer}
+		pv.Finalizers = []string{agent.Finalizer}
 	}
 	if _, err = c.Client.CoreV1().PersistentVolumes().Create(ctx, pv, metav1.CreateOptions{}); apierrors.IsAlreadyExists(err) {
 		return nil // by the same command, run twice at once
