@@ -64,26 +64,28 @@ func (h *held) release(ctx context.Context) (remaining []use, err error) {
 		leftovers = append(leftovers, os.Remove(staging))
 	}
 	for _, u := range ended {
-		if u.Volume == "" && !host.IsUnreadable(u.doubt) {
-			// The record may be read another time, and may be all that says that the volume is ephemeral.
-			leftovers = append(leftovers, u.doubt)
-			continue
-		}
-		if u.Ephemeral && len(remaining) > 0 && !slices.ContainsFunc(remaining, func(other use) bool { return !other.Job }) {
-			continue // the record has it removed after the job
-		}
-		if u.Ephemeral && len(remaining) == 0 {
-			if gone, err := h.discardEphemeral(ctx, u); !gone {
-				leftovers = append(leftovers, err)
-				continue
-			}
-		}
-		leftovers = append(leftovers, h.removeRecord(u.id))
+		leftovers = append(leftovers, h.endUse(ctx, u, remaining))
 	}
 	if h.leftover = errors.Join(leftovers...); h.leftover != nil {
 		log.Printf("left for gc: %s: %v", h.key, h.leftover)
 	}
 	return remaining, nil
+}
+
+// endUse removes the record of a mount that has ended, and an ephemeral volume with its last one.
+func (h *held) endUse(ctx context.Context, u use, remaining []use) error {
+	switch {
+	case u.Volume == "" && !host.IsUnreadable(u.doubt):
+		// The record may be read another time, and may be all that says that the volume is ephemeral.
+		return u.doubt
+	case u.Ephemeral && len(remaining) == 0:
+		if gone, err := h.discardEphemeral(ctx, u); !gone {
+			return err
+		}
+	case u.Ephemeral && !slices.ContainsFunc(remaining, func(other use) bool { return !other.Job }):
+		return nil // the record has it removed after the job
+	}
+	return h.removeRecord(u.id)
 }
 
 // discardEphemeral deletes an ephemeral volume, unless its pod may come back to

@@ -70,7 +70,7 @@ func Copy(ctx context.Context, from, to string, o Options) (Totals, error) {
 	go func() {
 		defer close(notes)
 		totals, err = Unpack(ctx, reader, to, Options{Progress: o.Progress, Note: func(path, problem string) { notes <- note{path, problem} }})
-		reader.Close()
+		_ = reader.Close() // it never fails
 		if packErr := <-packed; packErr != nil && !errors.Is(packErr, io.ErrClosedPipe) {
 			err = packErr
 		}
