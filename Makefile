@@ -137,6 +137,8 @@ bench: e2e-programs bench-programs
 e2e-deps:
 	$(SUDO) env "PATH=$(PATH)" STOWAGE_TEST_TOOLS=$(STOWAGE_TEST_TOOLS) tests/deps.sh
 
+# golangci-lint's cache holds the paths of the checkout that filled it, so another one would get that checkout's findings.
+lint: export GOLANGCI_LINT_CACHE = $(abspath $(BIN))/lint-cache
 lint:
 	go vet -tags e2e,soak,faults,account,guest ./...
 	golangci-lint run
