@@ -94,17 +94,10 @@ type poolReport struct {
 
 func (r poolReport) Print(w io.Writer) {
 	fmt.Fprintln(w, "POOL\tBACKEND\tTOTAL\tFREE\tDIRECTORY\tFILE")
-	commandline.Printf(w, "%s\t%s\t%s\t%s\t%s\t%s\n", r.Name, r.Backend, sizeIfKnown(r.Total), sizeIfKnown(r.Free), r.Dir, cmp.Or(r.File, "(built in)"))
+	commandline.Printf(w, "%s\t%s\t%s\t%s\t%s\t%s\n", r.Name, r.Backend, commandline.SizeIfKnown(r.Total), commandline.SizeIfKnown(r.Free), r.Dir, cmp.Or(r.File, "(built in)"))
 	if r.Problem != "" {
 		commandline.Printf(w, "Nothing is free, since %s.\n", r.Problem)
 	}
-}
-
-func sizeIfKnown(bytes *int64) string {
-	if bytes == nil {
-		return "-"
-	}
-	return backends.FormatSize(*bytes)
 }
 
 func describePool(ctx context.Context, t target) (report, error) {

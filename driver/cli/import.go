@@ -22,12 +22,12 @@ import (
 type imported struct {
 	Volume string `json:"volume"`
 	Size   int64  `json:"size"`
-	contents
+	archive.Contents
 }
 
 func (i imported) Print(w io.Writer) {
-	commandline.Printf(w, "made volume %q of %s: %s\n", i.Volume, backends.FormatSize(i.Size), i.summary())
-	i.printNotes(w)
+	commandline.Printf(w, "made volume %q of %s: %s\n", i.Volume, backends.FormatSize(i.Size), i.Summary())
+	i.PrintNotes(w)
 }
 
 func importVolume(ctx context.Context, c *cli.Context, t target) (report, error) {
@@ -48,9 +48,9 @@ func importVolume(ctx context.Context, c *cli.Context, t target) (report, error)
 	}
 	var bar progressBar
 	defer bar.clear()
-	result := imported{Volume: r.Name, contents: newContents()}
+	result := imported{Volume: r.Name, Contents: archive.NewContents()}
 	v, err := t.engine.Fill(ctx, r, func(ctx context.Context, dir string) error {
-		totals, err := from.unpack(ctx, dir, archive.Options{Progress: bar.towards(from.length), Note: result.note})
+		totals, err := from.unpack(ctx, dir, archive.Options{Progress: bar.towards(from.length), Note: result.Note})
 		result.Entries, result.Bytes = totals.Entries, totals.Bytes
 		if errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT) {
 			return backends.ErrNoSpace.Errorf("the files do not fit in a volume of %s, or the pool's disk is full; give a larger --size: %w", backends.FormatSize(r.Size), err)
@@ -94,7 +94,7 @@ type source struct {
 func openSource(ctx context.Context, name, poolDir string) (_ *source, err error) {
 	s := &source{file: os.Stdin}
 	if name != "-" {
-		s.file, err = openPatiently(ctx, name, os.O_RDONLY)
+		s.file, err = archive.Open(ctx, name, os.O_RDONLY)
 	} else if term.IsTerminal(unix.Stdin) {
 		return nil, backends.ErrInvalid.Errorf("- reads a tar from standard input, which is a terminal; pipe one in, or give a file")
 	}

@@ -9,8 +9,6 @@ import (
 	"strings"
 	"time"
 
-	"golang.org/x/term"
-
 	"stowage/backends"
 	"stowage/driver/engine"
 	"stowage/driver/flex"
@@ -60,12 +58,12 @@ func removeSnapshot(ctx context.Context, t target) (report, error) {
 	return message{Status: flex.Success, Message: fmt.Sprintf("removed snapshot %q", t.args.First())}, nil
 }
 
-// progressBar draws on standard error, if that is a terminal.
+// progressBar draws on standard error, if anybody is watching.
 type progressBar struct{ drawn time.Time }
 
 func (b *progressBar) show(done, total int64) {
 	const width, period = 30, 100 * time.Millisecond
-	if total == 0 || done < total && time.Since(b.drawn) < period || !term.IsTerminal(int(os.Stderr.Fd())) {
+	if total == 0 || done < total && time.Since(b.drawn) < period || !commandline.ShowsProgress() {
 		return
 	}
 	b.drawn = time.Now()

@@ -77,7 +77,7 @@ func (v volume) Print(w io.Writer) {
 		first, others = others[0], others[1:]
 	}
 	for _, row := range [][2]string{
-		{"Name", v.Name}, {"Pool", v.Pool}, {"Key", v.Key}, {"Size", size}, {"Used", sizeIfKnown(v.Used)}, {"Inodes", inodesIfKnown(v.Inodes)},
+		{"Name", v.Name}, {"Pool", v.Pool}, {"Key", v.Key}, {"Size", size}, {"Used", commandline.SizeIfKnown(v.Used)}, {"Inodes", inodesIfKnown(v.Inodes)},
 		{"Filesystem", v.FSType}, {"Owner", v.Owner}, {"Claim", v.Claim}, {"Copied from", v.Source}, {"Attached to", v.AttachedTo},
 		{"Mounted at", first},
 	} {
@@ -93,7 +93,7 @@ type volumes []volume
 func (list volumes) Print(w io.Writer) {
 	fmt.Fprintln(w, "NAME\tSIZE\tUSED\tFSTYPE\tOWNER\tCLAIM\tINODES\tMOUNTED AT")
 	for _, v := range list {
-		commandline.Printf(w, "%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s\n", v.Name, backends.FormatSize(v.Size), sizeIfKnown(v.Used),
+		commandline.Printf(w, "%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s\n", v.Name, backends.FormatSize(v.Size), commandline.SizeIfKnown(v.Used),
 			cmp.Or(v.FSType, "-"), cmp.Or(v.Owner, "-"), cmp.Or(v.Claim, "-"), inodesIfKnown(v.Inodes), cmp.Or(strings.Join(v.mountedAt(), ", "), "-"))
 	}
 }

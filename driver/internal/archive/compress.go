@@ -31,11 +31,29 @@ func CompressionFor(name string) (Compression, error) {
 	case ".gz", ".tgz":
 		return withGzip, nil
 	case ".zst", ".tzst", ".zstd":
-		return withZstd, checkZstd()
+		return withZstd, nil
 	case ".bz2", ".tbz2", ".xz", ".txz", ".lz4", ".zip":
 		return "", backends.ErrInvalid.Errorf("an archive is never written as %s; end the name in .tar, .tar.gz or .tar.zst, or give - and pipe it to a compressor", extension)
 	}
 	return "", nil
+}
+
+// CompressionNamed returns one of those that Pack can apply.
+func CompressionNamed(name string) (Compression, error) {
+	switch c := Compression(name); c {
+	case withGzip, withZstd:
+		return c, nil
+	default:
+		return "", backends.ErrInvalid.Errorf("an archive is compressed with gzip or zstd, and not %s", backends.Quote(name))
+	}
+}
+
+// Check fails if this build cannot apply the compression.
+func (c Compression) Check() error {
+	if c == withZstd {
+		return checkZstd()
+	}
+	return nil
 }
 
 // compressionOf goes by an archive's first block.

@@ -76,3 +76,11 @@ func PrintRemedy(w io.Writer, f backends.Finding, fixable bool) {
 		Printf(w, "  To mend it, %s.\n", f.Remedy)
 	}
 }
+
+// SizeIfKnown is for a column of sizes.
+func SizeIfKnown(bytes *int64) string {
+	if bytes == nil {
+		return "-"
+	}
+	return backends.FormatSize(*bytes)
+}

@@ -30,6 +30,8 @@ func TestClaimsAreRolledBackAndRestoredFromSnapshots(t *testing.T) {
 	requireRefusal("exists", by(o, "snapshot", "create", "db", "monday"))
 	requireRefusal("mounted", by(o, "snapshot", "rollback", "monday"))
 
+	requireExports(o, node, by)
+
 	// Another namespace reaches it only by naming this one, and has the name for itself.
 	for _, args := range [][]string{{"snapshot", "rm", "monday"}, {"snapshot", "rollback", "shop.monday"}, {"restore", "copy", "--snapshot=monday"}} {
 		requireRefusal("namespace bank has no snapshot", by(bank, args...))

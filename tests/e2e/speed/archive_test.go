@@ -68,9 +68,14 @@ func BenchmarkExportAndImportAgainstGNUTar(b *testing.B) {
 		name        string
 		count, size int
 	}{{"large", 16, 64 << 20}, {"small", 100_000, 1000}} {
-		for _, backend := range []string{"dir", "image"} {
+		for _, backend := range []string{"dir", "image", "image-reflinks"} {
 			b.Run(c.name+"-"+backend, func(b *testing.B) {
+				backend, hasReflinks := strings.CutSuffix(backend, "-reflinks")
 				s := stopwatch{Driver: stowage(b, "stowage", backend), times: map[string][]float64{}}
+				if hasReflinks {
+					s.shell("preparing", "truncate -s 8G disk; mkfs.xfs -q disk; mkdir root; mount -o loop disk root")
+					defer s.shell("tidying", "umount root")
+				}
 				writeFiles(b, s.Mount("m", harness.Named("data", "size", size)), c.count, c.size)
 				defer s.Unmount(s.Path("m"))
 				forget := func(script string) { s.shell("tidying", script+"; sync --file-system .") }

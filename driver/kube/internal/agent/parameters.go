@@ -62,11 +62,15 @@ func translateParameters(parameters map[string]string) (map[string]string, error
 
 // CheckClass refuses a StorageClass for Stowage that no pool could honour.
 func CheckClass(class *storagev1.StorageClass) error {
-	if strings.Join(class.MountOptions, "") != "" {
-		return errors.New("the kubelet would not start a pod on a FlexVolume with mountOptions; remove them from the StorageClass")
-	}
-	_, err := translateParameters(class.Parameters)
+	_, err := optionsOf(class)
 	return err
+}
+
+func optionsOf(class *storagev1.StorageClass) (map[string]string, error) {
+	if strings.Join(class.MountOptions, "") != "" {
+		return nil, errors.New("the kubelet would not start a pod on a FlexVolume with mountOptions; remove them from the StorageClass")
+	}
+	return translateParameters(class.Parameters)
 }
 
 // checkClaim refuses what would otherwise be silently dropped. An empty field counts as unset, as it does for Kubernetes.
@@ -103,8 +107,8 @@ func (p *provisioner) provisionOptions(o controller.ProvisionOptions) (map[strin
 		maps.Copy(options, o.StorageClass.Parameters)
 		return options, nil
 	}
-	parameters, err := translateParameters(o.StorageClass.Parameters)
-	if err = cmp.Or(checkClaim(o.PVC), CheckClass(o.StorageClass), err); err != nil {
+	parameters, err := optionsOf(o.StorageClass)
+	if err = cmp.Or(checkClaim(o.PVC), err); err != nil {
 		return nil, err
 	}
 	maps.Copy(options, parameters)

@@ -19,7 +19,6 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 
-	"stowage/backends"
 	"stowage/driver/kube/internal/agent"
 	"stowage/driver/pool"
 )
@@ -175,11 +174,4 @@ func claimOf(pv *corev1.PersistentVolume) string {
 		return ""
 	}
 	return pv.Spec.ClaimRef.Namespace + "/" + pv.Spec.ClaimRef.Name
-}
-
-func sizeIfKnown(bytes *int64) string {
-	if bytes == nil {
-		return "-"
-	}
-	return backends.FormatSize(*bytes)
 }

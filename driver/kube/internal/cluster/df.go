@@ -112,7 +112,7 @@ func (rows PoolRows) Print(w io.Writer) {
 			volumes = strconv.Itoa(*r.Volumes)
 		}
 		commandline.Printf(w, "%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s\n", r.Node, cmp.Or(r.Pool, "-"), cmp.Or(r.Backend, "-"),
-			sizeIfKnown(r.Size), sizeIfKnown(r.Reserved), sizeIfKnown(r.Free), volumes, commandline.OneLine(r.status()))
+			commandline.SizeIfKnown(r.Size), commandline.SizeIfKnown(r.Reserved), commandline.SizeIfKnown(r.Free), volumes, commandline.OneLine(r.status()))
 		if id := r.Node + " " + r.device; r.device != "" && r.Size != nil && r.Free != nil {
 			disks[id] = disk{*r.Size, max(disks[id].free, *r.Free)}
 		}

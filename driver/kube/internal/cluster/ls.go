@@ -237,7 +237,7 @@ func (l Listing) Print(w io.Writer) {
 			mounted = "-"
 		}
 		commandline.Printf(w, "%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s\n", cmp.Or(r.Node, "-"), r.Pool, r.Name, r.Kind,
-			backends.FormatSize(r.Size), sizeIfKnown(r.Used), inodes, mounted, cmp.Or(r.Claim, r.Source, "-"))
+			backends.FormatSize(r.Size), commandline.SizeIfKnown(r.Used), inodes, mounted, cmp.Or(r.Claim, r.Source, "-"))
 	}
 }
 

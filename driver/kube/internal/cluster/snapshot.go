@@ -98,7 +98,7 @@ func (c *Cluster) boundVolume(ctx context.Context, namespace, name string) (*cor
 	case !isOurs:
 		return nil, fmt.Errorf("claim %s/%s is not in %s", namespace, name, cmp.Or(c.Pool, "any pool of Stowage's"))
 	case pv.Spec.FlexVolume.Options["existing"] != "":
-		return nil, fmt.Errorf("claim %s/%s is of existing storage, which cannot record whose snapshot it is; take one with `kubectl stowage exec`", namespace, name)
+		return nil, fmt.Errorf("claim %s/%s is of existing storage, which has no name in its pool; copy its files from a pod", namespace, name)
 	}
 	return pv, nil
 }
