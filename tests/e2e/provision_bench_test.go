@@ -133,7 +133,7 @@ func BenchmarkProvisioning(b *testing.B) {
 	config.QPS = -1
 	s.client = kubernetes.NewForConfigOrDie(config)
 
-	s.compare(b, 1, 15)
+	s.compare(b, 1, 45) // where in the kubelet's cycle a pod starts changes its time by up to a second
 	s.compare(b, 30, 5)
 	s.memory(b, "VmRSS", "MB/after-those")
 
