@@ -126,6 +126,9 @@ func (a *agent) joinCluster(ctx context.Context, elections *sync.WaitGroup) {
 	a.caches = a.newCaches()
 	for _, p := range a.pools {
 		go p.newController(ctx).Run(ctx)
+		if a.DaemonSet != nil {
+			p.markClaimsBound(ctx)
+		}
 	}
 	a.caches.start(ctx)
 	for _, p := range a.pools {

@@ -149,8 +149,8 @@ func (a *agent) shrink(object any) (any, error) {
 	switch o := object.(type) {
 	case *corev1.PersistentVolumeClaim:
 		a.anticipate(o)
-		hasBeenResized := o.Status.AllocatedResources != nil
-		if o.Spec.VolumeName != "" && (!hasBeenResized || a.poolOfClaim(o) == nil) {
+		mayNeedStatus := o.Status.Phase == corev1.ClaimPending || o.Status.AllocatedResources != nil
+		if o.Spec.VolumeName != "" && (!mayNeedStatus || a.poolOfClaim(o) == nil) {
 			return &corev1.PersistentVolumeClaim{ObjectMeta: identity(o.ObjectMeta), Spec: corev1.PersistentVolumeClaimSpec{VolumeName: o.Spec.VolumeName}}, nil
 		}
 		o.ManagedFields = nil

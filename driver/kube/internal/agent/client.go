@@ -2,7 +2,6 @@ package agent
 
 import (
 	"context"
-	"fmt"
 
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -44,16 +43,9 @@ func (v reportingVolumes) Create(ctx context.Context, pv *corev1.PersistentVolum
 		v.agent.warn(claim, claim.UID, "ProvisioningFailed", "the volume is made, but its PersistentVolume cannot be created, and is tried again: "+err.Error())
 	}
 	if err == nil && v.agent.DaemonSet != nil {
-		v.markBound(ctx, created)
+		v.agent.markVolumeBound(ctx, created)
 	}
 	return created, err
-}
-
-// markBound takes the controller manager's next step for a new PV. A burst of claims
-// waits for its 20 requests a second, and this is one in four of them.
-func (v reportingVolumes) markBound(ctx context.Context, pv *corev1.PersistentVolume) {
-	patch := fmt.Appendf(nil, `{"metadata": {"resourceVersion": %q}, "status": {"phase": %q}}`, pv.ResourceVersion, corev1.VolumeBound)
-	_, _ = v.PersistentVolumeInterface.Patch(ctx, pv.Name, types.MergePatchType, patch, metav1.PatchOptions{}, "status") // failing that, it takes the step itself
 }
 
 func (v reportingVolumes) Delete(ctx context.Context, name string, o metav1.DeleteOptions) error {
