@@ -41,7 +41,7 @@ func export(ctx context.Context, c *cli.Context, t target) (report, error) {
 		if t.pool.Kind.Block {
 			_, total, _ = host.FilesystemSpace(files.Dir) // the bar does without
 		}
-		totals, err := archive.Pack(ctx, files.Dir, out, archive.Options{Compression: compression, Progress: bar.towards(total), Note: result.Note})
+		totals, err := archive.Pack(ctx, files.Dir, out, archive.Options{Compression: compression, ReadAhead: !files.IsLive, Progress: bar.towards(total), Note: result.Note})
 		result.Live, result.Entries, result.Bytes = files.IsLive, totals.Entries, totals.Bytes
 		return err
 	})

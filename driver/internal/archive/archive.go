@@ -33,6 +33,9 @@ type Options struct {
 	// Compression is what Pack applies. Unpack finds it out.
 	Compression Compression
 
+	// ReadAhead is for a tree that is not in the page cache, as one that has just been mounted is not.
+	ReadAhead bool
+
 	// Progress is told how many bytes Pack has archived, or Unpack has taken from its source.
 	Progress func(done int64)
 

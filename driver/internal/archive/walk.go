@@ -85,7 +85,10 @@ func (w walker) directory(ctx context.Context, d *found, depth int) error {
 			return err
 		}
 		slices.SortFunc(entries, func(a, b fs.DirEntry) int { return cmp.Compare(a.Name(), b.Name()) })
-		for _, entry := range entries {
+		for i, entry := range entries {
+			if w.ReadAhead && i%filesAhead == 0 {
+				readAhead(d.fd, entries[i:min(i+filesAhead, len(entries))])
+			}
 			if err := cmp.Or(ctx.Err(), w.entry(ctx, d, entry, depth)); err != nil {
 				return err
 			}
