@@ -49,6 +49,9 @@ type Options struct {
 
 	// NewStorage accepts that the pool's disk or storage is empty, or has been replaced.
 	NewStorage bool
+
+	// Restic, if set, is a program that is copied too. Otherwise an earlier copy is removed.
+	Restic string
 }
 
 // Install installs or upgrades the pool's driver, with a copy of executable.
@@ -61,6 +64,13 @@ func With(ctx context.Context, p pool.Pool, o Options) (Outcome, error) {
 	files, err := driverFiles(p, o.Executable)
 	if err != nil {
 		return "", err
+	}
+	if o.Restic != "" {
+		restic, err := os.ReadFile(o.Restic)
+		if err != nil {
+			return "", backends.ErrInvalid.Errorf("cannot read restic: %w", err)
+		}
+		files = append(files, file{pool.ResticFile, restic, 0o755})
 	}
 	var credentials []file
 	if o.Credentials != "" {
@@ -97,6 +107,11 @@ func With(ctx context.Context, p pool.Pool, o Options) (Outcome, error) {
 		}
 		if err := storeCredentials(p, credentials); err != nil {
 			return "", err
+		}
+		if copied := filepath.Join(dir, pool.ResticFile); o.Restic == "" && unix.Access(copied, unix.F_OK) == nil {
+			if err := os.Remove(copied); err != nil {
+				return "", err
+			}
 		}
 		return replace(dir, files)
 	}
@@ -223,7 +238,7 @@ func Uninstall(ctx context.Context, name, pluginDir string) (Outcome, error) {
 // removeDriverDir removes the program first. Without its pool.yaml it would
 // serve the built-in pool.
 func removeDriverDir(dir, program string) error {
-	for _, name := range []string{program, pool.FileName, pool.IdentityFile, pool.AgentFile} {
+	for _, name := range []string{program, pool.FileName, pool.IdentityFile, pool.AgentFile, pool.ResticFile} {
 		for _, file := range []string{name, host.DraftName(name)} {
 			if err := host.IgnoreMissing(os.Remove(filepath.Join(dir, file))); err != nil {
 				return err

@@ -8,7 +8,7 @@ packages=(
 	e2fsprogs xfsprogs util-linux iproute2 openssl procps
 	etcd-server containerd runc containernetworking-plugins busybox-static
 	ceph-mon ceph-osd ceph-common rbd-fuse rbd-nbd glusterfs-server glusterfs-client
-	python3-cinder qemu-system-x86 kmod cpio debootstrap rpm zsh fio jq time strace
+	python3-cinder qemu-system-x86 kmod cpio debootstrap rpm zsh fio jq sqlite3 time strace
 	libarchive-tools zstd xz-utils bzip2
 )
 
@@ -54,6 +54,11 @@ fi
 
 if [[ ! -x $tools/helm/bin/helm ]]; then
 	micromamba create --quiet --yes --prefix "$tools/helm" --channel conda-forge kubernetes-helm=4.2.0
+fi
+
+# Debian 12's restic is too old to say that a repository is missing.
+if [[ ! -x $tools/backup/bin/restic ]]; then
+	micromamba create --quiet --yes --prefix "$tools/backup" --channel conda-forge restic=0.18.1 minio-server=2025.01.20.14.49.07
 fi
 
 # Debian has promtool only in the package of the server, which the tests do not need.

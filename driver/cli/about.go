@@ -90,6 +90,9 @@ type poolReport struct {
 	// Device and Problem are those of a node-local pool's disk.
 	Device  string `json:"device,omitempty"`
 	Problem string `json:"problem,omitempty"`
+
+	// Snapshots is set if the backend has them.
+	Snapshots bool `json:"snapshots"`
 }
 
 func (r poolReport) Print(w io.Writer) {
@@ -102,6 +105,8 @@ func (r poolReport) Print(w io.Writer) {
 
 func describePool(ctx context.Context, t target) (report, error) {
 	r := poolReport{Name: t.pool.Name, Backend: t.pool.Kind.Name, Reach: t.pool.Kind.Reach, Dir: t.pool.Dir(), File: t.pool.File}
+	backend, _ := t.pool.Backend(nil) // the engine has made one already
+	_, r.Snapshots = backend.(backends.Cloner)
 	space, err := t.engine.Space(ctx)
 	if err != nil {
 		return nil, err

@@ -32,11 +32,12 @@ func (p *program) commands() []*cli.Command {
 	newStorageFlag := &cli.BoolFlag{Name: "new-storage", Usage: "accept that the pool's disk is empty or has been replaced, and its old volumes are gone"}
 	nodeFlag := &cli.StringFlag{Name: "node", Usage: "for the agent: this node's `NAME` in the cluster, which advice in messages then uses"}
 	noNewVolumesFlag := &cli.BoolFlag{Name: "no-new-volumes", Usage: "for the agent: serve the volumes that are here, and make no more; =false undoes it"}
+	resticFlag := &cli.StringFlag{Name: "restic", Usage: "copy the program `FILE` beside the driver, for backups to use in place of the node's restic"}
 	singlePodFlag := &cli.BoolFlag{Name: "single-pod", Usage: "let only one pod at a time mount it, as ReadWriteOncePod asks"}
 	quickFlag := &cli.BoolFlag{Name: "quick", Usage: "do not measure how much is in use, which for some backends means reading every directory"}
 	fixFlag := &cli.BoolFlag{Name: "fix", Usage: "make the repairs that are safe; none removes data"}
 	table := []command{
-		{"install", "", "Install or upgrade the pool's driver for the kubelet", []cli.Flag{dirFlag, credentialsFlag, newStorageFlag, nodeFlag, noNewVolumesFlag}, p.install},
+		{"install", "", "Install or upgrade the pool's driver for the kubelet", []cli.Flag{dirFlag, credentialsFlag, newStorageFlag, nodeFlag, noNewVolumesFlag, resticFlag}, p.install},
 		{"uninstall", "", "Remove the pool's driver, and keep its data", []cli.Flag{dirFlag}, p.uninstall},
 		{"ls", "", "List the pool's volumes", []cli.Flag{quickFlag}, p.withEngine(list)},
 		{"describe", "NAME", "Show a volume's size, use, owner and mounts", nil, p.withEngine(describe)},
@@ -61,14 +62,14 @@ func (p *program) commands() []*cli.Command {
 		command{"snapshot rm", "NAME", "Remove a snapshot", nil, p.withEngine(removeSnapshot)},
 		command{"snapshot rollback", "SNAPSHOT", "Put a snapshot's unmounted volume back to that state, and keep what it held as a snapshot", nil, p.rollBack},
 	)
-	return append(p.define(append(table, p.archiveCommands()...)...), snapshot)
+	return append(p.define(append(table, p.archiveCommands()...)...), snapshot, p.backupCommand())
 }
 
 func (p *program) define(table ...command) []*cli.Command {
 	commands := make([]*cli.Command, len(table))
 	for i, cmd := range table {
 		commands[i] = &cli.Command{
-			Name: strings.TrimPrefix(cmd.name, "snapshot "), ArgsUsage: cmd.args, Category: commandCategory, HideHelpCommand: true,
+			Name: cmd.name[strings.LastIndex(cmd.name, " ")+1:], ArgsUsage: cmd.args, Category: commandCategory, HideHelpCommand: true,
 			Usage:     strings.TrimPrefix(cmd.args+": "+cmd.summary, ": "),
 			UsageText: strings.TrimSpace("stowage [--pool FILE|NAME] " + cmd.name + " [OPTION...] " + cmd.args),
 			Flags:     append([]cli.Flag{commandline.OutputFlag()}, cmd.flags...),

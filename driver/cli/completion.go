@@ -19,7 +19,7 @@ var completionScripts = map[string]struct{ head, row, tail string }{
 	for ((i = 1; i < COMP_CWORD; i++)); do
 		case ${COMP_WORDS[i]} in
 		--pool) ((++i < COMP_CWORD)) || return 0 ;;
-		*) [[ -n $path && $path != snapshot ]] || path+=${path:+ }${COMP_WORDS[i]} ;;
+		*) [[ -n $path && $path != snapshot && $path != backup ]] || path+=${path:+ }${COMP_WORDS[i]} ;;
 		esac
 	done
 	case $path in
@@ -37,7 +37,7 @@ local route='' offer i
 for ((i = 2; i < CURRENT; i++)); do
 	case $words[i] in
 	--pool) ((++i < CURRENT)) || { _files; return } ;;
-	*) [[ -n $route && $route != snapshot ]] || route+=${route:+ }$words[i] ;;
+	*) [[ -n $route && $route != snapshot && $route != backup ]] || route+=${route:+ }$words[i] ;;
 	esac
 done
 case $route in

@@ -9,6 +9,7 @@ import (
 
 	"stowage/backends"
 	"stowage/driver/engine"
+	"stowage/driver/internal/backup"
 	"stowage/driver/internal/commandline"
 	"stowage/driver/internal/watchdog"
 	"stowage/driver/pool"
@@ -65,6 +66,7 @@ func examinePool(ctx context.Context, c *cli.Context, chosen pool.Pool) (finding
 	} else {
 		findings = install.Examine(ctx, chosen, dir, commandline.Version)
 	}
+	findings = append(findings, backup.Examine(ctx, chosen)...)
 	e, err := engine.New(chosen, nil)
 	if err != nil {
 		return append(findings, backends.Trouble("kernel", "mounting", err, "run it as root, on Linux 5.8 or later")...)

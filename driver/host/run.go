@@ -41,6 +41,7 @@ var packageOf = map[string]string{
 	"rbd":        "ceph-common",
 	"rbd-fuse":   "rbd-fuse",
 	"rbd-nbd":    "rbd-nbd",
+	"restic":     "restic",
 	"glusterfs":  "glusterfs-client (or glusterfs-fuse)",
 }
 
@@ -152,7 +153,7 @@ func (c Command) prepare(ctx context.Context) (*exec.Cmd, error) {
 		return nil, err
 	}
 	cmd := exec.CommandContext(ctx, path, c.Args...)
-	cmd.Env = slices.Concat(os.Environ(), []string{"LC_ALL=C", "PATH=" + searchPath()}, c.env)
+	cmd.Env = slices.Concat(os.Environ(), []string{"LC_ALL=C", "PATH=" + SearchPath()}, c.env)
 	return cmd, nil
 }
 
@@ -178,10 +179,14 @@ func memoryFile(content []byte) (*os.File, error) {
 	return f, nil
 }
 
-func searchPath() string { return strings.TrimPrefix(os.Getenv("PATH")+":"+standardPath, ":") }
+// SearchPath is the PATH that tools get.
+func SearchPath() string { return strings.TrimPrefix(os.Getenv("PATH")+":"+standardPath, ":") }
+
+// ToolPath returns the program that a Command of this name would run.
+func ToolPath(name string) (string, error) { return findTool(name) }
 
 func findTool(name string) (string, error) {
-	for _, dir := range filepath.SplitList(searchPath()) {
+	for _, dir := range filepath.SplitList(SearchPath()) {
 		if !filepath.IsAbs(dir) {
 			continue
 		}

@@ -26,7 +26,7 @@ func Parse(text []byte) (Pool, error) {
 	if err != nil {
 		return Pool{}, err
 	}
-	top, err := readBlock(document.Content[0], keys("name", "backend", "root", "settings", "attach", "inline", "timeout", "nodes"))
+	top, err := readBlock(document.Content[0], keys("name", "backend", "root", "settings", "attach", "inline", "timeout", "nodes", "backup"))
 	if err != nil {
 		return Pool{}, err
 	}
@@ -42,6 +42,7 @@ func Parse(text []byte) (Pool, error) {
 		top.scalar("root", p.setRoot),
 		top.scalar("timeout", p.setTimeout),
 		p.readNodes(top["nodes"]),
+		p.readBackup(top["backup"]),
 	); err != nil {
 		return Pool{}, err
 	}

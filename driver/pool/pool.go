@@ -22,6 +22,9 @@ const (
 	// AgentFile is there too, with the settings of the agent that installed the pool.
 	AgentFile = ".agent.json"
 
+	// ResticFile is there too, if the agent has brought restic in its image.
+	ResticFile = ".restic"
+
 	// Vendor starts the name of every pool's driver.
 	Vendor = "stowage"
 
@@ -47,6 +50,9 @@ type Pool struct {
 
 	// Nodes chooses the nodes of a cluster that get the pool. If it is empty, all do.
 	Nodes Labels
+
+	// Backup is nil for a pool that has no repository.
+	Backup *Backup
 
 	// ControllerAttaches is true for `attach: controller`.
 	ControllerAttaches bool

@@ -37,8 +37,12 @@ func unescapeKey(key string) string {
 
 // belongsToStorage is true of a filesystem's own bookkeeping, such as a quota, which no archive may carry or set.
 func belongsToStorage(name string) bool {
-	prefixes := []string{"trusted.SGI_", "trusted.glusterfs.", "trusted.gfid", "trusted.afr.", "trusted.ec.", "glusterfs.", "ceph.", "quobyte."}
-	return slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(name, prefix) })
+	return slices.ContainsFunc(StoragePrefixes(), func(prefix string) bool { return strings.HasPrefix(name, prefix) })
+}
+
+// StoragePrefixes start the names of the attributes that are a filesystem's own.
+func StoragePrefixes() []string {
+	return []string{"trusted.SGI_", "trusted.glusterfs.", "trusted.gfid", "trusted.afr.", "trusted.ec.", "glusterfs.", "ceph.", "quobyte."}
 }
 
 // procPath is for a node that cannot be opened: before Linux 6.13 no call on attributes takes a directory and a name.

@@ -30,6 +30,10 @@ func TestBothWaysRefuseABadPool(t *testing.T) {
 		"timeout":                      {"{name: a, backend: image, timeout: 90}"},
 		"nodes":                        {"{name: a, backend: image, nodes: [node1]}"},
 		"maxSize":                      {"{name: a, backend: image, inline: {maxSize: 5GB}}"},
+		"passwordFile":                 {"{name: a, backend: image, backup: {repository: /a}}"},
+		"repository":                   {"{name: a, backend: image, backup: {repository: a, passwordFile: b}}"},
+		"every":                        {"{name: a, backend: image, backup: {repository: /a, passwordFile: b, every: 1d}}"},
+		"dayly":                        {"{name: a, backend: image, backup: {repository: /a, passwordFile: b, keep: {dayly: 7}}}"},
 		"maxTotal":                     {"{name: a, backend: image, inline: {maxTotal: 50}}"},
 	} {
 		_, err := template(t, withPools("", pools))

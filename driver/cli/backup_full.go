@@ -1,0 +1,5 @@
+//go:build !lite
+
+package cli
+
+const hasBackups = true

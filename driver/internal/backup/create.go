@@ -1,0 +1,161 @@
+package backup
+
+import (
+	"bufio"
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"stowage/backends"
+	"stowage/driver/engine"
+	"stowage/driver/internal/archive"
+	"stowage/driver/internal/commandline"
+)
+
+// lockPatience outlasts the lock of a prune whose node has died.
+const lockPatience = 35 * time.Minute
+
+// Request asks for a backup.
+type Request struct {
+	engine.ReadRequest
+
+	// Claim, if set, is recorded in place of the one in the volume's labels, which may lag behind the cluster.
+	Claim string
+
+	// Towards returns the function that shows progress to a total, or nil.
+	Towards func(total int64) func(done int64)
+}
+
+// Created is the report of a backup.
+type Created struct {
+	Backup
+	archive.Contents
+
+	// FilesRead counts those that were new or had changed. Added is what the repository lacked, before compression.
+	FilesRead int64 `json:"filesRead"`
+	Added     int64 `json:"added"`
+}
+
+// Print writes the form for people.
+func (c Created) Print(w io.Writer) {
+	subject, source := "volume "+backends.Quote(c.Volume), "a copy of one instant"
+	if c.Claim != "" {
+		subject = "claim " + c.Claim
+	}
+	if c.Live {
+		source = "the live volume, so what its pods wrote meanwhile may be there in part"
+	}
+	commandline.Printf(w, "made backup %s of %s: %s, from %s\n", c.ShortID(), subject, c.Summary(), source)
+	c.PrintNotes(w)
+}
+
+// Create backs up a volume.
+func (r *Repository) Create(ctx context.Context, e *engine.Engine, request Request) (c Created, err error) {
+	if namespace, name, _ := strings.Cut(request.Claim, "/"); request.Claim != "" && cmp.Or(engine.CheckName(namespace), engine.CheckName(name)) != nil {
+		return c, backends.ErrInvalid.Errorf("%s is not a claim; write NAMESPACE/NAME", backends.Quote(request.Claim))
+	}
+	// A slip makes no repository, and a repository that is out of reach freezes no volume.
+	brief, cancel := context.WithTimeout(ctx, r.pool.Timeout)
+	defer cancel()
+	if s, err := e.Describe(brief, request.Name, false); s.Key == "" {
+		return c, err
+	}
+	node, err := r.node()
+	if err != nil {
+		return c, err
+	}
+	earlier, err := r.listOrInit(ctx, request.Name)
+	if err != nil {
+		return c, err
+	}
+	supplement, err := memoryFile()
+	if err != nil {
+		return c, err
+	}
+	defer supplement.Close()
+
+	c = Created{Backup: Backup{Taken: time.Now().UTC(), Pool: r.pool.Name, run: strings.ToLower(rand.Text())}, Contents: archive.NewContents()}
+	if r.pool.Kind.Reach == backends.OwnNode {
+		c.Node = node
+	}
+	err = e.Read(ctx, request.ReadRequest, func(ctx context.Context, files engine.Files) error {
+		if err := c.survey(ctx, files, supplement); err != nil {
+			return err
+		}
+		if c.Claim = cmp.Or(request.Claim, c.Claim); c.isEmpty {
+			return nil // restic refuses to save nothing
+		}
+		// The directory differs each time, so restic would find no parent by itself.
+		parent := "--force"
+		for _, b := range earlier.whole {
+			if b.series() == c.series() && !b.isEmpty {
+				parent = "--parent=" + b.ID
+			}
+		}
+		summary, err := r.save(ctx, command{dir: files.Dir, args: []string{"--host=" + node, "--tag=" + c.tags(filesTag), parent, "--no-scan", "."}}, request.Towards(c.Bytes))
+		c.ID, c.Added, c.FilesRead = summary.SnapshotID, summary.DataAdded, summary.FilesNew+summary.FilesChanged
+		return err
+	})
+	if err != nil {
+		return c, err
+	}
+	// The record is dated just before the files, so that restic's "latest" means the files.
+	date := "--time=" + c.Taken.Add(-time.Second).Format(time.DateTime)
+	summary, err := r.save(ctx, command{stdin: supplement, args: []string{"--host=" + node, "--tag=" + c.tags(recordTag), date, "--force", "--stdin", "--stdin-filename=" + supplementFile}}, nil)
+	c.ID = cmp.Or(c.ID, summary.SnapshotID)
+	return c, err
+}
+
+// survey describes the volume, and writes its supplement.
+func (c *Created) survey(ctx context.Context, files engine.Files, supplement io.Writer) error {
+	l := files.Volume.Labels
+	c.Volume, c.Owner, c.Claim, c.Size, c.FSType, c.bytesPerInode, c.Live = l.Name, l.Owner, l.Claim, files.Volume.Size, l.FSType, l.BytesPerInode, files.IsLive
+	if c.instance = cmp.Or(l.Lineage, l.FSID); c.instance == "" {
+		var top unix.Statx_t
+		if err := unix.Statx(unix.AT_FDCWD, files.Dir, 0, unix.STATX_INO|unix.STATX_BTIME, &top); err != nil {
+			return os.NewSyscallError("statx", err)
+		}
+		c.instance = fmt.Sprintf("%d-%d.%d", top.Ino, top.Btime.Sec, top.Btime.Nsec)
+	}
+	buffered := bufio.NewWriter(supplement)
+	totals, err := archive.WriteSupplement(ctx, files.Dir, buffered, archive.Options{Note: c.Note})
+	c.Entries, c.Bytes, c.entries, c.bytes, c.isEmpty = totals.Entries, totals.Bytes, totals.Entries, totals.Bytes, totals.Entries == 1
+	return cmp.Or(err, buffered.Flush())
+}
+
+// save runs `restic backup` with the command's arguments.
+func (r *Repository) save(ctx context.Context, c command, progress func(done int64)) (summary message, err error) {
+	c.args, c.stdout = append([]string{"backup"}, c.args...), messages(&summary, progress)
+	var lost string
+	c.onComplaint = func(text string) {
+		if strings.HasPrefix(text, "can not obtain extended attribute") { // restic says so, and still succeeds
+			lost = text
+		}
+	}
+	switch err := r.runLocking(ctx, lockPatience, c); {
+	case err != nil:
+		return summary, err
+	case lost != "":
+		return summary, fmt.Errorf("%w: %s", errIncomplete, lost)
+	case summary.SnapshotID == "":
+		return summary, errors.New("restic has not said which snapshot it saved")
+	}
+	return summary, nil
+}
+
+// memoryFile is not a pipe, whose reader would take a killed writer for one that has finished.
+func memoryFile() (*os.File, error) {
+	fd, err := unix.MemfdCreate(supplementFile, unix.MFD_CLOEXEC)
+	if err != nil {
+		return nil, os.NewSyscallError("memfd_create", err)
+	}
+	return os.NewFile(uintptr(fd), supplementFile), nil
+}

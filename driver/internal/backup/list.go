@@ -1,0 +1,153 @@
+package backup
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"fmt"
+	"slices"
+	"strings"
+
+	"stowage/backends"
+)
+
+// listing is what the repository has of Stowage's, oldest first.
+type listing struct {
+	whole []Backup
+
+	// halves are files with no record, or a record whose files are gone. Each has the ID of its one snapshot.
+	halves []Backup
+
+	// damage is set if some snapshot, of whatever volume, cannot be read.
+	damage error
+}
+
+// List returns the backups of every pool and node that use the repository, oldest first.
+// If some cannot be read, it returns the others together with an error.
+func (r *Repository) List(ctx context.Context) ([]Backup, error) {
+	l, err := r.list(ctx, "")
+	return l.whole, cmp.Or(err, l.damage)
+}
+
+// list takes no lock, so that it works during a prune, and with keys that can only read. volume may be empty.
+func (r *Repository) list(ctx context.Context, volume string) (l listing, err error) {
+	var output bytes.Buffer
+	c := command{args: []string{"snapshots", "--no-lock"}, stdout: &output, isBrief: true, onComplaint: func(text string) {
+		// restic says so, and still succeeds.
+		if strings.HasPrefix(text, "Ignoring") || strings.HasPrefix(text, "could not load snapshots") {
+			l.damage = backends.ErrUnavailable.Errorf("some of the repository's snapshots cannot be read; see `restic check`: %s", text)
+		}
+	}}
+	for _, tags := range []string{filesTag, recordTag} {
+		if volume != "" {
+			tags += "," + tag("volume", volume)
+		}
+		c.args = append(c.args, "--tag="+tags)
+	}
+	if err := r.run(ctx, c); err != nil {
+		return l, err
+	}
+	var snapshots []snapshot
+	if err := json.Unmarshal(output.Bytes(), &snapshots); err != nil {
+		return l, fmt.Errorf("reading restic's list of snapshots: %w", err)
+	}
+	l.whole, l.halves = pair(snapshots)
+	return l, nil
+}
+
+// snapshot is one of restic's.
+type snapshot struct {
+	ID   string   `json:"id"`
+	Tags []string `json:"tags"`
+}
+
+func pair(snapshots []snapshot) (whole, halves []Backup) {
+	records, hasFiles := map[string]Backup{}, map[string]bool{}
+	var files []Backup
+	for _, s := range snapshots {
+		b, isOurs := parseTags(s.Tags)
+		if b.ID = s.ID; isOurs && slices.Contains(s.Tags, recordTag) {
+			records[b.run] = b
+		} else if isOurs {
+			files, hasFiles[b.run] = append(files, b), true
+		}
+	}
+	for _, b := range files {
+		if b.recordID = records[b.run].ID; b.recordID != "" {
+			whole = append(whole, b)
+		} else {
+			halves = append(halves, b)
+		}
+	}
+	for _, b := range records {
+		if b.recordID = b.ID; b.isEmpty {
+			whole = append(whole, b)
+		} else if !hasFiles[b.run] {
+			halves = append(halves, b)
+		}
+	}
+	slices.SortFunc(whole, func(a, b Backup) int { return a.Taken.Compare(b.Taken) })
+	return whole, halves
+}
+
+// WithID returns the one backup whose ID starts so. subject says whose the backups are.
+func WithID(backups []Backup, id, subject string) (Backup, error) {
+	const shortest = 4
+	if len(id) < shortest || strings.Trim(strings.ToLower(id), "0123456789abcdef") != "" {
+		return Backup{}, backends.ErrInvalid.Errorf("%s is not the ID of a backup; give at least its first %d digits, or leave out --id for the newest", backends.Quote(id), shortest)
+	}
+	found := slices.DeleteFunc(slices.Clone(backups), func(b Backup) bool { return !strings.HasPrefix(b.ID, strings.ToLower(id)) })
+	switch len(found) {
+	case 0:
+		return Backup{}, backends.ErrNotFound.Errorf("%s has no backup %s; `backup ls` shows whose it is", subject, id)
+	case 1:
+		return found[0], nil
+	}
+	return Backup{}, backends.ErrInvalid.Errorf("%s has several backups whose ID starts with %s; give more of it", subject, id)
+}
+
+// Newest returns the last of some backups, which are in order. It does not choose between
+// volumes that only have the same name, such as those of a DaemonSet.
+func Newest(backups []Backup, subject string) (Backup, error) {
+	if len(backups) == 0 {
+		return Backup{}, backends.ErrNotFound.Errorf("%s has no backup in the repository; `backup ls` lists them", subject)
+	}
+	newest := backups[len(backups)-1]
+	for _, b := range backups {
+		if isSameClaim := b.Claim != "" && b.Claim == newest.Claim; !isSameClaim && (b.Pool != newest.Pool || b.Node != newest.Node) {
+			return Backup{}, backends.ErrInvalid.Errorf("%s has backups from %s and from %s; choose one with --id", subject, b.place(), newest.place())
+		}
+	}
+	return newest, nil
+}
+
+func (b Backup) place() string {
+	if b.Node == "" {
+		return "pool " + b.Pool
+	}
+	return "pool " + b.Pool + " on node " + b.Node
+}
+
+// Find returns the backup of a volume that has the ID or, given none, the newest. Of volumes with one name it prefers this pool's on this node.
+func (r *Repository) Find(ctx context.Context, volume, id string) (Backup, error) {
+	subject := "volume " + backends.Quote(volume)
+	l, err := r.list(ctx, volume)
+	if err != nil {
+		return Backup{}, err
+	}
+	if id != "" {
+		return WithID(l.whole, id, subject)
+	}
+	if l.damage != nil {
+		return Backup{}, fmt.Errorf("which backup is the newest is not known, so give --id: %w", l.damage)
+	}
+	node, err := r.node()
+	if err != nil {
+		return Backup{}, err
+	}
+	if own := slices.DeleteFunc(slices.Clone(l.whole), func(b Backup) bool { return b.Pool != r.pool.Name || b.Node != "" && b.Node != node }); len(own) > 0 {
+		return Newest(own, subject)
+	}
+	return Newest(l.whole, subject)
+}

@@ -1,0 +1,144 @@
+package backup
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"stowage/backends"
+	"stowage/driver/host"
+	"stowage/driver/internal/identity"
+	"stowage/driver/internal/managed"
+	"stowage/driver/pool"
+)
+
+const (
+	// stateDir, in the pool's directory, has restic's cache, and a file for each repository that this node has written to.
+	stateDir = "backup"
+
+	// Without this feature each directory is stored anew whenever the clone gets another device. restic means to make it the rule, and then to refuse the flag.
+	deviceFeature = "RESTIC_FEATURES=device-id-for-hardlinks"
+)
+
+// Repository is a pool's.
+type Repository struct {
+	// OnLocked, if set, is called whenever a command is about to wait for another's lock.
+	OnLocked func()
+
+	pool    pool.Pool
+	program string
+	env     []string
+	secrets []string
+
+	// dir is empty while the pool's disk is absent. The repository can still be read.
+	dir string
+}
+
+// Open checks what restic needs on this node. It does not reach the repository.
+func Open(ctx context.Context, p pool.Pool) (*Repository, error) {
+	if p.Backup == nil {
+		return nil, backends.ErrInvalid.Errorf("pool %q has no repository; add backup, with repository and passwordFile, to its pool.yaml", p.Name)
+	}
+	r := &Repository{pool: p}
+	if _, err := identity.Check(p); err == nil {
+		r.dir = filepath.Join(p.Dir(), stateDir)
+	}
+	return r, cmp.Or(r.findRestic(ctx), r.readCredentials())
+}
+
+// Examine returns what keeps this node from making backups, if the pool has a repository.
+func Examine(ctx context.Context, p pool.Pool) []backends.Finding {
+	if p.Backup == nil {
+		return nil
+	}
+	r := &Repository{pool: p}
+	return slices.Concat(
+		backends.Trouble("backup", "restic", r.findRestic(ctx), "put restic 0.18 or later on the node's PATH, or in the agent's image with `make image RESTIC=FILE`"),
+		backends.Trouble("backup", "credentials", r.readCredentials(), "correct the pool's Secret, or the files that `stowage install --credentials DIR` copies"))
+}
+
+// findRestic prefers the one that was installed with the driver.
+func (r *Repository) findRestic(ctx context.Context) (err error) {
+	r.program, _ = filepath.Abs(filepath.Join(filepath.Dir(r.pool.File), pool.ResticFile))
+	if _, err := os.Stat(r.program); err != nil || !strings.HasPrefix(filepath.Base(filepath.Dir(r.program)), pool.Vendor+"~") {
+		if r.program, err = host.ToolPath("restic"); err != nil {
+			return err
+		}
+	}
+	// What is set for a person's own backups must not steer these.
+	r.env = slices.DeleteFunc(os.Environ(), func(entry string) bool { return strings.HasPrefix(entry, "RESTIC_") })
+	r.env = append(r.env, "PATH="+host.SearchPath(), "RESTIC_PROGRESS_FPS=5", "TZ=UTC")
+	ctx, cancel := context.WithTimeout(ctx, r.pool.Timeout)
+	defer cancel()
+	var output []byte
+	for _, env := range [][]string{append(slices.Clip(r.env), deviceFeature), r.env} {
+		cmd := exec.CommandContext(ctx, r.program, "version")
+		cmd.Env, cmd.WaitDelay = env, stopTime
+		if output, err = cmd.Output(); err == nil {
+			r.env = env
+			break
+		}
+	}
+	var major, minor int
+	if err == nil {
+		_, err = fmt.Sscanf(string(output), "restic %d.%d", &major, &minor)
+	}
+	if err != nil {
+		return backends.ErrUnavailable.Errorf("%s does not run as restic: %w", r.program, err)
+	}
+	if major == 0 && minor < 18 {
+		return backends.ErrUnavailable.Errorf("%s is restic 0.%d, and backups need 0.18 or later", r.program, minor)
+	}
+	return nil
+}
+
+// node is this one's name in its cluster, or else the machine's.
+func (r *Repository) node() (string, error) {
+	settings, err := managed.Of(r.pool)
+	if settings.Node != "" || err != nil {
+		return settings.Node, err
+	}
+	return os.Hostname()
+}
+
+// listOrInit makes the repository only if restic says that there is none, and this node has never used one there.
+func (r *Repository) listOrInit(ctx context.Context, volume string) (listing, error) {
+	if err := host.MakeDir(r.dir); err != nil {
+		return listing{}, err
+	}
+	digest := sha256.Sum256([]byte(r.pool.Backup.Repository))
+	used := filepath.Join(r.dir, "used-"+hex.EncodeToString(digest[:8]))
+	if _, err := os.Stat(used); err == nil {
+		l, err := r.list(ctx, volume)
+		if errors.Is(err, errNoRepository) {
+			err = backends.ErrUnavailable.Errorf("the repository that this node has used is gone; mount or mend it or, to start a new one there, remove %s", used)
+		}
+		return l, err
+	}
+	// Two calls that made it at once would each give it a key of their own.
+	lock, err := host.LockDir(ctx, r.dir)
+	if err != nil {
+		return listing{}, err
+	}
+	defer lock.Close()
+	l, err := r.list(ctx, volume)
+	if errors.Is(err, errNoRepository) {
+		if err = r.run(ctx, command{args: []string{"init"}, isBrief: true}); err != nil {
+			if made, listErr := r.list(ctx, volume); listErr == nil { // by another node
+				l, err = made, nil
+			}
+		}
+	}
+	if err != nil {
+		return l, err
+	}
+	return l, host.ReplaceFile(used, nil, 0o600)
+}

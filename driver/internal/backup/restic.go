@@ -1,0 +1,210 @@
+package backup
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"runtime"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"stowage/backends"
+	"stowage/driver/host"
+)
+
+// stopTime is for an interrupted restic to remove its lock.
+const stopTime = 2 * time.Second
+
+// These are told by restic's exit status.
+var (
+	errIncomplete   = errors.New("restic could not read every file, so this is no backup")
+	errNoRepository = backends.ErrNotFound.Errorf("there is no repository at the pool's backup.repository; the first backup makes it")
+	errLocked       = backends.ErrInUse.Errorf("the repository is locked")
+)
+
+// command is one run of restic.
+type command struct {
+	args  []string
+	dir   string
+	stdin *os.File
+
+	// stdout and onComplaint may be nil. The second gets each line of standard error, with no secret in it.
+	stdout      io.Writer
+	onComplaint func(string)
+
+	// isBrief is for a command that moves no volume's data. restic would retry it for a quarter
+	// of an hour, and is stopped once it has been complaining for the pool's timeout.
+	isBrief bool
+}
+
+// message is one of restic's lines of JSON.
+type message struct {
+	Type    string `json:"message_type"`
+	Message string `json:"message"`
+	Item    string `json:"item"`
+	Error   struct {
+		Message string `json:"message"`
+	} `json:"error"`
+
+	BytesDone     int64  `json:"bytes_done"`
+	BytesRestored int64  `json:"bytes_restored"`
+	SnapshotID    string `json:"snapshot_id"`
+	DataAdded     int64  `json:"data_added"`
+	FilesNew      int64  `json:"files_new"`
+	FilesChanged  int64  `json:"files_changed"`
+}
+
+// lines is a writer that passes on each whole line.
+type lines struct {
+	each func([]byte)
+	rest []byte
+}
+
+func (l *lines) Write(output []byte) (int, error) {
+	l.rest = append(l.rest, output...)
+	for end := bytes.IndexByte(l.rest, '\n'); end >= 0; end = bytes.IndexByte(l.rest, '\n') {
+		l.each(l.rest[:end])
+		l.rest = l.rest[end+1:]
+	}
+	return len(output), nil
+}
+
+// messages returns a writer that keeps the last summary, and tells progress, which may be nil, of each status.
+func messages(summary *message, progress func(done int64)) io.Writer {
+	return &lines{each: func(line []byte) {
+		var m message
+		_ = json.Unmarshal(line, &m) // any other line has no type
+		if m.Type == "summary" {
+			*summary = m
+		} else if m.Type == "status" && progress != nil {
+			progress(m.BytesDone + m.BytesRestored)
+		}
+	}}
+}
+
+// complaints keeps the first thing that restic has said, which is often the cause, and the last.
+type complaints struct{ first, last string }
+
+func (c *complaints) add(text string) {
+	const longest = 400
+	if len(text) > longest {
+		text = text[:longest/2] + "..." + text[len(text)-longest/2:]
+	}
+	if c.first == "" {
+		c.first = text
+	} else {
+		c.last = "; " + text
+	}
+}
+
+func (c complaints) String() string { return c.first + c.last }
+
+func plainText(line []byte) string {
+	var m message
+	if json.Unmarshal(line, &m) != nil {
+		return string(line)
+	}
+	if m.Item != "" {
+		return m.Item + ": " + m.Error.Message
+	}
+	return m.Message + m.Error.Message
+}
+
+func (r *Repository) run(ctx context.Context, c command) error {
+	running, stop := context.WithCancel(ctx)
+	defer stop()
+	cmd := exec.CommandContext(running, r.program, slices.Insert(slices.Clone(c.args), 1, "--json")...)
+	if r.dir == "" {
+		cmd.Args = slices.Insert(cmd.Args, 1, "--no-cache")
+	}
+	cmd.Env, cmd.Dir, cmd.Stdout = r.env, c.dir, c.stdout
+	if c.stdin != nil {
+		if _, err := c.stdin.Seek(0, io.SeekStart); err != nil {
+			return err
+		}
+		cmd.Stdin = c.stdin
+	}
+	var said complaints
+	var isFull, hasNoBucket bool
+	startClock := sync.OnceFunc(func() { time.AfterFunc(r.pool.Timeout, stop) })
+	cmd.Stderr = &lines{each: func(line []byte) {
+		text := strings.Join(strings.Fields(r.redact(plainText(line))), " ")
+		if text == "" || running.Err() != nil {
+			return
+		}
+		said.add(text)
+		isFull = isFull || strings.Contains(text, unix.ENOSPC.Error()) || strings.Contains(text, unix.EDQUOT.Error())
+		if c.onComplaint != nil {
+			c.onComplaint(text)
+		}
+		// restic takes S3's word for this as a passing fault, though its init makes the bucket.
+		if strings.HasPrefix(text, "Stat(<config/>)") && strings.Contains(text, "The specified bucket does not exist") {
+			hasNoBucket = true
+			stop()
+		}
+		if c.isBrief {
+			startClock()
+		}
+	}}
+	// In a session of its own, neither restic nor its ssh can ask for a password.
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Pdeathsig: unix.SIGKILL}
+	cmd.Cancel, cmd.WaitDelay = func() error { return cmd.Process.Signal(unix.SIGINT) }, stopTime
+	runtime.LockOSThread() // Pdeathsig goes by the thread that has started the child
+	defer runtime.UnlockOSThread()
+
+	const incomplete, noRepository, locked, wrongPassword = 3, 10, 11, 12
+	err := cmd.Run()
+	switch status := host.ExitStatus(err); {
+	case cmd.ProcessState != nil && cmd.ProcessState.Success():
+		return nil
+	case ctx.Err() != nil:
+		return fmt.Errorf("restic did not finish: %w", ctx.Err())
+	case status == noRepository, hasNoBucket:
+		return errNoRepository
+	case running.Err() != nil:
+		return backends.ErrUnavailable.Errorf("the repository has kept failing for %s: %s", r.pool.Timeout, said)
+	case status == incomplete && c.args[0] == "backup":
+		return fmt.Errorf("%w: %s", errIncomplete, said)
+	case status == locked:
+		return fmt.Errorf("%w: %s", errLocked, said)
+	case status == wrongPassword:
+		return backends.ErrDenied.Errorf("the password in the pool's backup.passwordFile does not open the repository")
+	case isFull:
+		return backends.ErrNoSpace.Errorf("restic %s failed: %s", c.args[0], said)
+	}
+	return fmt.Errorf("restic %s failed (%w): %s", c.args[0], err, said)
+}
+
+// runLocking is for a command that locks the repository, and waits so long for that. restic never
+// removes a lock unasked. `restic unlock` removes only the stale ones: those of this machine's
+// dead processes, and those that nobody has renewed for half an hour.
+func (r *Repository) runLocking(ctx context.Context, patience time.Duration, c command) error {
+	const longestPause = 30 * time.Second
+	deadline := time.Now().Add(patience)
+	for pause := time.Duration(0); ; pause = min(2*pause+time.Second, longestPause) {
+		err := r.run(ctx, c)
+		if !errors.Is(err, errLocked) || pause > 0 && time.Now().After(deadline) {
+			return err
+		}
+		if r.OnLocked != nil {
+			r.OnLocked()
+		}
+		select {
+		case <-time.After(pause):
+		case <-ctx.Done():
+		}
+		if err := r.run(ctx, command{args: []string{"unlock"}, isBrief: true}); err != nil {
+			return err
+		}
+	}
+}
