@@ -39,7 +39,8 @@ e2e-programs: test-programs build $(BIN)/stowage-kube-faults
 	go build -C tests/osdserver -o $(abspath $(BIN))/osdserver .
 	go test -c -vet=off -tags guest -o $(BIN)/finder.test ./backends/internal/finder
 	install -m 644 "$$(go list -f '{{.Dir}}' google.golang.org/api/compute/v1)/compute-api.json" $(BIN)
-	GOARCH= go run ./install/image -bin $(BIN) -o $(BIN)/stowage.tar
+	GOARCH= go build -o $(BIN)/image ./install/image
+	$(BIN)/image -bin $(BIN) -o $(BIN)/stowage.tar
 
 e2e-packages:
 	$(MAKE) dist ARCHES=$(shell go env GOHOSTARCH) DIST=$(BIN)/dist
@@ -84,11 +85,12 @@ dist: $(BIN)/completion
 	done
 	cd $(DIST)/packages && sha256sum stowage* >SHA256SUMS
 
+# With restic in it: make image RESTIC=FILE
 image: build lite
-	GOARCH= go run ./install/image -bin $(BIN) -o $(DIST)/stowage.tar
+	GOARCH= go run ./install/image -bin $(BIN) -restic '$(RESTIC)' -o $(DIST)/stowage.tar
 
 push: build lite
-	GOARCH= go run ./install/image -bin $(BIN) -push '$(or $(IMAGE),$(error say where: make push IMAGE=REGISTRY/stowage:TAG))'
+	GOARCH= go run ./install/image -bin $(BIN) -restic '$(RESTIC)' -push '$(or $(IMAGE),$(error say where: make push IMAGE=REGISTRY/stowage:TAG))'
 
 demo: $(BIN)/stowage
 	$(SUDO) unshare --mount tests/demo.sh $(BIN)/stowage

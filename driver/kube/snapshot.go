@@ -43,14 +43,25 @@ func snapshotCommand() *cli.Command {
 func restoreCommand() *cli.Command {
 	flags := []cli.Flag{
 		&cli.StringFlag{Name: "snapshot", Usage: "the snapshot's `NAME`, or NAMESPACE/NAME for another namespace's"},
+		&cli.StringFlag{Name: "backup", Usage: "the `CLAIM` that was backed up, or NAMESPACE/CLAIM for another namespace's"},
+		&cli.StringFlag{Name: "id", Usage: "with --backup: which of its backups, by `ID` (default: the newest)"},
+		&cli.StringFlag{Name: "size", Usage: "with --backup: the new claim's `SIZE` (default: the backup's)"},
 		&cli.StringFlag{Name: "class", Usage: "the new claim's `CLASS` (default: that of the old claim's PV, or else the pool's own)"},
 	}
-	command := inNamespace("restore", "CLAIM", "Make a new bound claim from a snapshot", flags, func(c *cli.Context, in *cluster.Cluster, namespace string) (commandline.Report, error) {
+	command := inNamespace("restore", "CLAIM", "Make a new bound claim from a snapshot or a backup", flags, func(c *cli.Context, in *cluster.Cluster, namespace string) (commandline.Report, error) {
+		if c.String("backup") != "" {
+			return restoreBackup(c, in, namespace)
+		}
 		return in.RestoreSnapshot(c.Context, namespace, claimArgument(c), c.String("class"), c.String("snapshot"))
 	})
 	command.Before = func(c *cli.Context) error {
-		if c.String("snapshot") == "" {
-			return usageError(c, errors.New("say what to restore with --snapshot"), false)
+		switch {
+		case (c.String("snapshot") == "") == (c.String("backup") == ""):
+			return usageError(c, errors.New("say what to restore with either --snapshot or --backup"), false)
+		case c.String("backup") == "" && (c.IsSet("id") || c.IsSet("size")):
+			return usageError(c, errors.New("--id and --size go with --backup"), false)
+		case c.IsSet("id") && c.String("id") == "": // as from a script's unset variable
+			return usageError(c, errors.New("--id is empty; leave it out for the newest backup"), false)
 		}
 		return nil
 	}

@@ -52,6 +52,14 @@ groups:
         annotations:
           summary: Volumes of class {{ $labels.class }} cannot be deleted on {{ or $labels.node $labels.instance }}.
           description: The cause is in the events of the Released volumes. Run `kubectl describe pv`.
+      # A volume with no backup has the time 0. It gets its first within the hour, and `for` gives that another to finish.
+      - alert: StowageBackupOverdue
+        expr: time() - stowage_backup_last_success_timestamp_seconds > ignoring (volume, claim) group_left () 2 * stowage_backup_interval_seconds
+        for: 2h
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ or $labels.claim $labels.volume }} in pool {{ $labels.pool }} has no recent backup from {{ or $labels.node $labels.instance }}.'
+          description: The cause is in the BackupFailed events of its claim or its node. Run `kubectl stowage doctor`.
       # No other alert can fire for an agent that is not scraped.
       - alert: StowageAgentNotScraped
         expr: up{container="stowage"} == 0

@@ -6,12 +6,15 @@ import (
 	"archive/tar"
 	"bytes"
 	"debug/buildinfo"
+	"debug/elf"
 	"errors"
 	"flag"
 	"fmt"
 	"io"
+	"maps"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/google/go-containerregistry/pkg/authn"
 	"github.com/google/go-containerregistry/pkg/name"
@@ -30,15 +33,16 @@ func main() {
 	bin := flag.String("bin", "bin", "the directory of built programs")
 	archive := flag.String("o", "", "write the image to this archive, as "+manifests.DefaultImage)
 	reference := flag.String("push", "", "push the image to this reference, with Docker's or Podman's credentials")
+	restic := flag.String("restic", "", "add this restic, which the agent then installs on each node")
 	flag.Parse()
-	if err := run(*bin, *archive, *reference); err != nil {
+	if err := run(*bin, *restic, *archive, *reference); err != nil {
 		fmt.Fprintln(os.Stderr, "image:", err)
 		os.Exit(1)
 	}
 }
 
-func run(bin, archive, reference string) error {
-	image, err := build(bin)
+func run(bin, restic, archive, reference string) error {
+	image, err := build(bin, restic)
 	if err != nil {
 		return err
 	}
@@ -59,15 +63,25 @@ func run(bin, archive, reference string) error {
 }
 
 // build records no times, so the same programs give the same digest.
-func build(bin string) (v1.Image, error) {
+func build(bin, restic string) (v1.Image, error) {
 	architecture, err := architectureOf(filepath.Join(bin, programs[0]))
 	if err != nil {
 		return nil, err
 	}
+	sources := map[string]string{}
+	for _, program := range programs {
+		sources[program] = filepath.Join(bin, program)
+	}
+	if restic != "" {
+		if err := checkSameMachine(restic, sources[programs[0]]); err != nil {
+			return nil, err
+		}
+		sources["restic"] = restic
+	}
 	var files bytes.Buffer
 	w := tar.NewWriter(&files)
-	for _, program := range programs {
-		content, err := os.ReadFile(filepath.Join(bin, program))
+	for _, program := range slices.Sorted(maps.Keys(sources)) {
+		content, err := os.ReadFile(sources[program])
 		if err != nil {
 			return nil, err
 		}
@@ -107,4 +121,21 @@ func architectureOf(program string) (string, error) {
 		}
 	}
 	return "", errors.New(program + " does not say what it was built for")
+}
+
+// checkSameMachine goes by the ELF header, since a packaged restic may have lost Go's build information.
+func checkSameMachine(restic, program string) error {
+	theirs, err := elf.Open(restic)
+	if err != nil {
+		return fmt.Errorf("RESTIC must be the path of the program itself, built for Linux: %w", err)
+	}
+	defer func() { _ = theirs.Close() }()
+	ours, err := elf.Open(program)
+	if err != nil {
+		return err
+	}
+	if theirs.Machine != ours.Machine {
+		err = fmt.Errorf("%s is built for %s, and the image for %s", restic, theirs.Machine, ours.Machine)
+	}
+	return errors.Join(err, ours.Close())
 }

@@ -27,8 +27,9 @@ func TestTheArchiveAndThePushedImageAreTheSame(t *testing.T) {
 	server := httptest.NewServer(registry.New(registry.Logger(log.New(io.Discard, "", 0))))
 	defer server.Close()
 	archive, reference := filepath.Join(bin, "dist/stowage.tar"), server.Listener.Addr().String()+"/stowage:1"
-	require.NoError(t, run(bin, archive, ""))
-	require.NoError(t, run(bin, "", reference))
+	require.NoError(t, run(bin, "", archive, ""))
+	require.NoError(t, run(bin, "", "", reference))
+	require.ErrorContains(t, run(bin, filepath.Join(bin, programs[1]), archive, ""), "RESTIC must be the path of the program")
 
 	tag, err := name.NewTag("stowage:dev")
 	require.NoError(t, err)

@@ -103,6 +103,9 @@ func Run(ctx context.Context, c Config) error {
 		}
 	}
 	a.becomeReady(ctx)
+	if a.DaemonSet != nil {
+		go a.keepBackups(ctx)
+	}
 	<-ctx.Done()
 	elections.Wait() // for the leases to be handed back
 	return nil

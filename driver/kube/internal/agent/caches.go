@@ -151,7 +151,11 @@ func (a *agent) shrink(object any) (any, error) {
 		a.anticipate(o)
 		mayNeedStatus := o.Status.Phase == corev1.ClaimPending || o.Status.AllocatedResources != nil
 		if o.Spec.VolumeName != "" && (!mayNeedStatus || a.poolOfClaim(o) == nil) {
-			return &corev1.PersistentVolumeClaim{ObjectMeta: identity(o.ObjectMeta), Spec: corev1.PersistentVolumeClaimSpec{VolumeName: o.Spec.VolumeName}}, nil
+			bound := &corev1.PersistentVolumeClaim{ObjectMeta: identity(o.ObjectMeta), Spec: corev1.PersistentVolumeClaimSpec{VolumeName: o.Spec.VolumeName}}
+			if wish, found := o.Annotations[backupAnnotation]; found {
+				bound.Annotations = map[string]string{backupAnnotation: wish}
+			}
+			return bound, nil
 		}
 		o.ManagedFields = nil
 	case *corev1.PersistentVolume:

@@ -104,6 +104,11 @@ func (i *installer) run(ctx context.Context, c choice) (executable string, err e
 	if credentials := filepath.Join(i.Credentials, i.name); isDir(credentials) {
 		inputs, args = append(inputs, credentials), append(args, "--credentials=/proc/self/fd/5")
 	}
+	if restic := filepath.Join(i.Programs, "restic"); unix.Access(restic, unix.X_OK) == nil {
+		if spec, err := pool.Load(i.file); err == nil && spec.Backup != nil {
+			inputs, args = append(inputs, restic), append(args, "--restic=/proc/self/fd/"+strconv.Itoa(3+len(inputs)))
+		}
+	}
 	if c != unknown {
 		args = append(args, "--no-new-volumes="+strconv.FormatBool(c == passedOver))
 	}

@@ -16,6 +16,9 @@ type metricSet struct {
 	total, free, volumes, orphans, available, healthy *prometheus.GaugeVec
 	failures                                          *prometheus.CounterVec
 
+	lastBackup, backupInterval *prometheus.GaugeVec
+	backupFailures             *prometheus.CounterVec
+
 	// apiReachable has no labels. As a vector it stays absent until it is known.
 	apiReachable *prometheus.GaugeVec
 }
@@ -37,6 +40,12 @@ func newMetrics() metricSet {
 		healthy:      gauge("stowage_pool_healthy", "0 if the pool is not available, or doctor last found a fault in it."),
 		failures:     in.NewCounterVec(prometheus.CounterOpts{Name: "stowage_housekeeping_failures_total", Help: "Rounds of housekeeping that failed."}, byPool),
 		apiReachable: in.NewGaugeVec(prometheus.GaugeOpts{Name: "stowage_api_reachable", Help: "0 if the agent cannot use the API server."}, nil),
+
+		lastBackup: in.NewGaugeVec(prometheus.GaugeOpts{
+			Name: "stowage_backup_last_success_timestamp_seconds", Help: "When a volume's last whole backup was taken, or 0 if none is known.",
+		}, []string{"pool", "volume", "claim"}),
+		backupInterval: gauge("stowage_backup_interval_seconds", "The pool's backup.every."),
+		backupFailures: in.NewCounterVec(prometheus.CounterOpts{Name: "stowage_backup_failures_total", Help: "Scheduled backups and prunes that failed."}, []string{"pool", "operation"}),
 	}
 	registry.MustRegister(
 		m.operations.PersistentVolumeClaimProvisionTotal, m.operations.PersistentVolumeClaimProvisionFailedTotal, m.operations.PersistentVolumeClaimProvisionDurationSeconds,

@@ -33,6 +33,7 @@ import (
 const (
 	sourceAnnotation   = pool.Vendor + "/restored-from"
 	restoredAnnotation = pool.Vendor + "/restored-at"
+	viaAnnotation      = pool.Vendor + "/restored-on"
 )
 
 // restoreSource is what a new claim starts as.
@@ -173,7 +174,7 @@ func (c *Cluster) createClaim(ctx context.Context, namespace, name, class string
 		return nil, err
 	}
 	return c.Client.CoreV1().PersistentVolumeClaims(namespace).Create(ctx, &corev1.PersistentVolumeClaim{
-		ObjectMeta: metav1.ObjectMeta{Name: name, Annotations: map[string]string{sourceAnnotation: from.id}},
+		ObjectMeta: metav1.ObjectMeta{Name: name, Annotations: map[string]string{sourceAnnotation: from.id, viaAnnotation: from.via}},
 		Spec: corev1.PersistentVolumeClaimSpec{
 			AccessModes: modes, StorageClassName: &class, VolumeName: fmt.Sprintf("pvc-%s.%s", uuid.NewUUID(), from.pool),
 			Resources: corev1.VolumeResourceRequirements{Requests: corev1.ResourceList{corev1.ResourceStorage: *resource.NewQuantity(from.size, resource.BinarySI)}},

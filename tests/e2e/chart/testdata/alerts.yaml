@@ -116,3 +116,28 @@ tests:
             exp_annotations:
               summary: The agent on a gives no metrics.
               description: It is down or out of reach, or another process has its port. Read its log.
+
+  - name: backups that have stopped or never begun, beside ones that are on time and a new volume's first
+    interval: 5m
+    input_series:
+      - {series: 'stowage_backup_interval_seconds{pool="fast", node="a"}', values: 3600x120}
+      - {series: 'stowage_backup_interval_seconds{pool="slow", node="a"}', values: 86400x120}
+      - {series: 'stowage_backup_last_success_timestamp_seconds{pool="fast", volume="pv1", claim="shop/good", node="a"}', values: 0+300x120}
+      - {series: 'stowage_backup_last_success_timestamp_seconds{pool="fast", volume="pv2", claim="shop/db", node="a"}', values: 0x11 3600x95 32400x12}
+      - {series: 'stowage_backup_last_success_timestamp_seconds{pool="fast", volume="app/never", node="a"}', values: 0x107 32400x12}
+      - {series: 'stowage_backup_last_success_timestamp_seconds{pool="fast", volume="app/new", node="a"}', values: _x60 0x14 22500+300x45}
+      - {series: 'stowage_backup_last_success_timestamp_seconds{pool="slow", volume="pv3", claim="shop/logs", node="a"}', values: 3600x120}
+    alert_rule_test:
+      - {eval_time: 3h, alertname: StowageBackupOverdue}
+      - eval_time: 6h
+        alertname: StowageBackupOverdue
+        exp_alerts:
+          - exp_labels: {severity: warning, pool: fast, volume: pv2, claim: shop/db, node: a}
+            exp_annotations:
+              summary: shop/db in pool fast has no recent backup from a.
+              description: The cause is in the BackupFailed events of its claim or its node. Run `kubectl stowage doctor`.
+          - exp_labels: {severity: warning, pool: fast, volume: app/never, node: a}
+            exp_annotations:
+              summary: app/never in pool fast has no recent backup from a.
+              description: The cause is in the BackupFailed events of its claim or its node. Run `kubectl stowage doctor`.
+      - {eval_time: 9h, alertname: StowageBackupOverdue}

@@ -1,0 +1,207 @@
+package cluster
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"stowage/backends"
+	"stowage/driver/engine"
+	"stowage/driver/flex"
+	"stowage/driver/internal/backup"
+	"stowage/driver/kube/internal/report"
+	"stowage/driver/pool"
+)
+
+// BackupRestore asks for a new claim from a backup. ID, Class and Size are optional.
+type BackupRestore struct {
+	Namespace, Claim string
+
+	// Of is the claim or inline volume that was backed up: NAME in Namespace, or NAMESPACE/NAME.
+	Of string
+
+	ID, Class string
+	Size      int64
+}
+
+// RestoreBackup makes a new bound claim, on c.Node and in c.Pool if they are set.
+func (c *Cluster) RestoreBackup(ctx context.Context, r BackupRestore) (Restored, error) {
+	if !strings.Contains(r.Of, "/") {
+		r.Of = r.Namespace + "/" + r.Of
+	}
+	if owner, name, _ := strings.Cut(r.Of, "/"); !pool.IsDNSLabel(owner) || engine.CheckName(name) != nil {
+		return Restored{}, errors.New("--backup takes CLAIM or NAMESPACE/CLAIM")
+	}
+	in, isNew, err := c.narrowFor(ctx, &r)
+	if err != nil {
+		return Restored{}, err
+	}
+	answers, err := in.askAll(ctx, report.Space)
+	if err := cmp.Or(err, in.checkPoolExists(answers)); err != nil {
+		return Restored{}, err
+	}
+	l, err := in.listBackups(ctx, answers)
+	if err != nil {
+		return Restored{}, err
+	}
+	b, err := l.find(r.Of, r.ID)
+	if err != nil {
+		return Restored{}, err
+	}
+	from := restoreSource{id: backupSource(r.Of) + b.ID, pool: l.readers[b.ID][0], size: cmp.Or(r.Size, b.Size)}
+	if slices.Contains(l.readers[b.ID], b.Pool) {
+		if from.pool = b.Pool; b.Claim != "" {
+			from.formerVolume = b.Volume
+		}
+	}
+	if err := in.place(ctx, &from, answers); err != nil {
+		return Restored{}, err
+	}
+	from.provision = func(ctx context.Context, options map[string]string) (flex.Reply, error) {
+		return c.provisionFromBackup(ctx, from, b, options)
+	}
+	restored, err := c.restore(ctx, r.Namespace, r.Claim, r.Class, from)
+	if isNew && err != nil && ctx.Err() != nil && c.withdraw(ctx, restored, from) {
+		return restored, errors.New("interrupted; neither the claim nor its volume is left")
+	}
+	restored.Source = fmt.Sprintf("backup %s of %s (%s)", b.ShortID(), r.Of, b.Taken.Format(time.RFC3339))
+	return restored, err
+}
+
+// backupSource is the start of a restoreSource's id, which the backup's follows.
+func backupSource(of string) string { return "backup " + of + " " }
+
+// narrowFor returns the part of the cluster that may get the volume. A restore that
+// is being repeated keeps its backup, its pool and its node, whatever has come since.
+func (c *Cluster) narrowFor(ctx context.Context, r *BackupRestore) (in *Cluster, isNew bool, err error) {
+	in = new(*c)
+	claim, err := c.Client.CoreV1().PersistentVolumeClaims(r.Namespace).Get(ctx, r.Claim, metav1.GetOptions{})
+	if err == nil {
+		id, isRepeat := strings.CutPrefix(claim.Annotations[sourceAnnotation], backupSource(r.Of))
+		node := claim.Annotations[viaAnnotation]
+		_, poolName, _ := strings.Cut(claim.Spec.VolumeName, ".")
+		if !isRepeat || !strings.HasPrefix(id, strings.ToLower(r.ID)) || !c.looksAtNode(node) || !c.looksAtPool(poolName) {
+			return nil, false, fmt.Errorf("claim %s/%s exists, and is never overwritten; restore to a new name, or delete it first", r.Namespace, r.Claim)
+		}
+		r.ID, r.Size, in.Node, in.Pool = id, claim.Spec.Resources.Requests.Storage().Value(), node, poolName
+		return in, false, nil
+	}
+	if err := ignoreNotFound(err); err != nil || r.Class == "" {
+		return in, true, err
+	}
+	class, err := c.Client.StorageV1().StorageClasses().Get(ctx, r.Class, metav1.GetOptions{})
+	if err != nil {
+		return nil, true, err
+	}
+	name, isOurs := strings.CutPrefix(class.Provisioner, pool.Provisioner(""))
+	if in.Pool = name; !isOurs || !c.looksAtPool(name) {
+		return nil, true, fmt.Errorf("class %s is not one of %s", r.Class, cmp.Or(c.Pool, "any pool of Stowage's"))
+	}
+	return in, true, nil
+}
+
+// find looks only among the backups of one claim, so that an ID never leads to another namespace's.
+func (l BackupList) find(of, id string) (b backup.Backup, err error) {
+	subject, own := "claim "+of, slices.DeleteFunc(slices.Clone(l.Backups), func(b backup.Backup) bool { return b.Claim != of })
+	if inline := slices.DeleteFunc(slices.Clone(l.Backups), func(b backup.Backup) bool { return b.Volume != of }); len(own) == 0 && len(inline) > 0 {
+		subject, own = "inline volume "+of, inline
+	}
+	if id != "" {
+		b, err = backup.WithID(own, id, subject)
+	} else if b, err = backup.Newest(own, subject); err == nil && l.Err() != nil {
+		err = errors.New("a newer backup may be out of reach; choose with --id or --pool")
+	}
+	if err != nil {
+		return b, errors.Join(errors.New(strings.ReplaceAll(err.Error(), "`backup ls`", "`kubectl stowage backup ls -A`")), l.Err())
+	}
+	return b, nil
+}
+
+// place chooses the node with the most room, of those that take new pods and new volumes. One that was named need only have the pool.
+func (c *Cluster) place(ctx context.Context, from *restoreSource, answers []answer) error {
+	most := int64(-1)
+	for _, a := range answers {
+		i := slices.IndexFunc(a.Pools, func(p report.Pool) bool { return p.Name == from.pool && p.Installed })
+		if i < 0 {
+			continue
+		}
+		p := a.Pools[i]
+		node, err := c.Client.CoreV1().Nodes().Get(ctx, a.name, metav1.GetOptions{})
+		if err != nil {
+			return err
+		}
+		isShunned := node.Spec.Unschedulable || slices.ContainsFunc(node.Spec.Taints, func(t corev1.Taint) bool { return t.Effect != corev1.TaintEffectPreferNoSchedule })
+		isUnfit := !p.Chosen || p.Error != "" || slices.ContainsFunc(p.Findings, func(f report.Finding) bool { return f.Check == "backup" })
+		free := *cmp.Or(p.Disk.Free, new(int64))
+		if free <= most || c.Node == "" && (isUnfit || isShunned && p.Reach == backends.OwnNode) {
+			continue
+		}
+		if most, from.via = free, a.name; p.Reach == backends.OwnNode {
+			from.node = a.name
+		}
+	}
+	if from.via == "" {
+		none := fmt.Errorf("no node has pool %s in order and is free of taints; see `kubectl stowage doctor`, or name one with --node", from.pool)
+		return errors.Join(none, Listing{Failures: failuresIn(answers)}.Err())
+	}
+	return nil
+}
+
+// provisionFromBackup ends with provision, which finds the volume there, checks that it is the claim's, and describes it.
+func (c *Cluster) provisionFromBackup(ctx context.Context, from restoreSource, b backup.Backup, options map[string]string) (flex.Reply, error) {
+	name, size := options[flex.NameKey], strconv.FormatInt(from.size, 10)
+	// A volume appears only once it is whole, so one that is there is that of an earlier run.
+	if isThere, err := c.hasVolume(ctx, from, name); err != nil && !isInUse(err) {
+		return flex.Reply{}, err
+	} else if !isThere {
+		_, err := call[backup.Restored](ctx, c, from.via, from.pool, "backup", "restore", "-o=json", "--from="+b.Volume, "--id="+b.ID,
+			"--size="+size, "--claim="+options[flex.ClaimKey], "--many-nodes="+options[flex.ManyNodesKey], "--", name)
+		if err != nil {
+			return flex.Reply{}, err
+		}
+	}
+	options["requestBytes"] = size
+	text, err := json.Marshal(options)
+	if err != nil {
+		return flex.Reply{}, err
+	}
+	return call[flex.Reply](ctx, c, from.via, from.pool, "provision", string(text))
+}
+
+func isInUse(err error) bool {
+	r, _ := errors.AsType[refusal](err)
+	return r.code == flex.InUse
+}
+
+// hasVolume is InUse for one that is unfinished.
+func (c *Cluster) hasVolume(ctx context.Context, from restoreSource, name string) (bool, error) {
+	_, err := call[report.Volume](ctx, c, from.via, from.pool, "describe", "-o=json", "--", name)
+	if r, _ := errors.AsType[refusal](err); r.code == flex.NotFound {
+		return false, nil
+	}
+	return err == nil, err
+}
+
+// withdraw deletes the claim of an interrupted restore, if the driver is known to have left no volume.
+func (c *Cluster) withdraw(ctx context.Context, r Restored, from restoreSource) bool {
+	if r.Volume == "" {
+		return false
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), c.Timeout)
+	defer cancel()
+	if isThere, err := c.hasVolume(ctx, from, r.Volume); isThere || err != nil {
+		return false
+	}
+	claims := c.Client.CoreV1().PersistentVolumeClaims(r.Namespace)
+	claim, err := claims.Get(ctx, r.Claim, metav1.GetOptions{})
+	return err == nil && claim.Spec.VolumeName == r.Volume && claims.Delete(ctx, r.Claim, *metav1.NewPreconditionDeleteOptions(string(claim.UID))) == nil
+}
