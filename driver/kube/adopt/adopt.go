@@ -16,6 +16,7 @@ import (
 	"k8s.io/client-go/kubernetes"
 
 	"stowage/driver/host"
+	"stowage/driver/kube/internal/swap"
 )
 
 const (
@@ -57,7 +58,7 @@ func (c Cluster) Adopt(ctx context.Context, names []string, apply bool) (*Report
 			err = c.catchUp(ctx, s, name, s.Adopted)
 		}
 		if err == nil && !s.Done {
-			err = c.preflight(ctx, s.forward())
+			err = c.forward(s).Check(ctx)
 		}
 		switch {
 		case err != nil, !apply && !s.Done:
@@ -107,7 +108,7 @@ func (c Cluster) plan(ctx context.Context, name, identity string) (*saved, error
 		return nil, err
 	}
 	s := &saved{Cluster: identity, Volume: pv, Adopted: src.volume(pv, poolName), PoolText: text}
-	if s.Claim, err = c.claimOf(ctx, pv); err != nil {
+	if s.Claim, err = swap.ClaimOf(ctx, c.Client, pv); err != nil {
 		return nil, err
 	}
 	if s.Claim != nil && s.Claim.DeletionTimestamp != nil {
@@ -116,31 +117,12 @@ func (c Cluster) plan(ctx context.Context, name, identity string) (*saved, error
 	return s, nil
 }
 
-// claimOf returns the claim that is bound to a volume, or nil.
-func (c Cluster) claimOf(ctx context.Context, pv *corev1.PersistentVolume) (*corev1.PersistentVolumeClaim, error) {
-	if pv.Spec.ClaimRef == nil {
-		return nil, nil
-	}
-	claim, err := c.Client.CoreV1().PersistentVolumeClaims(pv.Spec.ClaimRef.Namespace).Get(ctx, pv.Spec.ClaimRef.Name, metav1.GetOptions{})
-	if err != nil || claim.Spec.VolumeName != pv.Name {
-		return nil, ignoreNotFound(err)
-	}
-	return claim, nil
-}
-
-func ignoreNotFound(err error) error {
-	if apierrors.IsNotFound(err) {
-		return nil
-	}
-	return err
-}
-
 func (c Cluster) adopt(ctx context.Context, s *saved) error {
 	if err := c.save(s); err != nil {
 		return err
 	}
 	host.Checkpoint("adopt-saved")
-	if err := c.swap(ctx, s.forward()); err != nil {
+	if err := carryOut(ctx, c.forward(s)); err != nil {
 		return err
 	}
 	s.Done = true
@@ -175,7 +157,7 @@ func (c Cluster) undo(ctx context.Context, s *saved) error {
 	if err := c.catchUp(ctx, s, s.Adopted.Name, s.Volume); err != nil {
 		return err
 	}
-	if err := c.preflight(ctx, s.backward()); err != nil {
+	if err := c.backward(s).Check(ctx); err != nil {
 		return err
 	}
 	// It is under way again, so that either direction can resume.
@@ -183,7 +165,7 @@ func (c Cluster) undo(ctx context.Context, s *saved) error {
 	if err := c.save(s); err != nil {
 		return err
 	}
-	if err := c.swap(ctx, s.backward()); err != nil {
+	if err := carryOut(ctx, c.backward(s)); err != nil {
 		return err
 	}
 	return os.Remove(c.file(s.Volume.Name))
@@ -199,7 +181,7 @@ func (c Cluster) catchUp(ctx context.Context, s *saved, from string, to *corev1.
 	} else if err != nil {
 		return fmt.Errorf("volume %s cannot be read: %w", from, err)
 	}
-	claim, err := c.claimOf(ctx, pv)
+	claim, err := swap.ClaimOf(ctx, c.Client, pv)
 	if err != nil {
 		return err
 	}

@@ -32,9 +32,6 @@ type saved struct {
 	Done bool `json:"done,omitempty"`
 }
 
-func (s *saved) forward() move  { return move{from: s.Volume.Name, to: s.Adopted, claim: s.Claim} }
-func (s *saved) backward() move { return move{from: s.Adopted.Name, to: s.Volume, claim: s.Claim} }
-
 func (s *saved) poolName() string {
 	return strings.TrimPrefix(s.Adopted.Spec.FlexVolume.Driver, pool.Vendor+"/")
 }

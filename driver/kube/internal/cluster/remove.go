@@ -14,6 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 
 	"stowage/driver/kube/internal/agent"
+	"stowage/driver/kube/internal/swap"
 	"stowage/driver/pool"
 )
 
@@ -23,12 +24,7 @@ const (
 	helmNamespace = "meta.helm.sh/release-namespace"
 )
 
-func ignoreNotFound(err error) error {
-	if apierrors.IsNotFound(err) {
-		return nil
-	}
-	return err
-}
+var ignoreNotFound = swap.IgnoreNotFound
 
 func (u *uninstall) dryRun() []string {
 	if u.DryRun {

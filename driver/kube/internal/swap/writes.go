@@ -1,4 +1,4 @@
-package adopt
+package swap
 
 import (
 	"context"
@@ -23,9 +23,9 @@ type writer struct {
 	dryRun []string
 }
 
-func (c Cluster) writer() writer { return writer{CoreV1Interface: c.Client.CoreV1()} }
+func (s Swap) writer() writer { return writer{CoreV1Interface: s.Client.CoreV1()} }
 
-func (c Cluster) dryWriter() writer { return writer{c.Client.CoreV1(), []string{metav1.DryRunAll}} }
+func (s Swap) dryWriter() writer { return writer{s.Client.CoreV1(), []string{metav1.DryRunAll}} }
 
 func (w writer) setPolicy(ctx context.Context, volume string, policy corev1.PersistentVolumeReclaimPolicy) error {
 	patch := fmt.Appendf(nil, `{"spec": {"persistentVolumeReclaimPolicy": %q}}`, policy)
@@ -98,18 +98,18 @@ func anew(m metav1.ObjectMeta) metav1.ObjectMeta {
 
 // newVolume is reserved for the claim's name. Should a StatefulSet make the
 // claim again before we do, that one binds to it too, and not to new storage.
-func (m move) newVolume() *corev1.PersistentVolume {
-	pv := &corev1.PersistentVolume{ObjectMeta: anew(m.to.ObjectMeta), Spec: *m.to.Spec.DeepCopy()}
+func (s Swap) newVolume() *corev1.PersistentVolume {
+	pv := &corev1.PersistentVolume{ObjectMeta: anew(s.To.ObjectMeta), Spec: *s.To.Spec.DeepCopy()}
 	pv.Spec.PersistentVolumeReclaimPolicy = corev1.PersistentVolumeReclaimRetain
-	if m.claim != nil {
-		pv.Spec.ClaimRef = &corev1.ObjectReference{Kind: "PersistentVolumeClaim", APIVersion: "v1", Namespace: m.claim.Namespace, Name: m.claim.Name}
+	if s.Claim != nil {
+		pv.Spec.ClaimRef = &corev1.ObjectReference{Kind: "PersistentVolumeClaim", APIVersion: "v1", Namespace: s.Claim.Namespace, Name: s.Claim.Name}
 	}
 	return pv
 }
 
-func (m move) newClaim() *corev1.PersistentVolumeClaim {
-	claim := &corev1.PersistentVolumeClaim{ObjectMeta: anew(m.claim.ObjectMeta), Spec: *m.claim.Spec.DeepCopy()}
-	claim.Spec.VolumeName = m.to.Name
+func (s Swap) newClaim() *corev1.PersistentVolumeClaim {
+	claim := &corev1.PersistentVolumeClaim{ObjectMeta: anew(s.Claim.ObjectMeta), Spec: *s.Claim.Spec.DeepCopy()}
+	claim.Spec.VolumeName = s.To.Name
 	// A claim that names no class would be given today's default, and count against that class's quota.
 	if _, annotated := claim.Annotations[corev1.BetaStorageClassAnnotation]; !annotated && claim.Spec.StorageClassName == nil {
 		claim.Spec.StorageClassName = new(string)

@@ -1,4 +1,4 @@
-package adopt
+package swap
 
 import (
 	"context"
@@ -40,13 +40,13 @@ func quotaRequest(err error) corev1.ResourceList {
 
 // checkQuotas decides whether a claim that does not fit beside the old one fits
 // in its place. The server names only the first quota that is exceeded, so all are read.
-func (c Cluster) checkQuotas(ctx context.Context, old *corev1.PersistentVolumeClaim, request corev1.ResourceList) error {
-	quotas, err := c.Client.CoreV1().ResourceQuotas(old.Namespace).List(ctx, metav1.ListOptions{})
+func (s Swap) checkQuotas(ctx context.Context, old, claim *corev1.PersistentVolumeClaim, request corev1.ResourceList) error {
+	quotas, err := s.Client.CoreV1().ResourceQuotas(old.Namespace).List(ctx, metav1.ListOptions{})
 	if err != nil {
 		return fmt.Errorf("a quota is full, and cannot be read: %w", err)
 	}
 	size := *old.Spec.Resources.Requests.Storage()
-	needed, freed := usage(old, size), usage(old, size)
+	needed, freed := usage(claim, *claim.Spec.Resources.Requests.Storage()), usage(old, size)
 	if allocated := *old.Status.AllocatedResources.Storage(); allocated.Cmp(size) > 0 {
 		freed = usage(old, allocated)
 	}

@@ -1,4 +1,4 @@
-package adopt
+package swap
 
 import (
 	"context"
@@ -25,31 +25,31 @@ func checkController(what string, object metav1.Object) error {
 }
 
 // checkOwners also refuses an object that the garbage collector could delete as soon as it is made.
-func (c Cluster) checkOwners(ctx context.Context, what string, object metav1.Object) error {
+func (s Swap) checkOwners(ctx context.Context, what string, object metav1.Object) error {
 	if err := checkController(what, object); err != nil {
 		return err
 	}
 	for _, ref := range object.GetOwnerReferences() {
-		owner, err := c.readOwner(ctx, object.GetNamespace(), ref)
+		owner, err := s.readOwner(ctx, object.GetNamespace(), ref)
 		if err != nil {
 			return fmt.Errorf("%s is owned by %s %s, which cannot be read: %w", what, ref.Kind, ref.Name, err)
 		}
 		if owner.UID != ref.UID || owner.DeletionTimestamp != nil {
 			return fmt.Errorf("%s is owned by %s %s, which is gone or going, so it could be garbage-collected; remove the owner reference, from the copy in %s if the object is gone",
-				what, ref.Kind, ref.Name, c.file(""))
+				what, ref.Kind, ref.Name, s.SavedIn)
 		}
 	}
 	return nil
 }
 
 // readOwner returns empty metadata for an owner that does not exist.
-func (c Cluster) readOwner(ctx context.Context, namespace string, ref metav1.OwnerReference) (metav1.ObjectMeta, error) {
+func (s Swap) readOwner(ctx context.Context, namespace string, ref metav1.OwnerReference) (metav1.ObjectMeta, error) {
 	api := "/api/" + ref.APIVersion
 	if strings.Contains(ref.APIVersion, "/") {
 		api = "/apis/" + ref.APIVersion
 	}
 	var served metav1.APIResourceList
-	if err := ignoreNotFound(c.getJSON(ctx, api, &served)); err != nil {
+	if err := IgnoreNotFound(s.getJSON(ctx, api, &served)); err != nil {
 		return metav1.ObjectMeta{}, err
 	}
 	i := slices.IndexFunc(served.APIResources, func(r metav1.APIResource) bool { return r.Kind == ref.Kind && !strings.Contains(r.Name, "/") })
@@ -60,12 +60,12 @@ func (c Cluster) readOwner(ctx context.Context, namespace string, ref metav1.Own
 		api = path.Join(api, "namespaces", namespace)
 	}
 	var owner metav1.PartialObjectMetadata
-	err := c.getJSON(ctx, path.Join(api, served.APIResources[i].Name, ref.Name), &owner)
-	return owner.ObjectMeta, ignoreNotFound(err)
+	err := s.getJSON(ctx, path.Join(api, served.APIResources[i].Name, ref.Name), &owner)
+	return owner.ObjectMeta, IgnoreNotFound(err)
 }
 
-func (c Cluster) getJSON(ctx context.Context, location string, into any) error {
-	result := c.Client.Discovery().RESTClient().Get().AbsPath(location).SetHeader("Accept", "application/json").Do(ctx)
+func (s Swap) getJSON(ctx context.Context, location string, into any) error {
+	result := s.Client.Discovery().RESTClient().Get().AbsPath(location).SetHeader("Accept", "application/json").Do(ctx)
 	if err := result.Error(); err != nil {
 		return err
 	}
@@ -78,34 +78,34 @@ var ordinal = regexp.MustCompile(`-\d+$`)
 
 // checkTemplates looks at what Kubernetes would make the claim from, were it
 // to get there first. If that passed the reserved volume by, pods would start on empty storage.
-func (c Cluster) checkTemplates(ctx context.Context, m move) error {
+func (s Swap) checkTemplates(ctx context.Context) error {
 	templates := map[string]corev1.PersistentVolumeClaimSpec{}
-	if ref := metav1.GetControllerOf(m.claim); ref != nil && ref.Kind == "Pod" {
-		pod, err := c.Client.CoreV1().Pods(m.claim.Namespace).Get(ctx, ref.Name, metav1.GetOptions{})
+	if ref := metav1.GetControllerOf(s.Claim); ref != nil && ref.Kind == "Pod" {
+		pod, err := s.Client.CoreV1().Pods(s.Claim.Namespace).Get(ctx, ref.Name, metav1.GetOptions{})
 		if err != nil {
 			return err
 		}
 		for _, v := range pod.Spec.Volumes {
-			if v.Ephemeral != nil && pod.Name+"-"+v.Name == m.claim.Name {
+			if v.Ephemeral != nil && pod.Name+"-"+v.Name == s.Claim.Name {
 				templates["pod "+pod.Name] = v.Ephemeral.VolumeClaimTemplate.Spec
 			}
 		}
 	}
-	if ordinal.MatchString(m.claim.Name) {
-		sets, err := c.Client.AppsV1().StatefulSets(m.claim.Namespace).List(ctx, metav1.ListOptions{})
+	if ordinal.MatchString(s.Claim.Name) {
+		sets, err := s.Client.AppsV1().StatefulSets(s.Claim.Namespace).List(ctx, metav1.ListOptions{})
 		if err != nil {
 			return fmt.Errorf("looking for a StatefulSet that would make its claim again: %w", err)
 		}
 		for _, set := range sets.Items {
 			for _, template := range set.Spec.VolumeClaimTemplates {
-				if *set.Spec.Replicas > 0 && template.Name+"-"+set.Name == ordinal.ReplaceAllString(m.claim.Name, "") {
+				if *set.Spec.Replicas > 0 && template.Name+"-"+set.Name == ordinal.ReplaceAllString(s.Claim.Name, "") {
 					templates["StatefulSet "+set.Name] = template.Spec
 				}
 			}
 		}
 	}
 	for maker, template := range templates {
-		if why := mismatch(template, m.to); why != "" {
+		if why := mismatch(template, s.To); why != "" {
 			return fmt.Errorf("%s could make its claim again with other storage, since its template asks for %s; stop that first", maker, why)
 		}
 	}
