@@ -45,7 +45,7 @@ func newApp(name string) *cli.App {
 			&cli.StringFlag{Name: "context", Usage: "the context to use, by `NAME`"},
 			&cli.StringFlag{Name: "master", Usage: "the API server's `URL`, in place of the configuration's"},
 		},
-		Commands: append(clusterCommands(), snapshotCommand(), restoreCommand(), manifestsCommand(), volumesCommand(), classCommand(), adoptCommand(), provisionerCommand(), nodeCommand(), readyCommand(), reportCommand(), &cli.Command{
+		Commands: append(clusterCommands(), snapshotCommand(), restoreCommand(), moveCommand(), evacuateCommand(), manifestsCommand(), volumesCommand(), classCommand(), adoptCommand(), provisionerCommand(), nodeCommand(), readyCommand(), reportCommand(), &cli.Command{
 			Name: "version", Usage: "Show the version",
 			Action: func(c *cli.Context) error { cli.ShowVersion(c); return nil },
 		}),

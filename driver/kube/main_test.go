@@ -60,6 +60,11 @@ func TestBadInputPrintsNothingForKubectl(t *testing.T) {
 		"snapshot create db":                      "CLAIM NAME",
 		"snapshot rm monday -n Shop":              "not one",
 		"restore db":                              "--snapshot",
+		"move db":                                 "--to-node or --to-class",
+		"move --to-node a":                        "it takes CLAIM",
+		"move db --to-node=":                      "is empty",
+		"move db --to-node a --size 10":           "no unit",
+		"evacuate":                                "it takes NODE",
 		"frobnicate":                              "frobnicate",
 	} {
 		stdout, err := run(line)

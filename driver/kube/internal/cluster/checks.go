@@ -151,3 +151,30 @@ func weight(e corev1.Event) time.Time {
 	}
 	return e.LastTimestamp.Time
 }
+
+// examineMoves names each move that has not ended. One that keeps pods from starting is a fault, unless it may still be running.
+func (c *Cluster) examineMoves(ctx context.Context, d *Diagnosis) error {
+	const longSilence = time.Minute // allows for a clock that differs
+	sources, err := c.beingMoved(ctx)
+	for i := range sources {
+		r, err := recordOf(&sources[i])
+		if err != nil {
+			d.add("", "", backends.Fault, "moves", sources[i].Name, err.Error(), "finish the move with that version")
+		}
+		if r == nil || !c.looksAtNode(r.From.Node) && !c.looksAtNode(r.To.Node) || !c.looksAtPool(r.From.Pool) && !c.looksAtPool(r.To.Pool) {
+			continue
+		}
+		severity, state := backends.Warning, "was left unfinished"
+		isRecent := r.Run != "" && time.Since(r.Renewed) < longSilence
+		if isRecent {
+			state = "is under way, or has just been left unfinished"
+		}
+		if r.OldPolicy != "" && !r.Switched {
+			if state += ", and its pods may be stopped or unable to start"; !isRecent {
+				severity = backends.Fault
+			}
+		}
+		d.add("", "", severity, "moves", r.Claim.Namespace+"/"+r.Claim.Name, "its move to "+r.To.String()+" "+state, "run `"+r.Command+"` again")
+	}
+	return err
+}

@@ -59,6 +59,7 @@ type Disk struct {
 	Backend string `json:"backend,omitempty"`
 	Total   *int64 `json:"total,omitempty"`
 	Free    *int64 `json:"free,omitempty"`
+	Largest *int64 `json:"largest,omitempty"`
 	Device  string `json:"device,omitempty"`
 	Problem string `json:"problem,omitempty"`
 }

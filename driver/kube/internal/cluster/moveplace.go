@@ -1,0 +1,222 @@
+package cluster
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	scheduling "k8s.io/component-helpers/scheduling/corev1"
+	"k8s.io/component-helpers/scheduling/corev1/nodeaffinity"
+	"k8s.io/klog/v2"
+
+	"stowage/backends"
+	"stowage/driver/kube/internal/agent"
+	"stowage/driver/kube/internal/report"
+)
+
+// moveSurvey is the nodes, and what their pools have.
+type moveSurvey struct {
+	nodes   []corev1.Node
+	answers []answer
+}
+
+func (c *Cluster) surveyForMoves(ctx context.Context) (*moveSurvey, error) {
+	nodes, err := c.Client.CoreV1().Nodes().List(ctx, metav1.ListOptions{})
+	if err != nil {
+		return nil, err
+	}
+	answers, err := c.askAll(ctx, report.Space)
+	return &moveSurvey{nodes.Items, answers}, err
+}
+
+func (s *moveSurvey) answerOf(node string) answer {
+	if i := slices.IndexFunc(s.answers, func(a answer) bool { return a.name == node }); i >= 0 {
+		return s.answers[i]
+	}
+	return answer{name: node, err: errors.New("it has no agent")}
+}
+
+func (a answer) poolNamed(name string) report.Pool {
+	if i := slices.IndexFunc(a.Pools, func(p report.Pool) bool { return p.Name == name }); i >= 0 {
+		return a.Pools[i]
+	}
+	return report.Pool{}
+}
+
+// nodesOf returns those that a PV's affinity allows.
+func (s *moveSurvey) nodesOf(pv *corev1.PersistentVolume) (names []string) {
+	for i := range s.nodes {
+		matches := pv.Spec.NodeAffinity == nil || pv.Spec.NodeAffinity.Required == nil
+		if !matches {
+			matches, _ = scheduling.MatchNodeSelectorTerms(&s.nodes[i], pv.Spec.NodeAffinity.Required) // a term that is not valid matches no node
+		}
+		if matches {
+			names = append(names, s.nodes[i].Name)
+		}
+	}
+	return names
+}
+
+// reserve takes a planned volume's size from each pool on its disk. One that overcommits still accepts as large a volume.
+func (s *moveSurvey) reserve(l Location, size int64) {
+	a := s.answerOf(l.Node)
+	device := a.poolNamed(l.Pool).Disk.Device
+	for _, p := range a.Pools {
+		if d := p.Disk; d.Free != nil && (p.Name == l.Pool || device != "" && d.Device == device) {
+			if d.Largest != nil && *d.Largest == *d.Free {
+				*d.Largest -= size
+			}
+			*d.Free -= size
+		}
+	}
+}
+
+// place chooses one node for all of the moves: the one that was named, or the one that has the data, or the one with the most room.
+func (c *Cluster) place(ctx context.Context, s *moveSurvey, moves []*move, o MoveOptions) error {
+	others, err := c.otherClaims(ctx, s, moves)
+	if err != nil {
+		return err
+	}
+	var suitable []*corev1.Node
+	var reasons []string
+	for i := range s.nodes {
+		node := &s.nodes[i]
+		if node.Name == o.leaving || node.Name != cmp.Or(o.ToNode, node.Name) {
+			continue
+		}
+		if err := cmp.Or(s.checkRoom(node, moves), checkPodsFit(node, moves, others)); err != nil {
+			reasons = append(reasons, fmt.Sprintf("node %s cannot take it: %v", node.Name, err))
+		} else {
+			suitable = append(suitable, node)
+		}
+	}
+	const mostReasons = 5
+	switch {
+	case len(suitable) == 0 && len(reasons) == 0 && o.ToNode != "":
+		return fmt.Errorf("there is no node %s", backends.Quote(o.ToNode))
+	case len(suitable) == 0:
+		return errors.New(cmp.Or(strings.Join(reasons[:min(len(reasons), mostReasons)], "; "), "there is no other node"))
+	}
+	room := func(node *corev1.Node) int64 {
+		if node.Name == moves[0].From.Node {
+			return math.MaxInt64
+		}
+		return *cmp.Or(s.answerOf(node.Name).poolNamed(moves[0].To.Pool).Disk.Free, new(int64))
+	}
+	node := slices.MaxFunc(suitable, func(a, b *corev1.Node) int { return cmp.Compare(room(a), room(b)) })
+	for _, m := range moves {
+		if m.To.Node, m.zone = node.Name, node.Labels[corev1.LabelTopologyZone]; !m.To.Shared {
+			m.nodeLabels = map[string]string{corev1.LabelHostname: node.Labels[corev1.LabelHostname]}
+		}
+		m.result.To = m.To
+	}
+	return nil
+}
+
+func (s *moveSurvey) checkRoom(node *corev1.Node, moves []*move) error {
+	a := s.answerOf(node.Name)
+	if a.err != nil {
+		return a.err
+	}
+	needed := map[string]int64{} // by disk
+	for _, m := range moves {
+		p := a.poolNamed(m.To.Pool)
+		switch row := poolRow(a, p); {
+		case p.Name == "" || !p.Chosen:
+			return fmt.Errorf("it lacks pool %s, or that pool's labels", m.To.Pool)
+		case !row.TakesVolumes:
+			return fmt.Errorf("its pool %s takes no volumes: %s", p.Name, cmp.Or(row.Problem, "see `kubectl stowage doctor`"))
+		case !agent.ClassAllows(m.class, node):
+			return fmt.Errorf("it is outside the allowedTopologies of class %s; name another with `kubectl stowage move --to-class`", m.Class)
+		case !m.To.Shared && node.Labels[corev1.LabelHostname] == "":
+			return fmt.Errorf("it has no label %s, so no volume can be tied to it", corev1.LabelHostname)
+		}
+		largest, need := cmp.Or(p.Disk.Largest, p.Disk.Free), m.Size
+		if disk := cmp.Or(p.Disk.Device, p.Name); largest != nil && p.Disk.Free != nil && *largest == *p.Disk.Free {
+			needed[disk] += m.Size
+			need = needed[disk]
+		}
+		if largest != nil && need > *largest {
+			return fmt.Errorf("its pool %s has room for %s, and %s is needed", p.Name, backends.FormatSize(max(*largest, 0)), backends.FormatSize(need))
+		}
+	}
+	return nil
+}
+
+// otherClaim is one that does not move, of a pod whose claim does.
+type otherClaim struct {
+	name, user string
+	nodes      []string
+}
+
+func (c *Cluster) otherClaims(ctx context.Context, s *moveSurvey, moves []*move) (others []otherClaim, err error) {
+	var seen []string
+	for _, m := range moves {
+		seen = append(seen, m.Claim.Name)
+	}
+	for _, m := range moves {
+		for _, user := range m.users {
+			for _, volume := range user.Spec.Volumes {
+				// An ephemeral volume's claim is made anew with its pod.
+				if source := volume.PersistentVolumeClaim; source != nil && !slices.Contains(seen, source.ClaimName) {
+					seen = append(seen, source.ClaimName)
+					pv, err := c.volumeOfClaim(ctx, m.Claim.Namespace, source.ClaimName)
+					if err != nil {
+						return nil, err
+					} else if pv != nil {
+						others = append(others, otherClaim{source.ClaimName, user.what, s.nodesOf(pv)})
+					}
+				}
+			}
+		}
+	}
+	return others, nil
+}
+
+// volumeOfClaim returns nil if there is none.
+func (c *Cluster) volumeOfClaim(ctx context.Context, namespace, name string) (*corev1.PersistentVolume, error) {
+	claim, err := c.Client.CoreV1().PersistentVolumeClaims(namespace).Get(ctx, name, metav1.GetOptions{})
+	if err != nil || claim.Spec.VolumeName == "" {
+		return nil, ignoreNotFound(err)
+	}
+	pv, err := c.Client.CoreV1().PersistentVolumes().Get(ctx, claim.Spec.VolumeName, metav1.GetOptions{})
+	if err != nil {
+		return nil, ignoreNotFound(err)
+	}
+	return pv, nil
+}
+
+// checkPodsFit refuses a node where the claims' pods could never start.
+func checkPodsFit(node *corev1.Node, moves []*move, others []otherClaim) error {
+	if node.Spec.Unschedulable {
+		return errors.New("it is cordoned")
+	}
+	bars := func(t *corev1.Taint) bool { return t.Effect != corev1.TaintEffectPreferNoSchedule }
+	for _, m := range moves {
+		for _, user := range m.users {
+			if user.isReplaced() {
+				continue
+			}
+			// In a pod that exists, nodeName is most often the scheduler's choice.
+			matches, _ := nodeaffinity.GetRequiredNodeAffinity(user.Pod).Match(node)
+			if !matches || user.UID == "" && cmp.Or(user.Spec.NodeName, node.Name) != node.Name {
+				return fmt.Errorf("the nodeSelector, node affinity or nodeName of %s rules it out", user.what)
+			}
+			if taint, found := scheduling.FindMatchingUntoleratedTaint(klog.Background(), node.Spec.Taints, user.Spec.Tolerations, bars, true); found {
+				return fmt.Errorf("%s does not tolerate its taint %s", user.what, taint.ToString())
+			}
+		}
+	}
+	for _, other := range others {
+		if !slices.Contains(other.nodes, node.Name) {
+			return fmt.Errorf("%s also has claim %s, which it cannot mount there; name both claims to `kubectl stowage move`", other.user, other.name)
+		}
+	}
+	return nil
+}

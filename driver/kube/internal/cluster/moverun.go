@@ -1,0 +1,277 @@
+package cluster
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+
+	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"stowage/driver/flex"
+	"stowage/driver/host"
+	"stowage/driver/internal/commandline"
+	"stowage/driver/kube/internal/agent"
+	"stowage/driver/kube/internal/swap"
+)
+
+// move is one claim's. It writes its record, copies, holds the source, awaits the pods' end, copies
+// the changes and notes the copy in the record. Whatever has happened by then, settle ends it.
+type move struct {
+	*Cluster
+	moveRecord
+	options MoveOptions
+	source  *corev1.PersistentVolume
+	result  *MovedClaim
+
+	// resumed is set if an earlier run began the move. The fields below it are then empty.
+	resumed bool
+
+	class *storagev1.StorageClass
+	users []claimUser
+
+	// nodeLabels are what the new PV's pods need, and zone is that of the node which makes it.
+	nodeLabels map[string]string
+	zone       string
+
+	// made is what the driver has said of the new volume.
+	made flex.Volume
+
+	// sentCommit is set once the record may have the copy, even if no answer has come.
+	sentCommit bool
+
+	// steps are for a dry run to print.
+	steps []string
+}
+
+func (m *move) say(format string, args ...any) {
+	commandline.Printf(m.options.Log, "claim %s/%s: %s\n", m.result.Namespace, m.result.Claim, fmt.Sprintf(format, args...))
+}
+
+// newClaim is the old one, but for its volume and class.
+func (m *move) newClaim() *corev1.PersistentVolumeClaim {
+	claim := m.Claim.DeepCopy()
+	claim.Spec.VolumeName, claim.Spec.StorageClassName, claim.Spec.Selector = m.To.Volume, new(m.Class), nil
+	if m.Resizes {
+		claim.Spec.Resources = corev1.VolumeResourceRequirements{Requests: storageOf(m.Size)}
+	}
+	agent.ForgetPlacement(claim)
+	delete(claim.Annotations, corev1.BetaStorageClassAnnotation)
+	delete(claim.Annotations, moveKey)
+	metav1.SetMetaDataAnnotation(&claim.ObjectMeta, movedFromAnnotation, m.source.Name)
+	return claim
+}
+
+func storageOf(bytes int64) corev1.ResourceList {
+	return corev1.ResourceList{corev1.ResourceStorage: *resource.NewQuantity(bytes, resource.BinarySI)}
+}
+
+func (m *move) newVolume(made flex.Volume) *corev1.PersistentVolume {
+	node := m.To.Node
+	if m.To.Shared {
+		node = ""
+	}
+	pv := agent.VolumeFor(m.newClaim(), m.class, m.To.Pool, made, node, m.nodeLabels)
+	pv.Spec.PersistentVolumeReclaimPolicy = m.NewPolicy
+	return pv
+}
+
+func (m *move) swapTo(pv *corev1.PersistentVolume) swap.Swap {
+	return swap.Swap{
+		Client: m.Client, From: m.source.Name, To: pv, Claim: m.newClaim(), StopsPods: true, KeepsFrom: !m.RemovesSource,
+		Command: "move", SavedIn: "the annotation " + moveKey + " of PV " + m.source.Name,
+	}
+}
+
+func (m *move) provisionOptions() (map[string]string, error) {
+	claim := m.newClaim()
+	claim.Spec.Resources.Requests = storageOf(m.Size)
+	options, err := agent.OptionsFor(claim, m.class)
+	if err != nil {
+		return nil, err
+	}
+	if m.To.Shared {
+		options[flex.ZoneKey] = m.zone
+	}
+	if m.Class == m.source.Spec.StorageClassName && m.source.Spec.FlexVolume != nil {
+		agent.KeepFilesystem(options, m.source.Spec.FlexVolume.FSType)
+	}
+	return options, nil
+}
+
+// run calls together once the first copy is made, and failed as soon as it knows that it will not switch.
+func (m *move) run(ctx context.Context, together, failed func()) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	if err := m.begin(ctx); err != nil {
+		failed()
+		m.result.fail(err)
+		return
+	}
+	defer m.keepRenewing(ctx, cancel)()
+	host.Checkpoint("move-begun")
+	err := m.copy(ctx, together)
+	if err == nil {
+		err = m.commit(ctx)
+	}
+	if cause := context.Cause(ctx); err != nil && errors.Is(cause, context.Canceled) {
+		err = errors.New("interrupted")
+	} else if err != nil {
+		err = cmp.Or(cause, err)
+	}
+	if err != nil {
+		failed()
+	}
+	switched, settleErr := m.settle(ctx)
+	switch {
+	case errors.Is(settleErr, errTakenOver):
+		m.result.fail(errors.Join(settleErr, m.withdraw(ctx)))
+	case settleErr != nil:
+		m.result.fail(errors.Join(err, settleErr))
+	case switched:
+		m.result.Outcome = Moved
+	default:
+		m.result.fail(fmt.Errorf("%w; the move was put back", cmp.Or(err, errHoldBroken)))
+	}
+}
+
+// begin is not cut short by Ctrl-C, so that it is known whether there is a record to remove.
+func (m *move) begin(ctx context.Context) error {
+	if ctx.Err() != nil {
+		return errors.New("interrupted")
+	}
+	_, err := m.updateVolume(context.WithoutCancel(ctx), m.source.Name, func(pv *corev1.PersistentVolume) error {
+		if metav1.HasAnnotation(pv.ObjectMeta, moveKey) {
+			return errBeingMoved
+		}
+		return cmp.Or(m.checkSource(pv), m.putOn(pv))
+	})
+	return err
+}
+
+// checkSource refuses a PV that is no longer what the plan was made for.
+func (m *move) checkSource(pv *corev1.PersistentVolume) error {
+	if pv.DeletionTimestamp != nil || pv.Spec.ClaimRef == nil || pv.Spec.ClaimRef.UID != m.Claim.UID || !pv.Spec.Capacity.Storage().Equal(*m.source.Spec.Capacity.Storage()) {
+		return fmt.Errorf("PV %s has been deleted, rebound or resized meanwhile", pv.Name)
+	}
+	return nil
+}
+
+func (m *move) copy(ctx context.Context, together func()) error {
+	options, err := m.provisionOptions()
+	if err != nil {
+		return err
+	}
+	m.say("copying from %s to %s", m.From.String(), m.To.String())
+	copied, err := m.copyVolume(ctx, copyRequest{
+		From: copySource{Node: m.From.Node, Pool: m.From.Pool, Volume: m.From.Volume, Dir: m.From.Dir},
+		Node: m.To.Node, Pool: m.To.Pool, Volume: m.To.Volume, Options: options, Relay: m.options.Relay, Progress: m.options.Progress,
+	}, func(ctx context.Context) error {
+		host.Checkpoint("move-first-pass")
+		together()
+		return m.stopWriters(ctx)
+	})
+	if err != nil {
+		return err
+	}
+	host.Checkpoint("move-copied")
+	m.result.Bytes, m.result.ChangedBytes, m.made = copied.Bytes, copied.ChangedBytes, copied.Volume
+	m.result.Notes = append(m.result.Notes, copied.Notes...)
+	return nil
+}
+
+var errHoldBroken = errors.New("the claimRef of its PV was changed during the move, so a pod may have written to it since the copy")
+
+// commit makes the new PV first, since that can be refused and a move cannot be put back afterwards.
+func (m *move) commit(ctx context.Context) error {
+	pv := m.newVolume(m.made)
+	if err := cmp.Or(m.update(ctx, unchanged), m.readClaim(ctx)); err != nil {
+		return err
+	}
+	if !m.holds(m.source) {
+		return errHoldBroken
+	}
+	if err := m.swapTo(pv).CreateVolume(ctx); err != nil {
+		return err
+	}
+	host.Checkpoint("move-volume-created")
+	claim := m.Claim
+	err := m.update(ctx, func(source *corev1.PersistentVolume, r *moveRecord) error {
+		if !r.holds(source) {
+			return errHoldBroken
+		}
+		r.Copy, r.Claim, m.sentCommit = pv, claim, true
+		return nil
+	})
+	host.Checkpoint("move-committed")
+	return err
+}
+
+var errClaimGone = errors.New("the claim has been deleted meanwhile")
+
+// readClaim brings m.Claim up to date, so that what was changed during the copy is kept.
+func (m *move) readClaim(ctx context.Context) error {
+	now, err := m.Client.CoreV1().PersistentVolumeClaims(m.Claim.Namespace).Get(ctx, m.Claim.Name, metav1.GetOptions{})
+	switch {
+	case err != nil || now.UID != m.Claim.UID || now.DeletionTimestamp != nil:
+		return cmp.Or(ignoreNotFound(err), errClaimGone)
+	case !now.Spec.Resources.Requests.Storage().Equal(*m.Claim.Spec.Resources.Requests.Storage()):
+		return errors.New("the claim has been resized meanwhile")
+	}
+	m.Claim = forRecord(now)
+	return nil
+}
+
+func forRecord(claim *corev1.PersistentVolumeClaim) *corev1.PersistentVolumeClaim {
+	claim.ManagedFields, claim.Status = nil, corev1.PersistentVolumeClaimStatus{}
+	return claim
+}
+
+// settleEarlier ends the chosen moves that other runs have left. It reports all but those that it has put back.
+func (c *Cluster) settleEarlier(ctx context.Context, o MoveOptions, chosen func(*moveRecord) bool) ([]*MovedClaim, error) {
+	sources, err := c.beingMoved(ctx)
+	if err != nil {
+		return nil, err
+	}
+	results := []*MovedClaim{}
+	var settling sync.WaitGroup
+	for i := range sources {
+		// One that cannot be read is refused when its own claim is planned, and named by doctor.
+		if r, _ := recordOf(&sources[i]); r != nil && chosen(r) {
+			m := &move{Cluster: c, moveRecord: *r, options: o, source: &sources[i], resumed: true}
+			m.result = &MovedClaim{Namespace: r.Claim.Namespace, Claim: r.Claim.Name, From: r.From, To: r.To, Class: r.Class, Size: r.Size}
+			results = append(results, m.result)
+			settling.Go(func() { m.resume(ctx) })
+		}
+	}
+	settling.Wait()
+	return slices.DeleteFunc(results, func(m *MovedClaim) bool { return m.Outcome == "" }), nil
+}
+
+func (m *move) resume(ctx context.Context) {
+	if m.options.DryRun {
+		m.result.Outcome = MovePlanned
+		m.result.note("that move has begun, with `%s`; a run would first finish it or put it back", m.Command)
+		return
+	}
+	if err := m.takeOver(ctx); err != nil {
+		m.result.fail(err)
+		return
+	}
+	defer m.keepRenewing(ctx, func(error) {})()
+	switch switched, err := m.settle(ctx); {
+	case err != nil:
+		m.result.fail(err)
+	case switched:
+		m.result.Outcome = Moved
+	default:
+		for _, note := range append(m.result.Notes, "the earlier move had no copy that can be trusted, and was put back") {
+			m.say("%s", note)
+		}
+	}
+}

@@ -1,0 +1,219 @@
+package cluster
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"stowage/driver/flex"
+	"stowage/driver/host"
+	"stowage/driver/kube/internal/swap"
+)
+
+// settleTime is a backstop. Each wait has its own limit, and a driver has its pool's timeout.
+const settleTime = 15 * time.Minute
+
+// settle ends a move, whichever step it has reached and even after Ctrl-C. It goes by the cluster's state alone.
+func (m *move) settle(ctx context.Context) (switched bool, err error) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), settleTime)
+	defer cancel()
+	// After this write, no commit that is still on its way can succeed.
+	err = m.update(ctx, unchanged)
+	var target *corev1.PersistentVolume
+	if err == nil {
+		target, err = m.target(ctx)
+	}
+	if switched = m.Switched || hasBeenBound(target) || m.Copy != nil && m.holds(m.source); err == nil && switched {
+		err = m.finish(ctx, target)
+	} else if err == nil {
+		err = m.putBack(ctx)
+	}
+	if err == nil || errors.Is(err, errTakenOver) {
+		return switched, err
+	}
+	// This only spares the next run its wait.
+	_, _ = m.updateRecord(ctx, m.source.Name, m.Run, func(_ *corev1.PersistentVolume, r *moveRecord) error { r.Run = ""; return nil })
+	return switched, fmt.Errorf("%w; the move is unfinished, and the same command carries on", err)
+}
+
+// target returns the new PV, or nil.
+func (m *move) target(ctx context.Context) (*corev1.PersistentVolume, error) {
+	pv, err := m.Client.CoreV1().PersistentVolumes().Get(ctx, m.To.Volume, metav1.GetOptions{})
+	if err != nil {
+		return nil, ignoreNotFound(err)
+	}
+	return pv, nil
+}
+
+// hasBeenBound is true of a new PV that is no longer just reserved, and so may have writes that the source lacks.
+func hasBeenBound(target *corev1.PersistentVolume) bool {
+	return target != nil && (target.Spec.ClaimRef == nil || target.Spec.ClaimRef.UID != "")
+}
+
+func (m *move) finish(ctx context.Context, target *corev1.PersistentVolume) error {
+	if !m.Switched {
+		switch err := m.switchClaim(ctx, target); {
+		case errors.Is(err, errClaimGone):
+			m.result.note("the claim was deleted after the switch, so PV %s is retained", m.To.Volume)
+			if err := m.restartWorkloads(ctx); err != nil {
+				return err
+			}
+			return m.retainSource(ctx)
+		case err != nil:
+			return err
+		}
+	}
+	host.Checkpoint("move-switched")
+	if !m.RemovesSource || !m.holds(m.source) {
+		return m.retainSource(ctx)
+	}
+	if _, err := m.Client.CoreV1().Nodes().Get(ctx, m.From.Node, metav1.GetOptions{}); apierrors.IsNotFound(err) {
+		return m.retainSource(ctx)
+	}
+	if err := m.removeData(ctx, m.From); err != nil {
+		return fmt.Errorf("the claim has moved, but its old volume is not yet removed: %w", err)
+	}
+	host.Checkpoint("move-source-removed")
+	return m.removePV(ctx, m.source.Name)
+}
+
+func (m *move) removePV(ctx context.Context, name string) error {
+	ctx, cancel := context.WithTimeout(ctx, swap.Patience)
+	defer cancel()
+	return swap.Swap{Client: m.Client}.RemoveVolume(ctx, name)
+}
+
+func (m *move) switchClaim(ctx context.Context, target *corev1.PersistentVolume) error {
+	ctx, cancel := context.WithTimeout(ctx, swap.Patience)
+	defer cancel()
+	if err := m.prepareSwitch(ctx, target); err != nil {
+		return err
+	}
+	s := m.swapTo(cmp.Or(m.Copy, target))
+	if err := s.MoveClaim(ctx); err != nil {
+		return fmt.Errorf("the claim is not yet bound to %s, which has its data and is reserved for it: %w", m.To.Volume, err)
+	}
+	host.Checkpoint("move-claim-bound")
+	if err := m.restartWorkloads(ctx); err != nil {
+		return err
+	}
+	host.Checkpoint("move-restarted")
+	if err := swap.Poll(ctx, "a change to the claim", func() (bool, error) { return true, m.completeClaim(ctx, s) }); err != nil {
+		return err
+	}
+	// Only now that it is bound, or the policy Delete could take effect.
+	if err := s.SetPolicy(ctx, m.To.Volume, m.NewPolicy); err != nil {
+		return err
+	}
+	return m.update(ctx, func(_ *corev1.PersistentVolume, r *moveRecord) error { r.Switched = true; return nil })
+}
+
+// prepareSwitch allows for what may have happened since an earlier run was killed.
+func (m *move) prepareSwitch(ctx context.Context, target *corev1.PersistentVolume) error {
+	if hasBeenBound(target) {
+		claim, err := m.Client.CoreV1().PersistentVolumeClaims(m.Claim.Namespace).Get(ctx, m.Claim.Name, metav1.GetOptions{})
+		if err != nil || claim.DeletionTimestamp != nil || target.Spec.ClaimRef == nil || target.Spec.ClaimRef.UID != claim.UID {
+			return cmp.Or(ignoreNotFound(err), errClaimGone)
+		}
+		return nil
+	}
+	if !m.resumed {
+		return nil
+	}
+	if err := m.readClaim(ctx); err != nil && !errors.Is(err, errClaimGone) {
+		return err
+	}
+	claim := m.Claim
+	if err := m.update(ctx, func(_ *corev1.PersistentVolume, r *moveRecord) error { r.Claim = claim; return nil }); err != nil {
+		return err
+	}
+	s := m.swapTo(m.Copy)
+	if err := s.Check(ctx); err != nil || target != nil {
+		return err
+	}
+	return s.CreateVolume(ctx)
+}
+
+// completeClaim is for one that a StatefulSet has made from its template, in the moment when there was none.
+func (m *move) completeClaim(ctx context.Context, s swap.Swap) error {
+	claim, err := m.Client.CoreV1().PersistentVolumeClaims(m.Claim.Namespace).Get(ctx, m.Claim.Name, metav1.GetOptions{})
+	if err != nil || claim.Annotations[movedFromAnnotation] == m.source.Name {
+		return err
+	}
+	if err := s.RestoreMetadata(ctx, claim); err != nil {
+		return err
+	}
+	if class := claim.Spec.StorageClassName; class == nil || *class != m.Class {
+		m.result.note("its StatefulSet made the claim again first, so that names the template's class, though its PV has %s", m.Class)
+	}
+	return nil
+}
+
+func (m *move) retainSource(ctx context.Context) error {
+	m.result.note("the source is retained: PV %s, with the data in %s", m.source.Name, m.From.String())
+	return m.dropRecord(ctx, m.liftHold)
+}
+
+// putBack gives the workload its source again before it removes the copy, whose node may be the cause.
+func (m *move) putBack(ctx context.Context) error {
+	if err := m.update(ctx, func(_ *corev1.PersistentVolume, r *moveRecord) error { r.Copy = nil; return nil }); err != nil {
+		return err
+	}
+	if err := m.removePV(ctx, m.To.Volume); err != nil {
+		return err
+	}
+	if err := m.release(ctx); errors.Is(err, errTakenOver) {
+		return err
+	} else if err = errors.Join(err, m.restartWorkloads(ctx)); err != nil {
+		return err
+	}
+	host.Checkpoint("move-released")
+	// A second failure is let go, or a node that is gone for good would keep the claim from ever moving.
+	if err := m.removeData(ctx, m.To); err != nil && !m.resumed {
+		return fmt.Errorf("the claim is as it was, but the copy is not yet removed: %w", err)
+	} else if err != nil {
+		m.result.note("the unused copy %s may be left in %s, where doctor will show it: %v", m.To.Volume, m.To.String(), err)
+	}
+	return m.dropRecord(ctx, func(*corev1.PersistentVolume) {})
+}
+
+// withdraw removes what a run has done since another took its move over. A copy that the record may have had is left to that run.
+func (m *move) withdraw(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), settleTime)
+	defer cancel()
+	pv, err := m.Client.CoreV1().PersistentVolumes().Get(ctx, m.source.Name, metav1.GetOptions{})
+	if apierrors.IsNotFound(err) || err == nil && !metav1.HasAnnotation(pv.ObjectMeta, moveKey) {
+		err = m.restartWorkloads(ctx)
+	}
+	if err != nil || m.sentCommit {
+		return err
+	}
+	if target, err := m.target(ctx); err != nil || hasBeenBound(target) {
+		return err
+	}
+	if err := m.removePV(ctx, m.To.Volume); err != nil {
+		return err
+	}
+	return m.removeData(ctx, m.To)
+}
+
+// removeData tries for a while, since an agent may be restarting, or a killed run's driver still ending.
+func (m *move) removeData(ctx context.Context, l Location) error {
+	const pause = 250 * time.Millisecond
+	options := fmt.Sprintf(`{%q: %q}`, flex.NameKey, l.Volume)
+	for c, end := m.Cluster, time.Now().Add(m.Timeout); ; time.Sleep(pause) {
+		_, err := call[flex.Reply](ctx, c, l.Node, l.Pool, "delete", options)
+		if err == nil || time.Now().After(end) {
+			return err
+		}
+		if fresh := (&Cluster{Client: m.Client, Config: m.Config}); fresh.Find(ctx) == nil {
+			c = fresh
+		}
+	}
+}
