@@ -9,7 +9,7 @@ packages=(
 	etcd-server containerd runc containernetworking-plugins busybox-static
 	ceph-mon ceph-osd ceph-common rbd-fuse rbd-nbd glusterfs-server glusterfs-client
 	python3-cinder qemu-system-x86 kmod cpio debootstrap rpm zsh fio jq time strace
-	libarchive-tools zstd xz-utils bzip2
+	libarchive-tools zstd xz-utils bzip2 rsync
 )
 
 if ! dpkg --status "${packages[@]}" >/dev/null 2>&1; then

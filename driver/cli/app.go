@@ -88,7 +88,7 @@ func (p *program) app() *cli.App {
 		Flags: []cli.Flag{&cli.StringFlag{
 			Name: "pool", EnvVars: []string{poolVariable}, Usage: "a pool's `FILE`, or the name of an installed pool",
 		}},
-		Commands: p.commands(),
+		Commands: append(p.commands(), p.transferCommands()...),
 		Action:   p.unknownVerb,
 		// Left to itself, the library prints errors and usage, and exits.
 		OnUsageError:   func(_ *cli.Context, err error, _ bool) error { return err },

@@ -72,6 +72,6 @@ func (p *program) completion(c *cli.Context) (report, error) {
 		text += fmt.Sprintf(form.row, path, strings.Join(words, " "))
 	}
 	app := p.app()
-	describe("", app.Flags, app.Commands)
+	describe("", app.Flags, app.VisibleCommands())
 	return script{text + form.tail}, nil
 }

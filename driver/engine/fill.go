@@ -58,6 +58,9 @@ func (e *Engine) checkFillable(r *Request) (err error) {
 	if r.Size <= 0 || r.Existing != "" || r.FromSnapshot != "" || r.FromVolume != "" || r.ReadOnly || r.Ephemeral {
 		return backends.ErrInvalid.Errorf("a volume that is to be filled needs a size, and cannot be existing storage, a copy, read-only or ephemeral")
 	}
+	if r.ManyNodes && e.pool.Kind.Reach != backends.ManyNodes {
+		return backends.ErrInvalid.Errorf("a volume of pool %q serves one node at a time, and cannot be ReadWriteMany or ReadOnlyMany", e.pool.Name)
+	}
 	if r.Claim != "" {
 		return checkClaim(r.Claim)
 	}

@@ -133,6 +133,10 @@ func initialise(ctx context.Context, c *call) (Reply, error) {
 
 func provision(ctx context.Context, c *call) (Reply, error) {
 	v, err := c.engine.Create(ctx, c.request)
+	return c.made(v), err
+}
+
+func (c *call) made(v backends.Volume) Reply {
 	made := &Volume{
 		Size:        v.Size,
 		FSType:      v.Labels.FSType,
@@ -149,7 +153,7 @@ func provision(ctx context.Context, c *call) (Reply, error) {
 		// The kubelet adds this group to every pod that mounts the PV.
 		made.Annotations["pv.beta.kubernetes.io/gid"] = strconv.Itoa(v.GID)
 	}
-	return Reply{VolumeName: v.Labels.Name, Volume: made}, err
+	return Reply{VolumeName: v.Labels.Name, Volume: made}
 }
 
 func remove(ctx context.Context, c *call) (Reply, error) {

@@ -53,6 +53,7 @@ func newApp(name string) *cli.App {
 		OnUsageError:              usageError,
 		DisableSliceFlagSeparator: true,
 	}
+	app.Commands = append(app.Commands, tunnelCommand())
 	refuseQuietly(app.Commands)
 	return app
 }

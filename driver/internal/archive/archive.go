@@ -6,6 +6,9 @@
 // never follow a symbolic link. So nothing outside the directory is read or
 // written, and a path may be of any length. Memory does not grow with the
 // number of entries, except that Pack remembers the files that have several names.
+//
+// An [Original] and a [Replica] use both to copy a directory that is in use, and then
+// to bring the copy up to date. They remember a few bytes for each entry.
 package archive
 
 import (

@@ -21,6 +21,9 @@ const (
 
 	accessACL  = "system.posix_acl_access"
 	defaultACL = "system.posix_acl_default"
+
+	// selinuxLabel is given to every new file on a node that has SELinux, so a faithful copy may differ in it.
+	selinuxLabel = "security.selinux"
 )
 
 // aclRecords has the record for each of the attributes in which Linux keeps ACLs.
@@ -96,14 +99,19 @@ func recordAttributes(n node, h *header) error {
 		return fmt.Errorf("listing its extended attributes: %w", err)
 	}
 	for _, name := range slices.DeleteFunc(names, belongsToStorage) {
-		switch value, err := n.attribute(name); {
+		value, err := n.attribute(name)
+		switch {
 		case errors.Is(err, unix.ENODATA): // it has just been removed
+			continue
 		case err != nil:
 			return fmt.Errorf("reading its attribute %q: %w", name, err)
 		case aclRecords[name] != "":
 			h.record(aclRecords[name], formatACL([]byte(value)))
 		default:
 			h.record(rawRecord+escapeKey(name), value)
+		}
+		if name != selinuxLabel {
+			h.attributeSum += combine(sumOf(name), sumOf(value))
 		}
 	}
 	return nil

@@ -24,6 +24,9 @@ type header struct {
 	// records are the pax records so far.
 	records  []byte
 	isBinary bool
+
+	// attributeSum is the checksum of the extended attributes among them.
+	attributeSum uint64
 }
 
 // field is a place in a ustar block.

@@ -166,3 +166,11 @@ func writeAt(fd int, data []byte, offset int64) error {
 	}
 	return nil
 }
+
+// startWriteback sets the disk to work on each stretch of a file that a write completes, so that little is left for the last sync.
+func startWriteback(fd int, written extent) {
+	const stretch = 8 << 20
+	if first := written.offset / stretch; written.end()/stretch > first {
+		_ = unix.SyncFileRange(fd, first*stretch, stretch, unix.SYNC_FILE_RANGE_WRITE) // that sync reports a failure
+	}
+}

@@ -18,15 +18,12 @@ func Pack(ctx context.Context, dir string, w io.Writer, o Options) (Totals, erro
 	if err != nil {
 		return Totals{}, err
 	}
-	p := packer{Options: o, out: newOutput(ctx, compressor, o.progress), firstNames: map[fileID]string{}}
+	p := newPacker(ctx, compressor, o)
 	defer p.out.stop()
 	if err := walk(ctx, dir, o, p.add); err != nil {
 		return p.totals, err
 	}
-	if err := p.out.zeroes(2 * blockSize); err != nil {
-		return p.totals, err
-	}
-	return p.totals, p.out.finish()
+	return p.totals, p.finish()
 }
 
 type fileID struct{ device, inode uint64 }
@@ -39,42 +36,65 @@ type packer struct {
 
 	// firstNames has the files with several names.
 	firstNames map[fileID]string
+
+	// content, if set, is given the data of each file.
+	content *contentSum
 }
+
+func newPacker(ctx context.Context, w io.WriteCloser, o Options) *packer {
+	return &packer{Options: o, out: newOutput(ctx, w, o.progress), firstNames: map[fileID]string{}}
+}
+
+func (p *packer) finish() error {
+	if err := p.out.zeroes(2 * blockSize); err != nil {
+		return err
+	}
+	return p.out.finish()
+}
+
+const (
+	noteSocket  = "a tar cannot hold a socket, so it is left out"
+	noteChanged = "it changed while it was being read"
+)
 
 var typeFlags = map[uint32]byte{
 	unix.S_IFREG: tar.TypeReg, unix.S_IFDIR: tar.TypeDir, unix.S_IFLNK: tar.TypeSymlink,
 	unix.S_IFIFO: tar.TypeFifo, unix.S_IFCHR: tar.TypeChar, unix.S_IFBLK: tar.TypeBlock,
 }
 
-func (p *packer) add(f *found) (err error) {
+func (p *packer) add(f *found) error {
 	flag, ok := typeFlags[f.kind()]
 	if !ok {
-		p.note(f.path, "a tar cannot hold a socket, so it is left out")
+		p.note(f.path, noteSocket)
 		return nil
 	}
 	h := &p.header
-	*h = header{flag: flag, path: f.path, stat: &f.stat, records: h.records[:0]}
-	id, isShared := fileID{f.stat.Dev, f.stat.Ino}, f.stat.Nlink > 1 && flag != tar.TypeDir
-	if first, ok := p.firstNames[id]; ok && isShared {
-		h.flag, h.link = tar.TypeLink, first
+	if first, ok := p.firstNames[f.id()]; ok && f.isShared() {
+		*h = header{flag: tar.TypeLink, path: f.path, link: first, stat: &f.stat, records: h.records[:0]}
 		p.totals.Entries++
 		return h.write(p.out)
 	}
-	if flag == tar.TypeSymlink {
-		if h.link, err = readLink(f.node); err != nil {
-			return err
-		}
-	}
-	if err := recordAttributes(f.node, h); err != nil {
+	if err := h.describe(f); err != nil {
 		return err
 	}
-	if p.totals.Entries++; isShared {
-		p.firstNames[id] = f.path
+	if p.totals.Entries++; f.isShared() {
+		p.firstNames[f.id()] = f.path
 	}
 	if flag == tar.TypeReg {
 		return p.addFile(f, h)
 	}
 	return h.write(p.out)
+}
+
+// describe makes the header that of f, but for its data.
+func (h *header) describe(f *found) (err error) {
+	*h = header{flag: typeFlags[f.kind()], path: f.path, stat: &f.stat, records: h.records[:0]}
+	if h.flag == tar.TypeSymlink {
+		if h.link, err = readLink(f.node); err != nil {
+			return err
+		}
+	}
+	return recordAttributes(f.node, h)
 }
 
 func readLink(n node) (string, error) {
@@ -113,7 +133,7 @@ func (p *packer) addFile(f *found, h *header) error {
 	}
 	var now unix.Stat_t
 	if err := unix.Fstat(f.fd, &now); err != nil || now.Size != f.stat.Size || now.Mtim != f.stat.Mtim {
-		p.note(f.path, "it changed while it was being read")
+		p.note(f.path, noteChanged)
 	}
 	return p.out.zeroes(padding(h.size))
 }
@@ -135,7 +155,9 @@ func (p *packer) addData(fd int, e extent) error {
 		if n == 0 {
 			return p.out.zeroes(e.length)
 		}
-		p.out.used(n)
+		if p.out.used(n); p.content != nil {
+			p.content.add(e.offset, space[:n])
+		}
 		e = extent{e.offset + int64(n), e.length - int64(n)}
 	}
 	return nil

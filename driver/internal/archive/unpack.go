@@ -27,7 +27,11 @@ const (
 // dir meanwhile. Owners go by their numbers, and of two entries with one name the
 // later wins. If it fails, dir has part of the tree, and a read of r may still be under way.
 func Unpack(ctx context.Context, r io.Reader, dir string, o Options) (Totals, error) {
-	u := unpacker{Options: o, in: newInput(ctx, r, o.progress)}
+	return (&unpacker{Options: o}).unpack(ctx, r, dir)
+}
+
+func (u *unpacker) unpack(ctx context.Context, r io.Reader, dir string) (Totals, error) {
+	u.in = newInput(ctx, r, u.progress)
 	defer u.in.stop()
 	u.place.finish = u.finishDir
 	defer u.place.close()
@@ -37,7 +41,7 @@ func Unpack(ctx context.Context, r io.Reader, dir string, o Options) (Totals, er
 	for {
 		// A reader lasts for one entry, because the data is taken past it, straight from the buffers.
 		u.headers.Reset()
-		u.entry = tar.NewReader(headerReader{&u})
+		u.entry = tar.NewReader(headerReader{u})
 		u.isInHeader = true
 		h, err := u.entry.Next()
 		if u.isInHeader = false; errors.Is(err, io.EOF) {
@@ -60,6 +64,9 @@ type unpacker struct {
 	in     *input
 	place  place
 	totals Totals
+
+	// replica is set if the entries are changes to an earlier copy.
+	replica *Replica
 
 	entry *tar.Reader
 
@@ -106,6 +113,9 @@ func (u *unpacker) add(h *tar.Header) error {
 	n := node{dir: parent.fd, name: path[len(path)-1], fd: -1}
 	switch h.Typeflag {
 	case tar.TypeReg, tar.TypeCont, tar.TypeGNUSparse:
+		if u.replica != nil && h.PAXRecords[patchRecord] != "" {
+			return u.patchFile(h, n)
+		}
 		return u.addFile(h, n)
 	case tar.TypeLink:
 		return u.addLink(h, n, path)
@@ -154,6 +164,11 @@ func (u *unpacker) addDir(h *tar.Header, path []string) error {
 	if err != nil {
 		return err
 	}
+	if u.replica != nil {
+		if err := (node{fd: dir.fd}).removeAttributes(); err != nil {
+			return err
+		}
+	}
 	dir.modified, dir.defaultACL = timeOf(h), attributes[defaultACL]
 	delete(attributes, defaultACL)
 	if err := u.setMetadata(h, node{fd: dir.fd}, attributes); err != nil {
@@ -179,6 +194,9 @@ func (u *unpacker) addLink(h *tar.Header, n node, path []string) error {
 		return err
 	}
 	err = u.place.withParentOf(target, func(dir int, name string) error {
+		if u.replica != nil && n.isSameFile(node{dir: dir, name: name}) {
+			return nil
+		}
 		return n.create(func() error { return unix.Linkat(dir, name, n.dir, n.name, 0) })
 	})
 	if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENOTDIR) || errors.Is(err, unix.EPERM) {
@@ -224,6 +242,7 @@ func (u *unpacker) fill(h *tar.Header, fd int) error {
 			if err := writeAt(fd, data, e.offset); err != nil {
 				return err
 			}
+			startWriteback(fd, extent{e.offset, int64(len(data))})
 			e = extent{e.offset + int64(len(data)), e.length - int64(len(data))}
 		}
 	}

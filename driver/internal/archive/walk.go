@@ -33,13 +33,37 @@ type found struct {
 
 func (f *found) kind() uint32 { return f.stat.Mode & unix.S_IFMT }
 
+func (f *found) id() fileID { return fileID{f.stat.Dev, f.stat.Ino} }
+
+// isShared is true of a file with several names.
+func (f *found) isShared() bool { return f.stat.Nlink > 1 && f.kind() != unix.S_IFDIR }
+
+// open is for a regular file that a lazy walk has found. The walk closes it.
+func (f *found) open() (err error) {
+	if f.fd < 0 && f.kind() == unix.S_IFREG {
+		f.fd, err = openToRead(f.dir, f.name, unix.O_NOFOLLOW)
+	}
+	return err
+}
+
 // walker visits a tree that may be changing, each directory before its content.
 type walker struct {
 	Options
 	visit func(*found) error
+
+	// isLazy leaves regular files for visit to open.
+	isLazy bool
 }
 
 func walk(ctx context.Context, dir string, o Options, visit func(*found) error) error {
+	return walker{o, visit, false}.walk(ctx, dir)
+}
+
+func walkLazily(ctx context.Context, dir string, o Options, visit func(*found) error) error {
+	return walker{o, visit, true}.walk(ctx, dir)
+}
+
+func (w walker) walk(ctx context.Context, dir string) error {
 	fd, err := openToRead(unix.AT_FDCWD, dir, unix.O_DIRECTORY)
 	if err != nil {
 		return &fs.PathError{Op: "open", Path: dir, Err: err}
@@ -49,7 +73,7 @@ func walk(ctx context.Context, dir string, o Options, visit func(*found) error) 
 		unix.Close(fd)
 		return &fs.PathError{Op: "stat", Path: dir, Err: err}
 	}
-	return walker{o, visit}.directory(ctx, top, 0)
+	return w.directory(ctx, top, 0)
 }
 
 // openToRead leaves the access time alone where it may, and does not wait if the name has become a FIFO's.
@@ -95,7 +119,7 @@ func (w walker) directory(ctx context.Context, d *found, depth int) error {
 
 func (w walker) entry(ctx context.Context, parent *found, entry fs.DirEntry, depth int) (err error) {
 	f := &found{node: node{dir: parent.fd, name: entry.Name(), fd: -1}, path: parent.path + entry.Name()}
-	if entry.Type().IsRegular() || entry.IsDir() {
+	if entry.Type().IsRegular() && !w.isLazy || entry.IsDir() {
 		if f.fd, err = openToRead(f.dir, f.name, unix.O_NOFOLLOW); err == nil {
 			err = unix.Fstat(f.fd, &f.stat)
 		}
@@ -105,12 +129,12 @@ func (w walker) entry(ctx context.Context, parent *found, entry fs.DirEntry, dep
 	if err == nil && f.fd >= 0 && f.kind() == unix.S_IFDIR {
 		return w.directory(ctx, f, depth+1)
 	}
-	if f.fd >= 0 {
-		defer unix.Close(f.fd)
-	}
-	isReplaced := err == nil && f.fd < 0 && (f.kind() == unix.S_IFREG || f.kind() == unix.S_IFDIR)
+	isReplaced := err == nil && f.fd < 0 && (f.kind() == unix.S_IFREG && !w.isLazy || f.kind() == unix.S_IFDIR)
 	if err == nil && !isReplaced {
 		err = w.visit(f)
+	}
+	if f.fd >= 0 {
+		unix.Close(f.fd)
 	}
 	if isReplaced || errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ELOOP) {
 		w.note(f.path, "it was removed or replaced meanwhile, and is left out")

@@ -3,11 +3,8 @@
 package speed
 
 import (
-	"crypto/rand"
 	"fmt"
-	"os"
 	"os/exec"
-	"path/filepath"
 	"strconv"
 	"strings"
 	"testing"
@@ -16,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"stowage/tests/internal/harness"
+	"stowage/tests/internal/trees"
 	"stowage/tests/sandbox"
 )
 
@@ -23,15 +21,7 @@ import (
 const gnuTar = "tar --format=pax --sparse --numeric-owner --acls --xattrs --xattrs-include='*'"
 
 func writeFiles(b *testing.B, dir string, count, size int) {
-	data := make([]byte, size)
-	for n := range count {
-		path := filepath.Join(dir, strconv.Itoa(n/1000), strconv.Itoa(n))
-		if n%1000 == 0 {
-			require.NoError(b, os.Mkdir(filepath.Dir(path), 0o755))
-		}
-		_, _ = rand.Read(data)
-		require.NoError(b, os.WriteFile(path, data, 0o644))
-	}
+	trees.Uniform(b, dir, count, size)
 	harness.Run(b, "sync", "--file-system", dir)
 }
 

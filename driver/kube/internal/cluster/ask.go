@@ -151,6 +151,10 @@ func (c *Cluster) Exec(ctx context.Context, args []string, stdout, stderr io.Wri
 }
 
 func (c *Cluster) exec(ctx context.Context, node string, command []string, stdout, stderr io.Writer) error {
+	return c.execWith(ctx, node, command, remotecommand.StreamOptions{Stdout: stdout, Stderr: stderr})
+}
+
+func (c *Cluster) execWith(ctx context.Context, node string, command []string, streams remotecommand.StreamOptions) error {
 	pod := c.agents[node]
 	if pod == nil {
 		return fmt.Errorf("it has no agent; `kubectl describe daemonset -n %s %s` shows a quota or an admission rule that refuses its pod", c.namespace, pool.Vendor)
@@ -159,7 +163,7 @@ func (c *Cluster) exec(ctx context.Context, node string, command []string, stdou
 		return err
 	}
 	request := c.Client.CoreV1().RESTClient().Post().Namespace(pod.Namespace).Resource("pods").Name(pod.Name).SubResource("exec").
-		VersionedParams(&corev1.PodExecOptions{Container: pool.Vendor, Command: command, Stdout: true, Stderr: true}, scheme.ParameterCodec)
+		VersionedParams(&corev1.PodExecOptions{Container: pool.Vendor, Command: command, Stdin: streams.Stdin != nil, Stdout: true, Stderr: true}, scheme.ParameterCodec)
 	executor, err := remotecommand.NewSPDYExecutor(c.Config, http.MethodPost, request.URL())
 	if err != nil {
 		return err
@@ -167,7 +171,7 @@ func (c *Cluster) exec(ctx context.Context, node string, command []string, stdou
 	// While it waits for the API server to reach the node, the library does not heed ctx.
 	done := make(chan error, 1)
 	go func() {
-		done <- executor.StreamWithContext(ctx, remotecommand.StreamOptions{Stdout: stdout, Stderr: stderr})
+		done <- executor.StreamWithContext(ctx, streams)
 	}()
 	select {
 	case err := <-done:

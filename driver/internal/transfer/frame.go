@@ -1,0 +1,88 @@
+package transfer
+
+import (
+	"encoding/binary"
+	"encoding/json"
+	"fmt"
+	"hash/crc32"
+	"io"
+
+	"stowage/backends"
+)
+
+// A frame has its kind, its payload's length, the CRC of the payload and the CRC of those three. The payload follows.
+type frame struct {
+	kind    kind
+	payload []byte
+}
+
+type kind byte
+
+const (
+	message   kind = 'm'
+	data      kind = 'd'
+	endOfData kind = 'e'
+	heartbeat kind = 'h'
+
+	headerLength = 13
+	maxPayload   = 256 << 10
+)
+
+var (
+	// ErrCutOff means that the other side, or the command that started this one, has gone.
+	ErrCutOff = fmt.Errorf("%w", backends.ErrUnavailable.Errorf("the copy was cut off; try again"))
+
+	errDamaged = backends.ErrUnavailable.Errorf("the data was damaged on its way from one node to the other; try again")
+)
+
+func (f frame) header() []byte {
+	header := binary.LittleEndian.AppendUint32([]byte{byte(f.kind)}, uint32(len(f.payload)))
+	header = binary.LittleEndian.AppendUint32(header, crc32.ChecksumIEEE(f.payload))
+	return binary.LittleEndian.AppendUint32(header, crc32.ChecksumIEEE(header))
+}
+
+func (f frame) bytes() []byte { return append(f.header(), f.payload...) }
+
+// readFrame puts the payload in buffer, which has room for the largest.
+func readFrame(r io.Reader, buffer []byte) (frame, error) {
+	var header [headerLength]byte
+	if _, err := io.ReadFull(r, header[:]); err != nil {
+		return frame{}, ErrCutOff
+	}
+	length := binary.LittleEndian.Uint32(header[1:])
+	if crc32.ChecksumIEEE(header[:9]) != binary.LittleEndian.Uint32(header[9:]) || length > maxPayload {
+		return frame{}, errDamaged
+	}
+	f := frame{kind(header[0]), buffer[:length]}
+	if _, err := io.ReadFull(r, f.payload); err != nil {
+		return f, ErrCutOff
+	}
+	if crc32.ChecksumIEEE(f.payload) != binary.LittleEndian.Uint32(header[5:]) {
+		return f, errDamaged
+	}
+	return f, nil
+}
+
+func (m Message) frame() frame {
+	m.Version = version
+	text, _ := json.Marshal(m) // it has only strings and numbers
+	return frame{message, text}
+}
+
+// Encode returns the message as a Link would send it.
+func (m Message) Encode() []byte { return m.frame().bytes() }
+
+// Forward copies frames until it fails. Each is one write, so that a message can be put between two of them.
+func Forward(to io.Writer, from io.Reader) error {
+	buffer := make([]byte, headerLength+maxPayload)
+	for {
+		f, err := readFrame(from, buffer[headerLength:])
+		if err != nil {
+			return err
+		}
+		copy(buffer, f.header())
+		if _, err := to.Write(buffer[:headerLength+len(f.payload)]); err != nil {
+			return ErrCutOff
+		}
+	}
+}

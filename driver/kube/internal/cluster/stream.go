@@ -1,0 +1,102 @@
+package cluster
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+
+	"k8s.io/client-go/tools/remotecommand"
+
+	"stowage/driver/internal/managed"
+	"stowage/driver/internal/transfer"
+)
+
+// copyEnd is the sender or the receiver of a copy, running in an agent's container.
+type copyEnd struct {
+	node, pool string
+
+	// Closing stdin makes it clean up and end.
+	stdin  *io.PipeWriter
+	stdout *io.PipeReader
+
+	// reached gets its Listening or Copied event.
+	reached chan transfer.Event
+
+	// ended is closed once last and err are set.
+	ended chan struct{}
+	last  transfer.Event
+	err   error
+
+	onProgress      func(transfer.Event)
+	line, complaint bytes.Buffer
+}
+
+// startEnd gives the command first, and then whatever is written to stdin. Only ctx makes it stop waiting.
+func (c *Cluster) startEnd(ctx context.Context, e *copyEnd, first transfer.Message, command ...string) {
+	stdin, toStdin := io.Pipe()
+	fromStdout, stdout := io.Pipe()
+	e.stdin, e.stdout, e.reached, e.ended = toStdin, fromStdout, make(chan transfer.Event, 1), make(chan struct{})
+	go func() {
+		events, stderr := io.Pipe()
+		ran := make(chan error, 1)
+		go func() {
+			ran <- c.execWith(ctx, e.node, command, remotecommand.StreamOptions{
+				Stdin: io.MultiReader(bytes.NewReader(first.Encode()), stdin), Stdout: stdout, Stderr: stderr,
+			})
+			_ = errors.Join(stderr.Close(), stdout.Close(), stdin.Close()) // a pipe's never fails
+		}()
+		_, _ = io.Copy(e, events)
+		e.err = e.outcome(<-ran)
+		close(e.ended)
+	}()
+}
+
+// Write takes standard error.
+func (e *copyEnd) Write(output []byte) (int, error) {
+	const maxComplaint = 2000
+	for part := range bytes.Lines(output) {
+		if e.line.Write(part); !bytes.HasSuffix(part, []byte("\n")) {
+			break
+		}
+		var event transfer.Event
+		switch err := json.Unmarshal(e.line.Bytes(), &event); {
+		case err != nil:
+			e.complaint.Write(e.line.Bytes()[:min(e.line.Len(), maxComplaint-e.complaint.Len())])
+		case event.Step == transfer.Copying:
+			e.onProgress(event)
+		case event.Step == transfer.Done, event.Step == transfer.Failed:
+			e.last = event
+		case len(e.reached) == 0:
+			e.reached <- event
+		}
+		e.line.Reset()
+	}
+	return len(output), nil
+}
+
+// outcome goes by the last event, since an exec whose connection breaks can seem to succeed.
+func (e *copyEnd) outcome(runErr error) error {
+	complaint := strings.TrimSpace(e.complaint.String())
+	switch {
+	case e.last.Step == transfer.Done:
+		return nil
+	case e.last.IsCutOff:
+		return fmt.Errorf("node %s: %w", e.node, transfer.ErrCutOff)
+	case e.last.Step == transfer.Failed:
+		return fmt.Errorf("node %s: %w", e.node, refusal{e.last.Code, managed.ForKubectl(e.last.Message, e.node, e.pool)})
+	case strings.Contains(complaint, "No help topic"):
+		return fmt.Errorf("the agent on node %s is too old to copy a volume; upgrade the installation", e.node)
+	case runErr != nil:
+		complaint = cmp.Or(complaint, runErr.Error())
+	}
+	return fmt.Errorf("the copy has ended early on node %s, as it does if the agent stops, or is too old: %s", e.node, cmp.Or(complaint, "the connection was closed"))
+}
+
+func (e *copyEnd) stop() {
+	_ = e.stdin.Close() // a pipe's never fails
+}

@@ -1,0 +1,108 @@
+package tunnel
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"os/exec"
+
+	"stowage/driver/internal/transfer"
+)
+
+const bufferSize = 256 << 10
+
+// End runs a driver's send or receive, with the other node at its standard input and output.
+type End struct {
+	IsReceiver bool
+
+	// Driver prepares the command, which is to be interrupted when its context ends.
+	Driver func(context.Context) *exec.Cmd
+
+	// In and Out are a link to `kubectl stowage`, without which the driver is interrupted.
+	In  io.Reader
+	Out io.Writer
+
+	// Events also gets the driver's.
+	Events *os.File
+}
+
+// Run returns once the driver has ended. If that has failed, the error is an [exec.ExitError].
+func (e End) Run(ctx context.Context) error {
+	control, ctx := transfer.NewLink(ctx, e.In, e.Out)
+	start, err := control.Expect(transfer.Start)
+	if err != nil {
+		return err
+	}
+	conn, err := e.connect(ctx, start.Peer)
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	} else if err != nil {
+		return err
+	}
+	defer conn.Close() //nolint:errcheck // the drivers have told each other the outcome
+
+	driver := e.Driver(ctx)
+	driver.Stderr = e.Events
+	stdin, err := driver.StdinPipe()
+	if err != nil {
+		return err
+	}
+	stdout, err := driver.StdoutPipe()
+	if err != nil {
+		return err
+	}
+	if err := driver.Start(); err != nil {
+		return err
+	}
+	// Whatever fails from here on, the driver finds its input or its output closed, and reports that.
+	go func() {
+		defer stdin.Close() //nolint:errcheck // a pipe has nothing to flush
+		if _, err := stdin.Write(transfer.Message{Step: transfer.Start, Job: start.Job}.Encode()); err != nil {
+			return
+		}
+		if e.IsReceiver {
+			pour(stdin, conn)
+		} else {
+			_ = transfer.Forward(stdin, conn)
+		}
+	}()
+	go func() {
+		if m, err := control.Expect(transfer.Stopped); err == nil {
+			_, _ = stdin.Write(m.Encode())
+		}
+	}()
+	poured := make(chan struct{})
+	go func() {
+		defer close(poured)
+		pour(conn, stdout)
+		stdout.Close()
+	}()
+	select {
+	case <-poured:
+	case <-ctx.Done():
+	}
+	err = driver.Wait()
+	if driver.ProcessState.Success() {
+		return nil // though it may have been interrupted too late
+	}
+	return err
+}
+
+func (e End) connect(ctx context.Context, p transfer.Peer) (net.Conn, error) {
+	if !e.IsReceiver {
+		return dial(ctx, p)
+	}
+	listener, err := net.Listen("tcp", p.Address)
+	if err != nil {
+		return nil, fmt.Errorf("cannot listen for the other node; add --relay, which goes through the API server: %w", err)
+	}
+	transfer.Event{Step: transfer.Listening, Address: listener.Addr().String()}.Report(e.Events)
+	return accept(ctx, listener, p)
+}
+
+// pour hides the methods with which a file would copy in smaller pieces.
+func pour(to io.Writer, from io.Reader) {
+	_, _ = io.CopyBuffer(struct{ io.Writer }{to}, struct{ io.Reader }{from}, make([]byte, bufferSize))
+}
