@@ -33,7 +33,9 @@ func TestAStatefulSetIsEvacuatedWhileItWrites(t *testing.T) {
 	_, err := r.try("evacuate", old.Name, "--stop")
 	require.ErrorContains(t, err, "node node2 cannot take it: it is cordoned")
 	r.Kubectl("uncordon", next.Name)
-	versions := func() string { return r.Kubectl("get", "pv,pvc,statefulset", "-o=jsonpath={..resourceVersion}") }
+	versions := func() string {
+		return r.Kubectl("get", "pv,pvc", "-o=jsonpath={.items[*].metadata.resourceVersion}") + r.Get("statefulset/db", "{.metadata.generation}")
+	}
 	unchanged := versions()
 	require.Regexp(t, `(?s)would move claim retiring/data-db-0 \(16Mi\) from pool fast on node1 to pool fast on node2.*scales StatefulSet db from 2 to 0.*snapshot "monday" stays.*from 2 to 1`,
 		r.stowage("evacuate", old.Name, "--stop", "--dry-run"))

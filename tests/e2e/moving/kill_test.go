@@ -92,6 +92,13 @@ func (r rig) killDuringMoves(victim string, claims []string, from, to *cluster.N
 	}
 
 	r.AwaitAgents()
+	if victim == "kubectl" {
+		diagnosis, _ := r.Stowage("doctor")
+		for _, claim := range claims {
+			require.Contains(r.T, diagnosis, "moves: kills/"+claim+": ")
+		}
+		require.NotContains(r.T, diagnosis, "delete the claim")
+	}
 	var again sync.WaitGroup
 	for _, claim := range claims {
 		again.Go(func() {

@@ -35,21 +35,25 @@ type rig struct{ cluster.Namespace }
 func newRig(t *testing.T, namespace string) rig {
 	r := rig{cluster.Get(t).Namespace(t, namespace)}
 	installing.Do(func() {
-		args := []string{"manifests"}
-		for name, backend := range map[string]string{"fast": "image\nsettings: {keepFree: 0}", "bulk": "dir"} {
-			file := filepath.Join(sandbox.Dir(t), name+".yaml")
-			require.NoError(t, os.WriteFile(file, []byte("name: "+name+"\nbackend: "+backend), 0o644))
-			args = append(args, "--pool="+file)
-		}
 		for _, node := range r.Nodes {
 			node.Import(t, harness.Program("stowage.tar"))
 		}
-		manifests, err := r.Stowage(args...)
-		require.NoError(t, err)
-		r.System().Apply(manifests)
-		r.AwaitAgents()
+		r.install()
 	})
 	return r
+}
+
+func (r rig) install(morePools ...string) {
+	args := []string{"manifests"}
+	for _, text := range append(morePools, "name: fast\nbackend: image\nsettings: {keepFree: 0}", "name: bulk\nbackend: dir") {
+		file := filepath.Join(sandbox.Dir(r.T), "pool.yaml")
+		require.NoError(r.T, os.WriteFile(file, []byte(text), 0o644))
+		args = append(args, "--pool="+file)
+	}
+	manifests, err := r.Stowage(args...)
+	require.NoError(r.T, err)
+	r.System().Apply(manifests)
+	r.AwaitAgents()
 }
 
 // command runs in the rig's namespace, with time for nodes that share a busy machine.

@@ -66,9 +66,16 @@ func (c *Cluster) examineVolumes(ctx context.Context, d *Diagnosis, answers []an
 	if c.Node != "" && answering.agents[c.Node] == nil {
 		return nil
 	}
+	moving, err := c.beingMoved(ctx)
+	if err != nil {
+		return err
+	}
+	// The claim has left such a PV, so advice to delete it would lose the copy. examineMoves tells of them.
+	moving = slices.DeleteFunc(moving, func(pv corev1.PersistentVolume) bool { r, _ := recordOf(&pv); return r == nil || r.Copy == nil })
 	l, _, err := answering.inventory(ctx, report.Mounts)
 	for _, v := range l.Volumes {
 		switch node := v.Node; {
+		case slices.ContainsFunc(moving, func(pv corev1.PersistentVolume) bool { return pv.Name == v.Name }):
 		case v.Kind == Orphan:
 			d.add(node, v.Pool, backends.Warning, "orphans", v.Name, "it was made for claim "+v.Claim+", and has no PersistentVolume",
 				fmt.Sprintf("keep it or, to lose its data, run `kubectl stowage exec --node %s --pool %s -- rm %s`", anyNode(node, answers, v.Pool), v.Pool, v.Name))

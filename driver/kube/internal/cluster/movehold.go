@@ -3,7 +3,6 @@ package cluster
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -105,41 +104,6 @@ func (m *move) annotateClaim(ctx context.Context, value string) error {
 	patch := fmt.Appendf(nil, `{"metadata": {"annotations": {%q: %s}}}`, moveKey, value)
 	_, err := m.Client.CoreV1().PersistentVolumeClaims(m.Claim.Namespace).Patch(ctx, m.Claim.Name, types.MergePatchType, patch, metav1.PatchOptions{})
 	return ignoreNotFound(err)
-}
-
-// release undoes hold. The policy comes back only once the PV is bound, or Delete would take effect.
-func (m *move) release(ctx context.Context) error {
-	if m.OldPolicy == "" {
-		return nil
-	}
-	if err := m.update(ctx, func(pv *corev1.PersistentVolume, _ *moveRecord) error { m.liftHold(pv); return nil }); err != nil {
-		return err
-	}
-	if err := m.awaitClaim(ctx, corev1.ClaimBound); errors.Is(err, errClaimGone) {
-		m.result.note("the claim was deleted during the move, so PV %s is retained, with its data", m.source.Name)
-		return nil
-	} else if err != nil {
-		return err
-	}
-	if err := m.annotateClaim(ctx, "null"); err != nil {
-		return err
-	}
-	errNotBound := errors.New("not yet bound")
-	ctx, cancel := context.WithTimeout(ctx, swap.Patience)
-	defer cancel()
-	return swap.Poll(ctx, "PV "+m.source.Name+" to be bound", func() (bool, error) {
-		err := m.update(ctx, func(pv *corev1.PersistentVolume, r *moveRecord) error {
-			if pv.Status.Phase != corev1.VolumeBound {
-				return errNotBound
-			}
-			pv.Spec.PersistentVolumeReclaimPolicy, r.OldPolicy = r.OldPolicy, ""
-			return nil
-		})
-		if errors.Is(err, errNotBound) {
-			return false, nil
-		}
-		return true, err
-	})
 }
 
 // awaitPods waits for every pod that has a node. One that has none cannot get one now.

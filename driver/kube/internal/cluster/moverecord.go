@@ -71,6 +71,9 @@ type moveRecord struct {
 	// Copy is the new PV. It is set once the copy is verified, and the move then only goes forward while the hold lasts.
 	Copy *corev1.PersistentVolume `json:"copy,omitempty"`
 
+	// OwesClaim is set if the copy was given up after the switch may have deleted the claim.
+	OwesClaim bool `json:"owesClaim,omitempty"`
+
 	// Switched is set once only the source is left to see to.
 	Switched bool `json:"switched,omitempty"`
 }

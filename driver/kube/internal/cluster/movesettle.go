@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -13,6 +14,7 @@ import (
 
 	"stowage/driver/flex"
 	"stowage/driver/host"
+	"stowage/driver/kube/internal/report"
 	"stowage/driver/kube/internal/swap"
 )
 
@@ -29,7 +31,10 @@ func (m *move) settle(ctx context.Context) (switched bool, err error) {
 	if err == nil {
 		target, err = m.target(ctx)
 	}
-	if switched = m.Switched || hasBeenBound(target) || m.Copy != nil && m.holds(m.source); err == nil && switched {
+	if switched = m.Switched || hasBeenBound(target); err == nil && !switched && m.Copy != nil && m.holds(m.source) {
+		switched, err = m.hasCopy(ctx)
+	}
+	if err == nil && switched {
 		err = m.finish(ctx, target)
 	} else if err == nil {
 		err = m.putBack(ctx)
@@ -49,6 +54,23 @@ func (m *move) target(ctx context.Context) (*corev1.PersistentVolume, error) {
 		return nil, ignoreNotFound(err)
 	}
 	return pv, nil
+}
+
+// hasCopy asks the driver, since an earlier run's copy, or its node, may have been lost since.
+func (m *move) hasCopy(ctx context.Context) (bool, error) {
+	if !m.resumed {
+		return true, nil
+	}
+	if _, err := m.Client.CoreV1().Nodes().Get(ctx, m.To.Node, metav1.GetOptions{}); err != nil {
+		return false, ignoreNotFound(err)
+	}
+	ctx, cancel := context.WithTimeout(ctx, m.Timeout)
+	defer cancel()
+	volumes, err := call[[]report.Volume](ctx, m.Cluster, m.To.Node, m.To.Pool, "ls", "--quick", "-o=json")
+	if err != nil {
+		return false, fmt.Errorf("cannot tell whether the copy is still in %s; bring that back or, if the node is gone for good, delete it: %w", m.To, err)
+	}
+	return slices.ContainsFunc(volumes, func(v report.Volume) bool { return v.Name == m.To.Volume }), nil
 }
 
 // hasBeenBound is true of a new PV that is no longer just reserved, and so may have writes that the source lacks.
@@ -74,6 +96,12 @@ func (m *move) finish(ctx context.Context, target *corev1.PersistentVolume) erro
 		return m.retainSource(ctx)
 	}
 	if _, err := m.Client.CoreV1().Nodes().Get(ctx, m.From.Node, metav1.GetOptions{}); apierrors.IsNotFound(err) {
+		return m.retainSource(ctx)
+	}
+	if isThere, err := m.hasCopy(ctx); err != nil {
+		return err
+	} else if !isThere {
+		m.result.note("the copy, %s, is gone", m.To.Volume)
 		return m.retainSource(ctx)
 	}
 	if err := m.removeData(ctx, m.From); err != nil {
@@ -160,47 +188,9 @@ func (m *move) retainSource(ctx context.Context) error {
 	return m.dropRecord(ctx, m.liftHold)
 }
 
-// putBack gives the workload its source again before it removes the copy, whose node may be the cause.
-func (m *move) putBack(ctx context.Context) error {
-	if err := m.update(ctx, func(_ *corev1.PersistentVolume, r *moveRecord) error { r.Copy = nil; return nil }); err != nil {
-		return err
-	}
-	if err := m.removePV(ctx, m.To.Volume); err != nil {
-		return err
-	}
-	if err := m.release(ctx); errors.Is(err, errTakenOver) {
-		return err
-	} else if err = errors.Join(err, m.restartWorkloads(ctx)); err != nil {
-		return err
-	}
-	host.Checkpoint("move-released")
-	// A second failure is let go, or a node that is gone for good would keep the claim from ever moving.
-	if err := m.removeData(ctx, m.To); err != nil && !m.resumed {
-		return fmt.Errorf("the claim is as it was, but the copy is not yet removed: %w", err)
-	} else if err != nil {
-		m.result.note("the unused copy %s may be left in %s, where doctor will show it: %v", m.To.Volume, m.To.String(), err)
-	}
-	return m.dropRecord(ctx, func(*corev1.PersistentVolume) {})
-}
-
-// withdraw removes what a run has done since another took its move over. A copy that the record may have had is left to that run.
-func (m *move) withdraw(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), settleTime)
-	defer cancel()
-	pv, err := m.Client.CoreV1().PersistentVolumes().Get(ctx, m.source.Name, metav1.GetOptions{})
-	if apierrors.IsNotFound(err) || err == nil && !metav1.HasAnnotation(pv.ObjectMeta, moveKey) {
-		err = m.restartWorkloads(ctx)
-	}
-	if err != nil || m.sentCommit {
-		return err
-	}
-	if target, err := m.target(ctx); err != nil || hasBeenBound(target) {
-		return err
-	}
-	if err := m.removePV(ctx, m.To.Volume); err != nil {
-		return err
-	}
-	return m.removeData(ctx, m.To)
+func isRefusedAs(code flex.Code, err error) bool {
+	r, isRefusal := errors.AsType[refusal](err)
+	return isRefusal && r.code == code
 }
 
 // removeData tries for a while, since an agent may be restarting, or a killed run's driver still ending.
@@ -209,7 +199,7 @@ func (m *move) removeData(ctx context.Context, l Location) error {
 	options := fmt.Sprintf(`{%q: %q}`, flex.NameKey, l.Volume)
 	for c, end := m.Cluster, time.Now().Add(m.Timeout); ; time.Sleep(pause) {
 		_, err := call[flex.Reply](ctx, c, l.Node, l.Pool, "delete", options)
-		if err == nil || time.Now().After(end) {
+		if err == nil || isFinal(err) && !isRefusedAs(flex.InUse, err) || time.Now().After(end) {
 			return err
 		}
 		if fresh := (&Cluster{Client: m.Client, Config: m.Config}); fresh.Find(ctx) == nil {

@@ -24,6 +24,9 @@ func checkController(what string, object metav1.Object) error {
 	return fmt.Errorf("%s is controlled by %s %s, which could make it again with other storage; pause that controller, and remove the owner reference meanwhile", what, ref.Kind, ref.Name)
 }
 
+// CheckOwners is the part of Check that keeps Claim from being made with an owner that is gone.
+func (s Swap) CheckOwners(ctx context.Context) error { return s.checkOwners(ctx, "its claim", s.Claim) }
+
 // checkOwners also refuses an object that the garbage collector could delete as soon as it is made.
 func (s Swap) checkOwners(ctx context.Context, what string, object metav1.Object) error {
 	if err := checkController(what, object); err != nil {

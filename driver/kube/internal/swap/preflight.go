@@ -95,7 +95,7 @@ func (s Swap) tryClaim(ctx context.Context) error {
 			return err
 		}
 	}
-	return cmp.Or(s.checkOwners(ctx, "its claim", claim), s.checkTemplates(ctx))
+	return cmp.Or(s.CheckOwners(ctx), s.checkTemplates(ctx))
 }
 
 func (s Swap) tryRemovingClaim(ctx context.Context, claim *corev1.PersistentVolumeClaim) error {

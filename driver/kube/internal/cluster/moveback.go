@@ -1,0 +1,125 @@
+package cluster
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"stowage/driver/flex"
+	"stowage/driver/host"
+	"stowage/driver/kube/internal/swap"
+)
+
+// putBack gives the workload its source again before it removes the copy, whose node may be the cause.
+func (m *move) putBack(ctx context.Context) error {
+	if err := m.update(ctx, func(_ *corev1.PersistentVolume, r *moveRecord) error {
+		r.Copy, r.OwesClaim = nil, r.OwesClaim || r.Copy != nil
+		return nil
+	}); err != nil {
+		return err
+	}
+	if err := m.removePV(ctx, m.To.Volume); err != nil {
+		return err
+	}
+	if err := m.release(ctx); errors.Is(err, errTakenOver) {
+		return err
+	} else if err = errors.Join(err, m.restartWorkloads(ctx)); err != nil {
+		return err
+	}
+	host.Checkpoint("move-released")
+	switch err := m.removeData(ctx, m.To); {
+	case err == nil, isRefusedAs(flex.Invalid, err): // such a pool has refused to make it too
+	case !m.resumed:
+		return fmt.Errorf("the claim is as it was, but the copy is not yet removed: %w", err)
+	default:
+		// A second failure is let go, or a node that is gone for good would keep the claim from ever moving.
+		m.result.note("the unused copy %s may be left in %s, where doctor will show it: %v", m.To.Volume, m.To.String(), err)
+	}
+	return m.dropRecord(ctx, func(*corev1.PersistentVolume) {})
+}
+
+// release undoes hold. The policy comes back only once the PV is bound, or Delete would take effect.
+func (m *move) release(ctx context.Context) error {
+	if m.OldPolicy == "" {
+		return nil
+	}
+	if err := m.rebind(ctx); err != nil {
+		return err
+	}
+	if err := m.awaitClaim(ctx, corev1.ClaimBound); errors.Is(err, errClaimGone) {
+		m.result.note("the claim was deleted during the move, so PV %s is retained, with its data", m.source.Name)
+		return nil
+	} else if err != nil {
+		return err
+	}
+	if err := m.annotateClaim(ctx, "null"); err != nil {
+		return err
+	}
+	errNotBound := errors.New("not yet bound")
+	ctx, cancel := context.WithTimeout(ctx, swap.Patience)
+	defer cancel()
+	return swap.Poll(ctx, "PV "+m.source.Name+" to be bound", func() (bool, error) {
+		err := m.update(ctx, func(pv *corev1.PersistentVolume, r *moveRecord) error {
+			if pv.Status.Phase != corev1.VolumeBound {
+				return errNotBound
+			}
+			pv.Spec.PersistentVolumeReclaimPolicy, r.OldPolicy = r.OldPolicy, ""
+			return nil
+		})
+		if errors.Is(err, errNotBound) {
+			return false, nil
+		}
+		return true, err
+	})
+}
+
+// rebind lifts the hold. If a switch that has been given up had deleted the claim, it makes that again.
+func (m *move) rebind(ctx context.Context) error {
+	claim, err := m.Client.CoreV1().PersistentVolumeClaims(m.Claim.Namespace).Get(ctx, m.Claim.Name, metav1.GetOptions{})
+	if ignoreNotFound(err) != nil {
+		return err
+	}
+	if isIntact := err == nil && claim.UID == m.Claim.UID && claim.DeletionTimestamp == nil; isIntact || !m.OwesClaim {
+		return m.update(ctx, func(pv *corev1.PersistentVolume, _ *moveRecord) error { m.liftHold(pv); return nil })
+	}
+	if err := m.update(ctx, func(pv *corev1.PersistentVolume, r *moveRecord) error {
+		if r.holds(pv) {
+			pv.Spec.ClaimRef.UID = "" // reserved for the name
+		}
+		return nil
+	}); err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(ctx, swap.Patience)
+	defer cancel()
+	back := m.swapTo(m.source)
+	back.From, back.Claim = m.To.Volume, m.Claim
+	if err := back.CheckOwners(ctx); err != nil {
+		return err
+	}
+	return back.MoveClaim(ctx)
+}
+
+// withdraw removes what a run has done since another took its move over. A copy that the record may have had is left to that run.
+func (m *move) withdraw(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), settleTime)
+	defer cancel()
+	pv, err := m.Client.CoreV1().PersistentVolumes().Get(ctx, m.source.Name, metav1.GetOptions{})
+	if apierrors.IsNotFound(err) || err == nil && !metav1.HasAnnotation(pv.ObjectMeta, moveKey) {
+		err = m.restartWorkloads(ctx)
+	}
+	if err != nil || m.sentCommit {
+		return err
+	}
+	if target, err := m.target(ctx); err != nil || hasBeenBound(target) {
+		return err
+	}
+	if err := m.removePV(ctx, m.To.Volume); err != nil {
+		return err
+	}
+	return m.removeData(ctx, m.To)
+}
