@@ -11,6 +11,7 @@ import (
 	"github.com/urfave/cli/v2"
 	"golang.org/x/sys/unix"
 
+	"stowage/driver/internal/resident"
 	"stowage/driver/internal/transfer"
 )
 
@@ -34,7 +35,8 @@ func (p *program) transfer(run func(context.Context, transfer.Side, target) (tra
 		transfer.Widen(os.Stdout)
 		var done transfer.Event
 		_, err := p.withNoDeadline(func(ctx context.Context, _ *cli.Context, t target) (_ report, err error) {
-			debug.SetGCPercent(25) // most of the heap is checksums, which are kept to the end and cost nothing to scan
+			resident.ReleaseStartUpPages(unix.MADV_DONTNEED)
+			debug.SetGCPercent(40) // most of the heap is buffers, which are kept to the end
 			done, err = run(ctx, transfer.Side{Pool: t.pool, In: os.Stdin, Out: p.stdout, Events: p.stderr}, t)
 			return nil, err
 		})(c)

@@ -3,6 +3,7 @@ package archive
 import (
 	"context"
 	"io"
+	"runtime"
 
 	"golang.org/x/sys/unix"
 
@@ -11,11 +12,11 @@ import (
 
 // WriteChanges writes the entries that the replica lacks, and patches for the large files that it has.
 func (o *Original) WriteChanges(ctx context.Context, w io.Writer) (sent Totals, err error) {
-	c := changes{Original: o, packer: o.newPacker(ctx, w)}
+	c := changes{Original: o, packer: o.newPacker(ctx, w), comparers: make([]comparer, min(runtime.GOMAXPROCS(0), 4))}
 	defer c.packer.out.stop()
 	var tree treeSum
 	var stamps uint64
-	if err := o.walk(ctx, walker{isLazy: true, visit: func(f *found) (err error) {
+	if err := o.walk(ctx, walker{files: statFiles, visit: func(f *found) (err error) {
 		stamps += combine(sumOf(f.path), stampOf(&f.stat))
 		inodeSum, isLink := tree.earlier(f)
 		if isLink {
@@ -37,7 +38,8 @@ func (o *Original) WriteChanges(ctx context.Context, w io.Writer) (sent Totals, 
 
 type changes struct {
 	*Original
-	packer *packer
+	packer    *packer
+	comparers []comparer
 }
 
 // add sends what it must of a file under its first name, and returns its sum.

@@ -60,6 +60,12 @@ func NewOriginal(dir string, o Options) *Original {
 	}
 }
 
+// Close frees its memory.
+func (o *Original) Close() {
+	o.inodeSums.free()
+	o.held.free()
+}
+
 func (o *Original) newPacker(ctx context.Context, w io.Writer) *packer {
 	p := newPacker(ctx, uncompressed{w}, Options{Progress: o.Progress, Note: func(path, problem string) {
 		if problem != noteChanged { // the last pass mends that, or fails
@@ -97,7 +103,7 @@ func (o *Original) WriteAll(ctx context.Context, w io.Writer) (Totals, error) {
 		}
 		if content := p.content.finish(); p.header.flag != tar.TypeLink {
 			if o.rememberIfLarge(f); isSettled {
-				o.inodeSums.add(stampOf(&f.stat), p.header.inodeSum(content))
+				return o.inodeSums.add(stampOf(&f.stat), p.header.inodeSum(content))
 			}
 		}
 		return nil
@@ -142,7 +148,7 @@ type largeFile struct {
 
 // ReadSums learns what the replica has, by blocks of the length that it has chosen.
 func (o *Original) ReadSums(r io.Reader, blockLength int64) error {
-	if blockLength < pageSize || blockLength%pageSize != 0 {
+	if blockLength < pageSize || blockLength&(blockLength-1) != 0 {
 		return backends.ErrInvalid.Errorf("blocks cannot be %d bytes long", blockLength)
 	}
 	o.blockLength = blockLength
@@ -152,7 +158,7 @@ func (o *Original) ReadSums(r io.Reader, blockLength int64) error {
 // WriteNames tells which paths remain, and which large files have been renamed. It notes what is left out.
 func (o *Original) WriteNames(ctx context.Context, w io.Writer) error {
 	names, unsettled := newSumWriter(w), time.Duration(0)
-	if err := o.walk(ctx, walker{Options: o.Options, isLazy: true, visit: func(f *found) error {
+	if err := o.walk(ctx, walker{Options: o.Options, files: statFiles, visit: func(f *found) error {
 		path := sumOf(f.path)
 		o.stamps += combine(path, stampOf(&f.stat))
 		if wait := untilSettled(&f.stat); wait <= time.Second+clockTick { // or else the clock has been put back
@@ -179,7 +185,7 @@ var errStillChanging = backends.ErrInUse.Errorf("the source changed during the l
 // CheckUnchanged fails if the tree has changed since WriteNames began.
 func (o *Original) CheckUnchanged(ctx context.Context) error {
 	var stamps uint64
-	err := o.walk(ctx, walker{isLazy: true, visit: func(f *found) error {
+	err := o.walk(ctx, walker{files: statFiles, visit: func(f *found) error {
 		stamps += combine(sumOf(f.path), stampOf(&f.stat))
 		return nil
 	}})

@@ -1,17 +1,11 @@
 package archive
 
 import (
-	"archive/tar"
 	"cmp"
 	"context"
 	"encoding/binary"
-	"errors"
-	"fmt"
-	"io"
-	"os"
 	"strconv"
-
-	"golang.org/x/sys/unix"
+	"sync"
 )
 
 // A patch is an entry that only a Replica takes. It has the header of an empty file, with
@@ -69,188 +63,72 @@ func (c changes) sendRename(f *found, base uint64) error {
 	return c.endPatch()
 }
 
+// sendPatch reads several stretches of the file at once, since that is most of the time that a workload is stopped.
 func (c changes) sendPatch(ctx context.Context, f *found, base uint64) (inodeSum uint64, err error) {
 	extents, err := c.startPatch(f, base)
 	if err != nil {
 		return 0, err
 	}
-	var changed extent
-	send := func() error {
-		if changed.length == 0 {
-			return nil
+	var content uint64
+	for len(extents) > 0 {
+		var comparing sync.WaitGroup
+		for i := range c.comparers {
+			var stretch []extent
+			stretch, extents = cutStretch(extents, max(16<<20, c.blockLength))
+			comparing.Go(func() { c.comparers[i].compare(ctx, c.Original, f.fd, base, stretch) })
 		}
-		c.packer.totals.Bytes += changed.length
-		if err := c.writeExtent(changed); err != nil {
-			return err
+		comparing.Wait()
+		for i := range c.comparers {
+			content += c.comparers[i].content
+			if err := cmp.Or(c.comparers[i].err, c.sendExtents(f.fd, c.comparers[i].changed)); err != nil {
+				return 0, err
+			}
 		}
-		return c.packer.addData(f.fd, changed)
-	}
-	content, err := c.scanner.scan(ctx, f.fd, extents, c.blockLength, func(part extent, sum uint64) error {
-		if c.held.has(blockSum(base, sum)) {
-			return nil
-		}
-		if changed.end() == part.offset && changed.length < bufferSize {
-			changed.length += part.length
-			return nil
-		}
-		err := send()
-		changed = part
-		return err
-	})
-	if err = cmp.Or(err, send()); err != nil {
-		return 0, err
 	}
 	c.packer.content.finish() // it has had only the changes
 	return c.packer.header.inodeSum(content), c.endPatch()
 }
 
-// patcher changes a file, and keeps its content sum by reading back what it has written.
-type patcher struct {
-	*unpacker
-	fd      int
-	content uint64
-}
-
-func (u *unpacker) patchFile(h *tar.Header, n node) (err error) {
-	size, err := strconv.ParseInt(h.PAXRecords[patchRecord], 10, 64)
-	if err != nil {
-		return damaged(err)
-	}
-	if name := h.PAXRecords[renamedRecord]; name != "" {
-		if err := u.replica.bringBack(name, n); err != nil {
+func (c changes) sendExtents(fd int, extents []extent) error {
+	for _, e := range extents {
+		c.packer.totals.Bytes += e.length
+		if err := c.writeExtent(e); err != nil {
 			return err
 		}
-	}
-	if n.fd, err = openat(n.dir, n.name, unix.O_RDWR|unix.O_NOFOLLOW|unix.O_NONBLOCK|unix.O_CLOEXEC, 0); err != nil {
-		return os.NewSyscallError("open", err)
-	}
-	defer func() { err = cmp.Or(err, os.NewSyscallError("close", unix.Close(n.fd))) }()
-	var stat unix.Stat_t
-	if err := unix.Fstat(n.fd, &stat); err != nil {
-		return os.NewSyscallError("fstat", err)
-	}
-	content, isKnown := u.replica.contentSums[stampOf(&stat)]
-	p := patcher{u, n.fd, content}
-	if err := p.resize(stat.Size, size); err != nil {
-		return err
-	}
-	if err := p.eachExtent(p.write); err != nil {
-		return err
-	}
-	if err := cmp.Or(n.removeAttributes(), u.describe(h, n), os.NewSyscallError("fstat", unix.Fstat(n.fd, &stat))); err != nil {
-		return err
-	}
-	if isKnown {
-		u.replica.contentSums[stampOf(&stat)] = p.content
+		if err := c.packer.addData(fd, e); err != nil {
+			return err
+		}
 	}
 	return nil
 }
 
-func (p *patcher) eachExtent(visit func(extent) error) error {
-	for {
-		var numbers [16]byte
-		if _, err := io.ReadFull(p.in, numbers[:]); err != nil {
-			return err
-		}
-		e := extent{int64(binary.LittleEndian.Uint64(numbers[:])), int64(binary.LittleEndian.Uint64(numbers[8:]))}
-		if e.length <= 0 {
-			return nil
-		}
-		if err := visit(e); err != nil {
-			return err
+// cutStretch splits extents at the first multiple of length after their start.
+func cutStretch(extents []extent, length int64) (stretch, rest []extent) {
+	for len(extents) > 0 && (stretch == nil || extents[0].offset/length == stretch[0].offset/length) {
+		e := &extents[0]
+		part := extent{e.offset, min(e.length, length-e.offset%length)}
+		stretch, *e = append(stretch, part), extent{part.end(), e.length - part.length}
+		if e.length == 0 {
+			extents = extents[1:]
 		}
 	}
+	return stretch, extents
 }
 
-// resize also makes holes of all that the first list does not have.
-func (p *patcher) resize(oldSize, size int64) error {
-	own, _, err := dataExtents(p.fd, oldSize)
-	if err != nil {
-		return err
-	}
-	var from int64
-	punchUpTo := func(next extent) error {
-		for ; len(own) > 0 && own[0].offset < next.offset; own = own[1:] {
-			if start, end := max(own[0].offset, from), min(own[0].end(), next.offset); start < end {
-				if end == oldSize {
-					end = min(end+(-end&(pageSize-1)), next.offset) // or the last block would only be zeroed
-				}
-				if err := p.punch(extent{start, end - start}); err != nil {
-					return err
-				}
-			}
-			if own[0].end() > next.offset {
-				break
-			}
-		}
-		from = next.end()
-		return nil
-	}
-	if err := p.eachExtent(punchUpTo); err != nil {
-		return err
-	}
-	if err := punchUpTo(extent{oldSize + pageSize, 0}); err != nil || size == oldSize {
-		return err
-	}
-	return os.NewSyscallError("ftruncate", unix.Ftruncate(p.fd, size))
+// comparer finds the parts of a stretch that the replica lacks.
+type comparer struct {
+	scanner scanner
+	changed []extent
+	content uint64
+	err     error
 }
 
-func (p *patcher) punch(e extent) error {
-	return p.change(e, func() error {
-		err := unix.Fallocate(p.fd, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, e.offset, e.length)
-		if !errors.Is(err, unix.EOPNOTSUPP) {
-			return os.NewSyscallError("fallocate", err)
-		}
-		end, err := unix.Seek(p.fd, 0, io.SeekEnd)
-		for offset := e.offset; offset < min(e.end(), end) && err == nil; offset += pageSize {
-			err = writeAt(p.fd, zeroPage[:min(min(e.end(), end)-offset, pageSize)], offset)
-		}
-		return err
-	})
-}
-
-func (p *patcher) write(e extent) error {
-	p.totals.Bytes += e.length
-	return p.change(e, func() error {
-		for offset := e.offset; offset < e.end(); {
-			data, err := p.in.take(e.end() - offset)
-			if err != nil {
-				return damaged(err)
-			}
-			if err := writeAt(p.fd, data, offset); err != nil {
-				return err
-			}
-			offset += int64(len(data))
+func (c *comparer) compare(ctx context.Context, o *Original, fd int, base uint64, stretch []extent) {
+	c.changed = c.changed[:0]
+	c.content, c.err = c.scanner.scan(ctx, fd, stretch, o.blockLength, func(part extent, sum uint64) error {
+		if !o.held.has(blockSum(base, sum)) {
+			c.changed = join(c.changed, part, 0)
 		}
 		return nil
 	})
-}
-
-// change reads the pages of an extent before op and after it.
-func (p *patcher) change(e extent, op func() error) error {
-	pages := extent{e.offset &^ (pageSize - 1), e.length + e.offset%pageSize + (-e.end() & (pageSize - 1))}
-	before, err := p.replica.scanner.sum(p.in.ctx, p.fd, pages)
-	if err != nil {
-		return err
-	}
-	if err := op(); err != nil {
-		return err
-	}
-	after, err := p.replica.scanner.sum(p.in.ctx, p.fd, pages)
-	p.content += after - before
-	return err
-}
-
-// removeAttributes is for an open node that is about to be given others.
-func (n node) removeAttributes() error {
-	names, err := n.attributeNames()
-	for _, name := range names {
-		if name == selinuxLabel || belongsToStorage(name) {
-			continue
-		}
-		if err := unix.Fremovexattr(n.fd, name); err != nil {
-			return fmt.Errorf("removing its attribute %q: %w", name, err)
-		}
-	}
-	return err
 }

@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"strconv"
+	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -46,6 +47,9 @@ func NewReplica(dir string, o Options) *Replica {
 	return &Replica{Options: o, dir: dir, BlockLength: pageSize, contentSums: map[uint64]uint64{}, aside: ".stowage-" + rand.Text()}
 }
 
+// Close frees its memory.
+func (r *Replica) Close() { r.inodeSums.free() }
+
 // ReadAll unpacks the first pass.
 func (r *Replica) ReadAll(ctx context.Context, from io.Reader) error {
 	totals, err := Unpack(ctx, from, r.dir, r.Options)
@@ -57,12 +61,14 @@ func (r *Replica) ReadAll(ctx context.Context, from io.Reader) error {
 
 // WriteSums tells what the directory holds. The second time, it reads only the files that have been touched.
 func (r *Replica) WriteSums(ctx context.Context, w io.Writer) error {
+	files := statFiles
 	if !r.isUpdated {
+		files = openFiles
 		time.Sleep(clockTick) // so that the last files are settled too
 	}
 	s := survey{Replica: r, sums: newSumWriter(w)}
 	var tree treeSum
-	if err := (walker{isLazy: r.isUpdated, visit: func(f *found) (err error) {
+	if err := (walker{files: files, visit: func(f *found) (err error) {
 		inodeSum, isKnown := tree.earlier(f)
 		if !isKnown && r.isUpdated {
 			inodeSum, isKnown = r.inodeSums.get(stampOf(&f.stat))
@@ -107,7 +113,7 @@ func (s *survey) read(ctx context.Context, f *found) (inodeSum uint64, err error
 		content, err = s.scanner.sumFile(ctx, f)
 	}
 	if inodeSum = s.header.inodeSum(content); !s.isUpdated && untilSettled(&f.stat) <= 0 {
-		s.inodeSums.add(stamp, inodeSum)
+		err = cmp.Or(err, s.inodeSums.add(stamp, inodeSum))
 	}
 	return inodeSum, err
 }
@@ -135,6 +141,7 @@ func (s *survey) readBlocks(ctx context.Context, f *found) (content uint64, err 
 func (r *Replica) Prune(ctx context.Context, from io.Reader) error {
 	r.isUpdated = true
 	names := new(sumSet)
+	defer names.free()
 	if err := names.read(from); err != nil {
 		return err
 	}
@@ -142,15 +149,17 @@ func (r *Replica) Prune(ctx context.Context, from io.Reader) error {
 		if err := r.setAside(ctx, names); err != nil {
 			return err
 		}
-		names.add(sumOf("./"+r.aside+"/"), struct{}{})
-		names.sort()
 	}
-	return walkLazily(ctx, r.dir, Options{}, func(f *found) error {
-		if names.has(sumOf(f.path)) || f.path == "./"+r.aside+"/"+f.name {
+	return r.walkNames(ctx, func(f *found) error {
+		if names.has(sumOf(f.path)) || strings.HasPrefix(f.path, "./"+r.aside+"/") {
 			return nil
 		}
 		return keepingTime(f.dir, func() error { return os.RemoveAll(f.procPath()) })
 	})
+}
+
+func (r *Replica) walkNames(ctx context.Context, visit func(*found) error) error {
+	return walker{visit: visit, files: nameFiles}.walk(ctx, r.dir)
 }
 
 func asideName(path uint64) string { return strconv.FormatUint(path, 16) }
@@ -160,7 +169,7 @@ func (r *Replica) setAside(ctx context.Context, names *sumSet) error {
 	if err := r.atTop(func() error { return os.Mkdir(aside, 0o700) }); err != nil {
 		return err
 	}
-	return walkLazily(ctx, r.dir, Options{}, func(f *found) error {
+	return r.walkNames(ctx, func(f *found) error {
 		path := sumOf(f.path)
 		if !names.has(renamedSum(path)) {
 			return nil
@@ -189,7 +198,7 @@ func (r *Replica) rename(from, to node) error {
 
 // ReadChanges applies the last pass.
 func (r *Replica) ReadChanges(ctx context.Context, from io.Reader) error {
-	if _, err := (&unpacker{Options: r.Options, replica: r}).unpack(ctx, from, r.dir); err != nil {
+	if _, err := (&unpacker{Options: r.Options, patchFile: r.patchFile}).unpack(ctx, from, r.dir); err != nil {
 		return err
 	}
 	return r.atTop(func() error { return os.RemoveAll(filepath.Join(r.dir, r.aside)) })

@@ -2,51 +2,77 @@ package archive
 
 import (
 	"bufio"
+	"cmp"
 	"encoding/binary"
 	"errors"
+	"fmt"
 	"io"
 	"slices"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
 )
 
-// table is a map from checksums that takes little more memory than its rows, where
-// Go's own takes up to twice that. It is filled, then sorted, and only then read.
-// Being in parts, it never has to be copied whole in order to grow.
-type table[Value any] [1024][]row[Value]
+// table is a map from checksums. It is filled, then sorted, and only then read. Its
+// rows are outside Go's heap, where growth and the collector's margin would double their size.
+type table[Value uint64 | struct{}] struct {
+	memory []byte
+	rows   []row[Value]
+
+	// starts has the first row whose key begins with each value of indexBits.
+	starts [1<<indexBits + 1]int
+}
+
+const indexBits = 12
 
 type row[Value any] struct {
 	value Value
 	key   uint64
 }
 
-func (t *table[Value]) add(key uint64, value Value) {
-	part := &t[key%uint64(len(t))]
-	if len(*part) == cap(*part) {
-		*part = append(make([]row[Value], 0, len(*part)+len(*part)/8+8), *part...)
+func (t *table[Value]) add(key uint64, value Value) (err error) {
+	if len(t.rows) == cap(t.rows) {
+		var memory []byte
+		if t.memory == nil {
+			memory, err = unix.Mmap(-1, 0, bufferSize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
+		} else {
+			memory, err = unix.Mremap(t.memory, len(t.memory)+bufferSize, unix.MREMAP_MAYMOVE)
+		}
+		if err != nil {
+			return fmt.Errorf("making room for checksums: %w", err)
+		}
+		all := unsafe.Slice((*row[Value])(unsafe.Pointer(&memory[0])), uintptr(len(memory))/unsafe.Sizeof(row[Value]{}))
+		t.memory, t.rows = memory, all[:len(t.rows)]
 	}
-	*part = append(*part, row[Value]{value, key})
+	t.rows = append(t.rows, row[Value]{value, key})
+	return nil
+}
+
+// free leaves the table empty.
+func (t *table[Value]) free() {
+	if t.memory != nil {
+		_ = unix.Munmap(t.memory) // it fails only for memory that is not mapped
+	}
+	*t = table[Value]{}
 }
 
 func (t *table[Value]) sort() {
-	for _, part := range t {
-		slices.SortFunc(part, func(a, b row[Value]) int { return a.compare(b.key) })
+	slices.SortFunc(t.rows, func(a, b row[Value]) int { return cmp.Compare(a.key, b.key) })
+	clear(t.starts[:])
+	for _, r := range t.rows {
+		t.starts[r.key>>(64-indexBits)+1]++
 	}
-}
-
-func (r row[Value]) compare(key uint64) int {
-	switch {
-	case r.key < key:
-		return -1
-	case r.key > key:
-		return 1
+	for i := range 1 << indexBits {
+		t.starts[i+1] += t.starts[i]
 	}
-	return 0
 }
 
 func (t *table[Value]) get(key uint64) (value Value, ok bool) {
-	part := t[key%uint64(len(t))]
-	i, ok := slices.BinarySearchFunc(part, key, row[Value].compare)
+	index := key >> (64 - indexBits)
+	rows := t.rows[t.starts[index]:t.starts[index+1]]
+	i, ok := slices.BinarySearchFunc(rows, key, func(r row[Value], key uint64) int { return cmp.Compare(r.key, key) })
 	if ok {
-		value = part[i].value
+		value = rows[i].value
 	}
 	return value, ok
 }
@@ -64,9 +90,7 @@ func (s *sumSet) has(sum uint64) bool {
 
 // read replaces the set.
 func (s *sumSet) read(r io.Reader) error {
-	for i := range s.table {
-		s.table[i] = s.table[i][:0]
-	}
+	s.free()
 	buffered := bufio.NewReaderSize(r, bufferSize)
 	var number [8]byte
 	for count := 0; ; count++ {
@@ -77,7 +101,9 @@ func (s *sumSet) read(r io.Reader) error {
 			return err
 		}
 		if count > 0 {
-			s.add(s.last, struct{}{})
+			if err := s.add(s.last, struct{}{}); err != nil {
+				return err
+			}
 		}
 		s.last = binary.LittleEndian.Uint64(number[:])
 	}

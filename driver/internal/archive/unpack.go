@@ -65,8 +65,8 @@ type unpacker struct {
 	place  place
 	totals Totals
 
-	// replica is set if the entries are changes to an earlier copy.
-	replica *Replica
+	// patchFile is set if the entries are changes to an earlier copy.
+	patchFile func(*unpacker, *tar.Header, node) error
 
 	entry *tar.Reader
 
@@ -113,8 +113,8 @@ func (u *unpacker) add(h *tar.Header) error {
 	n := node{dir: parent.fd, name: path[len(path)-1], fd: -1}
 	switch h.Typeflag {
 	case tar.TypeReg, tar.TypeCont, tar.TypeGNUSparse:
-		if u.replica != nil && h.PAXRecords[patchRecord] != "" {
-			return u.patchFile(h, n)
+		if u.patchFile != nil && h.PAXRecords[patchRecord] != "" {
+			return u.patchFile(u, h, n)
 		}
 		return u.addFile(h, n)
 	case tar.TypeLink:
@@ -164,7 +164,7 @@ func (u *unpacker) addDir(h *tar.Header, path []string) error {
 	if err != nil {
 		return err
 	}
-	if u.replica != nil {
+	if u.patchFile != nil {
 		if err := (node{fd: dir.fd}).removeAttributes(); err != nil {
 			return err
 		}
@@ -194,7 +194,7 @@ func (u *unpacker) addLink(h *tar.Header, n node, path []string) error {
 		return err
 	}
 	err = u.place.withParentOf(target, func(dir int, name string) error {
-		if u.replica != nil && n.isSameFile(node{dir: dir, name: name}) {
+		if u.patchFile != nil && n.isSameFile(node{dir: dir, name: name}) {
 			return nil
 		}
 		return n.create(func() error { return unix.Linkat(dir, name, n.dir, n.name, 0) })

@@ -38,7 +38,7 @@ func (f *found) id() fileID { return fileID{f.stat.Dev, f.stat.Ino} }
 // isShared is true of a file with several names.
 func (f *found) isShared() bool { return f.stat.Nlink > 1 && f.kind() != unix.S_IFDIR }
 
-// open is for a regular file that a lazy walk has found. The walk closes it.
+// open is for a regular file that the walk may not have opened. The walk closes it.
 func (f *found) open() (err error) {
 	if f.fd < 0 && f.kind() == unix.S_IFREG {
 		f.fd, err = openToRead(f.dir, f.name, unix.O_NOFOLLOW)
@@ -50,17 +50,20 @@ func (f *found) open() (err error) {
 type walker struct {
 	Options
 	visit func(*found) error
-
-	// isLazy leaves regular files for visit to open.
-	isLazy bool
+	files effort
 }
+
+// effort is how much a walk does for a regular file before it visits that.
+type effort int
+
+const (
+	openFiles effort = iota
+	statFiles
+	nameFiles
+)
 
 func walk(ctx context.Context, dir string, o Options, visit func(*found) error) error {
-	return walker{o, visit, false}.walk(ctx, dir)
-}
-
-func walkLazily(ctx context.Context, dir string, o Options, visit func(*found) error) error {
-	return walker{o, visit, true}.walk(ctx, dir)
+	return walker{o, visit, openFiles}.walk(ctx, dir)
 }
 
 func (w walker) walk(ctx context.Context, dir string) error {
@@ -119,17 +122,17 @@ func (w walker) directory(ctx context.Context, d *found, depth int) error {
 
 func (w walker) entry(ctx context.Context, parent *found, entry fs.DirEntry, depth int) (err error) {
 	f := &found{node: node{dir: parent.fd, name: entry.Name(), fd: -1}, path: parent.path + entry.Name()}
-	if entry.Type().IsRegular() && !w.isLazy || entry.IsDir() {
+	if entry.Type().IsRegular() && w.files == openFiles || entry.IsDir() {
 		if f.fd, err = openToRead(f.dir, f.name, unix.O_NOFOLLOW); err == nil {
 			err = unix.Fstat(f.fd, &f.stat)
 		}
-	} else {
+	} else if !entry.Type().IsRegular() || w.files != nameFiles {
 		err = unix.Fstatat(f.dir, f.name, &f.stat, unix.AT_SYMLINK_NOFOLLOW)
 	}
 	if err == nil && f.fd >= 0 && f.kind() == unix.S_IFDIR {
 		return w.directory(ctx, f, depth+1)
 	}
-	isReplaced := err == nil && f.fd < 0 && (f.kind() == unix.S_IFREG && !w.isLazy || f.kind() == unix.S_IFDIR)
+	isReplaced := err == nil && f.fd < 0 && (f.kind() == unix.S_IFREG && w.files == openFiles || f.kind() == unix.S_IFDIR)
 	if err == nil && !isReplaced {
 		err = w.visit(f)
 	}

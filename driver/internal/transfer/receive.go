@@ -68,6 +68,7 @@ type receiver struct {
 }
 
 func (r receiver) receive(ctx context.Context) error {
+	defer r.replica.Close()
 	if err := r.Send(Message{Step: ready}); err != nil {
 		return err
 	}

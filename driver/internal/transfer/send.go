@@ -95,6 +95,7 @@ func (s *sender) send(ctx context.Context, dir string) error {
 	}
 	var notes notes
 	original := archive.NewOriginal(dir, archive.Options{Progress: s.progress, Note: notes.add})
+	defer original.Close()
 	if err := s.firstPass(ctx, original); err != nil {
 		return err
 	}

@@ -13,6 +13,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sys/unix"
 	corev1 "k8s.io/api/core/v1"
 	utilcache "k8s.io/apimachinery/pkg/util/cache"
 	"k8s.io/client-go/kubernetes"
@@ -20,6 +21,7 @@ import (
 	"k8s.io/client-go/tools/record"
 
 	"stowage/backends"
+	"stowage/driver/internal/resident"
 )
 
 // Config is what a process serves: Drivers that are installed already, or the pools of a DaemonSet.
@@ -151,7 +153,7 @@ func (a *agent) becomeReady(ctx context.Context) {
 		isStarting := slices.ContainsFunc(a.pools, func(p *provisioner) bool { return p.installer != nil && !p.now().checked })
 		return !isStarting && (a.Client == nil || a.caches.synced())
 	})
-	releaseStartUpPages()
+	resident.ReleaseStartUpPages(unix.MADV_PAGEOUT)
 	a.ready.Store(true)
 	a.statusChanged.send()
 }
