@@ -12,7 +12,7 @@ import (
 
 func TestAClaimMovesIntoASharedPoolAndOut(t *testing.T) {
 	r := newRig(t, "sharing")
-	r.install("name: shared\n" + servers.GetGluster(t).Pool(""))
+	r.install("name: shared\n" + servers.GetGluster(t).Pool("volume: gv0"))
 	from, to := r.startWriter("app")
 
 	r.stowage("move", "app", "--to-class", "stowage-shared", "--stop")
