@@ -10,6 +10,7 @@ import (
 
 	"stowage/tests/internal/copies"
 	"stowage/tests/internal/harness"
+	"stowage/tests/sandbox"
 )
 
 func TestADamagedStreamLeavesNoVolume(t *testing.T) {
@@ -112,4 +113,29 @@ func TestACopyEndsWhenItIsAbandonedAndTheNextWaitsForThat(t *testing.T) {
 	old.Finish()
 	next.Complete()
 	d.requireOnly("copy", "data")
+}
+
+func TestASourceWhoseDiskGoesIsNotTakenForEmpty(t *testing.T) {
+	d := newDriver(t, dirPool)
+	d.Seed()
+	dir := d.Mount("disk", named("data"))
+	c := d.copyTo(d, copies.Job{Dir: dir})
+	c.AwaitFirstPass()
+	d.Unmount(dir)
+	require.DirExists(t, dir)
+	c.Stop()
+	sent, _ := c.Finish()
+	require.Contains(t, sent.Message, "its disk unmounted")
+	d.requireOnly("data")
+}
+
+func TestAnAttributeThatCannotBeKeptFailsTheFirstPass(t *testing.T) {
+	d := newDriver(t, dirPool)
+	sandbox.Need(t, "strace")
+	noAttributes := driver{d.Under("strace", "-f", "-o/dev/null", "-etrace=fsetxattr", "-einject=fsetxattr:error=EOPNOTSUPP")}
+	require.NoError(t, unix.Setxattr(d.WriteFile("tree/file", "precious"), "user.note", []byte("mine"), 0))
+	c := d.copyTo(noAttributes, copies.Job{Dir: d.Path("tree")})
+	require.Contains(t, c.Receiver.Finish().Message, `"./file": the new volume's filesystem cannot keep its attribute "user.note"`)
+	c.Sender.Finish()
+	d.requireOnly()
 }

@@ -61,8 +61,11 @@ func (c changes) add(ctx context.Context, f *found) (inodeSum uint64, err error)
 	case isFile && c.held.has(patchableSum(base)):
 		return c.sendPatch(ctx, f, base)
 	case f.stat.Blocks*blockSize < 2*patchableBlocks*c.blockLength: // a larger one is new, or has grown
+		before := c.scanner.content.filled
 		inodeSum, err = c.readInodeSum(ctx, f, &c.packer.header)
-		if err != nil || c.held.has(entrySum(base, inodeSum)) {
+		// The sum does not tell zeroes from a hole.
+		hasZeroes := isFile && (c.scanner.content.filled-before)*pageSize < f.stat.Size
+		if err != nil || !hasZeroes && c.held.has(entrySum(base, inodeSum)) {
 			return inodeSum, err
 		}
 	}

@@ -10,6 +10,8 @@ import (
 	"slices"
 
 	"golang.org/x/sys/unix"
+
+	"stowage/backends"
 )
 
 // describe gives a node that is no directory all that its header says of it.
@@ -49,6 +51,8 @@ func (u *unpacker) setAttribute(path string, n node, name, value string) error {
 		return nil
 	}
 	switch err := n.setAttribute(name, value); {
+	case errors.Is(err, unix.EOPNOTSUPP) && u.isStrict && name != selinuxLabel:
+		return backends.ErrInvalid.Errorf("the new volume's filesystem cannot keep its attribute %q; remove that, or use another pool", name)
 	case errors.Is(err, unix.EOPNOTSUPP):
 		u.note(path, fmt.Sprintf("this filesystem cannot keep its attribute %q, which is left out", name))
 	case errors.Is(err, unix.ENOSPC):

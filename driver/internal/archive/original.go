@@ -24,8 +24,8 @@ type Original struct {
 	Options
 	dir string
 
-	// device is the directory's, and isStamping is set if stamps can be trusted there.
-	device     uint64
+	// top is the directory as it was at first, and isStamping is set if stamps can be trusted on its filesystem.
+	top        fileID
 	isStamping bool
 
 	// inodeSums has, by their stamps, the files that cannot have changed unless their stamps have.
@@ -53,9 +53,8 @@ type Original struct {
 
 // NewOriginal reads nothing yet.
 func NewOriginal(dir string, o Options) *Original {
-	device, isStamping := stampingDevice(dir)
 	return &Original{
-		Options: o, dir: dir, device: device, isStamping: isStamping, large: patchableBlocks * pageSize,
+		Options: o, dir: dir, isStamping: isStamping(dir), large: patchableBlocks * pageSize,
 		sharedPaths: map[uint64]fileID{}, largePaths: map[fileID]largeFile{}, renamedFrom: map[fileID]uint64{}, vacated: map[uint64]bool{},
 	}
 }
@@ -80,9 +79,15 @@ func (o *Original) newPacker(ctx context.Context, w io.Writer) *packer {
 func (o *Original) walk(ctx context.Context, w walker) error {
 	visit := w.visit
 	w.visit = func(f *found) error {
-		if f.kind() == unix.S_IFSOCK {
+		switch {
+		case f.kind() == unix.S_IFSOCK:
 			w.note(f.path, "it is a socket, and is left out")
 			return nil
+		case f.path != "./":
+		case o.top == fileID{}:
+			o.top = f.id()
+		case o.top != f.id(): // its files would be taken for deleted
+			return backends.ErrUnavailable.Errorf("the source has been replaced, or its disk unmounted, since the copy began")
 		}
 		return visit(f)
 	}
@@ -114,7 +119,7 @@ func (o *Original) WriteAll(ctx context.Context, w io.Writer) (Totals, error) {
 	return p.totals, p.finish()
 }
 
-func (o *Original) isStamped(f *found) bool { return o.isStamping && f.stat.Dev == o.device }
+func (o *Original) isStamped(f *found) bool { return o.isStamping && f.stat.Dev == o.top.device }
 
 // isSettled reports whether any change from now on will change the stamp.
 func (o *Original) isSettled(f *found) bool {

@@ -52,7 +52,7 @@ func (r *Replica) Close() { r.inodeSums.free() }
 
 // ReadAll unpacks the first pass.
 func (r *Replica) ReadAll(ctx context.Context, from io.Reader) error {
-	totals, err := Unpack(ctx, from, r.dir, r.Options)
+	totals, err := (&unpacker{Options: r.Options, isStrict: true}).unpack(ctx, from, r.dir)
 	for totals.Bytes/r.BlockLength > maxBlocks {
 		r.BlockLength *= 2
 	}
@@ -198,7 +198,7 @@ func (r *Replica) rename(from, to node) error {
 
 // ReadChanges applies the last pass.
 func (r *Replica) ReadChanges(ctx context.Context, from io.Reader) error {
-	if _, err := (&unpacker{Options: r.Options, patchFile: r.patchFile}).unpack(ctx, from, r.dir); err != nil {
+	if _, err := (&unpacker{Options: r.Options, isStrict: true, patchFile: r.patchFile}).unpack(ctx, from, r.dir); err != nil {
 		return err
 	}
 	return r.atTop(func() error { return os.RemoveAll(filepath.Join(r.dir, r.aside)) })

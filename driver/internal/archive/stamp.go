@@ -25,14 +25,11 @@ func untilSettled(s *unix.Stat_t) time.Duration {
 	return time.Until(time.Unix(s.Ctim.Unix())) + margin
 }
 
-// stampingDevice returns dir's device, if its filesystem is known to set the change time at
-// the first write through each mapping. tmpfs does not, and a network's client may show an old one.
-func stampingDevice(dir string) (device uint64, ok bool) {
-	var stat unix.Stat_t
+// isStamping reports whether dir's filesystem is known to set the change time at the first
+// write through each mapping. tmpfs does not, and a network's client may show an old one.
+func isStamping(dir string) bool {
 	var fs unix.Statfs_t
-	ok = unix.Stat(dir, &stat) == nil && unix.Statfs(dir, &fs) == nil &&
-		slices.Contains([]int64{unix.EXT4_SUPER_MAGIC, unix.XFS_SUPER_MAGIC, unix.BTRFS_SUPER_MAGIC}, fs.Type)
-	return stat.Dev, ok
+	return unix.Statfs(dir, &fs) == nil && slices.Contains([]int64{unix.EXT4_SUPER_MAGIC, unix.XFS_SUPER_MAGIC, unix.BTRFS_SUPER_MAGIC}, fs.Type)
 }
 
 // hasWriter reports whether any process has the file open or mapped for writing. That one could change

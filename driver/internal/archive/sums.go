@@ -43,6 +43,9 @@ func (h *header) inodeSum(content uint64) uint64 {
 type contentSum struct {
 	total uint64
 
+	// filled counts the pages that are not all zeroes, in all files so far.
+	filled int64
+
 	// partial is the page at offset, if only a part of that has come so far.
 	partial    [pageSize]byte
 	offset     int64
@@ -63,6 +66,7 @@ func (s *contentSum) add(offset int64, data []byte) (sum uint64) {
 			s.offset, s.hasPartial = offset-within, true
 		} else if !bytes.Equal(part, zeroPage[:]) {
 			s.total += partSum
+			s.filled++
 		}
 		sum, offset, data = sum+partSum, offset+int64(len(part)), data[len(part):]
 	}
@@ -73,6 +77,7 @@ func (s *contentSum) flush() {
 	if s.hasPartial && s.partial != zeroPage {
 		s.total += combine(uint64(s.offset), xxhash.Sum64(s.partial[:]))
 		s.partial = zeroPage
+		s.filled++
 	}
 	s.hasPartial = false
 }

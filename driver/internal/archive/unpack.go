@@ -65,6 +65,9 @@ type unpacker struct {
 	place  place
 	totals Totals
 
+	// isStrict refuses to leave out an attribute.
+	isStrict bool
+
 	// patchFile is set if the entries are changes to an earlier copy.
 	patchFile func(*unpacker, *tar.Header, node) error
 
