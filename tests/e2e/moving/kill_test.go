@@ -3,7 +3,6 @@
 package moving
 
 import (
-	"fmt"
 	"strings"
 	"sync"
 	"testing"
@@ -43,10 +42,10 @@ func TestAMoveSurvivesAKillAtEveryStep(t *testing.T) {
 		if !t.Run(victim, func(t *testing.T) {
 			r := rig{cluster.Namespace{Cluster: r.Cluster, T: t, Name: r.Name}}
 			r.killDuringMoves(victim, claims, from, to)
+			from, to = to, from
 		}) {
 			return
 		}
-		from, to = to, from
 	}
 	r.Kubectl("delete", "deployments,pvc", "--all", "--wait=false")
 }
@@ -68,8 +67,8 @@ func (r rig) killDuringMoves(victim string, claims []string, from, to *cluster.N
 		container := r.System().Get("pod/"+r.AgentOn(node), "{.status.containerStatuses[0].containerID}")
 		node.Shell(r.T, "ctr --namespace k8s.io tasks kill --all --signal KILL "+strings.TrimPrefix(container, "containerd://"))
 	default:
-		// The node has a process namespace of its own.
-		drivers := node.Shell(r.T, fmt.Sprintf(`find /proc/[0-9]*/exe -lname '%s/stowage~fast/*' 2>/dev/null | cut -d/ -f3`, cluster.PluginDir))
+		// These are the drivers that copy, without their tunnels. The node has a process namespace of its own.
+		drivers := node.Shell(r.T, `grep -Lzx tunnel $(grep -lzxE 'send|receive' /proc/[0-9]*/cmdline) /dev/null | cut -d/ -f3 | grep '[0-9]'`)
 		require.NotEmpty(r.T, drivers)
 		node.Shell(r.T, "kill -KILL "+strings.Join(strings.Fields(drivers), " ")+" || true") // one may have ended with another
 	}

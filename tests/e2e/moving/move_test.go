@@ -74,7 +74,7 @@ func TestAMoveWaitsForPodsAndKeepsOthersFromStarting(t *testing.T) {
 
 	p = r.start("", move...)
 	p.awaitSaying("waiting for pod " + pod)
-	r.Delete("pod/" + pod)
+	r.Delete("pod/"+pod, "--force") // its last write comes after its object has gone
 	require.NoError(t, p.Wait())
 	r.awaitWrites("app", to)
 	r.requireWhole("app", "app")

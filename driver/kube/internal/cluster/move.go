@@ -175,6 +175,9 @@ func (c *Cluster) moveTogether(ctx context.Context, s *moveSurvey, namespace str
 			err = m.check(ctx)
 		}
 	}
+	if ctx.Err() != nil {
+		err = errMoveInterrupted
+	}
 	for _, m := range moves {
 		if err != nil {
 			m.result.Notes = nil

@@ -34,8 +34,9 @@ const (
 )
 
 var (
-	errBeingMoved = errors.New("another run is moving it; wait for that to end, or stop it")
-	errTakenOver  = errors.New("another run has taken this move over")
+	errBeingMoved      = errors.New("another run is moving it; wait for that to end, or stop it")
+	errMoveInterrupted = errors.New("interrupted")
+	errTakenOver       = errors.New("another run has taken this move over")
 )
 
 // moveRecord is all that is needed to finish a move or to put it back. It is kept on the source's PV, where
@@ -184,7 +185,7 @@ func (m *move) takeOver(ctx context.Context) error {
 		m.say("an earlier move is unfinished; waiting %s to see whether it still runs", takeoverTime)
 		select {
 		case <-ctx.Done():
-			return errors.New("interrupted")
+			return errMoveInterrupted
 		case <-time.After(takeoverTime):
 		}
 	}

@@ -5,8 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
-	"sync"
 
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
@@ -120,7 +118,7 @@ func (m *move) run(ctx context.Context, together, failed func()) {
 		err = m.commit(ctx)
 	}
 	if cause := context.Cause(ctx); err != nil && errors.Is(cause, context.Canceled) {
-		err = errors.New("interrupted")
+		err = errMoveInterrupted
 	} else if err != nil {
 		err = cmp.Or(cause, err)
 	}
@@ -143,7 +141,7 @@ func (m *move) run(ctx context.Context, together, failed func()) {
 // begin is not cut short by Ctrl-C, so that it is known whether there is a record to remove.
 func (m *move) begin(ctx context.Context) error {
 	if ctx.Err() != nil {
-		return errors.New("interrupted")
+		return errMoveInterrupted
 	}
 	_, err := m.updateVolume(context.WithoutCancel(ctx), m.source.Name, func(pv *corev1.PersistentVolume) error {
 		if metav1.HasAnnotation(pv.ObjectMeta, moveKey) {
@@ -230,48 +228,4 @@ func (m *move) readClaim(ctx context.Context) error {
 func forRecord(claim *corev1.PersistentVolumeClaim) *corev1.PersistentVolumeClaim {
 	claim.ManagedFields, claim.Status = nil, corev1.PersistentVolumeClaimStatus{}
 	return claim
-}
-
-// settleEarlier ends the chosen moves that other runs have left. It reports all but those that it has put back.
-func (c *Cluster) settleEarlier(ctx context.Context, o MoveOptions, chosen func(*moveRecord) bool) ([]*MovedClaim, error) {
-	sources, err := c.beingMoved(ctx)
-	if err != nil {
-		return nil, err
-	}
-	results := []*MovedClaim{}
-	var settling sync.WaitGroup
-	for i := range sources {
-		// One that cannot be read is refused when its own claim is planned, and named by doctor.
-		if r, _ := recordOf(&sources[i]); r != nil && chosen(r) {
-			m := &move{Cluster: c, moveRecord: *r, options: o, source: &sources[i], resumed: true}
-			m.result = &MovedClaim{Namespace: r.Claim.Namespace, Claim: r.Claim.Name, From: r.From, To: r.To, Class: r.Class, Size: r.Size}
-			results = append(results, m.result)
-			settling.Go(func() { m.resume(ctx) })
-		}
-	}
-	settling.Wait()
-	return slices.DeleteFunc(results, func(m *MovedClaim) bool { return m.Outcome == "" }), nil
-}
-
-func (m *move) resume(ctx context.Context) {
-	if m.options.DryRun {
-		m.result.Outcome = MovePlanned
-		m.result.note("that move has begun, with `%s`; a run would first finish it or put it back", m.Command)
-		return
-	}
-	if err := m.takeOver(ctx); err != nil {
-		m.result.fail(err)
-		return
-	}
-	defer m.keepRenewing(ctx, func(error) {})()
-	switch switched, err := m.settle(ctx); {
-	case err != nil:
-		m.result.fail(err)
-	case switched:
-		m.result.Outcome = Moved
-	default:
-		for _, note := range append(m.result.Notes, "the earlier move had no copy that can be trusted, and was put back") {
-			m.say("%s", note)
-		}
-	}
 }
