@@ -45,14 +45,18 @@ func newApp(name string) *cli.App {
 			&cli.StringFlag{Name: "context", Usage: "the context to use, by `NAME`"},
 			&cli.StringFlag{Name: "master", Usage: "the API server's `URL`, in place of the configuration's"},
 		},
-		Commands: append(clusterCommands(), snapshotCommand(), backupCommand(), restoreCommand(), exportCommand(), manifestsCommand(), volumesCommand(), classCommand(), adoptCommand(), provisionerCommand(), nodeCommand(), readyCommand(), reportCommand(), driverCommand(), &cli.Command{
-			Name: "version", Usage: "Show the version",
-			Action: func(c *cli.Context) error { cli.ShowVersion(c); return nil },
-		}),
+		Commands: append(clusterCommands(),
+			snapshotCommand(), backupCommand(), restoreCommand(), exportCommand(), moveCommand(), evacuateCommand(),
+			manifestsCommand(), volumesCommand(), classCommand(), adoptCommand(), provisionerCommand(),
+			nodeCommand(), readyCommand(), reportCommand(), driverCommand(), &cli.Command{
+				Name: "version", Usage: "Show the version",
+				Action: func(c *cli.Context) error { cli.ShowVersion(c); return nil },
+			}),
 		ExitErrHandler:            func(*cli.Context, error) {},
 		OnUsageError:              usageError,
 		DisableSliceFlagSeparator: true,
 	}
+	app.Commands = append(app.Commands, tunnelCommand())
 	refuseQuietly(app.Commands)
 	return app
 }

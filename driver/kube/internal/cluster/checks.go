@@ -66,9 +66,16 @@ func (c *Cluster) examineVolumes(ctx context.Context, d *Diagnosis, answers []an
 	if c.Node != "" && answering.agents[c.Node] == nil {
 		return nil
 	}
+	moving, err := c.beingMoved(ctx)
+	if err != nil {
+		return err
+	}
+	// The claim has left such a PV, so advice to delete it would lose the copy. examineMoves tells of them.
+	moving = slices.DeleteFunc(moving, func(pv corev1.PersistentVolume) bool { r, _ := recordOf(&pv); return r == nil || r.Copy == nil })
 	l, _, err := answering.inventory(ctx, report.Mounts)
 	for _, v := range l.Volumes {
 		switch node := v.Node; {
+		case slices.ContainsFunc(moving, func(pv corev1.PersistentVolume) bool { return pv.Name == v.Name }):
 		case v.Kind == Orphan:
 			d.add(node, v.Pool, backends.Warning, "orphans", v.Name, "it was made for claim "+v.Claim+", and has no PersistentVolume",
 				fmt.Sprintf("keep it or, to lose its data, run `kubectl stowage exec --node %s --pool %s -- rm %s`", anyNode(node, answers, v.Pool), v.Pool, v.Name))
@@ -150,4 +157,31 @@ func weight(e corev1.Event) time.Time {
 		return time.Time{}
 	}
 	return e.LastTimestamp.Time
+}
+
+// examineMoves names each move that has not ended. One that keeps pods from starting is a fault, unless it may still be running.
+func (c *Cluster) examineMoves(ctx context.Context, d *Diagnosis) error {
+	const longSilence = time.Minute // allows for a clock that differs
+	sources, err := c.beingMoved(ctx)
+	for i := range sources {
+		r, err := recordOf(&sources[i])
+		if err != nil {
+			d.add("", "", backends.Fault, "moves", sources[i].Name, err.Error(), "finish the move with that version")
+		}
+		if r == nil || !c.looksAtNode(r.From.Node) && !c.looksAtNode(r.To.Node) || !c.looksAtPool(r.From.Pool) && !c.looksAtPool(r.To.Pool) {
+			continue
+		}
+		severity, state := backends.Warning, "was left unfinished"
+		isRecent := r.Run != "" && time.Since(r.Renewed) < longSilence
+		if isRecent {
+			state = "is under way, or has just been left unfinished"
+		}
+		if r.OldPolicy != "" && !r.Switched {
+			if state += ", and its pods may be stopped or unable to start"; !isRecent {
+				severity = backends.Fault
+			}
+		}
+		d.add("", "", severity, "moves", r.Claim.Namespace+"/"+r.Claim.Name, "its move to "+r.To.String()+" "+state, "run `"+r.Command+"` again")
+	}
+	return err
 }

@@ -1,0 +1,161 @@
+//go:build e2e
+
+package moving
+
+import (
+	"os"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"stowage/tests/internal/cluster"
+	"stowage/tests/internal/harness"
+	"stowage/tests/internal/trees"
+)
+
+func TestATreeIsTheSameAfterMovingInAndOn(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, "blog")
+	const dir = "/var/lib/local-path-provisioner/pvc-1_blog_uploads"
+	require.NoError(t, os.MkdirAll(r.Nodes[0].Path(dir), 0o777))
+	trees.Grow(t, r.Nodes[0].Path(dir), harness.RandomSeed(), 120)
+	tree := trees.Describe(t, r.Nodes[0].Path(dir))
+	// As local-path makes them.
+	r.Apply(`{apiVersion: v1, kind: PersistentVolume, metadata: {name: pvc-1, annotations: {pv.kubernetes.io/provisioned-by: rancher.io/local-path}},
+  spec: {storageClassName: local-path, capacity: {storage: 128Mi}, accessModes: [ReadWriteOnce], persistentVolumeReclaimPolicy: Delete, hostPath: {path: `+dir+`, type: DirectoryOrCreate},
+    nodeAffinity: {required: {nodeSelectorTerms: [{matchExpressions: [{key: kubernetes.io/hostname, operator: In, values: [node1]}]}]}}}}`,
+		cluster.Claim("uploads", "local-path", "128Mi", "volumeName: pvc-1"))
+	r.Bound("uploads")
+	requireTree := func(node *cluster.Node, class string) {
+		t.Helper()
+		r.requireOnly("uploads", node)
+		require.Equal(t, class, r.Get("pvc/uploads", "{.spec.storageClassName}"))
+		pv := r.Bound("uploads")
+		_, d := r.driverOf(pv)
+		d.OK("mount", "/run/tree", harness.Options{"kubernetes.io/pvOrVolumeName": pv}.JSON())
+		tree.RequireSame(t, node.Path("/run/tree"), nil)
+		d.OK("unmount", "/run/tree")
+	}
+
+	output := r.example("kubectl stowage move uploads")
+	require.Contains(t, output, "the source is retained: PV pvc-1")
+	require.Contains(t, output, trees.Socket)
+	requireTree(r.Nodes[0], "stowage-fast")
+	r.Await("pv/pvc-1", "{.status.phase} {.spec.persistentVolumeReclaimPolicy}{.metadata.labels}", "Released Retain")
+	tree.RequireSame(t, r.Nodes[0].Path(dir), nil)
+
+	r.stowage("move", "uploads", "--to-node", "node2", "--to-class", "stowage-bulk", "--relay", "--size", "200Mi")
+	requireTree(r.Nodes[1], "stowage-bulk")
+	require.Equal(t, "200Mi", r.Get("pvc/uploads", "{.spec.resources.requests.storage}"))
+}
+
+func TestAMoveWaitsForPodsAndKeepsOthersFromStarting(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, "waiting")
+	from, to := r.startWriter("app")
+	move := []string{"move", "app", "--to-node", to.Name}
+	identity := func() string { return r.Get("pvc/app", "{.metadata.uid} {.spec.volumeName}") }
+	before, pod := identity(), r.Kubectl("get", "pods", "-o=jsonpath={.items[0].metadata.name}")
+
+	p := r.start("", move...)
+	p.awaitSaying("waiting for pod " + pod)
+	_, err := r.try(move...)
+	require.ErrorContains(t, err, "another run is moving it")
+	// This one never meets the scheduler.
+	r.Apply(cluster.Pod{Name: "late", Volume: cluster.Claimed("app"), Spec: "nodeName: " + from.Name}.Manifest())
+	r.AwaitEvent("late", "PVC is not bound|does not point to claim")
+	r.Delete("pod/late")
+	p.signal(unix.SIGINT)
+	require.Error(t, p.Wait())
+	require.Contains(t, p.said(), "interrupted; the move was put back")
+	require.Equal(t, before, identity())
+	r.requireOnly("app", from)
+
+	p = r.start("", move...)
+	p.awaitSaying("waiting for pod " + pod)
+	r.Delete("pod/"+pod, "--force") // its last write comes after its object has gone
+	require.NoError(t, p.Wait())
+	r.awaitWrites("app", to)
+	r.requireWhole("app", "app")
+	r.requireOnly("app", to)
+}
+
+// startWriter returns the node that it got, and the other.
+func (r rig) startWriter(name string) (its, other *cluster.Node) {
+	r.Apply(cluster.Claim(name, "stowage-fast", "16Mi", ""), r.deployment(name))
+	return r.awaitWriter(name, name)
+}
+
+func (r rig) awaitWriter(claim, key string) (its, other *cluster.Node) {
+	its, _ = r.driverOf(r.Bound(claim))
+	r.awaitWrites(key, its)
+	if its == r.Nodes[0] {
+		return its, r.Nodes[1]
+	}
+	return its, r.Nodes[0]
+}
+
+func TestAStatefulSetThatDeletesClaimsIsNotScaled(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, "deleting")
+	r.Apply(r.statefulSet("replicas: 2, podManagementPolicy: Parallel, persistentVolumeClaimRetentionPolicy: {whenScaled: Delete, whenDeleted: Delete}", "data"))
+	_, to := r.awaitWriter("data-db-0", "db-0")
+	r.awaitWriter("data-db-1", "db-1")
+	r.Kubectl("label", "pvc", "data-db-0", "team=a")
+	others := func() string {
+		return r.Kubectl("get", "pod/db-1", "pvc/data-db-1", "-o=jsonpath={.items[*].metadata.uid}")
+	}
+	before := others()
+
+	// The StatefulSet gets to make the claim again before the move does.
+	p := r.start("stop:move-claim-deleted", "move", "data-db-0", "--to-node", to.Name, "--stop")
+	harness.AwaitStopped(t, p.Process.Pid)
+	r.Kubectl("annotate", "statefulset/db", "look=again")
+	r.Bound("data-db-0")
+	p.signal(unix.SIGCONT)
+	require.NoError(t, p.Wait())
+
+	r.awaitWrites("db-0", to)
+	r.requireWhole("data-db-0", "db-0")
+	r.requireOnly("data-db-0", to)
+	require.Equal(t, "a db", r.Get("pvc/data-db-0", "{.metadata.labels.team} {.metadata.ownerReferences[*].name}"))
+	require.Equal(t, before, others())
+}
+
+func TestAMoveNeedsOnlyTheManualsRightsAndNoSpareQuota(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, "tight")
+	from, to := r.startWriter("app")
+	r.Apply(`{apiVersion: v1, kind: ResourceQuota, metadata: {name: all},
+  spec: {hard: {persistentvolumeclaims: 1, requests.storage: 16Mi, stowage-bulk.storageclass.storage.k8s.io/requests.storage: 1Mi}}}`,
+		`{apiVersion: rbac.authorization.k8s.io/v1, kind: ClusterRole, metadata: {name: tight}, rules: [
+  {apiGroups: [""], resources: [pods/exec], verbs: [create]},
+  {apiGroups: ["", apps, storage.k8s.io, rbac.authorization.k8s.io], resources: [configmaps, daemonsets, storageclasses, clusterrolebindings], verbs: [get]},
+  {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, create, patch, update, delete]},
+  {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, create, patch, update, delete]},
+  {apiGroups: [""], resources: [nodes], verbs: [get, list]},
+  {apiGroups: [""], resources: [pods], verbs: [list, watch]},
+  {apiGroups: ["", apps], resources: [resourcequotas, statefulsets, replicasets], verbs: [list]},
+  {apiGroups: [apps], resources: [deployments], verbs: [list, patch]}]}`,
+		`{apiVersion: rbac.authorization.k8s.io/v1, kind: ClusterRoleBinding, metadata: {name: tight},
+  roleRef: {kind: ClusterRole, name: tight}, subjects: [{kind: ServiceAccount, namespace: tight, name: default}]}`)
+	r.Await("quota/all", "{.status.used.persistentvolumeclaims}", "1")
+	move := []string{"move", "app", "--to-node", to.Name, "--stop", "--kubeconfig", r.KubeconfigOf("default")}
+	_, err := r.try(append(move, "--to-class", "stowage-bulk")...)
+	require.ErrorContains(t, err, "ResourceQuota all limits stowage-bulk")
+
+	p := r.start("stop:move-scaled", move...)
+	harness.AwaitStopped(t, p.Process.Pid)
+	require.Equal(t, "0", r.Get("deployment/app", "{.spec.replicas}"))
+	p.signal(unix.SIGINT)
+	p.signal(unix.SIGCONT)
+	require.Error(t, p.Wait())
+	r.awaitWrites("app", from)
+	r.requireOnly("app", from)
+
+	r.stowage(move...)
+	r.awaitWrites("app", to)
+	r.requireWhole("app", "app")
+	r.requireOnly("app", to)
+}
