@@ -48,7 +48,7 @@ func newApp(name string) *cli.App {
 		Commands: append(clusterCommands(),
 			snapshotCommand(), backupCommand(), restoreCommand(), exportCommand(), moveCommand(), evacuateCommand(),
 			manifestsCommand(), volumesCommand(), classCommand(), adoptCommand(), provisionerCommand(),
-			nodeCommand(), readyCommand(), reportCommand(), driverCommand(), &cli.Command{
+			nodeCommand(), readyCommand(), reportCommand(), driverCommand(), tunnelCommand(), &cli.Command{
 				Name: "version", Usage: "Show the version",
 				Action: func(c *cli.Context) error { cli.ShowVersion(c); return nil },
 			}),
@@ -56,7 +56,6 @@ func newApp(name string) *cli.App {
 		OnUsageError:              usageError,
 		DisableSliceFlagSeparator: true,
 	}
-	app.Commands = append(app.Commands, tunnelCommand())
 	refuseQuietly(app.Commands)
 	return app
 }

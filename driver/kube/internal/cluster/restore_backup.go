@@ -63,7 +63,7 @@ func (c *Cluster) RestoreBackup(ctx context.Context, r BackupRestore) (Restored,
 			from.formerVolume = b.Volume
 		}
 	}
-	if err := in.place(ctx, &from, answers); err != nil {
+	if err := in.placeRestore(ctx, &from, answers); err != nil {
 		return Restored{}, err
 	}
 	from.provision = func(ctx context.Context, options map[string]string) (flex.Reply, error) {
@@ -126,8 +126,8 @@ func (l BackupList) find(of, id string) (b backup.Backup, err error) {
 	return b, nil
 }
 
-// place chooses the node with the most room, of those that take new pods and new volumes. One that was named need only have the pool.
-func (c *Cluster) place(ctx context.Context, from *restoreSource, answers []answer) error {
+// placeRestore chooses the node with the most room, of those that take new pods and new volumes. One that was named need only have the pool.
+func (c *Cluster) placeRestore(ctx context.Context, from *restoreSource, answers []answer) error {
 	most := int64(-1)
 	for _, a := range answers {
 		i := slices.IndexFunc(a.Pools, func(p report.Pool) bool { return p.Name == from.pool && p.Installed })
