@@ -30,6 +30,7 @@ func (p *program) backupCommand() *cli.Command {
 		command{"backup create", "NAME", "Back up a volume", []cli.Flag{
 			&cli.BoolFlag{Name: "live", Usage: "read the volume itself, and not a temporary copy of one instant"},
 			&cli.StringFlag{Name: "claim", Usage: "record this `NAMESPACE/CLAIM` (default: the one that the volume knows of)"},
+			&cli.BoolFlag{Name: "scheduled", Usage: "for the agent: make no repository at a local path"},
 		}, create},
 		command{"backup ls", "", "List the repository's backups, from every pool and node", nil, ls},
 		command{"backup restore", "NAME", "Make a new volume from a backup", []cli.Flag{
@@ -80,7 +81,7 @@ func (p *program) withRepository(run func(context.Context, *cli.Context, backupT
 
 func createBackup(ctx context.Context, c *cli.Context, t backupTarget) (report, error) {
 	read := engine.ReadRequest{Name: c.Args().First(), Live: c.Bool("live"), Progress: t.bar.show}
-	created, err := t.repository.Create(ctx, t.engine, backup.Request{ReadRequest: read, Claim: c.String("claim"), Towards: t.bar.towards})
+	created, err := t.repository.Create(ctx, t.engine, backup.Request{IsScheduled: c.Bool("scheduled"), ReadRequest: read, Claim: c.String("claim"), Towards: t.bar.towards})
 	if err != nil {
 		return nil, err
 	}

@@ -30,7 +30,7 @@ func backupCommand() *cli.Command {
 }
 
 func restoreBackup(c *cli.Context, in *cluster.Cluster, namespace string) (_ commandline.Report, err error) {
-	r := cluster.BackupRestore{Namespace: namespace, Claim: claimArgument(c), Of: c.String("backup"), ID: c.String("id"), Class: c.String("class")}
+	r := cluster.BackupRestore{Namespace: namespace, Claim: claimArgument(c), Of: claimName(c.String("backup")), ID: c.String("id"), Class: c.String("class")}
 	if c.IsSet("size") {
 		if r.Size, err = backends.ParseTypedSize(c.String("size")); err != nil {
 			return nil, fmt.Errorf("--size: %w", err)

@@ -68,9 +68,11 @@ func restoreCommand() *cli.Command {
 	return command
 }
 
-// claimArgument also takes a claim as `kubectl get -o name` prints it.
-func claimArgument(c *cli.Context) string {
-	return strings.TrimPrefix(strings.TrimPrefix(c.Args().First(), "pvc/"), "persistentvolumeclaim/")
+func claimArgument(c *cli.Context) string { return claimName(c.Args().First()) }
+
+// claimName also takes a claim as `kubectl get -o name` prints it.
+func claimName(text string) string {
+	return strings.TrimPrefix(strings.TrimPrefix(text, "pvc/"), "persistentvolumeclaim/")
 }
 
 // inNamespace defines a command that acts in one namespace, as kubectl's own do.

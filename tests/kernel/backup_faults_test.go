@@ -66,6 +66,35 @@ func TestResticEndsWithItsCallerAndItsLockBlocksNobody(t *testing.T) {
 	d.requireOnly("data")
 }
 
+func TestALockFromBeforeARebootGetsNoOtherProcessSignalled(t *testing.T) {
+	t.Parallel()
+	v := newVault(t)
+	d := v.driver(t, "local", dirPool+"timeout: 3s\n", "keep: {last: 1}")
+	d.Seed()
+	d.backUp("data")
+	d.backUp("data")
+
+	// The lock is a real one, of a killed restic whose number another program now has.
+	heir := exec.Command("sleep", "1000")
+	require.NoError(t, heir.Start())
+	killed := exec.Command(resticProgram, "--no-cache", "-r", v.repository(), "-p", string(v)+"/password", "backup", "--stdin")
+	_, err := killed.StdinPipe()
+	require.NoError(t, err)
+	require.NoError(t, killed.Start())
+	harness.Await(t, func() error {
+		return exec.Command("sh", "-c", "ls "+v.repository()+"/locks | grep -x '[0-9a-f]*'").Run()
+	})
+	require.NoError(t, killed.Process.Kill())
+	require.Error(t, killed.Wait())
+	renumbered := d.withRestic(fmt.Sprintf(`echo $1 >>%s; [ $1 != cat ] && exec $REAL "$@"; $REAL "$@" | sed 's/"pid": *[0-9]*/"pid": %d/'`, d.Path("commands"), heir.Process.Pid))
+	require.Contains(t, renumbered.Fails("InUse", "backup", "prune", "-o", "json"), "locked")
+	require.NotContains(t, d.shell("cat commands"), "unlock")
+
+	require.NoError(t, heir.Process.Kill())
+	require.Error(t, heir.Wait())
+	require.Contains(t, renumbered.Text("backup", "prune"), "removed 1 backups")
+}
+
 func TestARepositoryIsMadeOnlyWhereThereHasNeverBeenOne(t *testing.T) {
 	t.Parallel()
 	v := newVault(t)
@@ -73,8 +102,10 @@ func TestARepositoryIsMadeOnlyWhereThereHasNeverBeenOne(t *testing.T) {
 	d.Fails("NotFound", "backup", "create", "data", "-o", "json")
 	d.Seed()
 	d.Fails("NotFound", "backup", "ls", "-o", "json")
+	require.Contains(t, d.Fails("Unavailable", "backup", "create", "data", "--scheduled", "-o", "json"), "by hand")
 	require.NoDirExists(t, v.repository())
 	d.backUp("data")
+	d.Text("backup", "create", "data", "--scheduled")
 
 	d.shell("echo wrong >" + string(v) + "/password")
 	d.Fails("Denied", "backup", "create", "data", "-o", "json")

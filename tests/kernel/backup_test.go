@@ -2,6 +2,7 @@ package kernel
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -9,6 +10,7 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"stowage/tests/internal/harness"
 	"stowage/tests/internal/manual"
@@ -122,6 +124,28 @@ func TestABackupReadsOnlyWhatHasChanged(t *testing.T) {
 
 	d.Argv = []string{harness.Program("stowage-lite")}
 	require.Contains(t, d.Fails("Invalid", "backup", "ls", "-o", "json"), "lite build")
+}
+
+func TestAWriteThroughAMemoryMapIsInTheBackupOfTheStoppedVolume(t *testing.T) {
+	d := newVault(t).driver(t, "local", dirPool, "")
+	dir := d.Mount("m", named("data", "size", "16Mi"))
+	d.Write(dir, "empty")
+	file, err := os.OpenFile(dir+"/file", os.O_RDWR, 0)
+	require.NoError(t, err)
+	page, err := unix.Mmap(int(file.Fd()), 0, len("empty"), unix.PROT_WRITE, unix.MAP_SHARED)
+	require.NoError(t, errors.Join(err, file.Close()))
+	copy(page, "first")
+	d.backUp("data")
+	copy(page, "later") // the page is dirty already, so no time changes
+	require.NoError(t, unix.Munmap(page))
+	d.Unmount(dir)
+
+	require.Equal(t, 1, d.backUp("data").FilesRead)
+	require.Zero(t, d.backUp("data").FilesRead)
+	d.Text("backup", "restore", "copy", "--from", "data")
+	dir = d.Mount("m", named("copy"))
+	require.Equal(t, "later", d.Read(dir))
+	d.Unmount(dir)
 }
 
 func TestRetentionKeepsAGoneVolumesLastBackupAndOtherPeoplesSnapshots(t *testing.T) {

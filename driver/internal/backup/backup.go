@@ -54,6 +54,9 @@ type Backup struct {
 	bytesPerInode, entries, bytes int64
 	isEmpty                       bool
 
+	// hasWriters is set if a process had one of the files open for writing.
+	hasWriters bool
+
 	// recordID is empty for files that have no record.
 	recordID string
 }
@@ -82,6 +85,7 @@ func (b Backup) tags(first string) string {
 		{"pool", b.Pool}, {"node", b.Node}, {"volume", b.Volume}, {"instance", b.instance}, {"owner", b.Owner}, {"claim", b.Claim},
 		{"size", number(b.Size)}, {"fsType", b.FSType}, {"bytesPerInode", number(b.bytesPerInode)},
 		{"entries", number(b.entries)}, {"bytes", number(b.bytes)}, {"live", strconv.FormatBool(b.Live)}, {"empty", strconv.FormatBool(b.isEmpty)},
+		{"writers", strconv.FormatBool(b.hasWriters)},
 	} {
 		if pair[1] != "" {
 			tags = append(tags, tag(pair[0], pair[1]))
@@ -105,9 +109,13 @@ func parseTags(tags []string) (b Backup, ok bool) {
 		Pool: values["pool"], Node: values["node"], Volume: values["volume"], Owner: values["owner"], Claim: values["claim"],
 		Size: number("size"), Live: values["live"] == "true", run: values["run"], instance: values["instance"],
 		bytesPerInode: number("bytesPerInode"), entries: number("entries"), bytes: number("bytes"), isEmpty: values["empty"] == "true",
+		hasWriters: values["writers"] == "true",
 	}
 	b.FSType, _ = backends.FSTypeOption.Parse(values["fsType"]) // empty for a directory
 	var err error
 	b.Taken, err = time.Parse(time.RFC3339Nano, values["taken"])
 	return b, err == nil && values["format"] == format && b.run != "" && b.Volume != ""
 }
+
+// IsFuture reports whether a time is further ahead than nodes' clocks differ, and so comes from a wrong one.
+func IsFuture(t, now time.Time) bool { return t.Unix() > now.Add(time.Hour).Unix() }

@@ -54,3 +54,14 @@ func TestNoFormOfAPasswordIsRepeated(t *testing.T) {
 		require.NotContains(t, err.Error(), "sesame")
 	}
 }
+
+func TestABackupFromTheFutureIsNotTakenForTheNewest(t *testing.T) {
+	_, err := Newest([]Backup{{ID: "today", Taken: time.Now()}, {ID: "ahead", Taken: time.Now().AddDate(0, 1, 0)}}, "volume data")
+	require.ErrorContains(t, err, "choose one with --id")
+}
+
+func TestACommentIsNoPartOfAValue(t *testing.T) {
+	r := &Repository{}
+	require.NoError(t, r.addEnv("env", "A=abc # prod\nB='a #b' # prod\nC=a#b\nD= # none\nE=\"a\" # \"b\""))
+	require.Equal(t, []string{"A=abc", "B=a #b", "C=a#b", "D=", "E=a"}, r.env)
+}

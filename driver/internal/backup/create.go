@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"strings"
 	"time"
 
@@ -29,6 +30,9 @@ type Request struct {
 
 	// Claim, if set, is recorded in place of the one in the volume's labels, which may lag behind the cluster.
 	Claim string
+
+	// IsScheduled is set if nobody is there to see where a new repository is made.
+	IsScheduled bool
 
 	// Towards returns the function that shows progress to a total, or nil.
 	Towards func(total int64) func(done int64)
@@ -72,7 +76,7 @@ func (r *Repository) Create(ctx context.Context, e *engine.Engine, request Reque
 	if err != nil {
 		return c, err
 	}
-	earlier, err := r.listOrInit(ctx, request.Name)
+	earlier, err := r.listOrInit(ctx, request.Name, request.IsScheduled)
 	if err != nil {
 		return c, err
 	}
@@ -93,14 +97,7 @@ func (r *Repository) Create(ctx context.Context, e *engine.Engine, request Reque
 		if c.Claim = cmp.Or(request.Claim, c.Claim); c.isEmpty {
 			return nil // restic refuses to save nothing
 		}
-		// The directory differs each time, so restic would find no parent by itself.
-		parent := "--force"
-		for _, b := range earlier.whole {
-			if b.series() == c.series() && !b.isEmpty {
-				parent = "--parent=" + b.ID
-			}
-		}
-		summary, err := r.save(ctx, command{dir: files.Dir, args: []string{"--host=" + node, "--tag=" + c.tags(filesTag), parent, "--no-scan", "."}}, request.Towards(c.Bytes))
+		summary, err := r.save(ctx, command{dir: files.Dir, args: []string{"--host=" + node, "--tag=" + c.tags(filesTag), c.parentFlag(earlier.whole), "--no-scan", "."}}, request.Towards(c.Bytes))
 		c.ID, c.Added, c.FilesRead = summary.SnapshotID, summary.DataAdded, summary.FilesNew+summary.FilesChanged
 		return err
 	})
@@ -112,6 +109,21 @@ func (r *Repository) Create(ctx context.Context, e *engine.Engine, request Reque
 	summary, err := r.save(ctx, command{stdin: supplement, args: []string{"--host=" + node, "--tag=" + c.tags(recordTag), date, "--force", "--stdin", "--stdin-filename=" + supplementFile}}, nil)
 	c.ID = cmp.Or(c.ID, summary.SnapshotID)
 	return c, err
+}
+
+// parentFlag names the backup whose unchanged files restic need not read. It would find none by itself, since the directory differs each time.
+func (b Backup) parentFlag(earlier []Backup) string {
+	for _, parent := range slices.Backward(earlier) {
+		if parent.series() != b.series() || parent.isEmpty {
+			continue
+		}
+		// A write through a memory map may have changed a file and not its times, so the first backup after the writers have gone reads all.
+		if parent.hasWriters && !b.hasWriters {
+			break
+		}
+		return "--parent=" + parent.ID
+	}
+	return "--force"
 }
 
 // survey describes the volume, and writes its supplement.
@@ -127,6 +139,9 @@ func (c *Created) survey(ctx context.Context, files engine.Files, supplement io.
 	}
 	buffered := bufio.NewWriter(supplement)
 	totals, err := archive.WriteSupplement(ctx, files.Dir, buffered, archive.Options{Note: c.Note})
+	if err == nil && files.IsLive {
+		c.hasWriters, err = archive.HasWriters(ctx, files.Dir)
+	}
 	c.Entries, c.Bytes, c.entries, c.bytes, c.isEmpty = totals.Entries, totals.Bytes, totals.Entries, totals.Bytes, totals.Entries == 1
 	return cmp.Or(err, buffered.Flush())
 }

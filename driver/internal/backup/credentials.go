@@ -55,7 +55,7 @@ func (r *Repository) readCredential(key, name string) (path string, content []by
 
 // addEnv reads lines as a shell would, but expands nothing.
 func (r *Repository) addEnv(file, text string) error {
-	assignment := regexp.MustCompile(`^(?:export\s+)?([A-Za-z_][A-Za-z0-9_]*)\s*=\s*(?:"(.*)"|'(.*)'|([^"'].*)?)$`)
+	assignment := regexp.MustCompile(`^(?:export\s+)?([A-Za-z_][A-Za-z0-9_]*)\s*=\s*?(?:"(.*?)"|'(.*?)'|([^"'\s].*?)??)(?:\s+#.*)?$`)
 	isSecret := regexp.MustCompile(`(?i)KEY|SECRET|PASS|TOKEN|SAS`)
 	for i, line := range strings.Split(strings.TrimPrefix(text, "\ufeff"), "\n") {
 		if line = strings.TrimSpace(line); line == "" || line[0] == '#' {

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	"stowage/backends"
 )
@@ -114,6 +115,10 @@ func Newest(backups []Backup, subject string) (Backup, error) {
 		return Backup{}, backends.ErrNotFound.Errorf("%s has no backup in the repository; `backup ls` lists them", subject)
 	}
 	newest := backups[len(backups)-1]
+	if IsFuture(newest.Taken, time.Now()) {
+		return Backup{}, backends.ErrInvalid.Errorf("backup %s of %s is dated %s, so a clock was or is wrong, and it may not be the newest; choose one with --id",
+			newest.ShortID(), subject, newest.Taken.Format(time.RFC3339))
+	}
 	for _, b := range backups {
 		if isSameClaim := b.Claim != "" && b.Claim == newest.Claim; !isSameClaim && (b.Pool != newest.Pool || b.Node != newest.Node) {
 			return Backup{}, backends.ErrInvalid.Errorf("%s has backups from %s and from %s; choose one with --id", subject, b.place(), newest.place())

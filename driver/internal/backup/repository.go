@@ -109,8 +109,11 @@ func (r *Repository) node() (string, error) {
 	return os.Hostname()
 }
 
+// IsLocal reports whether a repository is a path, which may lead to other storage on each node.
+func IsLocal(repository string) bool { return filepath.IsAbs(strings.TrimPrefix(repository, "local:")) }
+
 // listOrInit makes the repository only if restic says that there is none, and this node has never used one there.
-func (r *Repository) listOrInit(ctx context.Context, volume string) (listing, error) {
+func (r *Repository) listOrInit(ctx context.Context, volume string, isScheduled bool) (listing, error) {
 	if err := host.MakeDir(r.dir); err != nil {
 		return listing{}, err
 	}
@@ -130,6 +133,10 @@ func (r *Repository) listOrInit(ctx context.Context, volume string) (listing, er
 	}
 	defer lock.Close()
 	l, err := r.list(ctx, volume)
+	if errors.Is(err, errNoRepository) && isScheduled && IsLocal(r.pool.Backup.Repository) {
+		// Below a share that is not mounted, it would be on the very disk whose loss the backups are for.
+		return l, backends.ErrUnavailable.Errorf("this node has no repository at %s; mount it or, if there is to be a new one, take the first backup by hand", r.pool.Backup.Repository)
+	}
 	if errors.Is(err, errNoRepository) {
 		if err = r.run(ctx, command{args: []string{"init"}, isBrief: true}); err != nil {
 			if made, listErr := r.list(ctx, volume); listErr == nil { // by another node

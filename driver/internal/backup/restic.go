@@ -184,27 +184,3 @@ func (r *Repository) run(ctx context.Context, c command) error {
 	}
 	return fmt.Errorf("restic %s failed (%w): %s", c.args[0], err, said)
 }
-
-// runLocking is for a command that locks the repository, and waits so long for that. restic never
-// removes a lock unasked. `restic unlock` removes only the stale ones: those of this machine's
-// dead processes, and those that nobody has renewed for half an hour.
-func (r *Repository) runLocking(ctx context.Context, patience time.Duration, c command) error {
-	const longestPause = 30 * time.Second
-	deadline := time.Now().Add(patience)
-	for pause := time.Duration(0); ; pause = min(2*pause+time.Second, longestPause) {
-		err := r.run(ctx, c)
-		if !errors.Is(err, errLocked) || pause > 0 && time.Now().After(deadline) {
-			return err
-		}
-		if r.OnLocked != nil {
-			r.OnLocked()
-		}
-		select {
-		case <-time.After(pause):
-		case <-ctx.Done():
-		}
-		if err := r.run(ctx, command{args: []string{"unlock"}, isBrief: true}); err != nil {
-			return err
-		}
-	}
-}

@@ -111,6 +111,9 @@ func (b *poolBackups) setDuties(duties []duty) {
 	var volumes []string
 	for _, d := range duties {
 		volumes = append(volumes, d.volume)
+	}
+	b.track(volumes, time.Now())
+	for _, d := range duties {
 		b.show(d)
 	}
 	for _, was := range b.duties {
@@ -119,7 +122,6 @@ func (b *poolBackups) setDuties(duties []duty) {
 		}
 	}
 	b.duties = duties
-	b.track(volumes, time.Now())
 }
 
 func (b *poolBackups) labelsOf(d duty) prometheus.Labels {
@@ -152,7 +154,7 @@ func (b *poolBackups) backUp(ctx context.Context, volume string) {
 		return
 	}
 	d := b.duties[i]
-	args := []string{fmt.Sprint("--live=", d.isLive)}
+	args := []string{fmt.Sprint("--live=", d.isLive), "--scheduled"}
 	if d.claim != "" {
 		args = append(args, "--claim="+d.claim)
 	}

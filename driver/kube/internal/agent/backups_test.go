@@ -104,3 +104,12 @@ func TestAFailedBackupOrPruneIsReportedAndIsNoSuccess(t *testing.T) {
 	b.survey(t.Context())
 	require.Equal(t, 2001, b.last["app/state"].Year(), "another node's volume of that name does not count")
 }
+
+func TestAClockThatWasAheadDelaysNoBackup(t *testing.T) {
+	s, now := newSchedule(""), time.Now()
+	ahead := now.AddDate(0, 1, 0)
+	s.every, s.last["v"], s.seen["v"], s.retry["v"], s.pruned = 6*time.Hour, ahead, ahead, ahead, ahead
+	s.track([]string{"v"}, now)
+	require.WithinRange(t, s.due("v"), now, now.Add(time.Hour))
+	require.True(t, s.pruneDue().Before(now.Add(time.Hour)))
+}

@@ -6,6 +6,8 @@ import (
 	"maps"
 	"slices"
 	"time"
+
+	"stowage/driver/internal/backup"
 )
 
 // schedule says when a pool's volumes are due for a backup on one node. Each has its own
@@ -26,15 +28,17 @@ func newSchedule(seed string) schedule {
 	return schedule{seed: seed, last: map[string]time.Time{}, seen: map[string]time.Time{}, retry: map[string]time.Time{}, pruned: time.Now()}
 }
 
-// track forgets all other volumes.
+// track forgets all other volumes, and what was noted while the clock was ahead.
 func (s schedule) track(volumes []string, now time.Time) {
+	for _, times := range []map[string]time.Time{s.last, s.seen, s.retry} {
+		maps.DeleteFunc(times, func(volume string, t time.Time) bool {
+			return !slices.Contains(volumes, volume) || backup.IsFuture(t, now)
+		})
+	}
 	for _, volume := range volumes {
 		if s.seen[volume].IsZero() {
 			s.seen[volume] = now
 		}
-	}
-	for _, times := range []map[string]time.Time{s.last, s.seen, s.retry} {
-		maps.DeleteFunc(times, func(volume string, _ time.Time) bool { return !slices.Contains(volumes, volume) })
 	}
 }
 
@@ -56,6 +60,9 @@ func (s schedule) failed(volume string, now time.Time) {
 
 // pruneDue is seldom, since a prune locks the repository against every node.
 func (s schedule) pruneDue() time.Time {
+	if now := time.Now(); backup.IsFuture(s.pruned, now) {
+		return now
+	}
 	return s.momentAfter(s.pruned, min(4*s.every, 24*time.Hour), "")
 }
 

@@ -71,11 +71,12 @@ func (c *Cluster) Backups(ctx context.Context, namespace string) (BackupList, er
 func (c *Cluster) listBackups(ctx context.Context, answers []answer) (BackupList, error) {
 	l, hasRepository := BackupList{Backups: []backup.Backup{}, Failures: []Failure{}, readers: map[string][]string{}}, false
 	for _, name := range slices.Sorted(maps.Keys(c.pools)) {
-		if p, err := pool.Parse([]byte(c.pools[name])); err != nil || p.Backup == nil || !c.looksAtPool(name) {
+		p, err := pool.Parse([]byte(c.pools[name]))
+		if err != nil || p.Backup == nil || !c.looksAtPool(name) {
 			continue
 		}
 		hasRepository = true
-		found, failures := c.backupsOfPool(ctx, name, answers)
+		found, failures := c.backupsOfPool(ctx, name, backup.IsLocal(p.Backup.Repository), answers)
 		l.Failures = append(l.Failures, failures...)
 		for _, b := range found {
 			if l.readers[b.ID] = append(l.readers[b.ID], name); len(l.readers[b.ID]) == 1 {
@@ -91,8 +92,9 @@ func (c *Cluster) listBackups(ctx context.Context, answers []answer) (BackupList
 }
 
 // backupsOfPool tries a few nodes, since one may lack restic, or a way to the repository.
-func (c *Cluster) backupsOfPool(ctx context.Context, name string, answers []answer) (_ []backup.Backup, failures []Failure) {
+func (c *Cluster) backupsOfPool(ctx context.Context, name string, isLocal bool, answers []answer) (_ []backup.Backup, failures []Failure) {
 	const attempts = 3
+	isMissing := false
 	for _, a := range answers {
 		if len(failures) == attempts || !slices.ContainsFunc(a.Pools, func(p report.Pool) bool { return p.Name == name && p.Installed }) {
 			continue
@@ -105,7 +107,11 @@ func (c *Cluster) backupsOfPool(ctx context.Context, name string, answers []answ
 			err = errors.New("the repository did not answer in time; --timeout gives it longer")
 		}
 		cancel()
-		if r, _ := errors.AsType[refusal](err); err == nil || r.code == flex.NotFound { // the first backup makes the repository
+		// The first backup makes the repository. A path may lead to it on another node.
+		if r, _ := errors.AsType[refusal](err); r.code == flex.NotFound && isLocal {
+			isMissing = true
+			continue
+		} else if err == nil || r.code == flex.NotFound {
 			return found, nil
 		}
 		failures = append(failures, Failure{a.name, name, err.Error()})
@@ -113,6 +119,9 @@ func (c *Cluster) backupsOfPool(ctx context.Context, name string, answers []answ
 		if json.Unmarshal(stdout.Bytes(), &found) == nil {
 			return found, failures
 		}
+	}
+	if isMissing {
+		return nil, append(failures, failuresIn(answers)...)
 	}
 	if len(failures) == 0 {
 		failures = append(failuresIn(answers), Failure{cmp.Or(c.Node, "any"), name, "no node that answers has the pool"})

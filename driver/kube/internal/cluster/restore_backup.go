@@ -92,7 +92,11 @@ func (c *Cluster) narrowFor(ctx context.Context, r *BackupRestore) (in *Cluster,
 		if !isRepeat || !strings.HasPrefix(id, strings.ToLower(r.ID)) || !c.looksAtNode(node) || !c.looksAtPool(poolName) {
 			return nil, false, fmt.Errorf("claim %s/%s exists, and is never overwritten; restore to a new name, or delete it first", r.Namespace, r.Claim)
 		}
-		r.ID, r.Size, in.Node, in.Pool = id, claim.Spec.Resources.Requests.Storage().Value(), node, poolName
+		request := claim.Spec.Resources.Requests.Storage()
+		if r.Size > request.Value() {
+			return nil, false, fmt.Errorf("an earlier run has made claim %s/%s with %s; delete it to restore with a larger size", r.Namespace, r.Claim, request)
+		}
+		r.ID, r.Size, in.Node, in.Pool = id, request.Value(), node, poolName
 		return in, false, nil
 	}
 	if err := ignoreNotFound(err); err != nil || r.Class == "" {

@@ -1,0 +1,26 @@
+package archive
+
+import (
+	"context"
+	"errors"
+
+	"golang.org/x/sys/unix"
+)
+
+// HasWriters reports whether the kernel knows of a process that has a file of the tree open or mapped for writing.
+func HasWriters(ctx context.Context, dir string) (bool, error) {
+	errFound := errors.New("it has a writer")
+	err := walk(ctx, dir, Options{}, func(f *found) error {
+		if f.kind() != unix.S_IFREG {
+			return nil
+		}
+		if has, _ := hasWriter(f.fd); has {
+			return errFound
+		}
+		return nil
+	})
+	if errors.Is(err, errFound) {
+		return true, nil
+	}
+	return false, err
+}
