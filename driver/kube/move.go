@@ -55,7 +55,7 @@ func moveCommand() *cli.Command {
 			o.Command += " -n " + namespace
 			var claims []string
 			for _, claim := range c.Args().Slice() {
-				claims = append(claims, strings.TrimPrefix(strings.TrimPrefix(claim, "pvc/"), "persistentvolumeclaim/"))
+				claims = append(claims, claimName(claim))
 			}
 			return withCluster(func(c *cli.Context, in *cluster.Cluster) (commandline.Report, error) {
 				return in.Move(c.Context, namespace, claims, o)

@@ -62,12 +62,13 @@ func (c *Cluster) runDriver(ctx context.Context, node, poolName string, args []s
 	if err := ctx.Err(); err != nil {
 		return "", err
 	}
-	stdin, interrupt := io.Pipe()
-	defer interrupt.Close()
+	stdin, input := io.Pipe()
+	interrupt := func() { _ = input.Close() } // a pipe's never fails
+	defer interrupt()
 	patience, giveUp := context.WithCancel(context.WithoutCancel(ctx))
 	defer giveUp()
 	defer context.AfterFunc(ctx, func() {
-		interrupt.Close()
+		interrupt()
 		time.AfterFunc(cleanUpTime, giveUp)
 	})()
 	stderr := &progressFilter{terminal: os.Stderr}
