@@ -3,6 +3,7 @@
 package moving
 
 import (
+	"fmt"
 	"os"
 	"testing"
 
@@ -123,39 +124,21 @@ func TestAStatefulSetThatDeletesClaimsIsNotScaled(t *testing.T) {
 	require.Equal(t, before, others())
 }
 
-func TestAMoveNeedsOnlyTheManualsRightsAndNoSpareQuota(t *testing.T) {
+func TestACopyIsNotTrustedOnceItsSourceHasBeenUsed(t *testing.T) {
 	t.Parallel()
-	r := newRig(t, "tight")
-	from, to := r.startWriter("app")
-	r.Apply(`{apiVersion: v1, kind: ResourceQuota, metadata: {name: all},
-  spec: {hard: {persistentvolumeclaims: 1, requests.storage: 16Mi, stowage-bulk.storageclass.storage.k8s.io/requests.storage: 1Mi}}}`,
-		`{apiVersion: rbac.authorization.k8s.io/v1, kind: ClusterRole, metadata: {name: tight}, rules: [
-  {apiGroups: [""], resources: [pods/exec], verbs: [create]},
-  {apiGroups: ["", apps, storage.k8s.io, rbac.authorization.k8s.io], resources: [configmaps, daemonsets, storageclasses, clusterrolebindings], verbs: [get]},
-  {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, create, patch, update, delete]},
-  {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, create, patch, update, delete]},
-  {apiGroups: [""], resources: [nodes], verbs: [get, list]},
-  {apiGroups: [""], resources: [pods], verbs: [list, watch]},
-  {apiGroups: ["", apps], resources: [resourcequotas, statefulsets, replicasets], verbs: [list]},
-  {apiGroups: [apps], resources: [deployments], verbs: [list, patch]}]}`,
-		`{apiVersion: rbac.authorization.k8s.io/v1, kind: ClusterRoleBinding, metadata: {name: tight},
-  roleRef: {kind: ClusterRole, name: tight}, subjects: [{kind: ServiceAccount, namespace: tight, name: default}]}`)
-	r.Await("quota/all", "{.status.used.persistentvolumeclaims}", "1")
-	move := []string{"move", "app", "--to-node", to.Name, "--stop", "--kubeconfig", r.KubeconfigOf("default")}
-	_, err := r.try(append(move, "--to-class", "stowage-bulk")...)
-	require.ErrorContains(t, err, "ResourceQuota all limits stowage-bulk")
+	r := newRig(t, "shop")
+	from, to := r.startWriter("db")
+	source := r.Bound("db")
+	r.killAt("committed", "move", "db", "--to-node", to.Name, "--stop")
 
-	p := r.start("stop:move-scaled", move...)
-	harness.AwaitStopped(t, p.Process.Pid)
-	require.Equal(t, "0", r.Get("deployment/app", "{.spec.replicas}"))
-	p.signal(unix.SIGINT)
-	p.signal(unix.SIGCONT)
-	require.Error(t, p.Wait())
-	r.awaitWrites("app", from)
-	r.requireOnly("app", from)
+	// Someone mends the lost claim by hand.
+	r.Kubectl("patch", "pv", source, "--patch", fmt.Sprintf(`{"spec": {"claimRef": {"uid": %q}}}`, r.Get("pvc/db", "{.metadata.uid}")))
+	r.Kubectl("annotate", "pvc", "db", "mended=yes")
+	r.Kubectl("scale", "deployment/db", "--replicas=1")
+	r.awaitWrites("db", from)
 
-	r.stowage(move...)
-	r.awaitWrites("app", to)
-	r.requireWhole("app", "app")
-	r.requireOnly("app", to)
+	r.example("kubectl stowage move db")
+	r.awaitWrites("db", r.Nodes[1])
+	r.requireWhole("db", "db")
+	r.requireOnly("db", r.Nodes[1])
 }
