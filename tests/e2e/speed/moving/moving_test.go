@@ -124,6 +124,7 @@ func (b *bench) move() {
 		_, err := b.Stowage("move", "data", "-n", b.Name, "--to-node=node2", "--to-class=stowage-local")
 		require.NoError(b.T, err)
 	})
+	b.Kubectl("patch", "pv", b.Bound("data"), "--patch", `{"spec": {"persistentVolumeReclaimPolicy": "Delete"}}`)
 	b.Delete("pvc/data", "pv/source")
 	b.AwaitOutput("^$", "get", "pv", "-o=name")
 }
