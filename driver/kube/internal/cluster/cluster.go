@@ -20,6 +20,7 @@ import (
 	"k8s.io/client-go/rest"
 
 	"stowage/driver/kube/internal/agent"
+	"stowage/driver/kube/internal/swap"
 	"stowage/driver/pool"
 )
 
@@ -116,7 +117,7 @@ func (c *Cluster) findNamespace(ctx context.Context) error {
 	if err == nil && len(binding.Subjects) > 0 {
 		c.namespace = cmp.Or(binding.Subjects[0].Namespace, c.namespace)
 	}
-	return ignoreNotFound(err)
+	return swap.IgnoreNotFound(err)
 }
 
 // nodeOf also places an agent that has not been scheduled, by the affinity that its DaemonSet gave it.

@@ -80,7 +80,7 @@ func (m *move) release(ctx context.Context) error {
 // rebind lifts the hold. If a switch that has been given up had deleted the claim, it makes that again.
 func (m *move) rebind(ctx context.Context) error {
 	claim, err := m.Client.CoreV1().PersistentVolumeClaims(m.Claim.Namespace).Get(ctx, m.Claim.Name, metav1.GetOptions{})
-	if ignoreNotFound(err) != nil {
+	if swap.IgnoreNotFound(err) != nil {
 		return err
 	}
 	if isIntact := err == nil && claim.UID == m.Claim.UID && claim.DeletionTimestamp == nil; isIntact || !m.OwesClaim {

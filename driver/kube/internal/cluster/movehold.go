@@ -89,7 +89,7 @@ func (m *move) awaitClaim(ctx context.Context, phase corev1.PersistentVolumeClai
 	return swap.Poll(ctx, fmt.Sprintf("claim %s to be %s", m.Claim.Name, phase), func() (bool, error) {
 		claim, err := m.Client.CoreV1().PersistentVolumeClaims(m.Claim.Namespace).Get(ctx, m.Claim.Name, metav1.GetOptions{})
 		if err != nil || claim.Spec.VolumeName != m.source.Name {
-			return false, cmp.Or(ignoreNotFound(err), errClaimGone)
+			return false, cmp.Or(swap.IgnoreNotFound(err), errClaimGone)
 		}
 		if claim.Status.Phase == phase || time.Now().Before(next) {
 			return claim.Status.Phase == phase, nil
@@ -103,7 +103,7 @@ func (m *move) awaitClaim(ctx context.Context, phase corev1.PersistentVolumeClai
 func (m *move) annotateClaim(ctx context.Context, value string) error {
 	patch := fmt.Appendf(nil, `{"metadata": {"annotations": {%q: %s}}}`, moveKey, value)
 	_, err := m.Client.CoreV1().PersistentVolumeClaims(m.Claim.Namespace).Patch(ctx, m.Claim.Name, types.MergePatchType, patch, metav1.PatchOptions{})
-	return ignoreNotFound(err)
+	return swap.IgnoreNotFound(err)
 }
 
 // awaitPods waits for every pod that has a node. One that has none cannot get one now.

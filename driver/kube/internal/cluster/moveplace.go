@@ -18,6 +18,7 @@ import (
 	"stowage/backends"
 	"stowage/driver/kube/internal/agent"
 	"stowage/driver/kube/internal/report"
+	"stowage/driver/kube/internal/swap"
 )
 
 // moveSurvey is the nodes, and what their pools have.
@@ -183,11 +184,11 @@ func (c *Cluster) otherClaims(ctx context.Context, s *moveSurvey, moves []*move)
 func (c *Cluster) volumeOfClaim(ctx context.Context, namespace, name string) (*corev1.PersistentVolume, error) {
 	claim, err := c.Client.CoreV1().PersistentVolumeClaims(namespace).Get(ctx, name, metav1.GetOptions{})
 	if err != nil || claim.Spec.VolumeName == "" {
-		return nil, ignoreNotFound(err)
+		return nil, swap.IgnoreNotFound(err)
 	}
 	pv, err := c.Client.CoreV1().PersistentVolumes().Get(ctx, claim.Spec.VolumeName, metav1.GetOptions{})
 	if err != nil {
-		return nil, ignoreNotFound(err)
+		return nil, swap.IgnoreNotFound(err)
 	}
 	return pv, nil
 }

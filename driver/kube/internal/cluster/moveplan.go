@@ -17,6 +17,7 @@ import (
 	"stowage/backends"
 	"stowage/driver/kube/internal/agent"
 	"stowage/driver/kube/internal/report"
+	"stowage/driver/kube/internal/swap"
 	"stowage/driver/pool"
 )
 
@@ -176,7 +177,7 @@ func (m *move) findClass(ctx context.Context) (err error) {
 		return errors.New("it has no class; name one of Stowage's with `kubectl stowage move --to-class`")
 	}
 	m.class, err = m.Client.StorageV1().StorageClasses().Get(ctx, m.Class, metav1.GetOptions{})
-	if ignoreNotFound(err) != nil {
+	if swap.IgnoreNotFound(err) != nil {
 		return err
 	}
 	if err != nil || !strings.HasPrefix(m.class.Provisioner, pool.Provisioner("")) {

@@ -216,7 +216,7 @@ func (m *move) dropRecord(ctx context.Context, change func(*corev1.PersistentVol
 		pv.Finalizers = slices.DeleteFunc(pv.Finalizers, func(f string) bool { return f == moveKey })
 		return nil
 	})
-	return ignoreNotFound(err)
+	return swap.IgnoreNotFound(err)
 }
 
 // beingMoved returns the PVs that have a record.

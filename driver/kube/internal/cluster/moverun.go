@@ -217,7 +217,7 @@ func (m *move) readClaim(ctx context.Context) error {
 	now, err := m.Client.CoreV1().PersistentVolumeClaims(m.Claim.Namespace).Get(ctx, m.Claim.Name, metav1.GetOptions{})
 	switch {
 	case err != nil || now.UID != m.Claim.UID || now.DeletionTimestamp != nil:
-		return cmp.Or(ignoreNotFound(err), errClaimGone)
+		return cmp.Or(swap.IgnoreNotFound(err), errClaimGone)
 	case !now.Spec.Resources.Requests.Storage().Equal(*m.Claim.Spec.Resources.Requests.Storage()):
 		return errors.New("the claim has been resized meanwhile")
 	}

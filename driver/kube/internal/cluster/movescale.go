@@ -172,7 +172,7 @@ func (m *move) scale(ctx context.Context, w workload, replicas int32, label *str
 	default:
 		_, err = apps.ReplicaSets(w.Namespace).Patch(ctx, w.Name, types.MergePatchType, patch, options)
 	}
-	return ignoreNotFound(err)
+	return swap.IgnoreNotFound(err)
 }
 
 // restartWorkloads leaves one down that another claim's move still needs so. The last of them scales it up.

@@ -51,7 +51,7 @@ func (m *move) settle(ctx context.Context) (switched bool, err error) {
 func (m *move) target(ctx context.Context) (*corev1.PersistentVolume, error) {
 	pv, err := m.Client.CoreV1().PersistentVolumes().Get(ctx, m.To.Volume, metav1.GetOptions{})
 	if err != nil {
-		return nil, ignoreNotFound(err)
+		return nil, swap.IgnoreNotFound(err)
 	}
 	return pv, nil
 }
@@ -62,7 +62,7 @@ func (m *move) hasCopy(ctx context.Context) (bool, error) {
 		return true, nil
 	}
 	if _, err := m.Client.CoreV1().Nodes().Get(ctx, m.To.Node, metav1.GetOptions{}); err != nil {
-		return false, ignoreNotFound(err)
+		return false, swap.IgnoreNotFound(err)
 	}
 	ctx, cancel := context.WithTimeout(ctx, m.Timeout)
 	defer cancel()
@@ -147,7 +147,7 @@ func (m *move) prepareSwitch(ctx context.Context, target *corev1.PersistentVolum
 	if hasBeenBound(target) {
 		claim, err := m.Client.CoreV1().PersistentVolumeClaims(m.Claim.Namespace).Get(ctx, m.Claim.Name, metav1.GetOptions{})
 		if err != nil || claim.DeletionTimestamp != nil || target.Spec.ClaimRef == nil || target.Spec.ClaimRef.UID != claim.UID {
-			return cmp.Or(ignoreNotFound(err), errClaimGone)
+			return cmp.Or(swap.IgnoreNotFound(err), errClaimGone)
 		}
 		return nil
 	}

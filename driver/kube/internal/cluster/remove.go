@@ -24,8 +24,6 @@ const (
 	helmNamespace = "meta.helm.sh/release-namespace"
 )
 
-var ignoreNotFound = swap.IgnoreNotFound
-
 func (u *uninstall) dryRun() []string {
 	if u.DryRun {
 		return []string{metav1.DryRunAll}
@@ -194,5 +192,5 @@ func (u *uninstall) noteHelmRelease(ctx context.Context) error {
 	if err == nil && binding.Annotations[helmName] != "" {
 		u.Kept = append(u.Kept, fmt.Sprintf("Helm's record of the release; `helm uninstall %s -n %s` removes it", binding.Annotations[helmName], binding.Annotations[helmNamespace]))
 	}
-	return ignoreNotFound(err)
+	return swap.IgnoreNotFound(err)
 }

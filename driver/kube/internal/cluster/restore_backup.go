@@ -19,6 +19,7 @@ import (
 	"stowage/driver/flex"
 	"stowage/driver/internal/backup"
 	"stowage/driver/kube/internal/report"
+	"stowage/driver/kube/internal/swap"
 	"stowage/driver/pool"
 )
 
@@ -99,7 +100,7 @@ func (c *Cluster) narrowFor(ctx context.Context, r *BackupRestore) (in *Cluster,
 		r.ID, r.Size, in.Node, in.Pool = id, request.Value(), node, poolName
 		return in, false, nil
 	}
-	if err := ignoreNotFound(err); err != nil || r.Class == "" {
+	if err := swap.IgnoreNotFound(err); err != nil || r.Class == "" {
 		return in, true, err
 	}
 	class, err := c.Client.StorageV1().StorageClasses().Get(ctx, r.Class, metav1.GetOptions{})

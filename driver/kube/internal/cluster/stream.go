@@ -48,7 +48,7 @@ func (c *Cluster) startEnd(ctx context.Context, e *copyEnd, first transfer.Messa
 			ran <- c.execWith(ctx, e.node, command, remotecommand.StreamOptions{
 				Stdin: io.MultiReader(bytes.NewReader(first.Encode()), stdin), Stdout: stdout, Stderr: stderr,
 			})
-			_ = errors.Join(stderr.Close(), stdout.Close(), stdin.Close()) // a pipe's never fails
+			_ = errors.Join(stderr.Close(), stdout.Close(), toStdin.Close()) // a pipe's never fails
 		}()
 		_, _ = io.Copy(e, events)
 		e.err = e.outcome(<-ran)

@@ -16,6 +16,7 @@ import (
 	"stowage/driver/internal/commandline"
 	"stowage/driver/kube/internal/agent"
 	"stowage/driver/kube/internal/report"
+	"stowage/driver/kube/internal/swap"
 	"stowage/driver/pool"
 )
 
@@ -109,7 +110,7 @@ func (u *uninstall) retainVolumes(ctx context.Context) error {
 			}
 			pv.Spec.PersistentVolumeReclaimPolicy = corev1.PersistentVolumeReclaimRetain
 			pv.Finalizers = slices.DeleteFunc(pv.Finalizers, func(f string) bool { return f == agent.Finalizer })
-			if _, err := u.Client.CoreV1().PersistentVolumes().Update(ctx, &pv, metav1.UpdateOptions{DryRun: u.dryRun()}); ignoreNotFound(err) != nil {
+			if _, err := u.Client.CoreV1().PersistentVolumes().Update(ctx, &pv, metav1.UpdateOptions{DryRun: u.dryRun()}); swap.IgnoreNotFound(err) != nil {
 				return err
 			}
 			if note := "PV " + pv.Name + ", whose policy is now Retain"; !slices.Contains(u.Kept, note) {
