@@ -43,17 +43,19 @@ func (f frame) header() []byte {
 
 func (f frame) bytes() []byte { return append(f.header(), f.payload...) }
 
-// readFrame puts the payload in buffer, which has room for the largest.
-func readFrame(r io.Reader, buffer []byte) (frame, error) {
-	var header [headerLength]byte
-	if _, err := io.ReadFull(r, header[:]); err != nil {
+// frameBuffer has room for the largest.
+type frameBuffer [headerLength + maxPayload]byte
+
+func readFrame(r io.Reader, buffer *frameBuffer) (frame, error) {
+	header := buffer[:headerLength]
+	if _, err := io.ReadFull(r, header); err != nil {
 		return frame{}, ErrCutOff
 	}
 	length := binary.LittleEndian.Uint32(header[1:])
 	if crc32.ChecksumIEEE(header[:9]) != binary.LittleEndian.Uint32(header[9:]) || length > maxPayload {
 		return frame{}, errDamaged
 	}
-	f := frame{kind(header[0]), buffer[:length]}
+	f := frame{kind(header[0]), buffer[headerLength:][:length]}
 	if _, err := io.ReadFull(r, f.payload); err != nil {
 		return f, ErrCutOff
 	}
@@ -74,13 +76,12 @@ func (m Message) Encode() []byte { return m.frame().bytes() }
 
 // Forward copies frames until it fails. Each is one write, so that a message can be put between two of them.
 func Forward(to io.Writer, from io.Reader) error {
-	buffer := make([]byte, headerLength+maxPayload)
+	buffer := new(frameBuffer)
 	for {
-		f, err := readFrame(from, buffer[headerLength:])
+		f, err := readFrame(from, buffer)
 		if err != nil {
 			return err
 		}
-		copy(buffer, f.header())
 		if _, err := to.Write(buffer[:headerLength+len(f.payload)]); err != nil {
 			return ErrCutOff
 		}

@@ -52,10 +52,10 @@ func Widen(pipe *os.File) {
 
 func (l *Link) readAll(in io.Reader) error {
 	// One is being filled, and one is with the caller.
-	buffers := make([][maxPayload]byte, framesAhead+2)
+	buffers := make([]frameBuffer, framesAhead+2)
 	silence := time.AfterFunc(maxSilence, func() { l.fail(errSilent) })
 	for count := 0; ; silence.Reset(maxSilence) {
-		f, err := readFrame(in, buffers[count%len(buffers)][:])
+		f, err := readFrame(in, &buffers[count%len(buffers)])
 		if silence.Stop(); err != nil {
 			return err
 		}

@@ -8,6 +8,8 @@ import (
 	"os"
 	"os/exec"
 
+	"golang.org/x/sys/unix"
+
 	"stowage/driver/internal/transfer"
 )
 
@@ -45,20 +47,13 @@ func (e End) Run(ctx context.Context) error {
 
 	driver := e.Driver(ctx)
 	driver.Stderr = e.Events
-	stdin, err := driver.StdinPipe()
+	stdin, stdout, err := startJoined(driver)
 	if err != nil {
-		return err
-	}
-	stdout, err := driver.StdoutPipe()
-	if err != nil {
-		return err
-	}
-	if err := driver.Start(); err != nil {
 		return err
 	}
 	// Whatever fails from here on, the driver finds its input or its output closed, and reports that.
 	go func() {
-		defer stdin.Close() //nolint:errcheck // a pipe has nothing to flush
+		defer stdin.Close()
 		if _, err := stdin.Write(transfer.Message{Step: transfer.Start, Job: start.Job}.Encode()); err != nil {
 			return
 		}
@@ -88,6 +83,24 @@ func (e End) Run(ctx context.Context) error {
 		return nil // though it may have been interrupted too late
 	}
 	return err
+}
+
+// startJoined gives a command sockets for its standard input and output. Pipes take three times the processor's time.
+func startJoined(cmd *exec.Cmd) (stdin, stdout *os.File, err error) {
+	var ours, its [2]*os.File
+	for i := range ours {
+		pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+		if err != nil {
+			return nil, nil, os.NewSyscallError("socketpair", err)
+		}
+		for _, fd := range pair {
+			_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, 4*bufferSize) // without it, it is only slower
+		}
+		ours[i], its[i] = os.NewFile(uintptr(pair[0]), "driver"), os.NewFile(uintptr(pair[1]), "tunnel")
+		defer its[i].Close()
+	}
+	cmd.Stdin, cmd.Stdout = its[0], its[1]
+	return ours[0], ours[1], cmd.Start()
 }
 
 func (e End) connect(ctx context.Context, p transfer.Peer) (net.Conn, error) {
