@@ -1,7 +1,6 @@
 version: "2"
 run:
   build-tags: [e2e, soak, faults, account, guest]
-  timeout: 15m
 linters:
   default: standard
   enable:
