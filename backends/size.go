@@ -2,10 +2,9 @@ package backends
 
 import (
 	"fmt"
+	"math/big"
 	"strconv"
 	"strings"
-
-	"k8s.io/apimachinery/pkg/api/resource"
 )
 
 // Units, and the largest size that is accepted anywhere.
@@ -18,20 +17,45 @@ const (
 // ParseSize reads a positive Kubernetes quantity as bytes.
 func ParseSize(text string) (int64, error) {
 	text = strings.TrimSpace(text)
-	// ParseQuantity computes 10 to whatever power it is given.
-	if e := strings.IndexAny(text, "eE"); len(text) > maxQuoted || e >= 0 && len(text[e:]) > len("e+99") {
-		return 0, notASize(text)
-	}
-	q, err := resource.ParseQuantity(text)
+	bytes, ok := parseQuantity(text)
 	switch {
-	case err != nil, strings.HasSuffix(text, "m"), strings.HasSuffix(text, "u"), strings.HasSuffix(text, "n"):
+	case !ok:
 		return 0, notASize(text)
-	case q.Sign() <= 0:
+	case bytes.Sign() <= 0:
 		return 0, ErrInvalid.Errorf("%s is not a size; it must be more than zero, such as 1Gi", Quote(text))
-	case q.CmpInt64(MaxSize) > 0:
+	case bytes.Cmp(big.NewRat(MaxSize, 1)) > 0:
 		return 0, ErrInvalid.Errorf("%s is more than the limit of %s", Quote(text), FormatSize(MaxSize))
 	}
-	return q.Value(), nil
+	size := new(big.Int).Quo(bytes.Num(), bytes.Denom()).Int64()
+	if !bytes.IsInt() {
+		size++
+	}
+	return size, nil
+}
+
+// parseQuantity reads all but the suffixes for fractions, since 500m is a mistyped 500Mi.
+// Kubernetes' own parser would add its CBOR and JSON libraries to the size and the start-up of every call.
+func parseQuantity(text string) (*big.Rat, bool) {
+	units := map[string]int64{
+		"": 1, "k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "P": 1e15, "E": 1e18,
+		"Ki": 1 << 10, "Mi": 1 << 20, "Gi": 1 << 30, "Ti": 1 << 40, "Pi": 1 << 50, "Ei": 1 << 60,
+	}
+	suffix := strings.TrimLeft(text, "+-.0123456789")
+	number := strings.TrimSuffix(text, suffix)
+	unit, ok := units[suffix]
+	// An exponent is kept short, because its power of 10 is computed in full.
+	if !ok && len(suffix) <= len("e+99") && (suffix[0] == 'e' || suffix[0] == 'E') {
+		_, err := strconv.Atoi(suffix[1:])
+		number, unit, ok = text, 1, err == nil
+	}
+	if !ok || len(text) > maxQuoted {
+		return nil, false
+	}
+	value, ok := new(big.Rat).SetString(number)
+	if !ok {
+		return nil, false
+	}
+	return value.Mul(value, big.NewRat(unit, 1)), true
 }
 
 // ParseTypedSize is ParseSize for what a person wrote, where a small bare

@@ -4,6 +4,8 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+	"k8s.io/apimachinery/pkg/api/resource"
+	"pgregory.net/rapid"
 
 	"stowage/backends"
 )
@@ -23,4 +25,20 @@ func TestSizesAsPeopleTypeThem(t *testing.T) {
 		require.ErrorIs(t, err, backends.ErrInvalid, text)
 		require.ErrorContains(t, err, cause)
 	}
+}
+
+func TestSizesAreReadAsKubernetesReadsThem(t *testing.T) {
+	numbers := `[+-]?[0-9]{0,7}(\.[0-9]{0,12})?`
+	suffixes := `([kKMGTPE]i?|[eE][+-]?[0-9]{0,2}|[-+.0-9_/xpeEi]{0,2})`
+	rapid.Check(t, func(t *rapid.T) {
+		text := rapid.StringMatching(numbers+suffixes).Draw(t, "text")
+		size, err := backends.ParseSize(text)
+		theirs, theirErr := resource.ParseQuantity(text)
+		if theirErr != nil || theirs.Sign() <= 0 || theirs.CmpInt64(backends.MaxSize) > 0 {
+			require.ErrorIs(t, err, backends.ErrInvalid)
+			return
+		}
+		require.NoError(t, err)
+		require.Equal(t, theirs.Value(), size)
+	})
 }
