@@ -31,10 +31,13 @@ type Option struct {
 	Locates bool `json:"-"`
 
 	// Replaces has the parameters of an in-tree plugin whose place this setting takes.
+	// They are always refused; see [SameAs] and [ReplacedBy] for rows that accept them.
 	Replaces []string `json:"-"`
 
 	// Parse, if set, checks a value and returns its usual spelling.
 	Parse func(string) (string, error) `json:"-"`
+
+	inTree inTreeCheck
 }
 
 // Scope says who may set an option.
@@ -45,6 +48,9 @@ const (
 	PoolScope  Scope = "pool"  // under settings in pool.yaml
 	ClassScope Scope = "class" // a StorageClass, a PV or root at a shell
 	PodScope   Scope = "pod"   // those, and the author of an inline volume
+
+	// InTreeScope is a StorageClass that was written for the in-tree plugin. See [InTree].
+	InTreeScope Scope = "in-tree"
 )
 
 // Options is a table of options.
@@ -70,11 +76,14 @@ var (
 )
 
 // Find returns the option that key names, without regard to ASCII case. The
-// error for an unknown key names the nearest valid one.
+// error for an unknown key names the nearest valid one. For the rows of InTreeScope, see FindInTree.
 func (table Options) Find(key string) (Option, error) {
 	folded := lowerASCII(key)
-	if i := slices.IndexFunc(table, func(o Option) bool { return lowerASCII(o.Name) == folded }); i >= 0 {
+	if i := slices.IndexFunc(table, func(o Option) bool { return o.inTree == nil && lowerASCII(o.Name) == folded }); i >= 0 {
 		return table[i], nil
+	}
+	if row, found := table.FindInTree(key); found {
+		return Option{}, ErrInvalid.Errorf("%s is only for a StorageClass of the in-tree plugin (%s); remove it", Quote(key), row.Help)
 	}
 	for _, o := range table {
 		if slices.ContainsFunc(o.Replaces, func(old string) bool { return lowerASCII(old) == folded }) {

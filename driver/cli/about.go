@@ -56,7 +56,7 @@ func (list backendList) Print(w io.Writer) {
 	}
 	fmt.Fprintln(w, "Every backend also takes:")
 	printOptions(w, flex.CommonOptions())
-	fmt.Fprintln(w, "Set by: pool is under settings in pool.yaml; class is a StorageClass, a PV or a shell; pod is those or an inline volume.")
+	fmt.Fprintln(w, "Set by: pool is under settings in pool.yaml; class is a StorageClass, a PV or a shell; pod is those or an inline volume; in-tree is a StorageClass that was written for the in-tree plugin.")
 }
 
 func printOptions(w io.Writer, options backends.Options) {

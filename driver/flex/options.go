@@ -76,8 +76,8 @@ func inUnit(unit string) func(string) (int64, error) {
 }
 
 // parseRequest checks a call's options against those of the pool's backend.
-func parseRequest(object map[string]string, kind backends.Kind) (r engine.Request, err error) {
-	values, classOnly, err := checkOwnKeys(object, kind)
+func parseRequest(object map[string]string, kind backends.Kind, settings backends.Values) (r engine.Request, err error) {
+	values, classOnly, err := checkOwnKeys(object, kind, settings)
 	if err != nil {
 		return r, err
 	}
@@ -88,7 +88,7 @@ func parseRequest(object map[string]string, kind backends.Kind) (r engine.Reques
 	if namespace, ok := object[podNamespaceKey]; ok {
 		r.Pod = &engine.Pod{Namespace: namespace, UID: object[podUIDKey]}
 		if classOnly != "" && !engine.IsPV(r.Name) {
-			return r, backends.ErrDenied.Errorf("a pod's own volume may not set %s; use a claim, or a PersistentVolume with a dot in its name", classOnly)
+			return r, notForPods(classOnly)
 		}
 	}
 	if size := cmp.Or(values["requestBytes"], values["requestMiB"], values["requestGiB"], values["size"]); size != "" {
@@ -117,6 +117,10 @@ func parseRequest(object map[string]string, kind backends.Kind) (r engine.Reques
 	return r, nil
 }
 
+func notForPods(option string) error {
+	return backends.ErrDenied.Errorf("a pod's own volume may not set %s; use a claim, or a PersistentVolume with a dot in its name", option)
+}
+
 // withPrefix returns the entries whose keys have the prefix, without it.
 func withPrefix(object map[string]string, prefix string) map[string]string {
 	found := map[string]string{}
@@ -130,7 +134,7 @@ func withPrefix(object map[string]string, prefix string) map[string]string {
 
 // checkOwnKeys returns the options that are not Kubernetes', and the name of
 // one that a pod may not set, if there is one.
-func checkOwnKeys(object map[string]string, kind backends.Kind) (values backends.Values, classOnly string, err error) {
+func checkOwnKeys(object map[string]string, kind backends.Kind, settings backends.Values) (values backends.Values, classOnly string, err error) {
 	table := append(CommonOptions(), kind.Options...)
 	if !table.Has(backends.FSTypeOption) {
 		table = append(table, backends.FSTypeOption) // for fsTypeOf to explain
@@ -138,6 +142,15 @@ func checkOwnKeys(object map[string]string, kind backends.Kind) (values backends
 	values = backends.Values{}
 	for _, key := range slices.Sorted(maps.Keys(object)) {
 		if strings.HasPrefix(key, kubernetesPrefix) {
+			continue
+		}
+		if row, found := table.FindInTree(key); found {
+			if _, fromPod := object[podNamespaceKey]; fromPod && !engine.IsPV(object[NameKey]) {
+				return nil, "", notForPods(row.Name) // before the check, whose error shows the pool's settings
+			}
+			if err := table.CheckInTree(row, object[key], settings); err != nil {
+				return nil, "", err
+			}
 			continue
 		}
 		option, err := table.Find(key)
@@ -149,7 +162,7 @@ func checkOwnKeys(object map[string]string, kind backends.Kind) (values backends
 			return nil, "", backends.ErrInvalid.Errorf("%s is a setting of the whole pool; move it to settings in pool.yaml", option.Name)
 		case backends.ClassScope:
 			classOnly = option.Name
-		case backends.PodScope:
+		case backends.PodScope, backends.InTreeScope:
 		}
 		if _, twice := values[option.Name]; twice {
 			return nil, "", givenTwice(option.Name)

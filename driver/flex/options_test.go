@@ -19,6 +19,7 @@ var testKind = backends.Kind{Name: "test", Block: true, Options: backends.Option
 	backends.FSTypeOption,
 	{Name: "server", Scope: backends.PoolScope},
 	{Name: "diskID", Scope: backends.ClassScope},
+	backends.SameAs("url", "server"),
 }}
 
 func parse(text string) (engine.Request, error) {
@@ -26,7 +27,7 @@ func parse(text string) (engine.Request, error) {
 	if err != nil {
 		return engine.Request{}, err
 	}
-	return parseRequest(object, testKind)
+	return parseRequest(object, testKind, backends.Values{"server": "ours"})
 }
 
 func encode(object map[string]string) string {
@@ -59,13 +60,15 @@ func TestRefusedOptions(t *testing.T) {
 		`{"readOnly": "maybe"}`:                               "neither true nor false",
 		`{"kubernetes.io/readwrite": "RO"}`:                   "rw or ro",
 		`{"kubernetes.io/fsType": "xfs", "fsType": "ext4"}`:   "remove one",
+		`{"url": "x"}`:                                        "the setting server",
+		`{"kubernetes.io/pod.namespace": "a", "url": "x"}`:    "may not set url",
 		`{"server": "x"}`:                                     "pool.yaml",
 		`{"kubernetes.io/pod.namespace": "a", "diskID": "1"}`: "may not set diskID",
 	} {
 		_, err := parse(text)
 		require.ErrorContains(t, err, cause, text)
 	}
-	_, err := parse(`{"kubernetes.io/pod.namespace": "a", "kubernetes.io/pvOrVolumeName": "pv.1", "diskID": "1"}`)
+	_, err := parse(`{"kubernetes.io/pod.namespace": "a", "kubernetes.io/pvOrVolumeName": "pv.1", "diskID": "1", "url": "ours"}`)
 	require.NoError(t, err)
 }
 

@@ -89,7 +89,7 @@ func (v Verb) prepare(p pool.Pool, args []string) (*call, error) {
 		if secrets, err = parseSecrets(object); err != nil {
 			return nil, err
 		}
-		if c.request, err = parseRequest(object, p.Kind); err != nil {
+		if c.request, err = parseRequest(object, p.Kind, p.Settings); err != nil {
 			return nil, err
 		}
 		// provision checks its own, since it may be given the name of an inline volume.

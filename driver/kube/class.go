@@ -159,19 +159,22 @@ func checkParameter(key, value string) error {
 	if err != nil || value == "" {
 		return err
 	}
+	key = strings.TrimPrefix(key, "kubernetes.io/")
 	known := slices.Clone(classKeys)
+	var refusal error
 	for _, kind := range all.Kinds() {
 		known = append(known, kind.Options...)
+		if _, found := kind.Options.FindInTree(key); found {
+			return nil
+		}
+		// Backends give one name different meanings.
+		if option, err := kind.Options.Find(key); err == nil && option.Scope != backends.PoolScope {
+			if _, err = option.Check(value); err == nil {
+				return nil
+			}
+			refusal = cmp.Or(refusal, fmt.Errorf("%s: %w", option.Name, err))
+		}
 	}
-	option, err := known.Find(strings.TrimPrefix(key, "kubernetes.io/"))
-	if err != nil {
-		return err
-	}
-	if option.Scope != backends.ClassScope && option.Scope != backends.PodScope {
-		return fmt.Errorf("%s is not a parameter of a class; a setting of the whole pool goes in pool.yaml", option.Name)
-	}
-	if _, err := option.Check(value); err != nil {
-		return fmt.Errorf("%s: %w", option.Name, err)
-	}
-	return nil
+	option, err := known.Find(key)
+	return cmp.Or(refusal, err, fmt.Errorf("%s is not a parameter of a class; a setting of the whole pool goes in pool.yaml", option.Name))
 }

@@ -45,7 +45,6 @@ func TestBadInputPrintsNothingForKubectl(t *testing.T) {
 		"class fsType=ntfs":                       "ext4 or xfs",
 		"class fsTyp=xfs":                         `"fsType"`,
 		"class keepFree=0":                        "pool.yaml",
-		"class adminSecretName=ceph":              "the setting keyFile in pool.yaml",
 		"class size=1Gi":                          "each claim",
 		"manifests pool.yaml":                     "unexpected argument",
 		"manifests --pol x":                       "--help",

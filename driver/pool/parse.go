@@ -145,6 +145,7 @@ func (p *Pool) readSettings(node *yaml.Node) error {
 	p.Settings = backends.Values{}
 	for _, option := range p.Kind.Options {
 		switch given := settings[option.Name]; {
+		case option.Scope == backends.InTreeScope: // it may have the name of a setting
 		case given != nil && option.Scope != backends.PoolScope:
 			return fmt.Errorf("line %d: %s is chosen for each volume; move it to the StorageClass's parameters", given.Line, option.Name)
 		case given != nil && option.List:
