@@ -107,6 +107,13 @@ type Attacher interface {
 	Detach(ctx context.Context, v Volume, node string) error
 }
 
+// AttachmentChecker is an Attacher for which the one name from AttachedTo is not the whole
+// truth: somebody else may have attached the volume to several nodes, or one may be out of sight.
+type AttachmentChecker interface {
+	// IsAttachedTo is false only if the storage can tell that node does not have the volume.
+	IsAttachedTo(ctx context.Context, v Volume, node string) (bool, error)
+}
+
 // Borrower is storage with volumes that Stowage did not create. The engine
 // opens and grows those, but never formats, relabels or deletes one.
 type Borrower interface {

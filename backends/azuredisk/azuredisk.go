@@ -29,7 +29,7 @@ import (
 const serviceName = "Azure"
 
 // dataDisks is where a virtual machine has them, by the udev rules of Azure's azure-vm-utils.
-var dataDisks = finder.LUN{SCSIController: "f8b3781b-1e82-4818-a1c3-63d806ec15bb", NVMeModel: "MSFT NVMe Accelerator v1.0", NVMeOffset: 2}
+var dataDisks = finder.LUN{SCSIControllers: []string{"f8b3781b-1e82-4818-a1c3-63d806ec15bb"}, NVMeModel: "MSFT NVMe Accelerator v1.0", NVMeOffset: 2}
 
 // cloud knows a disk by its name in the pool's resource group.
 type cloud struct {

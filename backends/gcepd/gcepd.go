@@ -261,5 +261,5 @@ func (c cloud) Address(ctx context.Context, d clouddisk.Disk) (finder.Address, e
 	if device == "" && err == nil {
 		err = backends.ErrUnavailable.Errorf("the instance %s does not list the disk %s; try again", d.Holder, d.ID)
 	}
-	return finder.Address{Serial: device, Link: "/dev/disk/by-id/google-" + device}, err
+	return finder.Address{Serial: device}, err
 }

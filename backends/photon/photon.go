@@ -47,7 +47,7 @@ func diskPath(id string) string { return "/disks/" + url.PathEscape(id) }
 func machinePath(id string) string { return "/vms/" + url.PathEscape(id) }
 
 func (d disk) common() clouddisk.Disk {
-	result := clouddisk.Disk{ID: d.ID, Name: d.Name, Size: d.CapacityGB * backends.GiB, Tags: map[string]string{}}
+	result := clouddisk.Disk{ID: d.ID, Name: d.Name, Size: d.CapacityGB * backends.GiB, Tags: map[string]string{}, Status: d.State}
 	for _, tag := range d.Tags {
 		name, value, _ := strings.Cut(tag, "=")
 		result.Tags[name] = value
@@ -58,8 +58,10 @@ func (d disk) common() clouddisk.Disk {
 		result.State = clouddisk.Stillborn
 	case d.State == "ERROR":
 		result.State = clouddisk.Broken
-	default:
+	case d.State == "CREATING", d.State == "DELETED", d.State == "ATTACHED":
 		result.State = clouddisk.Changing
+	default:
+		result.State = clouddisk.Unknown
 	}
 	return result
 }
@@ -215,15 +217,10 @@ func (c cloud) Detach(ctx context.Context, d clouddisk.Disk) error {
 	if held, err := c.withHolder(ctx, now); err != nil || held.Holder != d.Holder {
 		return err
 	}
-	finder.Forget(addressOf(d))
 	return c.operate(ctx, now.VMs[0], "/detach_disk", d.ID)
 }
 
-// addressOf relies on the host's agent, which makes a disk's id its UUID.
-func addressOf(d clouddisk.Disk) finder.Address {
-	return finder.Address{WWN: strings.ReplaceAll(d.ID, "-", "")}
-}
-
+// Address relies on the host's agent, which makes a disk's id its UUID.
 func (cloud) Address(_ context.Context, d clouddisk.Disk) (finder.Address, error) {
-	return addressOf(d), nil
+	return finder.Address{WWN: strings.ReplaceAll(d.ID, "-", "")}, nil
 }

@@ -81,7 +81,7 @@ func (e *Engine) ifAttached(ctx context.Context, name, node string, op func(cont
 		node = backends.InstanceOf(node)
 	}
 	onNode := func(ctx context.Context, h *held, a backends.Attacher, v backends.Volume) error {
-		if holder, err := a.AttachedTo(ctx, v); holder != node {
+		if attached, err := isAttachedTo(ctx, a, v, node); !attached {
 			return err
 		}
 		return op(ctx, h, a, v)
@@ -97,6 +97,14 @@ func (e *Engine) ifAttached(ctx context.Context, name, node string, op func(cont
 		return nil
 	}
 	return err
+}
+
+func isAttachedTo(ctx context.Context, a backends.Attacher, v backends.Volume, node string) (bool, error) {
+	if checker, ok := a.(backends.AttachmentChecker); ok {
+		return checker.IsAttachedTo(ctx, v, node)
+	}
+	holder, err := a.AttachedTo(ctx, v)
+	return holder == node, err
 }
 
 // TakeOver frees a volume from a node that is dead, having made sure that the

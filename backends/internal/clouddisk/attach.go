@@ -5,6 +5,8 @@ import (
 	"context"
 	"errors"
 	"os"
+	"slices"
+	"strings"
 
 	"stowage/backends"
 	"stowage/backends/internal/finder"
@@ -18,74 +20,66 @@ func thisInstance() string {
 }
 
 func heldBy(d Disk) error {
-	return backends.ErrInUse.Errorf("the disk %s is attached to the instance %s, and is never taken from it; stop its pod there, or detach it", d.ID, d.Holder)
-}
-
-func (s session) device(ctx context.Context, d Disk) (string, error) {
-	address, err := s.Address(ctx, d)
-	if err != nil {
-		return "", err
-	}
-	return finder.Await(ctx, address, d.Size)
+	return backends.ErrInUse.Errorf("the disk %s is attached to the instance %s, and is never taken from it; stop its pod there, or detach it", d.ID, strings.Join(d.holders(), " and "))
 }
 
 // attach returns the disk once the instance holds it. before runs only if the disk is free.
-func (s session) attach(ctx context.Context, instance string, before func() error) (attached Disk, err error) {
-	err = s.change(ctx, func(d Disk) error {
-		switch attached = d; d.Holder {
-		case instance:
-			return nil
-		case "":
-		default:
-			return heldBy(d)
+func (s session) attach(ctx context.Context, instance string, before func() error) (Disk, error) {
+	return s.converge(ctx, func(d Disk) (bool, error) {
+		if d.Holder != "" && d.Holder != instance || len(d.AlsoHeldBy) > 0 {
+			return false, heldBy(d)
+		}
+		return d.Holder == instance && d.State != Detaching, nil
+	}, func(d Disk) error {
+		if d.State == Detaching {
+			// The disk would vanish from under its next pod. A detach that has stalled ends only if it is asked for again.
+			return s.detach(ctx, instance)
 		}
 		if err := before(); err != nil {
 			return err
 		}
 		if err := s.Attach(ctx, d, instance); err != nil {
-			// Another instance may have got there first.
-			if now, lookErr := s.disk(ctx); lookErr != nil || now.Holder == "" {
-				return err
-			}
+			return err
 		}
 		host.Checkpoint("attached")
-		return ErrRaced // to look again, and see who has it
+		return nil
 	})
-	return attached, err
 }
 
-// detach refuses a disk that is mounted on this machine, in whatever mount namespace.
+// holds is false only if the service can tell that the instance does not have the disk.
+func (s session) holds(ctx context.Context, d Disk, instance string) (bool, error) {
+	if slices.Contains(d.holders(), instance) {
+		return true, nil
+	}
+	if verifier, ok := s.Cloud.(Verifier); ok {
+		return false, verifier.VerifyDetached(ctx, d, instance)
+	}
+	return false, nil
+}
+
+// detach refuses a disk that is mounted on this machine.
 func (s session) detach(ctx context.Context, instance string) error {
-	err := s.change(ctx, func(d Disk) error {
-		if d.Holder != instance {
-			return nil
+	var finished bool
+	_, err := s.converge(ctx, func(d Disk) (bool, error) {
+		held, err := s.holds(ctx, d, instance)
+		return !held, err
+	}, func(d Disk) error {
+		if finished {
+			return nil // the disk's own record lags, and a second request would be refused
 		}
-		if instance == thisInstance() {
-			if err := s.checkIdle(ctx, d); err != nil {
+		if d.Holder = instance; instance == thisInstance() {
+			if err := s.dropDevice(ctx, d); err != nil {
 				return err
 			}
 		}
-		return s.Detach(ctx, d)
+		err := s.Detach(ctx, d)
+		finished = err == nil
+		return err
 	})
 	if errors.Is(err, backends.ErrNotFound) {
 		return nil
 	}
 	return err
-}
-
-func (s session) checkIdle(ctx context.Context, d Disk) error {
-	address, err := s.Address(ctx, d)
-	if err != nil {
-		return err
-	}
-	device, err := finder.Find(address)
-	if device == "" {
-		return err
-	}
-	if busy, _ := host.IsDeviceBusy(device); busy {
-		return backends.ErrInUse.Errorf("%s is still mounted, perhaps in a container; it is detached once that ends", device)
-	}
-	return nil
 }
 
 // Open leaves a state only for an attachment that Close is to undo.
@@ -96,7 +90,11 @@ func (b backend) Open(ctx context.Context, v backends.Volume) (backends.Source, 
 		if err != nil {
 			return "", err
 		}
-		return s.device(ctx, d)
+		device, address, err := s.device(ctx, d)
+		if err == nil && address.LUN != nil {
+			b.noteDevice(v.Key, device)
+		}
+		return device, err
 	})
 	if err != nil || b.config.ControllerAttaches {
 		return backends.Source{Device: device}, err
@@ -113,6 +111,9 @@ func (b backend) Close(ctx context.Context, key string) error {
 	state, open, err := b.config.Read(key)
 	if state.AttachedTo != "" {
 		return nil
+	}
+	if err := b.dropNotedDevice(key); err != nil {
+		return err
 	}
 	if open {
 		err = b.do(ctx, backends.Volume{Key: key, Existing: state.Name}, func(s session) error { return s.detach(ctx, state.Via) })
@@ -159,16 +160,33 @@ func (b backend) AttachedTo(ctx context.Context, v backends.Volume) (string, err
 	return d.Holder, err
 }
 
+var _ backends.AttachmentChecker = backend{}
+
+func (b backend) IsAttachedTo(ctx context.Context, v backends.Volume, node string) (bool, error) {
+	return with(ctx, b, v, func(s session) (bool, error) {
+		d, err := s.disk(ctx)
+		if err != nil {
+			return false, err
+		}
+		return s.holds(ctx, d, backends.InstanceOf(node))
+	})
+}
+
 func (b backend) AwaitDevice(ctx context.Context, v backends.Volume) (string, error) {
 	return with(ctx, b, v, func(s session) (string, error) {
 		d, err := s.disk(ctx)
-		if err != nil {
+		switch {
+		case err != nil:
 			return "", err
-		}
-		if d.Holder != thisInstance() {
+		case len(d.AlsoHeldBy) > 0:
+			return "", heldBy(d)
+		case d.Holder != thisInstance():
 			return "", backends.ErrNotFound.Errorf("the disk %s is not attached to this instance, %s; call attach first", d.ID, thisInstance())
+		case d.State == Detaching:
+			return "", backends.ErrUnavailable.Errorf("the disk %s is being detached from this instance; if that does not end, call attach again", d.ID)
 		}
-		return s.device(ctx, d)
+		device, _, err := s.device(ctx, d)
+		return device, err
 	})
 }
 
@@ -176,5 +194,5 @@ func (b backend) Detach(ctx context.Context, v backends.Volume, node string) err
 	if err := b.do(ctx, v, func(s session) error { return s.detach(ctx, backends.InstanceOf(node)) }); err != nil {
 		return err
 	}
-	return b.config.Remove(v.Key)
+	return errors.Join(b.dropNotedDevice(v.Key), b.config.Remove(v.Key))
 }

@@ -1,11 +1,11 @@
 package clouddisk
 
 import (
+	"cmp"
 	"context"
 	"errors"
 
 	"stowage/backends"
-	"stowage/backends/internal/remote"
 	"stowage/backends/internal/sealed"
 	"stowage/driver/host"
 )
@@ -13,67 +13,6 @@ import (
 type backend struct {
 	service Service
 	config  Config
-}
-
-// session is a connection, and the way to find one volume's disk.
-type session struct {
-	Cloud
-	key, existing string
-	sealed        bool
-}
-
-// with repeats op once, in a new session, if it is refused: a token may expire
-// while an operation runs. Every op looks before it acts, so that is safe.
-func with[Result any](ctx context.Context, b backend, v backends.Volume, op func(session) (Result, error)) (result Result, err error) {
-	for range 2 {
-		var cloud Cloud
-		if cloud, err = b.service.Connect(ctx, b.config); err != nil {
-			break
-		}
-		result, err = op(session{cloud, v.Key, v.Existing, b.service.Sealed})
-		cloud.Close(ctx)
-		if !errors.Is(err, backends.ErrDenied) {
-			break
-		}
-	}
-	return result, err
-}
-
-func (b backend) do(ctx context.Context, v backends.Volume, op func(session) error) error {
-	_, err := with(ctx, b, v, func(s session) (struct{}, error) { return struct{}{}, op(s) })
-	return err
-}
-
-// disk waits for whatever is being done to the disk, perhaps for a call that was killed.
-func (s session) disk(ctx context.Context) (d Disk, err error) {
-	err = remote.Until(ctx, func() (_ bool, err error) {
-		if s.existing != "" {
-			d, err = s.Existing(ctx, s.existing)
-		} else {
-			d, err = s.Find(ctx, s.key)
-		}
-		return d.State != Changing, err
-	})
-	return d, err
-}
-
-// change runs op on the disk as it is now, until op is not raced.
-func (s session) change(ctx context.Context, op func(Disk) error) error {
-	var last error
-	err := remote.Until(ctx, func() (bool, error) {
-		d, err := s.disk(ctx)
-		if err != nil {
-			return false, err
-		}
-		if last = op(d); errors.Is(last, ErrRaced) {
-			return false, nil
-		}
-		return true, last
-	})
-	if errors.Is(last, ErrRaced) && ctx.Err() != nil {
-		return backends.ErrUnavailable.Errorf("gave up: %w", last)
-	}
-	return err
 }
 
 func volumeOf(d Disk) (v backends.Volume, err error) {
@@ -95,7 +34,7 @@ func (s session) lookup(ctx context.Context) (backends.Volume, error) {
 	case s.isStillborn(d, v.Labels):
 		return backends.Volume{}, backends.ErrNotFound.Errorf("the creation of disk %s failed", d.ID)
 	case d.State == Broken:
-		return v, backends.ErrUnavailable.Errorf("the service reports a fault in disk %s; it is untouched, and needs the service's own tools", d.ID)
+		return v, backends.ErrUnavailable.Errorf("the service reports a fault in disk %s; it is untouched: %s", d.ID, cmp.Or(d.Remedy, "it needs the service's own tools"))
 	case s.sealed && d.Holder == thisInstance():
 		v.Labels.Setup, err = s.observeSetup(ctx, d)
 	}
@@ -165,29 +104,27 @@ func (b backend) create(ctx context.Context, s session, spec backends.Spec) (err
 	if err := s.remove(ctx, s.isStillborn); err != nil {
 		return err
 	}
-	if err = s.Create(ctx, spec, withLabels(nil, text)); err == nil || errors.Is(err, ErrRaced) {
+	switch err = s.Create(ctx, spec, withLabels(nil, text)); {
+	case err == nil:
 		host.Checkpoint("volume-drafted")
-		return nil
+	case !errors.Is(err, ErrRaced):
+		_ = s.remove(ctx, s.isStillborn) // failing that, the next attempt does it
 	}
-	_ = s.remove(ctx, s.isStillborn) // failing that, the next attempt does it
 	return err
 }
 
 // remove deletes the disk of ours that has the key, if it is to go.
 func (s session) remove(ctx context.Context, isToGo func(Disk, backends.Labels) bool) error {
-	err := s.change(ctx, func(d Disk) error {
+	_, err := s.converge(ctx, func(d Disk) (bool, error) {
 		labels, err := d.labels()
 		if err != nil || !isToGo(d, labels) {
-			return err
+			return true, err
 		}
 		if d.Holder != "" {
-			return heldBy(d)
+			return false, heldBy(d)
 		}
-		if err := s.Delete(ctx, d); err != nil {
-			return err
-		}
-		return ErrRaced // to look again, and see it gone
-	})
+		return false, nil
+	}, func(d Disk) error { return s.Delete(ctx, d) })
 	if errors.Is(err, backends.ErrNotFound) {
 		return nil
 	}

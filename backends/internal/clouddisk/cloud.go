@@ -15,7 +15,7 @@ import (
 
 // Cloud is a session with a disk service. Methods that change something return
 // once the service has finished, with the error of an operation that failed late.
-// Instances are named as by [backends.InstanceOf].
+// Any method may return ErrRaced. Instances are named as by [backends.InstanceOf].
 type Cloud interface {
 	// Find returns ErrNotFound only when the service says that there is no such disk.
 	Find(ctx context.Context, name string) (Disk, error)
@@ -23,7 +23,7 @@ type Cloud interface {
 	// Existing is Find by whatever a PV may call a disk, which it must check.
 	Existing(ctx context.Context, reference string) (Disk, error)
 
-	// List may leave out each disk's Holder.
+	// List may leave out each disk's Holder. If it cannot see all disks, it returns an error, and may return the others too.
 	List(ctx context.Context) ([]Disk, error)
 
 	// Create makes a disk named s.Key, of s.Size, that has the tags from the start.
@@ -48,8 +48,15 @@ type Editor interface {
 	Resize(ctx context.Context, d Disk, size int64) error
 }
 
-// ErrRaced means that another change got in the way of this one. The disk
-// is looked at again, and the change is repeated if it is still needed.
+// Verifier is a Cloud that learns who holds a disk by asking the machines, some of which may not answer.
+type Verifier interface {
+	// VerifyDetached is called for an instance that is not among the disk's holders.
+	// It fails if that may be only because the instance's disks cannot be seen.
+	VerifyDetached(ctx context.Context, d Disk, instance string) error
+}
+
+// ErrRaced means that something which passes by itself got in the way, such as another change.
+// The disk is looked at again, and the change is repeated if it is still needed, until the deadline.
 var ErrRaced = errors.New("another change was under way")
 
 // Disk is a disk as the service has it now.
@@ -61,12 +68,20 @@ type Disk struct {
 	Zone, Region string
 	State        State
 
+	// Status is the service's own word for the state, and Remedy, if set, says how to end it. Both are for messages.
+	Status, Remedy string
+
 	// Version is for a service that refuses a change to a disk that has changed since.
 	Version string
 
 	// Holder is the instance that it is attached to, if any.
 	Holder string
+
+	// AlsoHeldBy has any more. Stowage never attaches a disk twice, and uses none that somebody else has.
+	AlsoHeldBy []string
 }
+
+func (d Disk) holders() []string { return append([]string{d.Holder}, d.AlsoHeldBy...) }
 
 // State is whether a disk can be used.
 type State int
@@ -77,6 +92,17 @@ const (
 	Changing       // being created, attached, detached, resized or deleted
 	Broken
 	Stillborn // its creation failed, by the service's own account, so it has never held data
+
+	// Blocked can last long, as a backup does. The disk can be used where it is attached,
+	// but not be attached, detached, grown or deleted.
+	Blocked
+
+	// Detaching means that the Holder still lists the disk, but a detach has begun, and may have stalled.
+	Detaching
+
+	// Unknown is any state that the backend does not know, or in which it cannot tell
+	// who has the disk. Nothing is done with such a disk, and it is neither absent nor free.
+	Unknown
 )
 
 // Config is a pool's settings, and the files that they name.

@@ -58,8 +58,9 @@ func (b editableBackend) Resolve(ctx context.Context, key string) (string, error
 			if d.Tags[aliasTag] != key {
 				continue
 			}
-			if d, err = s.Existing(ctx, d.ID); err != nil || d.Holder != "" {
-				return d.ID, err
+			s.existing = d.ID
+			if d, err := s.disk(ctx); err != nil || d.Holder != "" {
+				return s.existing, err
 			}
 		}
 		return "", err
@@ -68,20 +69,16 @@ func (b editableBackend) Resolve(ctx context.Context, key string) (string, error
 
 func (b editableBackend) Grow(ctx context.Context, v backends.Volume, size int64) (backends.Volume, error) {
 	err := b.do(ctx, v, func(s session) error {
-		return s.change(ctx, func(d Disk) error {
-			if d.Size < size {
-				if err := s.editor().Resize(ctx, d, backends.RoundUp(size, b.service.Unit)); err != nil {
-					return err
-				}
-				return ErrRaced // to look again, and take the size that it really has
-			}
-			v.Size = d.Size
-			if d.Holder != thisInstance() {
-				return nil
-			}
-			_, err := s.device(ctx, d)
+		d, err := s.converge(ctx,
+			func(d Disk) (bool, error) { return d.Size >= size, nil },
+			func(d Disk) error { return s.editor().Resize(ctx, d, backends.RoundUp(size, b.service.Unit)) })
+		if err != nil {
 			return err
-		})
+		}
+		if v.Size = d.Size; d.Holder == thisInstance() {
+			_, _, err = s.device(ctx, d)
+		}
+		return err
 	})
 	return v, err
 }

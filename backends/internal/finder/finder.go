@@ -1,6 +1,6 @@
 // Package finder finds the device of a disk that was attached to this machine.
-// It reads sysfs, and so needs no udev. It never goes by a name that a cloud
-// reports, such as /dev/vdb, which is only the cloud's guess.
+// It asks sysfs and the devices, and so needs no udev. It never goes by a name that
+// a cloud reports, such as /dev/vdb, which is only the cloud's guess.
 package finder
 
 import (
@@ -20,7 +20,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"stowage/backends"
-	"stowage/driver/host"
+	"stowage/backends/internal/remote"
 )
 
 const (
@@ -30,24 +30,24 @@ const (
 	rescanPeriod = time.Second
 )
 
-// Address is how a disk shows itself to the machine. One of the first three is set.
+// Address is how a disk shows itself to the machine: by its LUN, or else by
+// its Serial or its WWN. Where both of those are set, either will do.
 type Address struct {
 	Serial string
 	WWN    string
 	LUN    *LUN
 
-	// Link, if set, is one that the vendor's udev rules make, for a bus on
-	// which the serial is not in sysfs.
-	Link string
+	// Header is how much smaller than the disk its device may be, where the hypervisor decrypts it.
+	Header int64
 }
 
 // LUN is a place on a controller.
 type LUN struct {
 	Number int
 
-	// SCSIController is in the sysfs path of the controller for data disks. The
+	// SCSIControllers has a part of the sysfs path of each controller for data disks. The
 	// system disk has the same number on another.
-	SCSIController string
+	SCSIControllers []string
 
 	// NVMeModel is that of the controller, and NVMeOffset what it adds to a
 	// LUN to make a namespace id.
@@ -59,7 +59,7 @@ func (a Address) String() string {
 	switch {
 	case a.LUN != nil:
 		return "LUN " + strconv.Itoa(a.LUN.Number)
-	case a.WWN != "":
+	case a.Serial == "":
 		return "WWN " + a.WWN
 	}
 	return "serial " + a.Serial
@@ -103,25 +103,34 @@ func (e entry) identifiers() (serials, wwns []string) {
 }
 
 func (e entry) is(a Address) bool {
-	if e.text("partition") != "" {
+	// A hidden device is one path to an NVMe namespace, which has an entry of its own.
+	if e.text("partition") != "" || e.text("hidden") == "1" {
 		return false
 	}
 	if a.LUN != nil {
-		if e.text("device/model") == a.LUN.NVMeModel {
-			return e.text("nsid") == strconv.Itoa(a.LUN.Number+a.LUN.NVMeOffset)
-		}
-		// A SCSI device is named HOST:CHANNEL:TARGET:LUN.
-		place, _ := filepath.EvalSymlinks(filepath.Join(string(e), "device"))
-		return strings.Contains(place, a.LUN.SCSIController) && strings.HasSuffix(place, ":"+strconv.Itoa(a.LUN.Number))
+		return e.isAt(*a.LUN)
 	}
 	serials, wwns := e.identifiers()
-	if a.WWN != "" {
-		return slices.Contains(wwns, strings.ToLower(a.WWN))
-	}
-	if target, err := os.Readlink(a.Link); err == nil && filepath.Base(target) == filepath.Base(string(e)) {
+	switch {
+	case a.WWN != "" && slices.Contains(wwns, strings.ToLower(a.WWN)):
 		return true
+	case a.Serial == "":
+		return false
+	case e.text("device/model") == googleModel:
+		return e.googleName() == a.Serial
 	}
-	return slices.Contains(serials, a.Serial) || len(a.Serial) > shortSerial && slices.Contains(serials, a.Serial[:shortSerial])
+	// The start of a UUID is still unique. The start of a name may be another disk's whole name.
+	return slices.Contains(serials, a.Serial) || remote.IsUUID(a.Serial) && slices.Contains(serials, a.Serial[:shortSerial])
+}
+
+func (e entry) isAt(lun LUN) bool {
+	if e.text("device/model") == lun.NVMeModel {
+		return e.text("nsid") == strconv.Itoa(lun.Number+lun.NVMeOffset)
+	}
+	// A SCSI device is named HOST:CHANNEL:TARGET:LUN.
+	place, _ := filepath.EvalSymlinks(filepath.Join(string(e), "device"))
+	return strings.HasSuffix(place, ":"+strconv.Itoa(lun.Number)) &&
+		slices.ContainsFunc(lun.SCSIControllers, func(controller string) bool { return strings.Contains(place, controller) })
 }
 
 // find is empty if the disk is not there.
@@ -139,19 +148,36 @@ func find(a Address) (entry, error) {
 
 func (e entry) node() string { return "/dev/" + filepath.Base(string(e)) }
 
-// size is zero until the node in /dev is this very device.
-func (e entry) size() int64 {
+func entryOf(device string) entry { return entry(sysfs("class/block/" + filepath.Base(device))) }
+
+// open fails until the node in /dev is this very device.
+func (e entry) open() (*os.File, error) {
 	f, err := os.Open(e.node())
+	if err != nil {
+		return nil, err
+	}
+	var stat unix.Stat_t
+	if unix.Fstat(int(f.Fd()), &stat) != nil || fmt.Sprintf("%d:%d", unix.Major(stat.Rdev), unix.Minor(stat.Rdev)) != e.text("dev") {
+		f.Close()
+		return nil, fmt.Errorf("%s is another device", e.node())
+	}
+	return f, nil
+}
+
+// size is zero for a device that cannot be opened.
+func (e entry) size() int64 {
+	f, err := e.open()
 	if err != nil {
 		return 0
 	}
 	defer f.Close()
-	var stat unix.Stat_t
-	if unix.Fstat(int(f.Fd()), &stat) != nil || fmt.Sprintf("%d:%d", unix.Major(stat.Rdev), unix.Minor(stat.Rdev)) != e.text("dev") {
-		return 0
-	}
 	size, _ := f.Seek(0, io.SeekEnd)
 	return size
+}
+
+func (e entry) hasSize(disk, header int64) bool {
+	size := e.size()
+	return size > 0 && disk-header <= size && size <= disk
 }
 
 // Find returns the disk's device, or nothing if it has none now.
@@ -167,8 +193,8 @@ func Find(a Address) (string, error) {
 func Await(ctx context.Context, a Address, size int64) (device string, err error) {
 	var e entry
 	var lastScan time.Time
-	err = host.Poll(ctx, func() (_ bool, err error) {
-		if e, err = find(a); err != nil || e != "" && e.size() == size {
+	err = remote.Until(ctx, func() (_ bool, err error) {
+		if e, err = find(a); err != nil || e != "" && e.hasSize(size, a.Header) {
 			return true, err
 		}
 		if time.Since(lastScan) > rescanPeriod {
@@ -186,16 +212,21 @@ func Await(ctx context.Context, a Address, size int64) (device string, err error
 		return "", backends.ErrUnavailable.Errorf("%s has the %s, but %s and not the disk's %s, so it is not used; try again",
 			e.node(), a, backends.FormatSize(e.size()), backends.FormatSize(size))
 	}
-	return "", backends.ErrUnavailable.Errorf("the disk is attached, but no device with the %s has appeared; check that this machine is the instance of its hostname", a)
+	return "", backends.ErrUnavailable.Errorf("the disk is attached, but no device with the %s has appeared; see dmesg, and check that this machine is the instance of its hostname", a)
 }
 
-// Forget takes a disk that is about to be detached from the kernel, for a bus
-// that does not report removals. A device that lingered would lend this disk's
+// Forget takes the device of a disk that is about to be detached from the kernel, for a
+// bus that does not report removals. A device that lingered would lend this disk's
 // address to the next one in its place. Await finds the disk again if it stays.
-func Forget(a Address) {
-	if e, _ := find(a); e != "" {
-		request(filepath.Join(string(e), "device/delete"), "1")
+func Forget(device string) { request(filepath.Join(string(entryOf(device)), "device/delete"), "1") }
+
+// Generation tells a device from a later one that has its name. It is empty if there is none.
+func Generation(device string) string {
+	var stat unix.Stat_t
+	if unix.Stat(string(entryOf(device)), &stat) != nil {
+		return ""
 	}
+	return strconv.FormatUint(stat.Ino, 10) // sysfs counts its inodes upwards
 }
 
 // rescan prompts the kernel, which not every hypervisor tells of a new disk or a new size.

@@ -17,7 +17,9 @@ import (
 // TestRealDisks runs in a qemu guest that the tests of the clouds boot, with two disks of one size.
 func TestRealDisks(t *testing.T) {
 	const size = 4 * backends.MiB
-	lun := func(n int) *finder.LUN { return &finder.LUN{Number: n, SCSIController: "/virtio", NVMeModel: "none"} }
+	lun := func(n int) *finder.LUN {
+		return &finder.LUN{Number: n, SCSIControllers: []string{"/virtio"}, NVMeModel: "none"}
+	}
 	for want, addresses := range map[string][]finder.Address{
 		"disk0": {{Serial: "first"}, {WWN: "6000C29000000001"}, {LUN: lun(0)}},
 		"disk1": {{Serial: "second"}, {WWN: "6000c29000000002"}, {LUN: lun(1)}},

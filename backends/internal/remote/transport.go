@@ -43,12 +43,34 @@ func Transport(pool nodestate.Store, vendors *tls.Config) (http.RoundTripper, er
 
 // TransportWith returns one that waits when it is throttled.
 func TransportWith(config *tls.Config) http.RoundTripper {
-	return patient{&http.Transport{Proxy: http.ProxyFromEnvironment, TLSClientConfig: config, DisableKeepAlives: true}}
+	return patient{&http.Transport{Proxy: http.ProxyFromEnvironment, TLSClientConfig: config, DisableKeepAlives: true}, isThrottled}
+}
+
+func isThrottled(response *http.Response) bool {
+	_, told := retryAfter(response)
+	return response.StatusCode == http.StatusTooManyRequests || told && response.StatusCode == http.StatusServiceUnavailable
+}
+
+// WaitWhen returns a transport that also waits when the service throttles in a way of its own.
+func WaitWhen(next http.RoundTripper, throttles func(status int, body []byte) bool) http.RoundTripper {
+	return patient{next, func(response *http.Response) bool {
+		if response.StatusCode < http.StatusBadRequest {
+			return false
+		}
+		const maxComplaint = 1 << 20
+		body, _ := io.ReadAll(io.LimitReader(response.Body, maxComplaint)) // a part of it, with the status, is still an error
+		response.Body.Close()
+		response.Body = io.NopCloser(bytes.NewReader(body))
+		return throttles(response.StatusCode, body)
+	}}
 }
 
 // patient repeats only a request that was turned away unread. One whose answer
 // was lost may have been carried out.
-type patient struct{ next http.RoundTripper }
+type patient struct {
+	next        http.RoundTripper
+	isThrottled func(*http.Response) bool
+}
 
 func (p patient) RoundTrip(request *http.Request) (*http.Response, error) {
 	var body []byte
@@ -59,7 +81,8 @@ func (p patient) RoundTrip(request *http.Request) (*http.Response, error) {
 			return nil, err
 		}
 	}
-	for pause := time.Second; ; pause *= 2 {
+	const longestPause = 8 * time.Second // short enough to catch a quota that is refilled each minute
+	for pause := time.Second; ; pause = min(2*pause, longestPause) {
 		attempt := request.Clone(request.Context())
 		if attempt.Body, attempt.ContentLength = nil, int64(len(body)); len(body) > 0 {
 			attempt.Body = io.NopCloser(bytes.NewReader(body))
@@ -69,11 +92,10 @@ func (p patient) RoundTrip(request *http.Request) (*http.Response, error) {
 			return nil, err
 		}
 		wait, told := retryAfter(response)
-		throttled := response.StatusCode == http.StatusTooManyRequests || told && response.StatusCode == http.StatusServiceUnavailable
 		if !told {
 			wait = pause
 		}
-		if deadline, limited := request.Context().Deadline(); !throttled || limited && time.Until(deadline) < wait {
+		if deadline, limited := request.Context().Deadline(); !p.isThrottled(response) || limited && time.Until(deadline) < wait {
 			return response, nil
 		}
 		response.Body.Close()
@@ -110,6 +132,8 @@ func Explain(service string, status int, err error) error {
 		return backends.ErrDenied.Errorf("%s is not trusted; set the pool's caFile: %s", service, text)
 	case status == http.StatusUnauthorized, status == http.StatusForbidden, refusesOurCertificate(err):
 		return backends.ErrDenied.Errorf("%s refuses us; check the pool's credentials and their rights: %s", service, text)
+	case status == http.StatusTooManyRequests:
+		return backends.ErrUnavailable.Errorf("%s is throttling our requests; try again, or have its rate limit raised: %s", service, text)
 	case status == http.StatusBadRequest:
 		return backends.ErrInvalid.Errorf("%s refuses the request; check the class's parameters: %s", service, text)
 	}

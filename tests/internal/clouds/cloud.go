@@ -19,6 +19,7 @@ import (
 	"regexp"
 	"slices"
 	"strconv"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -59,7 +60,27 @@ type Cloud struct {
 	// DestroyMachine deletes a virtual machine, with whatever that does to its disks.
 	DestroyMachine func(name string)
 
+	// The next four are set where the service has such a thing. Each function takes the start of a disk's name.
+
+	// SetStatus makes the service report a status for the disk or, given none, the true one again.
+	SetStatus func(prefix, status string)
+
+	// BlockedStatus is one that can last, and in which a disk can be neither attached nor deleted.
+	BlockedStatus string
+
+	// BeginDetach starts a detach as somebody else would. It ends by itself, or when it is asked for again.
+	BeginDetach func(prefix string)
+
+	// Share attaches a disk to one more machine, as somebody else would.
+	Share func(prefix, machine string)
+
+	// Paged is true if lists of disks come in pages, and FailsChanges if the service heeds Faults.FailChange.
+	Paged, FailsChanges bool
+
 	url, caFile string
+
+	// throttle turns a request away, and returns how long the client must now stay away.
+	throttle func(http.ResponseWriter) time.Duration
 
 	// mutex is held by each request, and guards the service's state too.
 	mutex  sync.Mutex
@@ -72,8 +93,14 @@ type Cloud struct {
 
 // Faults are what the service does wrong next. Each is cleared once it has struck.
 type Faults struct {
-	// Throttle turns this many requests away, with Retry-After.
-	Throttle int
+	// Throttle turns this many creations away, and ThrottleAny this many requests for anything but an OAuth token.
+	Throttle, ThrottleAny int
+
+	// BreakPage answers every request for a page after the first with 500, until it is cleared.
+	BreakPage bool
+
+	// FailChange accepts a detach, a resize or a deletion, which then fails and changes nothing.
+	FailChange bool
 
 	// LoseCreateReply carries out a creation, and drops the connection.
 	LoseCreateReply bool
@@ -116,7 +143,7 @@ func take(fault *bool) (struck bool) {
 func listen(t testing.TB, machines *Machines) (*Cloud, *httptest.Server) {
 	harness.AddHostIP(t)
 	dir := sandbox.Dir(t)
-	c := &Cloud{Machines: machines, caFile: filepath.Join(dir, "crt"), tokens: map[string]time.Time{}}
+	c := &Cloud{Machines: machines, caFile: filepath.Join(dir, "crt"), tokens: map[string]time.Time{}, throttle: tooManyRequests}
 	harness.Run(t, "openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-noenc", "-subj", "/CN=cloud",
 		"-addext", "subjectAltName=IP:"+harness.HostIP, "-keyout", dir+"/key", "-out", c.caFile)
 	certificate, err := tls.LoadX509KeyPair(c.caFile, dir+"/key")
@@ -129,6 +156,15 @@ func listen(t testing.TB, machines *Machines) (*Cloud, *httptest.Server) {
 	return c, server
 }
 
+// tooManyRequests follows RFC 6585.
+func tooManyRequests(w http.ResponseWriter) time.Duration {
+	w.Header().Set("Retry-After", "1")
+	http.Error(w, "slow down", http.StatusTooManyRequests)
+	return time.Second
+}
+
+var laterPage = regexp.MustCompile(`(pageToken|skiptoken|marker|pageLink)=[^&]`)
+
 // serve puts the faults before a service. expire ends its sessions.
 func (c *Cloud) serve(server *httptest.Server, service http.Handler, isCreate func(*http.Request, []byte) bool, expire func()) {
 	server.Config.Handler = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
@@ -140,15 +176,16 @@ func (c *Cloud) serve(server *httptest.Server, service http.Handler, isCreate fu
 			c.impatient++
 		}
 		switch creates := isCreate(r, body); {
-		case c.faults.Down:
+		case c.faults.Down, c.faults.BreakPage && laterPage.MatchString(r.URL.RawQuery):
 			http.Error(w, "down", http.StatusInternalServerError)
 		case c.faults.Hang:
 			c.unlocked(func() { <-r.Context().Done() })
 		case c.faults.Throttle > 0 && creates:
 			c.faults.Throttle--
-			c.notBefore = time.Now().Add(time.Second)
-			w.Header().Set("Retry-After", "1")
-			http.Error(w, "slow down", http.StatusTooManyRequests)
+			c.notBefore = time.Now().Add(c.throttle(w))
+		case c.faults.ThrottleAny > 0 && !strings.HasSuffix(r.URL.Path, "/token"):
+			c.faults.ThrottleAny--
+			c.notBefore = time.Now().Add(c.throttle(w))
 		case creates && take(&c.faults.LoseCreateReply):
 			service.ServeHTTP(httptest.NewRecorder(), r)
 			panic(http.ErrAbortHandler)

@@ -72,9 +72,14 @@ func (m *Machines) destroy(disk string) { _ = os.Remove(m.file(disk)) }
 // attach shows a disk to a machine, with files in its sysfs entry. If place is
 // set, the entry's device is there.
 func (m *Machines) attach(machine, disk, place string, files map[string]string) {
+	m.attachBehind(0, machine, disk, place, files)
+}
+
+// attachBehind is attach for a disk whose first bytes the hypervisor keeps to itself.
+func (m *Machines) attachBehind(header int64, machine, disk, place string, files map[string]string) {
 	m.mutex.Lock()
 	defer m.mutex.Unlock()
-	device := m.run("losetup", "--find", "--show", m.file(disk))
+	device := m.run("losetup", "--find", "--show", fmt.Sprint("--offset=", header), m.file(disk))
 	name := filepath.Base(device)
 	draft, entry := filepath.Join(m.Sysfs(machine), name), filepath.Join(m.Sysfs(machine), "class/block", name)
 	if place == "" {
