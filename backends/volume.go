@@ -17,8 +17,8 @@ type Spec struct {
 	// ManyNodes asks for a volume that several nodes can use at once.
 	ManyNodes bool
 
-	// Zone is that of the node that was selected for the claim, if it has one.
-	Zone string
+	// Node is the one that was selected for the claim, if one was, and Zone is that node's, if it has one.
+	Node, Zone string
 
 	// ClaimLabels are for storage that can show them, or place volumes by them.
 	ClaimLabels map[string]string

@@ -22,14 +22,10 @@ import (
 
 	"stowage/backends"
 	"stowage/backends/internal/clouddisk"
-	"stowage/backends/internal/finder"
 	"stowage/backends/internal/remote"
 )
 
 const serviceName = "Azure"
-
-// dataDisks is where a virtual machine has them, by the udev rules of Azure's azure-vm-utils.
-var dataDisks = finder.LUN{SCSIControllers: []string{"f8b3781b-1e82-4818-a1c3-63d806ec15bb"}, NVMeModel: "MSFT NVMe Accelerator v1.0", NVMeOffset: 2}
 
 // cloud knows a disk by its name in the pool's resource group.
 type cloud struct {
@@ -105,6 +101,8 @@ func explain(err error) error {
 	switch response.ErrorCode {
 	case "OperationPreempted", "ConflictingUserInput", "AnotherOperationInProgress", "AttachDiskWhileBeingDetached":
 		return fmt.Errorf("%w: %w", clouddisk.ErrRaced, err)
+	case "InvalidResizeForLargeDisks", "ChangeDiskSizeWhileAttachedForSkuNotAllowed":
+		return backends.ErrInUse.Errorf("%s grows this disk so far only while it is detached; stop its pod, run the driver's expandvolume on a node, and start the pod again: %w", serviceName, err)
 	case "QuotaExceeded", "OperationNotAllowed":
 		if strings.Contains(strings.ToLower(err.Error()), "quota") {
 			return backends.ErrNoSpace.Errorf("%s: %w", serviceName, err)
@@ -145,21 +143,43 @@ func diskOf(d *armcompute.Disk) clouddisk.Disk {
 	if len(d.Zones) == 1 {
 		disk.Zone = disk.Region + "-" + valueOf(d.Zones[0]) // as nodes are labelled
 	}
-	if machine := valueOf(d.ManagedBy); machine != "" {
-		disk.Holder = backends.InstanceOf(path.Base(machine))
-		// A namesake in another group is not our node.
-		if group := func(id string) string { return strings.ToLower(path.Dir(path.Dir(id))) }; group(machine) != group(valueOf(d.ID)) {
-			disk.Holder = machine
+	for _, machine := range append([]*string{d.ManagedBy}, d.ManagedByExtended...) {
+		switch holder := holderOf(d, valueOf(machine)); {
+		case holder == "", holder == disk.Holder:
+		case disk.Holder == "":
+			disk.Holder = holder
+		default:
+			disk.AlsoHeldBy = append(disk.AlsoHeldBy, holder)
 		}
 	}
-	switch valueOf(properties.ProvisioningState) {
+	switch disk.Status = valueOf(properties.ProvisioningState); disk.Status {
 	case "Succeeded":
+		disk.Status = string(valueOf(properties.DiskState))
+		disk.State, disk.Remedy = stateOf(valueOf(properties.DiskState), disk.Holder != "")
 	case "Failed", "Canceled":
 		disk.State = clouddisk.Broken
-	default:
+	default: // to Resource Manager, any other value means that an operation is running
 		disk.State = clouddisk.Changing
 	}
 	return disk
+}
+
+func stateOf(state armcompute.DiskState, hasHolder bool) (_ clouddisk.State, remedy string) {
+	switch state {
+	case armcompute.DiskStateUnattached:
+		return clouddisk.Settled, ""
+	case armcompute.DiskStateAttached, armcompute.DiskStateReserved, armcompute.DiskStateFrozen:
+		if !hasHolder {
+			return clouddisk.Changing, ""
+		}
+		return clouddisk.Settled, ""
+	case armcompute.DiskStateActiveSAS, armcompute.DiskStateActiveSASFrozen:
+		return clouddisk.Blocked, "it is being exported or backed up: wait for that, or end it with `az disk revoke-access`"
+	case armcompute.DiskStateReadyToUpload, armcompute.DiskStateActiveUpload:
+		return clouddisk.Blocked, "finish its upload, and then run `az disk revoke-access`"
+	default:
+		return clouddisk.Unknown, ""
+	}
 }
 
 func (c cloud) Find(ctx context.Context, name string) (clouddisk.Disk, error) {
@@ -167,7 +187,14 @@ func (c cloud) Find(ctx context.Context, name string) (clouddisk.Disk, error) {
 	if isMissing(err) {
 		return clouddisk.Disk{}, backends.ErrNotFound.Errorf("the resource group %s has no disk %s", c.group, name)
 	}
-	return diskOf(&found.Disk), explain(err)
+	if err != nil {
+		return clouddisk.Disk{}, explain(err)
+	}
+	d := diskOf(&found.Disk)
+	if machine := path.Base(valueOf(found.ManagedBy)); d.Holder != "" && d.Holder == backends.InstanceOf(machine) && len(d.AlsoHeldBy) == 0 {
+		err = c.askHolder(ctx, machine, &d)
+	}
+	return d, err
 }
 
 func (c cloud) Existing(ctx context.Context, reference string) (clouddisk.Disk, error) {
@@ -198,37 +225,6 @@ func pointers(tags map[string]string) map[string]*string {
 	return result
 }
 
-func (c cloud) Create(ctx context.Context, s backends.Spec, tags map[string]string) error {
-	sku := cmp.Or(s.Options["skuName"], s.Options["storageAccountType"], defaultSKU)
-	// A node in no zone is labelled with a bare number, its fault domain.
-	region, zone, zoned := strings.Cut(s.Zone, "-")
-	location := strings.ToLower(s.Options["location"])
-	switch {
-	case zoned && location != "" && location != region:
-		return backends.ErrInvalid.Errorf("the pod's node is in %s, but the class's location is %s; remove that", region, location)
-	case zoned:
-		location = region
-	case location == "":
-		page, err := c.machines.NewListPager(c.group, nil).NextPage(ctx)
-		if err != nil || len(page.Value) == 0 {
-			return cmp.Or(explain(err), backends.ErrInvalid.Errorf("the resource group %s has no virtual machines to take a region from; give the parameter location", c.group))
-		}
-		location = valueOf(page.Value[0].Location)
-	}
-	disk := armcompute.Disk{
-		Location: &location, Tags: pointers(tags), SKU: &armcompute.DiskSKU{Name: new(armcompute.DiskStorageAccountTypes(sku))},
-		Properties: &armcompute.DiskProperties{
-			DiskSizeGB:   new(int32(s.Size / backends.GiB)),
-			CreationData: &armcompute.CreationData{CreateOption: new(armcompute.DiskCreateOptionEmpty)},
-		},
-	}
-	if zoned && !strings.HasSuffix(sku, "_ZRS") {
-		disk.Zones = []*string{&zone}
-	}
-	poller, err := c.disks.BeginCreateOrUpdate(ctx, c.group, s.Key, disk, nil)
-	return explain(finish(ctx, poller, err))
-}
-
 func (c cloud) update(ctx context.Context, d clouddisk.Disk, update armcompute.DiskUpdate) error {
 	poller, err := c.disks.BeginUpdate(ctx, c.group, d.Name, update, nil)
 	return explain(finish(ctx, poller, err))
@@ -245,48 +241,4 @@ func (c cloud) Resize(ctx context.Context, d clouddisk.Disk, size int64) error {
 func (c cloud) Delete(ctx context.Context, d clouddisk.Disk) error {
 	poller, err := c.disks.BeginDelete(ctx, c.group, d.Name, nil)
 	return explain(finish(ctx, poller, err))
-}
-
-func (c cloud) resourceID(d clouddisk.Disk) *string {
-	return new("/subscriptions/" + c.subscription + "/resourceGroups/" + c.group + "/providers/Microsoft.Compute/disks/" + d.Name)
-}
-
-// change adds to or takes from a machine's disks. Sending the whole list, as an
-// update of the machine does, would drop a disk that another process has just attached.
-func (c cloud) change(ctx context.Context, instance string, request armcompute.AttachDetachDataDisksRequest) error {
-	poller, err := c.machines.BeginAttachDetachDataDisks(ctx, c.group, instance, request, nil)
-	return finish(ctx, poller, err)
-}
-
-// Attach leaves the LUN to Azure, so that two processes cannot choose the same.
-func (c cloud) Attach(ctx context.Context, d clouddisk.Disk, instance string) error {
-	disk := &armcompute.DataDisksToAttach{DiskID: c.resourceID(d), Caching: new(armcompute.CachingTypesNone), DeleteOption: new(armcompute.DiskDeleteOptionTypesDetach)}
-	err := c.change(ctx, instance, armcompute.AttachDetachDataDisksRequest{DataDisksToAttach: []*armcompute.DataDisksToAttach{disk}})
-	if isMissing(err) {
-		return backends.ErrInvalid.Errorf("the resource group %s has no virtual machine %s; a node must have its machine's name", c.group, instance)
-	}
-	return explain(err)
-}
-
-func (c cloud) Detach(ctx context.Context, d clouddisk.Disk) error {
-	request := armcompute.AttachDetachDataDisksRequest{DataDisksToDetach: []*armcompute.DataDisksToDetach{{DiskID: c.resourceID(d)}}}
-	if err := c.change(ctx, d.Holder, request); !isMissing(err) {
-		return explain(err)
-	}
-	return nil
-}
-
-func (c cloud) Address(ctx context.Context, d clouddisk.Disk) (finder.Address, error) {
-	machine, err := c.machines.Get(ctx, c.group, d.Holder, nil)
-	if err != nil {
-		return finder.Address{}, explain(err)
-	}
-	for _, attached := range valueOf(valueOf(machine.Properties).StorageProfile).DataDisks {
-		if attached.Lun != nil && strings.EqualFold(valueOf(valueOf(attached.ManagedDisk).ID), *c.resourceID(d)) {
-			lun := dataDisks
-			lun.Number = int(*attached.Lun)
-			return finder.Address{LUN: &lun}, nil
-		}
-	}
-	return finder.Address{}, backends.ErrUnavailable.Errorf("the virtual machine %s does not list the disk %s; try again", d.Holder, d.Name)
 }

@@ -2,8 +2,8 @@
 package azuredisk
 
 import (
-	"errors"
 	"fmt"
+	"math"
 	"strings"
 
 	"stowage/backends"
@@ -11,9 +11,18 @@ import (
 	"stowage/backends/internal/remote"
 )
 
-const defaultSKU = "Standard_LRS"
+const (
+	defaultSKU = "Standard_LRS"
+	noCaching  = "None"
+	unmanaged  = "that asks for an unmanaged disk, which Azure has retired; remove it, and choose with skuName"
+)
 
-var resourceName = backends.Word("-_.()")
+var (
+	resourceName = backends.Word("-_.()")
+	parseSKU     = spelledAs(defaultSKU, "StandardSSD_LRS", "StandardSSD_ZRS", "Premium_LRS", "Premium_ZRS", "PremiumV2_LRS", "UltraSSD_LRS")
+	parseCaching = spelledAs(noCaching, "ReadOnly", "ReadWrite")
+	parseRate    = backends.Between(1, math.MaxInt32)
+)
 
 // Kind describes the backend.
 func Kind() backends.Kind {
@@ -29,22 +38,67 @@ func Kind() backends.Kind {
 			{Name: "skuName", Scope: backends.ClassScope, Default: defaultSKU, Parse: parseSKU, Help: "The kind of disk, such as Premium_LRS"},
 			{Name: "storageAccountType", Scope: backends.ClassScope, Parse: parseSKU, Help: "Another name for skuName"},
 			{Name: "location", Scope: backends.ClassScope, Parse: backends.Word(""), Help: "The region. By default, that of the group's virtual machines"},
-			{Name: "kind", Scope: backends.ClassScope, Default: "managed", Parse: backends.OneOf("managed"), Help: "Accepted for old StorageClasses"},
-			{Name: "storageAccount", Scope: backends.ClassScope, Parse: refuseUnmanaged, Help: "Refused: it asks for an unmanaged disk"},
+			clouddisk.ZoneOption,
+			clouddisk.ZonesOption,
+			{Name: "zoned", Scope: backends.ClassScope, Parse: backends.ParseBool, Help: "Whether the disk is in a zone. By default, it is if the machines are"},
+			{Name: "cachingMode", Scope: backends.ClassScope, Default: noCaching, Parse: parseCaching, Help: "The host's cache: None, ReadOnly or ReadWrite"},
+			{Name: "diskIOPSReadWrite", Scope: backends.ClassScope, Parse: parseRate, Help: "For UltraSSD_LRS and PremiumV2_LRS: operations a second"},
+			{Name: "diskMBpsReadWrite", Scope: backends.ClassScope, Parse: parseRate, Help: "For those: megabytes a second"},
+			{Name: "diskEncryptionSetID", Scope: backends.ClassScope, Parse: parseEncryptionSet, Help: "The resource id of the disk encryption set with your own key"},
+			{Name: "tags", Scope: backends.ClassScope, Parse: checkTags, Help: "The disk's tags, as NAME=VALUE, separated by commas"},
+			backends.InTree("resourceGroup", "Accepted if it agrees with the setting resourceGroup", sameGroup),
+			backends.Refused("kind", unmanaged, "managed"),
+			backends.Refused("storageAccount", unmanaged),
+			backends.Refused("maxShares", "ext4 and xfs cannot be shared between machines; use a pool with a shared filesystem, or the CSI driver disk.csi.azure.com", "1"),
+			backends.Refused("writeAcceleratorEnabled", "only M-series machines could attach the disk; for fast writes, use the skuName PremiumV2_LRS or UltraSSD_LRS", "false"),
 		},
 	}.Kind()
 }
 
-func parseSKU(text string) (string, error) {
-	skus := []string{defaultSKU, "StandardSSD_LRS", "StandardSSD_ZRS", "Premium_LRS", "Premium_ZRS", "PremiumV2_LRS", "UltraSSD_LRS"}
-	for _, sku := range skus {
-		if strings.EqualFold(text, sku) {
-			return sku, nil
+// spelledAs is backends.OneOf for values that Azure wants in its own mixed case.
+func spelledAs(values ...string) func(string) (string, error) {
+	return func(text string) (string, error) {
+		for _, value := range values {
+			if strings.EqualFold(text, value) {
+				return value, nil
+			}
 		}
+		return "", fmt.Errorf("%s is not one of %s", backends.Quote(text), strings.Join(values, ", "))
 	}
-	return "", fmt.Errorf("%s is not one of %s", backends.Quote(text), strings.Join(skus, ", "))
 }
 
-func refuseUnmanaged(string) (string, error) {
-	return "", errors.New("that asks for an unmanaged disk, which Azure has retired; remove it, and choose with skuName")
+// sameGroup ignores case, as Azure does.
+func sameGroup(group string, settings backends.Values) error {
+	if strings.EqualFold(group, settings["resourceGroup"]) {
+		return nil
+	}
+	return backends.Disagrees(group, "resourceGroup", settings)
+}
+
+func parseEncryptionSet(text string) (string, error) {
+	if !strings.HasPrefix(strings.ToLower(text), "/subscriptions/") {
+		return "", fmt.Errorf("%s is not a resource id; give all of it, from /subscriptions/ on", backends.Quote(text))
+	}
+	return text, nil
+}
+
+func checkTags(text string) (string, error) {
+	_, err := parseTags(text)
+	return text, err
+}
+
+// parseTags replaces slashes, which Azure refuses in a name, just as the in-tree plugin did.
+func parseTags(text string) (map[string]string, error) {
+	tags := map[string]string{}
+	for tag := range strings.FieldsFuncSeq(strings.ReplaceAll(text, "/", "-"), func(r rune) bool { return r == ',' }) {
+		name, value, isPair := strings.Cut(tag, "=")
+		switch name = strings.TrimSpace(name); {
+		case !isPair || name == "":
+			return nil, fmt.Errorf("%s is not NAME=VALUE", backends.Quote(tag))
+		case strings.HasPrefix(strings.ToLower(name), clouddisk.TagPrefix):
+			return nil, fmt.Errorf("tags that start with %s are Stowage's own; give %s another name", clouddisk.TagPrefix, backends.Quote(name))
+		}
+		tags[name] = strings.TrimSpace(value)
+	}
+	return tags, nil
 }

@@ -20,6 +20,7 @@ type api struct {
 	insert    func(ctx context.Context, zone string, d *compute.Disk) (*compute.Operation, error)
 	setLabels func(ctx context.Context, zone, name string, r *compute.ZoneSetLabelsRequest) (*compute.Operation, error)
 	resize    func(ctx context.Context, zone, name string, r *compute.DisksResizeRequest) (*compute.Operation, error)
+	update    func(ctx context.Context, zone string, d *compute.Disk, fields []string) (*compute.Operation, error)
 	remove    func(ctx context.Context, zone, name string) (*compute.Operation, error)
 	attach    func(ctx context.Context, zone, instance string, d *compute.AttachedDisk) (*compute.Operation, error)
 	detach    func(ctx context.Context, zone, instance, device string) (*compute.Operation, error)
@@ -48,6 +49,9 @@ func newAPI(s *compute.Service, project string) api {
 		},
 		resize: func(ctx context.Context, zone, name string, r *compute.DisksResizeRequest) (*compute.Operation, error) {
 			return s.Disks.Resize(project, zone, name, r).Context(ctx).Do()
+		},
+		update: func(ctx context.Context, zone string, d *compute.Disk, fields []string) (*compute.Operation, error) {
+			return s.Disks.Update(project, zone, d.Name, d).Paths(fields...).Context(ctx).Do()
 		},
 		remove: func(ctx context.Context, zone, name string) (*compute.Operation, error) {
 			return s.Disks.Delete(project, zone, name).Context(ctx).Do()

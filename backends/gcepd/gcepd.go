@@ -5,7 +5,6 @@ package gcepd
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"net/http"
 	"path"
@@ -51,7 +50,7 @@ func connect(ctx context.Context, c clouddisk.Config) (clouddisk.Cloud, error) {
 	} else {
 		tokens = account.TokenSource(context.WithValue(ctx, oauth2.HTTPClient, &http.Client{Transport: boundTransport{ctx, transport}}))
 	}
-	client := &http.Client{Transport: &oauth2.Transport{Source: tokens, Base: transport}}
+	client := &http.Client{Transport: &oauth2.Transport{Source: tokens, Base: remote.WaitWhen(transport, isThrottled)}}
 	service, err := compute.NewService(ctx, option.WithHTTPClient(client), option.WithEndpoint(c.Settings["endpoint"]))
 	return cloud{newAPI(service, c.Settings["project"]), c.Settings["project"]}, err
 }
@@ -67,36 +66,6 @@ func (t boundTransport) RoundTrip(r *http.Request) (*http.Response, error) {
 }
 
 func (cloud) Close(context.Context) {}
-
-func explain(err error) error {
-	if err == nil {
-		return nil
-	}
-	if refusal, ok := errors.AsType[*oauth2.RetrieveError](err); ok && refusal.Response.StatusCode < http.StatusInternalServerError {
-		return remote.Explain(serviceName, http.StatusUnauthorized, err)
-	}
-	api, ok := errors.AsType[*googleapi.Error](err)
-	if !ok {
-		return remote.Explain(serviceName, 0, err)
-	}
-	for _, item := range api.Errors {
-		// Each has two spellings: at once in a reply, or late in an operation.
-		switch strings.ToLower(strings.ReplaceAll(item.Reason, "_", "")) {
-		case "conditionnotmet", "resourcenotready", "alreadyexists", "resourcealreadyexists", "ratelimitexceeded":
-			return fmt.Errorf("%w: %s", clouddisk.ErrRaced, item.Message)
-		case "quotaexceeded", "zoneresourcepoolexhausted":
-			return backends.ErrNoSpace.Errorf("%s: %s", serviceName, item.Message)
-		case "resourceinusebyanotherresource":
-			return backends.ErrInUse.Errorf("%s: %s", serviceName, item.Message)
-		}
-	}
-	return remote.Explain(serviceName, api.Code, err)
-}
-
-func isMissing(err error) bool {
-	api, ok := errors.AsType[*googleapi.Error](err)
-	return ok && api.Code == http.StatusNotFound
-}
 
 // finish returns a function that waits for an operation, and gives its error as a reply's would be.
 func (c cloud) finish(ctx context.Context) func(*compute.Operation, error) error {
@@ -119,28 +88,37 @@ func diskOf(d *compute.Disk) clouddisk.Disk {
 	zone := path.Base(d.Zone)
 	disk := clouddisk.Disk{
 		ID: zone + "/" + d.Name, Name: d.Name, Size: d.SizeGb * backends.GiB, Tags: d.Labels,
-		Zone: zone, Region: zone[:max(strings.LastIndex(zone, "-"), 0)], Version: d.LabelFingerprint,
+		Zone: zone, Region: zone[:max(strings.LastIndex(zone, "-"), 0)], Version: d.LabelFingerprint, Status: d.Status,
 	}
-	if len(d.Users) > 0 {
-		disk.Holder = path.Base(d.Users[0])
+	for _, user := range d.Users {
+		if disk.Holder == "" {
+			disk.Holder = path.Base(user)
+		} else {
+			disk.AlsoHeldBy = append(disk.AlsoHeldBy, path.Base(user))
+		}
 	}
 	switch d.Status {
 	case "READY":
-	case "FAILED", "UNAVAILABLE":
-		disk.State = clouddisk.Broken
-	default:
+	case "CREATING", "RESTORING", "DELETING":
 		disk.State = clouddisk.Changing
+	case "FAILED":
+		disk.State = clouddisk.Broken
+	case "UNAVAILABLE":
+		disk.State, disk.Remedy = clouddisk.Unknown, serviceName+" cannot reach it now, so try again later"
+	default:
+		disk.State = clouddisk.Unknown
 	}
 	return disk
 }
 
-// list looks in every zone, since a name is unique only within one.
-func (c cloud) list(ctx context.Context, filter string) (disks []clouddisk.Disk, err error) {
+// list looks in every zone, since a name is unique only within one. The service leaves out those that are down, and says which.
+func (c cloud) list(ctx context.Context, filter string) (disks []clouddisk.Disk, unreachable []string, err error) {
 	err = c.listDisks(ctx, filter, func(page *compute.DiskAggregatedList) error {
-		if len(page.Unreachables) > 0 {
-			return backends.ErrUnavailable.Errorf("%s cannot list the disks in %s; try again", serviceName, strings.Join(page.Unreachables, ", "))
-		}
-		for _, scope := range page.Items {
+		unreachable = append(unreachable, page.Unreachables...)
+		for name, scope := range page.Items {
+			if scope.Warning != nil && scope.Warning.Code == "UNREACHABLE" {
+				unreachable = append(unreachable, name)
+			}
 			for _, d := range scope.Disks {
 				if d.Zone != "" {
 					disks = append(disks, diskOf(d))
@@ -149,19 +127,32 @@ func (c cloud) list(ctx context.Context, filter string) (disks []clouddisk.Disk,
 		}
 		return nil
 	})
-	return disks, explain(err)
+	return disks, unreachable, explain(err)
 }
 
-func (c cloud) List(ctx context.Context) ([]clouddisk.Disk, error) { return c.list(ctx, "") }
+// incomplete is nil if every zone has answered.
+func incomplete(unreachable []string) error {
+	if len(unreachable) == 0 {
+		return nil
+	}
+	slices.Sort(unreachable)
+	return backends.ErrUnavailable.Errorf("%s cannot list the disks in %s; try again", serviceName, strings.Join(slices.Compact(unreachable), ", "))
+}
 
+func (c cloud) List(ctx context.Context) ([]clouddisk.Disk, error) {
+	disks, unreachable, err := c.list(ctx, "")
+	return disks, cmp.Or(err, incomplete(unreachable))
+}
+
+// Find needs every zone only to say that there is no such disk.
 func (c cloud) Find(ctx context.Context, name string) (clouddisk.Disk, error) {
-	disks, err := c.list(ctx, fmt.Sprintf("name = %q", name))
+	disks, unreachable, err := c.list(ctx, fmt.Sprintf("name = %q", name))
 	disks = slices.DeleteFunc(disks, func(d clouddisk.Disk) bool { return d.Name != name }) // too much rests on it to trust the filter
 	switch {
 	case err != nil:
 		return clouddisk.Disk{}, err
 	case len(disks) == 0:
-		return clouddisk.Disk{}, backends.ErrNotFound.Errorf("project %s has no zonal disk %s", c.project, name)
+		return clouddisk.Disk{}, cmp.Or(incomplete(unreachable), backends.ErrNotFound.Errorf("project %s has no zonal disk %s", c.project, name))
 	case len(disks) > 1:
 		return clouddisk.Disk{}, backends.ErrConflict.Errorf("both %s and %s exist; name one as ZONE/NAME, or remove the one that is not needed", disks[0].ID, disks[1].ID)
 	}
@@ -189,15 +180,19 @@ func (c cloud) Existing(ctx context.Context, reference string) (clouddisk.Disk, 
 }
 
 func (c cloud) Create(ctx context.Context, s backends.Spec, tags map[string]string) error {
-	zone, err := c.chooseZone(ctx, s)
+	zone, err := clouddisk.ChooseZone(s, func() ([]string, error) { return c.zonesWithInstances(ctx) })
 	if err != nil {
+		return err
+	}
+	diskType := cmp.Or(s.Options["type"], defaultType)
+	if err := c.checkMachine(ctx, zone, s.Node, diskType); err != nil {
 		return err
 	}
 	disk := &compute.Disk{
 		Name: s.Key, SizeGb: s.Size / backends.GiB, Labels: tags, Description: "Stowage's volume " + s.Labels.Name,
-		Type: "projects/" + c.project + "/zones/" + zone + "/diskTypes/" + cmp.Or(s.Options["type"], defaultType),
+		Type: "projects/" + c.project + "/zones/" + zone + "/diskTypes/" + diskType,
 	}
-	return explain(c.finish(ctx)(c.insert(ctx, zone, disk)))
+	return explainSize(c.finish(ctx)(c.insert(ctx, zone, disk)), s.Size)
 }
 
 func (c cloud) SetTags(ctx context.Context, d clouddisk.Disk, tags map[string]string) error {
@@ -205,9 +200,17 @@ func (c cloud) SetTags(ctx context.Context, d clouddisk.Disk, tags map[string]st
 	return explain(c.finish(ctx)(c.setLabels(ctx, d.Zone, d.Name, request)))
 }
 
+// Resize uses update only where the size alone would be refused, since that needs another permission.
 func (c cloud) Resize(ctx context.Context, d clouddisk.Disk, size int64) error {
-	request := &compute.DisksResizeRequest{SizeGb: size / backends.GiB}
-	return explain(c.finish(ctx)(c.resize(ctx, d.Zone, d.Name, request)))
+	disk, err := c.getDisk(ctx, d.Zone, d.Name)
+	if err != nil {
+		return explain(err)
+	}
+	update, fields := growth(disk, size/backends.GiB)
+	if len(fields) > 1 {
+		return explainSize(c.finish(ctx)(c.update(ctx, d.Zone, update, fields)), size)
+	}
+	return explainSize(c.finish(ctx)(c.resize(ctx, d.Zone, d.Name, &compute.DisksResizeRequest{SizeGb: update.SizeGb})), size)
 }
 
 func (c cloud) Delete(ctx context.Context, d clouddisk.Disk) error {
@@ -226,6 +229,9 @@ func (c cloud) Attach(ctx context.Context, d clouddisk.Disk, instance string) er
 	err := c.finish(ctx)(c.attach(ctx, d.Zone, instance, attached))
 	if isMissing(err) {
 		return backends.ErrInvalid.Errorf("the disk is in zone %s, which has no instance %s; run the pod on a node there", d.Zone, instance)
+	}
+	if message := saying(err, "disk type cannot be used by"); message != "" {
+		return backends.ErrInvalid.Errorf("the instance %s can never attach this disk; run the pod on another kind of machine, or move its claim to a class with another type: %s", instance, message)
 	}
 	return explain(err)
 }
@@ -259,7 +265,7 @@ func (c cloud) Detach(ctx context.Context, d clouddisk.Disk) error {
 func (c cloud) Address(ctx context.Context, d clouddisk.Disk) (finder.Address, error) {
 	device, err := c.deviceName(ctx, d)
 	if device == "" && err == nil {
-		err = backends.ErrUnavailable.Errorf("the instance %s does not list the disk %s; try again", d.Holder, d.ID)
+		err = fmt.Errorf("%w: the instance %s does not list the disk %s", clouddisk.ErrRaced, d.Holder, d.ID)
 	}
 	return finder.Address{Serial: device}, err
 }

@@ -2,8 +2,6 @@
 package gcepd
 
 import (
-	"strings"
-
 	"stowage/backends"
 	"stowage/backends/internal/clouddisk"
 	"stowage/backends/internal/remote"
@@ -20,22 +18,12 @@ func Kind() backends.Kind {
 			{Name: "project", Scope: backends.PoolScope, Locates: true, Required: true, Parse: backends.Word("-.:"), Help: "The project's id"},
 			{Name: "credentialsFile", Scope: backends.PoolScope, Help: "A service account's key, as JSON. Without it, the instance's own account is used"},
 			{Name: "endpoint", Scope: backends.PoolScope, Locates: true, Default: "https://compute.googleapis.com/compute/v1/", Parse: remote.ParseURL, Help: "The API"},
-			{Name: "type", Scope: backends.ClassScope, Default: defaultType, Parse: resourceName, Help: "The disk type, such as pd-ssd"},
-			{Name: "zone", Scope: backends.ClassScope, Parse: resourceName, Help: "The zone"},
-			{Name: "zones", Scope: backends.ClassScope, Parse: parseZones, Help: "Zones to choose from, separated by commas"},
-			{Name: "replication-type", Scope: backends.ClassScope, Default: "none", Parse: backends.OneOf("none"), Help: "Regional disks are not supported"},
+			{Name: "type", Scope: backends.ClassScope, Default: defaultType, Parse: resourceName, Help: "The disk type, such as pd-ssd or hyperdisk-balanced"},
+			clouddisk.ZoneOption,
+			clouddisk.ZonesOption,
+			backends.Refused("replication-type", "a disk is in one zone; remove it, or use the CSI driver pd.csi.storage.gke.io for regional disks", "none"),
 		},
 	}.Kind()
 }
 
 const defaultType = "pd-standard"
-
-func parseZones(text string) (_ string, err error) {
-	zones := strings.Split(text, ",")
-	for i := range zones {
-		if zones[i], err = resourceName(strings.TrimSpace(zones[i])); err != nil {
-			return "", err
-		}
-	}
-	return strings.Join(zones, ","), nil
-}

@@ -24,7 +24,7 @@ type Request struct {
 	// These are as in [backends.Spec].
 	Options     backends.Values
 	ManyNodes   bool
-	Zone        string
+	Node, Zone  string
 	ClaimLabels map[string]string
 
 	// Namespace is to own the volume, and Claim is what it is made for.

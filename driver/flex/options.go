@@ -26,10 +26,11 @@ const (
 	secretPrefix    = kubernetesPrefix + "secret/"
 
 	// A provisioner tells of the claim that it is serving: its NAMESPACE/NAME,
-	// whether it wants several nodes at once, or only one pod, its node's zone, and its labels.
+	// whether it wants several nodes at once, or only one pod, its node, that node's zone, and its labels.
 	ClaimKey         = kubernetesPrefix + "claim"
 	ManyNodesKey     = kubernetesPrefix + "claim.manyNodes"
 	SinglePodKey     = kubernetesPrefix + "claim.singlePod"
+	NodeKey          = kubernetesPrefix + "claim.node"
 	ZoneKey          = kubernetesPrefix + "claim.zone"
 	ClaimLabelPrefix = kubernetesPrefix + "claim.label/"
 )
@@ -112,7 +113,7 @@ func parseRequest(object map[string]string, kind backends.Kind, settings backend
 	r.Namespace = values["namespace"]
 	r.Ephemeral = values["ephemeral"] == "true"
 	r.Existing, r.FromSnapshot, r.FromVolume = values["existing"], values["fromSnapshot"], values["fromVolume"]
-	r.Options, r.Zone, r.SinglePod = values, object[ZoneKey], object[SinglePodKey] == "true"
+	r.Options, r.Node, r.Zone, r.SinglePod = values, object[NodeKey], object[ZoneKey], object[SinglePodKey] == "true"
 	r.Claim, r.ManyNodes, r.ClaimLabels = object[ClaimKey], object[ManyNodesKey] == "true", withPrefix(object, ClaimLabelPrefix)
 	return r, nil
 }

@@ -12,10 +12,12 @@ import (
 	"stowage/driver/host"
 )
 
+// TagPrefix starts the name of each of Stowage's tags.
+const TagPrefix = "stowage-"
+
 // Labels are spread over the tags stowage-0, stowage-1 and so on, in a form
 // that the strictest cloud takes: up to 63 lower-case letters and digits each.
 const (
-	tagPrefix = "stowage-"
 	tagLength = 63
 
 	// aliasTag, on a borrowed disk, has the key of its PV.
@@ -24,7 +26,7 @@ const (
 
 var tagEncoding = base32.NewEncoding("abcdefghijklmnopqrstuvwxyz234567").WithPadding(base32.NoPadding)
 
-func tagName(n int) string { return tagPrefix + strconv.Itoa(n) }
+func tagName(n int) string { return TagPrefix + strconv.Itoa(n) }
 
 // withLabels takes the labels as text, and keeps the tags that are somebody else's.
 func withLabels(old map[string]string, text string) map[string]string {

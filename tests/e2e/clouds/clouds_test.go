@@ -25,8 +25,10 @@ var (
 	fromPod = harness.FromPod
 
 	services = map[string]func(testing.TB, *clouds.Machines) *clouds.Cloud{
-		"cinder": clouds.NewOpenStack, "vsphere": clouds.NewVSphere, "gcepd": clouds.NewGCE, "azuredisk": clouds.NewAzure,
-		"photon": func(t testing.TB, m *clouds.Machines) *clouds.Cloud { return clouds.NewPhoton(t, m).Cloud },
+		"cinder": clouds.NewOpenStack, "vsphere": clouds.NewVSphere,
+		"gcepd":     func(t testing.TB, m *clouds.Machines) *clouds.Cloud { return clouds.NewGCE(t, m).Cloud },
+		"azuredisk": func(t testing.TB, m *clouds.Machines) *clouds.Cloud { return clouds.NewAzure(t, m).Cloud },
+		"photon":    func(t testing.TB, m *clouds.Machines) *clouds.Cloud { return clouds.NewPhoton(t, m).Cloud },
 	}
 )
 
@@ -46,6 +48,12 @@ func (s site) on(machine, more string) harness.Driver {
 	return d.Under("/usr/bin/unshare", "--uts", "/bin/sh", "-c", `/bin/hostname "$0" && exec "$@"`, machine+".example.com")
 }
 
+// siteCase must leave its cloud with no disk attached, and no volume.
+type siteCase struct {
+	name string
+	run  func(site)
+}
+
 func TestEachCloud(t *testing.T) {
 	// The conformance suite runs in this process, which is "node1" of one cloud after another.
 	require.NoError(t, unix.Sethostname([]byte("node1")))
@@ -60,10 +68,7 @@ func TestEachCloud(t *testing.T) {
 	for name, cloud := range sites {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			for _, c := range []struct {
-				name string
-				run  func(site)
-			}{
+			for _, c := range append(surprises(cloud), []siteCase{
 				{"mount attaches, and the data follows to another node", nodeMode},
 				{"a controller with no state attaches and detaches", controllerMode},
 				{"an existing disk", existingDisk},
@@ -73,7 +78,7 @@ func TestEachCloud(t *testing.T) {
 				{"a service that is down or hangs is not an empty one", func(s site) { outage(s, []string{"detach", "absent", "node1"}) }},
 				{"wrong credentials", wrongCredentials},
 				{"a machine that no longer exists", machineGone},
-			} {
+			}...) {
 				t.Run(c.name, func(t *testing.T) {
 					cloud.Inject(clouds.Faults{})
 					c.run(site{t, cloud})
@@ -173,6 +178,9 @@ func attachAtOnce(s site) {
 	all := map[string]int{"": 5}
 	require.Equal(s, all, d.AtOnce(provisions...))
 	require.Equal(s, []string{"v0", "v1", "v2", "v3", "v4"}, d.Names(), "on three pages")
+	if s.Paged {
+		brokenPage(s)
+	}
 	require.Equal(s, all, d.AtOnce(mounts...))
 	for _, name := range d.Names() {
 		require.Empty(s, d.Read(d.Path(name)), "each has a device of its own")

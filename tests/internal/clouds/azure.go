@@ -7,43 +7,78 @@ import (
 	"fmt"
 	"maps"
 	"net/http"
-	"path"
 	"slices"
-	"strconv"
 	"strings"
 	"testing"
 )
 
 const azureGroup = "/subscriptions/sub/resourceGroups/nodes/providers/Microsoft.Compute"
 
-// azure follows the Disks and VirtualMachines APIs of Microsoft.Compute, as the
-// SDK's generated clients have them, and Resource Manager's protocol for
-// asynchronous operations. The SDK's own fake keeps no state.
-type azure struct {
+// Azure follows the Disks and VirtualMachines APIs of Microsoft.Compute, as the SDK's generated
+// clients have them, and the protocol of azcore's poller for asynchronous operations. The SDK's own fake keeps no
+// state. A comment names any other source. "The CSI driver" is kubernetes-sigs/azuredisk-csi-driver.
+type Azure struct {
 	*Cloud
-	disks      map[string]*azureDisk
+
+	// Controller is the SCSI controller on which disks appear. It starts as the first
+	// of the three that udev/80-azure-disk.rules of Azure/azure-vm-utils has for data disks.
+	Controller string
+
+	disks      map[string]*AzureDisk
 	operations map[string]string // the status, or an error's code
 	busy       map[string]bool
 }
 
-type azureDisk struct {
-	ID         string            `json:"id"`
-	Name       string            `json:"name"`
-	Location   string            `json:"location"`
-	Zones      []string          `json:"zones,omitempty"`
-	ManagedBy  string            `json:"managedBy,omitempty"`
-	Tags       map[string]string `json:"tags,omitempty"`
+// AzureDisk is a disk as the API shows it, and how it is attached.
+type AzureDisk struct {
+	ID                string            `json:"id"`
+	Name              string            `json:"name"`
+	Location          string            `json:"location"`
+	Zones             []string          `json:"zones,omitempty"`
+	ManagedBy         string            `json:"managedBy,omitempty"`
+	ManagedByExtended []string          `json:"managedByExtended,omitempty"`
+	Tags              map[string]string `json:"tags,omitempty"`
+	SKU               struct {
+		Name string `json:"name"`
+	} `json:"sku"`
 	Properties struct {
-		Size  int64  `json:"diskSizeGB,omitempty"`
-		State string `json:"provisioningState"`
+		Size       int64  `json:"diskSizeGB,omitempty"`
+		State      string `json:"provisioningState"`
+		DiskState  string `json:"diskState"`
+		IOPS       int64  `json:"diskIOPSReadWrite,omitempty"`
+		MBps       int64  `json:"diskMBpsReadWrite,omitempty"`
+		Encryption struct {
+			Set  string `json:"diskEncryptionSetId,omitempty"`
+			Type string `json:"type,omitempty"`
+		} `json:"encryption"`
 	} `json:"properties"`
-	lun int
+
+	Caching      string `json:"-"`
+	lun          int
+	toBeDetached bool
+
+	// status, if set, is reported in place of the true diskState.
+	status string
+}
+
+// shown gives the disk its diskState, with the meanings of the SDK's DiskState.
+func (d *AzureDisk) shown() *AzureDisk {
+	d.Properties.DiskState = cmp.Or(d.status, map[bool]string{true: "Unattached", false: "Attached"}[d.ManagedBy == ""])
+	return d
+}
+
+func (d *AzureDisk) isTunable() bool {
+	return d.SKU.Name == "UltraSSD_LRS" || d.SKU.Name == "PremiumV2_LRS"
+}
+
+func azureNamed(prefix string) func(*AzureDisk) bool {
+	return func(d *AzureDisk) bool { return strings.HasPrefix(d.Name, prefix) }
 }
 
 // NewAzure starts an Azure whose resource group "nodes" is in westeurope.
-func NewAzure(t testing.TB, machines *Machines) *Cloud {
+func NewAzure(t testing.TB, machines *Machines) *Azure {
 	c, server := listen(t, machines)
-	a := &azure{Cloud: c, disks: map[string]*azureDisk{}, operations: map[string]string{}, busy: map[string]bool{}}
+	a := &Azure{Cloud: c, Controller: "f8b3781b-1e82-4818-a1c3-63d806ec15bb", disks: map[string]*AzureDisk{}, operations: map[string]string{}, busy: map[string]bool{}}
 	c.Secret = rand.Text()
 	c.Pool = fmt.Sprintf("backend: azuredisk\nsettings: {subscription: sub, resourceGroup: nodes, endpoint: '%[1]s', authority: '%[1]s', caFile: %s, credentialsFile: %s}\n",
 		c.url, c.caFile, c.writeFile(t, "credentials", `{"tenantId": "tenant", "aadClientId": "client", "aadClientSecret": "`+c.Secret+`"}`))
@@ -69,15 +104,23 @@ func NewAzure(t testing.TB, machines *Machines) *Cloud {
 			}
 		})
 	}
-	c.Disks = func(prefix string) int {
-		c.mutex.Lock()
-		defer c.mutex.Unlock()
-		return len(slices.DeleteFunc(slices.Collect(maps.Keys(a.disks)), func(name string) bool { return !strings.HasPrefix(name, prefix) }))
+	c.Paged, c.FailsChanges, c.BlockedStatus = true, true, "ActiveSAS"
+	c.Disks = func(prefix string) int { return count(c, a.disks, azureNamed(prefix)) }
+	c.SetStatus = func(prefix, status string) {
+		each(c, a.disks, azureNamed(prefix), func(d *AzureDisk) { d.status = status })
+	}
+	// This detach has failed, and so lasts until it is asked for again: see the text of AttachDiskWhileBeingDetached
+	// in kubernetes/kubernetes issue 78657. The machine lists the disk meanwhile, as the CSI driver's GetDiskLun expects.
+	c.BeginDetach = func(prefix string) {
+		each(c, a.disks, azureNamed(prefix), func(d *AzureDisk) { d.toBeDetached = true })
+	}
+	c.Share = func(prefix, machine string) {
+		each(c, a.disks, azureNamed(prefix), func(d *AzureDisk) { d.ManagedByExtended = []string{d.ManagedBy, machineID(machine)} })
 	}
 	c.AddDisk = func(name string) (string, string) {
 		c.mutex.Lock()
 		defer c.mutex.Unlock()
-		d := &azureDisk{ID: azureGroup + "/disks/" + name, Name: name, Location: "westeurope"}
+		d := &AzureDisk{ID: azureGroup + "/disks/" + name, Name: name, Location: "westeurope", Zones: []string{"1"}}
 		a.disks[name], d.Properties.Size, d.Properties.State = d, 1, "Succeeded"
 		return name, a.size(name, gibibyte)
 	}
@@ -86,19 +129,35 @@ func NewAzure(t testing.TB, machines *Machines) *Cloud {
 		defer c.mutex.Unlock()
 		delete(a.Zones, name)
 		for _, d := range a.attachedTo(name) {
-			a.detach(d.Name)
-			d.ManagedBy = ""
+			a.release(d, name) // its deleteOption is Detach
 		}
 	}
 	c.serve(server, mux, func(r *http.Request, _ []byte) bool { return r.Method == http.MethodPut }, c.forgetTokens)
-	return c
+	return a
+}
+
+// Inspect returns the disk whose name starts so.
+func (a *Azure) Inspect(prefix string) (found AzureDisk) {
+	each(a.Cloud, a.disks, azureNamed(prefix), func(d *AzureDisk) { found = *d })
+	return found
+}
+
+// LoseMachine deletes a machine, and leaves its disks naming it. The CSI driver's DetachDisk allows for that.
+func (a *Azure) LoseMachine(name string) {
+	a.mutex.Lock()
+	defer a.mutex.Unlock()
+	delete(a.Zones, name)
+	for _, d := range a.attachedTo(name) {
+		a.detach(d.Name)
+	}
 }
 
 func refuse(w http.ResponseWriter, status int, code string) {
 	answer(w, status, object{"error": object{"code": code, "message": code}})
 }
 
-func (a *azure) token(w http.ResponseWriter, r *http.Request) {
+// token follows the client credentials grant of RFC 6749.
+func (a *Azure) token(w http.ResponseWriter, r *http.Request) {
 	if r.FormValue("client_secret") != a.Secret {
 		answer(w, http.StatusUnauthorized, object{"error": "invalid_client"})
 		return
@@ -108,7 +167,7 @@ func (a *azure) token(w http.ResponseWriter, r *http.Request) {
 }
 
 // operate runs one operation at a time on a resource. effect returns a code if it fails.
-func (a *azure) operate(w http.ResponseWriter, resource string, effect func() string) {
+func (a *Azure) operate(w http.ResponseWriter, resource string, effect func() string) {
 	id := rand.Text()
 	a.busy[resource], a.operations[id] = true, "InProgress"
 	a.later(func() { a.operations[id], a.busy[resource] = cmp.Or(effect(), "Succeeded"), false })
@@ -119,7 +178,15 @@ func (a *azure) operate(w http.ResponseWriter, resource string, effect func() st
 	w.WriteHeader(http.StatusAccepted)
 }
 
-func (a *azure) operation(w http.ResponseWriter, r *http.Request) {
+// change is operate for what Faults.FailChange strikes.
+func (a *Azure) change(w http.ResponseWriter, resource string, effect func() string) {
+	if take(&a.faults.FailChange) {
+		effect = func() string { return "InternalExecutionError" }
+	}
+	a.operate(w, resource, effect)
+}
+
+func (a *Azure) operation(w http.ResponseWriter, r *http.Request) {
 	w.Header().Set("Retry-After-Ms", "30")
 	if status := a.operations[r.PathValue("operation")]; status == "InProgress" || status == "Succeeded" {
 		answer(w, http.StatusOK, object{"status": status})
@@ -128,30 +195,34 @@ func (a *azure) operation(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
-func (a *azure) get(w http.ResponseWriter, r *http.Request) {
+func (a *Azure) get(w http.ResponseWriter, r *http.Request) {
 	if d := a.disks[r.PathValue("disk")]; d != nil {
-		_ = json.NewEncoder(w).Encode(d)
+		_ = json.NewEncoder(w).Encode(d.shown())
 	} else {
 		refuse(w, http.StatusNotFound, "ResourceNotFound")
 	}
 }
 
-func (a *azure) list(w http.ResponseWriter, r *http.Request) {
+func (a *Azure) list(w http.ResponseWriter, r *http.Request) {
 	names, next := page(a.disks, r.FormValue("skiptoken"))
-	disks := []*azureDisk{}
+	disks := []*AzureDisk{}
 	for _, name := range names {
-		disks = append(disks, a.disks[name])
+		disks = append(disks, a.disks[name].shown())
 	}
-	result := object{"value": disks}
+	a.answerPage(w, r, object{"value": disks}, next)
+}
+
+func (a *Azure) answerPage(w http.ResponseWriter, r *http.Request, result object, next string) {
 	if next != "" {
 		result["nextLink"] = a.url + r.URL.Path + "?api-version=1&skiptoken=" + next
 	}
 	answer(w, http.StatusOK, result)
 }
 
-// read returns nil, having refused the request, unless it is valid and the disk is idle.
-func (a *azure) read(w http.ResponseWriter, r *http.Request) *azureDisk {
-	d := new(azureDisk)
+// read returns nil, having refused the request, unless it is valid and the disk is idle. OperationPreempted
+// is what the CSI driver repeats an update for. Which of two operations gets it is our choice.
+func (a *Azure) read(w http.ResponseWriter, r *http.Request) *AzureDisk {
+	d := new(AzureDisk)
 	tooLong := func(value string) bool { return len(value) > 256 }
 	switch {
 	case json.NewDecoder(r.Body).Decode(d) != nil, len(d.Tags) > 50, slices.ContainsFunc(slices.Collect(maps.Values(d.Tags)), tooLong):
@@ -164,12 +235,12 @@ func (a *azure) read(w http.ResponseWriter, r *http.Request) *azureDisk {
 	return nil
 }
 
-func (a *azure) put(w http.ResponseWriter, r *http.Request) {
+func (a *Azure) put(w http.ResponseWriter, r *http.Request) {
 	d, name := a.read(w, r), r.PathValue("disk")
 	if d == nil {
 		return
 	}
-	if d.Location != "westeurope" || d.Properties.Size < 1 {
+	if d.Location != "westeurope" || d.Properties.Size < 1 || d.Properties.IOPS+d.Properties.MBps > 0 && !d.isTunable() {
 		refuse(w, http.StatusBadRequest, "InvalidParameter")
 		return
 	}
@@ -186,101 +257,39 @@ func (a *azure) put(w http.ResponseWriter, r *http.Request) {
 	})
 }
 
-func (a *azure) patch(w http.ResponseWriter, r *http.Request) {
+// patch refuses a growth with the codes of Microsoft's "Troubleshoot Azure disk resize failures".
+func (a *Azure) patch(w http.ResponseWriter, r *http.Request) {
 	switch update, d := a.read(w, r), a.disks[r.PathValue("disk")]; {
 	case update == nil:
 	case d == nil:
 		refuse(w, http.StatusNotFound, "ResourceNotFound")
 	case update.Properties.Size != 0 && update.Properties.Size < d.Properties.Size:
-		refuse(w, http.StatusBadRequest, "BadRequest")
+		refuse(w, http.StatusBadRequest, "InvalidResizeWithName")
+	case update.Properties.Size == 0:
+		a.operate(w, d.Name, func() string { d.Tags = update.Tags; return "" })
+	case d.status == "ActiveSAS":
+		refuse(w, http.StatusConflict, "ChangeDiskSizeWhileActiveSasNotAllowed")
+	case d.ManagedBy != "" && !d.isTunable() && d.Properties.Size <= 4096 && update.Properties.Size > 4096:
+		refuse(w, http.StatusConflict, "InvalidResizeForLargeDisks")
 	default:
-		a.operate(w, d.Name, func() string {
-			if update.Tags != nil {
-				d.Tags = update.Tags
-			}
-			d.Properties.Size = max(d.Properties.Size, update.Properties.Size)
+		a.change(w, d.Name, func() string {
+			d.Properties.Size = update.Properties.Size
 			a.size(d.Name, d.Properties.Size*gibibyte)
 			return ""
 		})
 	}
 }
 
-func (a *azure) delete(w http.ResponseWriter, r *http.Request) {
+func (a *Azure) delete(w http.ResponseWriter, r *http.Request) {
 	switch d := a.disks[r.PathValue("disk")]; {
 	case d == nil:
 		w.WriteHeader(http.StatusNoContent)
-	case d.ManagedBy != "":
+	case d.shown().Properties.DiskState != "Unattached":
 		refuse(w, http.StatusConflict, "OperationNotAllowed")
 	default:
-		d.Properties.State = "Deleting"
-		a.operate(w, d.Name, func() string { delete(a.disks, d.Name); a.destroy(d.Name); return "" })
+		if !a.faults.FailChange {
+			d.Properties.State = "Deleting"
+		}
+		a.change(w, d.Name, func() string { delete(a.disks, d.Name); a.destroy(d.Name); return "" })
 	}
-}
-
-func (a *azure) attachedTo(machine string) []*azureDisk {
-	return slices.DeleteFunc(slices.Collect(maps.Values(a.disks)), func(d *azureDisk) bool { return path.Base(d.ManagedBy) != machine })
-}
-
-func (a *azure) listMachines(w http.ResponseWriter, _ *http.Request) {
-	answer(w, http.StatusOK, object{"value": []object{{"location": "westeurope"}}})
-}
-
-func (a *azure) machine(w http.ResponseWriter, r *http.Request) {
-	if a.Zones[r.PathValue("machine")] == "" {
-		refuse(w, http.StatusNotFound, "ResourceNotFound")
-		return
-	}
-	disks := []object{}
-	for _, d := range a.attachedTo(r.PathValue("machine")) {
-		// The service does not keep the case of ids.
-		disks = append(disks, object{"lun": d.lun, "managedDisk": object{"id": strings.Replace(d.ID, "nodes", "NODES", 1)}})
-	}
-	answer(w, http.StatusOK, object{"properties": object{"storageProfile": object{"dataDisks": disks}}})
-}
-
-func (a *azure) attachDetach(w http.ResponseWriter, r *http.Request) {
-	type change struct {
-		DiskID string
-		Lun    *int
-	}
-	var request struct{ DataDisksToAttach, DataDisksToDetach []change }
-	_ = json.NewDecoder(r.Body).Decode(&request)
-	changes, machine := slices.Concat(request.DataDisksToAttach, request.DataDisksToDetach), r.PathValue("machine")
-	switch {
-	case a.Zones[machine] == "", len(changes) != 1, a.disks[path.Base(changes[0].DiskID)] == nil:
-		refuse(w, http.StatusNotFound, "ResourceNotFound")
-	case a.busy[machine]:
-		refuse(w, http.StatusConflict, "OperationPreempted")
-	case request.DataDisksToAttach != nil:
-		a.operate(w, machine, func() string { return a.attachDisk(machine, a.disks[path.Base(changes[0].DiskID)], changes[0].Lun) })
-	default:
-		d := a.disks[path.Base(changes[0].DiskID)]
-		a.operate(w, machine, func() string {
-			if path.Base(d.ManagedBy) != machine {
-				return "BadRequest"
-			}
-			a.detach(d.Name)
-			d.ManagedBy = ""
-			return ""
-		})
-	}
-}
-
-func (a *azure) attachDisk(machine string, d *azureDisk, wanted *int) (failure string) {
-	taken := func(lun int) bool {
-		return slices.ContainsFunc(a.attachedTo(machine), func(other *azureDisk) bool { return other.lun == lun })
-	}
-	switch {
-	case take(&a.faults.FailLate):
-		return "InternalExecutionError"
-	case d.ManagedBy != "", len(d.Zones) > 0 && d.Zones[0] != a.Zones[machine], wanted != nil && taken(*wanted):
-		return "OperationNotAllowed"
-	}
-	lun := 0
-	for taken(lun) {
-		lun++
-	}
-	d.lun, d.ManagedBy = *cmp.Or(wanted, &lun), azureGroup+"/virtualMachines/"+machine
-	a.attach(machine, d.Name, "f8b3781b-1e82-4818-a1c3-63d806ec15bb/host1/target1:0:0/1:0:0:"+strconv.Itoa(d.lun), nil)
-	return ""
 }

@@ -276,6 +276,17 @@ func count[Item any](c *Cloud, items map[string]Item, matches func(Item) bool) (
 	return n
 }
 
+// each runs op on the items that match, with the service at rest.
+func each[Item any](c *Cloud, items map[string]Item, matches func(Item) bool, op func(Item)) {
+	c.mutex.Lock()
+	defer c.mutex.Unlock()
+	for _, item := range items {
+		if matches(item) {
+			op(item)
+		}
+	}
+}
+
 // page returns the names on the page that a token stands for, and the next token, if there is one.
 func page[Item any](items map[string]Item, token string) (names []string, next string) {
 	all := slices.Sorted(maps.Keys(items))

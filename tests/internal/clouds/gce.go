@@ -1,6 +1,7 @@
 package clouds
 
 import (
+	"cmp"
 	"crypto"
 	"crypto/rand"
 	"crypto/rsa"
@@ -11,13 +12,12 @@ import (
 	"encoding/pem"
 	"fmt"
 	"io"
-	"maps"
 	"net/http"
 	"path"
 	"regexp"
-	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 )
@@ -25,26 +25,41 @@ import (
 // GCEZone is what every machine's zone starts with.
 const GCEZone = "europe-west1-"
 
-// gce follows the discovery document of Compute Engine v1. Its routes come from
-// there, and a request that does not validate against it fails the test.
-type gce struct {
+// GCE follows the discovery document of Compute Engine v1. Its routes come from there, and a request
+// that does not validate against it fails the test. So does a behaviour, unless its comment names another
+// source. "The CSI driver" is kubernetes-sigs/gcp-compute-persistent-disk-csi-driver.
+type GCE struct {
 	*Cloud
 	t          testing.TB
 	disks      map[string]*gceDisk // by ZONE/NAME
 	operations map[string]*gceOperation
 	busy       map[string]bool
+
+	// machineTypes has those that are not n2-standard-2.
+	machineTypes map[string]string
+
+	// unreachable is the zone that is down, if one is.
+	unreachable string
+
+	// throttleLate makes the next operation fail for its rate.
+	throttleLate bool
 }
 
 type gceDisk struct {
 	Name        string            `json:"name"`
 	Zone        string            `json:"zone"`
+	Type        string            `json:"type"`
 	Size        int64             `json:"sizeGb,string"`
+	IOPS        int64             `json:"provisionedIops,string,omitempty"`
+	Throughput  int64             `json:"provisionedThroughput,string,omitempty"`
 	Status      string            `json:"status"`
 	Labels      map[string]string `json:"labels,omitempty"`
 	Fingerprint string            `json:"labelFingerprint"`
 	Users       []string          `json:"users,omitempty"`
 	deviceName  string
 }
+
+func (d *gceDisk) id() string { return path.Base(d.Zone) + "/" + d.Name }
 
 type gceOperation struct {
 	done    <-chan struct{}
@@ -54,29 +69,42 @@ type gceOperation struct {
 // gceRequest has the fields of every request's body.
 type gceRequest struct {
 	gceDisk
-	Type, Source, DeviceName string
+	Source, DeviceName string
 }
 
-// gceError is a status and a reason.
+// gceError is a status and a reason, and a message if the client needs one.
 type gceError struct {
-	status int
-	reason string
+	status          int
+	reason, message string
+}
+
+func (e *gceError) write(w http.ResponseWriter) {
+	message := cmp.Or(e.message, e.reason)
+	answer(w, e.status, object{"error": object{"code": e.status, "message": message, "errors": []object{{"reason": e.reason, "message": message}}}})
 }
 
 var (
-	gceNotFound = &gceError{http.StatusNotFound, "notFound"}
-	gceInvalid  = &gceError{http.StatusBadRequest, "invalid"}
-	gceNotReady = &gceError{http.StatusBadRequest, "resourceNotReady"}
-	gceInUse    = &gceError{http.StatusBadRequest, "resourceInUseByAnotherResource"}
-	gceLabel    = regexp.MustCompile(`^[a-z][-_a-z0-9]{0,62}=[-_a-z0-9]{0,63}$`)
+	// These reasons are the ones that gce_disks.go of kubernetes/legacy-cloud-providers looks for.
+	gceNotFound = &gceError{status: http.StatusNotFound, reason: "notFound"}
+	gceExists   = &gceError{status: http.StatusConflict, reason: "alreadyExists"}
+	gceInUse    = &gceError{status: http.StatusBadRequest, reason: "resourceInUseByAnotherResource"}
+
+	// "Compute Engine rate quotas" gives this status and reason, and no Retry-After.
+	gceThrottled = &gceError{status: http.StatusForbidden, reason: "rateLimitExceeded", message: "Rate Limit Exceeded"}
+
+	// gceNotReady answers a second operation on one resource. That is the strictest case, and no source promises it.
+	gceNotReady = &gceError{status: http.StatusBadRequest, reason: "resourceNotReady"}
+
+	gceInvalid = &gceError{status: http.StatusBadRequest, reason: "invalid"}
+	gceLabel   = regexp.MustCompile(`^[a-z][-_a-z0-9]{0,62}=[-_a-z0-9]{0,63}$`)
 )
 
 type gceHandler func(*http.Request, gceRequest) (any, *gceError)
 
 // NewGCE starts a Compute Engine with the project "shop-1234".
-func NewGCE(t testing.TB, machines *Machines) *Cloud {
+func NewGCE(t testing.TB, machines *Machines) *GCE {
 	c, server := listen(t, machines)
-	g := &gce{Cloud: c, t: t, disks: map[string]*gceDisk{}, operations: map[string]*gceOperation{}, busy: map[string]bool{}}
+	g := &GCE{Cloud: c, t: t, disks: map[string]*gceDisk{}, operations: map[string]*gceOperation{}, busy: map[string]bool{}, machineTypes: map[string]string{}}
 	key, err := rsa.GenerateKey(rand.Reader, 2048)
 	require.NoError(t, err)
 	c.Secret = "stowage@example.com" // the key is of no use without it
@@ -88,7 +116,7 @@ func NewGCE(t testing.TB, machines *Machines) *Cloud {
 	mux, document := http.NewServeMux(), loadDiscovery(t)
 	mux.HandleFunc("POST /token", func(w http.ResponseWriter, r *http.Request) { g.token(w, r, &key.PublicKey) })
 	for id, handler := range map[string]gceHandler{
-		"disks.insert": g.insert, "disks.get": g.get, "disks.delete": g.delete, "disks.resize": g.resize, "disks.setLabels": g.setLabels,
+		"disks.insert": g.insert, "disks.get": g.get, "disks.delete": g.delete, "disks.resize": g.resize, "disks.update": g.update, "disks.setLabels": g.setLabels,
 		"disks.aggregatedList": g.listDisks, "instances.aggregatedList": g.listInstances, "instances.get": g.instance,
 		"instances.attachDisk": g.attachDisk, "instances.detachDisk": g.detachDisk, "zoneOperations.wait": g.wait,
 	} {
@@ -96,35 +124,78 @@ func NewGCE(t testing.TB, machines *Machines) *Cloud {
 		m := document.Resources[resource].Methods[name]
 		mux.Handle(m.HTTPMethod+" /compute/v1/"+m.Path, g.route(document, m, handler))
 	}
-	c.Disks = func(prefix string) int {
-		c.mutex.Lock()
-		defer c.mutex.Unlock()
-		return len(slices.DeleteFunc(slices.Collect(maps.Values(g.disks)), func(d *gceDisk) bool { return !strings.HasPrefix(d.Name, prefix) }))
+	c.Paged, c.FailsChanges = true, true
+	c.throttle = func(w http.ResponseWriter) time.Duration { gceThrottled.write(w); return time.Second }
+	c.Disks = func(prefix string) int { return count(c, g.disks, gceNamed(prefix)) }
+	c.SetStatus = func(prefix, status string) {
+		each(c, g.disks, gceNamed(prefix), func(d *gceDisk) { d.Status = cmp.Or(status, "READY") })
+	}
+	// Disk.users is a list, since a disk can be attached read-only to many instances.
+	c.Share = func(prefix, machine string) {
+		each(c, g.disks, gceNamed(prefix), func(d *gceDisk) { d.Users = append(d.Users, "instances/"+machine) })
 	}
 	c.AddDisk = func(name string) (string, string) {
 		c.mutex.Lock()
 		defer c.mutex.Unlock()
 		id := GCEZone + "1/" + name
-		g.disks[id] = &gceDisk{Name: name, Zone: "zones/" + GCEZone + "1", Size: 1, Status: "READY", Fingerprint: rand.Text()}
+		g.disks[id] = &gceDisk{Name: name, Zone: "zones/" + GCEZone + "1", Type: "pd-standard", Size: 1, Status: "READY", Fingerprint: rand.Text()}
 		return name, g.size(id, gibibyte)
 	}
 	c.DestroyMachine = func(name string) {
 		c.mutex.Lock()
 		defer c.mutex.Unlock()
 		delete(g.Zones, name)
-		for id, d := range g.attachedTo(name) {
-			g.detach(id)
-			d.Users = nil
+		for _, d := range g.attachedTo(name) {
+			g.release(d, name) // AttachedDisk.autoDelete is false
 		}
 	}
 	c.serve(server, mux, func(r *http.Request, _ []byte) bool {
 		return r.Method == http.MethodPost && path.Base(r.URL.Path) == "disks"
 	}, c.forgetTokens)
-	return c
+	return g
+}
+
+func gceNamed(prefix string) func(*gceDisk) bool {
+	return func(d *gceDisk) bool { return strings.HasPrefix(d.Name, prefix) }
+}
+
+// GCEDisk is what a test can ask of a disk.
+type GCEDisk struct {
+	Zone, Type            string
+	GiB, IOPS, Throughput int64
+}
+
+// Inspect returns the disk whose name starts so.
+func (g *GCE) Inspect(prefix string) (found GCEDisk) {
+	each(g.Cloud, g.disks, gceNamed(prefix), func(d *gceDisk) {
+		found = GCEDisk{path.Base(d.Zone), path.Base(d.Type), d.Size, d.IOPS, d.Throughput}
+	})
+	return found
+}
+
+// SetMachineType changes an instance's.
+func (g *GCE) SetMachineType(instance, machineType string) {
+	g.mutex.Lock()
+	defer g.mutex.Unlock()
+	g.machineTypes[instance] = machineType
+}
+
+// CutOff makes a zone unreachable to lists or, given none, ends that.
+func (g *GCE) CutOff(zone string) {
+	g.mutex.Lock()
+	defer g.mutex.Unlock()
+	g.unreachable = zone
+}
+
+// ThrottleLate accepts the next operation, which then fails with a code for rates from the CSI driver's codeForGCEOpError.
+func (g *GCE) ThrottleLate() {
+	g.mutex.Lock()
+	defer g.mutex.Unlock()
+	g.throttleLate = true
 }
 
 // token follows RFC 7523.
-func (g *gce) token(w http.ResponseWriter, r *http.Request, key *rsa.PublicKey) {
+func (g *GCE) token(w http.ResponseWriter, r *http.Request, key *rsa.PublicKey) {
 	assertion := r.FormValue("assertion")
 	dot := strings.LastIndex(assertion, ".")
 	signature, _ := base64.RawURLEncoding.DecodeString(assertion[dot+1:])
@@ -138,13 +209,13 @@ func (g *gce) token(w http.ResponseWriter, r *http.Request, key *rsa.PublicKey) 
 	answer(w, http.StatusOK, object{"access_token": token, "token_type": "Bearer", "expires_in": life})
 }
 
-func (g *gce) route(document discovery, m method, handler gceHandler) http.HandlerFunc {
+func (g *GCE) route(document discovery, m method, handler gceHandler) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
 		text, _ := io.ReadAll(r.Body)
 		var body, result any
 		var request gceRequest
 		_, _ = json.Unmarshal(text, &body), json.Unmarshal(text, &request)
-		failure := &gceError{http.StatusUnauthorized, "authError"}
+		failure := &gceError{status: http.StatusUnauthorized, reason: "authError"}
 		if err := document.check(m, r, body); err != nil {
 			g.t.Errorf("%s %s is not valid: %v", r.Method, r.URL, err)
 			failure = gceInvalid
@@ -152,22 +223,37 @@ func (g *gce) route(document discovery, m method, handler gceHandler) http.Handl
 			result, failure = handler(r, request)
 		}
 		if failure != nil {
-			answer(w, failure.status, object{"error": object{"code": failure.status, "errors": []object{{"reason": failure.reason, "message": failure.reason}}}})
+			failure.write(w)
 			return
 		}
 		_ = json.NewEncoder(w).Encode(result)
 	}
 }
 
-// operate runs one operation at a time on a resource. effect returns a code if it fails.
-func (g *gce) operate(r *http.Request, resource string, effect func() string) (any, *gceError) {
+// operate runs one operation at a time on a resource. effect returns a code if it
+// fails, which is one from the CSI driver's codeForGCEOpError.
+func (g *GCE) operate(r *http.Request, resource string, effect func() string) (any, *gceError) {
 	name, op := "operation-"+strings.ToLower(rand.Text()), &gceOperation{}
 	g.busy[resource], g.operations[name] = true, op
+	if take(&g.throttleLate) {
+		effect = func() string { return "RESOURCE_OPERATION_RATE_EXCEEDED" }
+	}
 	op.done = g.later(func() { op.failure, g.busy[resource] = effect(), false })
 	return object{"name": name, "zone": "zones/" + r.PathValue("zone"), "status": "RUNNING"}, nil
 }
 
-func (g *gce) wait(r *http.Request, _ gceRequest) (any, *gceError) {
+// change is operate for what Faults.FailChange strikes.
+func (g *GCE) change(r *http.Request, resource string, effect func()) (any, *gceError) {
+	return g.operate(r, resource, func() string {
+		if take(&g.faults.FailChange) {
+			return "INTERNAL_ERROR"
+		}
+		effect()
+		return ""
+	})
+}
+
+func (g *GCE) wait(r *http.Request, _ gceRequest) (any, *gceError) {
 	op := g.operations[r.PathValue("operation")]
 	if op == nil {
 		return nil, gceNotFound
@@ -177,176 +263,4 @@ func (g *gce) wait(r *http.Request, _ gceRequest) (any, *gceError) {
 		return object{"status": "DONE"}, nil
 	}
 	return object{"status": "DONE", "httpErrorStatusCode": 503, "error": object{"errors": []object{{"code": op.failure, "message": op.failure}}}}, nil
-}
-
-// idle returns a disk that nothing is being done to.
-func (g *gce) idle(id string) (*gceDisk, *gceError) {
-	if g.disks[id] == nil {
-		return nil, gceNotFound
-	}
-	if g.busy[id] {
-		return nil, gceNotReady
-	}
-	return g.disks[id], nil
-}
-
-func diskID(r *http.Request) string {
-	return r.PathValue("zone") + "/" + r.PathValue("disk") + r.PathValue("resource")
-}
-
-func validLabels(labels map[string]string) bool {
-	for key, value := range labels {
-		if !gceLabel.MatchString(key + "=" + value) {
-			return false
-		}
-	}
-	return len(labels) <= 64
-}
-
-func (g *gce) insert(r *http.Request, request gceRequest) (any, *gceError) {
-	d, id := request.gceDisk, diskID(r)+request.Name
-	if g.disks[id] != nil {
-		return nil, &gceError{http.StatusConflict, "alreadyExists"}
-	}
-	if !validLabels(d.Labels) || d.Size < 1 || !strings.Contains(request.Type, "zones/"+r.PathValue("zone")+"/diskTypes/pd-") {
-		return nil, gceInvalid
-	}
-	d.Zone, d.Status, d.Fingerprint = "zones/"+r.PathValue("zone"), "CREATING", rand.Text()
-	g.disks[id] = &d
-	return g.operate(r, id, func() string {
-		if take(&g.faults.FailLate) {
-			d.Status = "FAILED"
-			return "INTERNAL_ERROR"
-		}
-		g.size(id, d.Size*gibibyte)
-		d.Status = "READY"
-		return ""
-	})
-}
-
-func (g *gce) get(r *http.Request, _ gceRequest) (any, *gceError) {
-	if d := g.disks[diskID(r)]; d != nil {
-		return d, nil
-	}
-	return nil, gceNotFound
-}
-
-func (g *gce) delete(r *http.Request, _ gceRequest) (any, *gceError) {
-	d, failure := g.idle(diskID(r))
-	if failure != nil {
-		return nil, failure
-	}
-	if len(d.Users) > 0 {
-		return nil, gceInUse
-	}
-	id := diskID(r)
-	d.Status = "DELETING"
-	return g.operate(r, id, func() string { delete(g.disks, id); g.destroy(id); return "" })
-}
-
-func (g *gce) resize(r *http.Request, request gceRequest) (any, *gceError) {
-	d, failure := g.idle(diskID(r))
-	if failure != nil {
-		return nil, failure
-	}
-	if request.Size <= d.Size {
-		return nil, gceInvalid
-	}
-	id := diskID(r)
-	return g.operate(r, id, func() string { d.Size = request.Size; g.size(id, d.Size*gibibyte); return "" })
-}
-
-func (g *gce) setLabels(r *http.Request, request gceRequest) (any, *gceError) {
-	switch d, failure := g.idle(diskID(r)); {
-	case failure != nil:
-		return nil, failure
-	case request.Fingerprint != d.Fingerprint:
-		return nil, &gceError{http.StatusPreconditionFailed, "conditionNotMet"}
-	case !validLabels(request.Labels):
-		return nil, gceInvalid
-	default:
-		return g.operate(r, diskID(r), func() string { d.Labels, d.Fingerprint = request.Labels, rand.Text(); return "" })
-	}
-}
-
-// listDisks filters each page, and so gives empty ones, as the service may.
-func (g *gce) listDisks(r *http.Request, _ gceRequest) (any, *gceError) {
-	ids, next := page(g.disks, r.FormValue("pageToken"))
-	items := map[string]map[string][]*gceDisk{}
-	for _, id := range ids {
-		if d, filter := g.disks[id], r.FormValue("filter"); filter == "" || filter == fmt.Sprintf("name = %q", d.Name) {
-			items[d.Zone] = map[string][]*gceDisk{"disks": append(items[d.Zone]["disks"], d)}
-		}
-	}
-	return object{"items": items, "nextPageToken": next}, nil
-}
-
-func (g *gce) listInstances(r *http.Request, _ gceRequest) (any, *gceError) {
-	names, next := page(g.Zones, r.FormValue("pageToken"))
-	items := object{"zones/" + GCEZone + "empty": object{"warning": object{"code": "NO_RESULTS_ON_PAGE"}}}
-	for _, name := range names {
-		items["zones/"+GCEZone+g.Zones[name]] = object{"instances": []object{{"name": name}}}
-	}
-	return object{"items": items, "nextPageToken": next}, nil
-}
-
-func (g *gce) attachedTo(instance string) map[string]*gceDisk {
-	disks := maps.Clone(g.disks)
-	maps.DeleteFunc(disks, func(_ string, d *gceDisk) bool { return !slices.Contains(d.Users, "instances/"+instance) })
-	return disks
-}
-
-func (g *gce) hasInstance(r *http.Request) bool {
-	return GCEZone+g.Zones[r.PathValue("instance")] == r.PathValue("zone")
-}
-
-func (g *gce) instance(r *http.Request, _ gceRequest) (any, *gceError) {
-	if !g.hasInstance(r) {
-		return nil, gceNotFound
-	}
-	disks := []object{{"source": "disks/boot", "deviceName": "persistent-disk-0"}}
-	for _, d := range g.attachedTo(r.PathValue("instance")) {
-		disks = append(disks, object{"source": g.url + "/compute/v1/projects/shop-1234/" + d.Zone + "/disks/" + d.Name, "deviceName": d.deviceName})
-	}
-	return object{"disks": disks}, nil
-}
-
-func (g *gce) attachDisk(r *http.Request, request gceRequest) (any, *gceError) {
-	id, instance := r.PathValue("zone")+"/"+path.Base(request.Source), r.PathValue("instance")
-	switch d, failure := g.idle(id); {
-	case !g.hasInstance(r):
-		return nil, gceNotFound
-	case failure != nil:
-		return nil, failure
-	case g.busy[instance]:
-		return nil, gceNotReady
-	default:
-		return g.operate(r, instance, func() string {
-			if take(&g.faults.FailLate) {
-				return "INTERNAL_ERROR"
-			}
-			if len(d.Users) > 0 {
-				return "RESOURCE_IN_USE_BY_ANOTHER_RESOURCE"
-			}
-			d.Users, d.deviceName = []string{"instances/" + instance}, request.DeviceName
-			g.attach(instance, id, "", page83(2, 1, "Google  PersistentDisk  "+d.deviceName))
-			return ""
-		})
-	}
-}
-
-func (g *gce) detachDisk(r *http.Request, _ gceRequest) (any, *gceError) {
-	instance := r.PathValue("instance")
-	if !g.hasInstance(r) {
-		return nil, gceNotFound
-	}
-	if g.busy[instance] {
-		return nil, gceNotReady
-	}
-	for id, d := range g.attachedTo(instance) {
-		if d.deviceName == r.FormValue("deviceName") {
-			return g.operate(r, instance, func() string { g.detach(id); d.Users = nil; return "" })
-		}
-	}
-	return nil, gceInvalid
 }

@@ -25,9 +25,14 @@ type Machines struct {
 	dir     string
 	mutex   sync.Mutex
 	plugged map[string]plug
+
+	attachments int
+
+	// stale has, by their places, the devices that have outlasted their disks. It is nil until Linger.
+	stale map[string]plug
 }
 
-type plug struct{ device, entry string }
+type plug struct{ device, entry, place string }
 
 // NewMachines makes the machines.
 func NewMachines(t testing.TB, zones map[string]string) *Machines {
@@ -46,6 +51,24 @@ func (m *Machines) Plugged() int {
 	m.mutex.Lock()
 	defer m.mutex.Unlock()
 	return len(m.plugged)
+}
+
+// Attachments counts all that there have ever been.
+func (m *Machines) Attachments() int {
+	m.mutex.Lock()
+	defer m.mutex.Unlock()
+	return m.attachments
+}
+
+// Linger makes each device outlast its disk, and hide the next one in its place, unless its
+// device/delete has been written to. kubernetes/kubernetes issue 75619 has a pod on such a device.
+func (m *Machines) Linger() {
+	m.stale = map[string]plug{}
+	m.t.Cleanup(func() {
+		for _, p := range m.stale {
+			m.remove(p)
+		}
+	})
 }
 
 func (m *Machines) file(disk string) string { return filepath.Join(m.dir, backends.Key("", disk)) }
@@ -79,6 +102,15 @@ func (m *Machines) attach(machine, disk, place string, files map[string]string) 
 func (m *Machines) attachBehind(header int64, machine, disk, place string, files map[string]string) {
 	m.mutex.Lock()
 	defer m.mutex.Unlock()
+	m.attachments++
+	if old, lingers := m.stale[filepath.Join(m.Sysfs(machine), "devices", place)]; lingers {
+		delete(m.stale, old.place)
+		if request, _ := os.ReadFile(filepath.Join(old.place, "delete")); len(request) == 0 {
+			m.plugged[disk] = old
+			return
+		}
+		m.remove(old)
+	}
 	device := m.run("losetup", "--find", "--show", fmt.Sprint("--offset=", header), m.file(disk))
 	name := filepath.Base(device)
 	draft, entry := filepath.Join(m.Sysfs(machine), name), filepath.Join(m.Sysfs(machine), "class/block", name)
@@ -91,20 +123,27 @@ func (m *Machines) attachBehind(header int64, machine, disk, place string, files
 		assert.NoError(m.t, os.WriteFile(filepath.Join(draft, file), []byte(content), 0o644))
 	}
 	assert.NoError(m.t, os.Rename(draft, entry))
-	m.plugged[disk] = plug{device, entry}
+	m.plugged[disk] = plug{device, entry, place}
 }
 
 func (m *Machines) detach(disk string) {
 	m.mutex.Lock()
 	defer m.mutex.Unlock()
-	if p, ok := m.plugged[disk]; ok {
-		assert.NoError(m.t, os.RemoveAll(p.entry))
-		m.run("losetup", "--detach", p.device)
-		delete(m.plugged, disk)
+	p, ok := m.plugged[disk]
+	delete(m.plugged, disk)
+	if ok && m.stale != nil {
+		m.stale[p.place] = p
+	} else if ok {
+		m.remove(p)
 	}
 }
 
-// page83 is a SCSI device identification page with one designator.
+func (m *Machines) remove(p plug) {
+	assert.NoError(m.t, os.RemoveAll(p.entry))
+	m.run("losetup", "--detach", p.device)
+}
+
+// page83 is a SCSI device identification page with one designator, as SPC-4 lays it out.
 func page83(codeSet, kind byte, value string) map[string]string {
 	return map[string]string{"device/vpd_pg83": string([]byte{0, 0x83, 0, byte(4 + len(value)), codeSet, kind, 0, byte(len(value))}) + value}
 }

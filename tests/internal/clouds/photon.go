@@ -107,6 +107,14 @@ func NewPhoton(t testing.TB, machines *Machines) *Photon {
 	}
 	c.Pool = fmt.Sprintf("backend: photon\nsettings: {endpoint: '%s', project: %s, defaultFlavor: standard, caFile: %s, tokenFile: %s}\n", c.url, photonProject, c.caFile, renew())
 	c.Sealed, c.AddDisk, c.DestroyMachine = true, p.addDisk, p.destroyMachine
+	c.Paged = true
+	c.SetStatus = func(prefix, status string) {
+		each(c, p.disks, func(d *photonDisk) bool { return strings.HasPrefix(d.Name, prefix) }, func(d *photonDisk) {
+			if d.State = status; status == "" {
+				d.State = map[bool]string{true: "ATTACHED", false: "DETACHED"}[len(d.VMs) > 0]
+			}
+		})
+	}
 	c.Disks = func(prefix string) int {
 		return count(c, p.disks, func(d *photonDisk) bool { return strings.HasPrefix(d.Name, prefix) })
 	}

@@ -106,7 +106,7 @@ func (p *provisioner) placeHere(ctx context.Context, o controller.ProvisionOptio
 	return nil
 }
 
-// placeShared keeps a PV to the nodes that have the pool, and tells the driver the zone of its pod.
+// placeShared keeps a PV to the nodes that have the pool, and tells the driver the node and the zone of its pod.
 func (p *provisioner) placeShared(ctx context.Context, o controller.ProvisionOptions, pv *corev1.PersistentVolume, options map[string]string) error {
 	requireLabels(pv, p.nodes)
 	if !p.isStowage() || o.SelectedNodeName == "" {
@@ -122,7 +122,7 @@ func (p *provisioner) placeShared(ctx context.Context, o controller.ProvisionOpt
 		// Its zone may have no node with the pool. Without zones, the PV's affinity moves the pod.
 		return handBack{fmt.Errorf("node %s lacks the labels %s, which pool %q lists under nodes; give the pod that nodeSelector", node.Name, labelText(p.nodes), p.pool.Name)}
 	}
-	options[flex.ZoneKey] = node.Labels[corev1.LabelTopologyZone]
+	options[flex.NodeKey], options[flex.ZoneKey] = node.Name, node.Labels[corev1.LabelTopologyZone]
 	return nil
 }
 

@@ -1,0 +1,74 @@
+//go:build !lite
+
+package gcepd
+
+import (
+	"context"
+	"path"
+	"strings"
+
+	"google.golang.org/api/compute/v1"
+
+	"stowage/backends"
+)
+
+// checkMachine refuses a type of disk that the selected node could never attach. No call of
+// the API says which a machine takes, so this knows the common cases, and Attach explains the rest.
+func (c cloud) checkMachine(ctx context.Context, zone, node, diskType string) error {
+	if node == "" {
+		return nil
+	}
+	instance, err := c.getInstance(ctx, zone, backends.InstanceOf(node))
+	if isMissing(err) {
+		return nil // Attach says so, if it is still true then
+	}
+	if err != nil {
+		return explain(err)
+	}
+	machineType := path.Base(instance.MachineType)
+	if other := typeInstead(machineType, diskType); other != "" {
+		return backends.ErrInvalid.Errorf("the pod's node %s has the machine type %s, which cannot attach a %s disk; use a class with the parameter `type: %s`", node, machineType, diskType, other)
+	}
+	return nil
+}
+
+// typeInstead is empty unless the machine is known to refuse the disk.
+func typeInstead(machineType, diskType string) string {
+	series, _, _ := strings.Cut(machineType, "-")
+	switch isFourthGeneration := len(series) > 1 && series[1] == '4'; {
+	case isFourthGeneration && strings.HasPrefix(diskType, "pd-"):
+		return "hyperdisk-balanced"
+	case (series == "c3" || series == "c3d") && diskType == "pd-standard":
+		return "pd-balanced"
+	}
+	return ""
+}
+
+// leastPerformance returns the IOPS and the MiB/s below which Google refuses a Hyperdisk of that size.
+func leastPerformance(diskType string, gib int64) (iops, throughput int64) {
+	per := func(rate, unit int64) int64 { return backends.RoundUp(rate*gib, unit) / unit }
+	switch diskType {
+	case "hyperdisk-balanced":
+		return min(500*gib, 3000), 0
+	case "hyperdisk-extreme":
+		return 2 * gib, 0
+	case "hyperdisk-ml":
+		return 0, per(12, 100)
+	case "hyperdisk-throughput":
+		return 0, per(10, 1024)
+	}
+	return 0, 0
+}
+
+// growth returns the update that gives a disk a new size with the performance that it then needs, and the fields of that.
+func growth(d *compute.Disk, gib int64) (update *compute.Disk, fields []string) {
+	update, fields = &compute.Disk{Name: d.Name, SizeGb: gib}, []string{"sizeGb"}
+	iops, throughput := leastPerformance(path.Base(d.Type), gib)
+	if d.ProvisionedIops < iops {
+		update.ProvisionedIops, fields = iops, append(fields, "provisionedIops")
+	}
+	if d.ProvisionedThroughput < throughput {
+		update.ProvisionedThroughput, fields = throughput, append(fields, "provisionedThroughput")
+	}
+	return update, fields
+}
