@@ -144,7 +144,15 @@ func (e *Engine) Unmount(ctx context.Context, dir string) error {
 			return err
 		}
 		h.unmounted = id
-		if _, err := h.release(ctx); errors.Is(err, unix.EROFS) || host.IsUnreadable(err) {
+		_, err := h.release(ctx)
+		if errors.Is(err, backends.ErrInUse) && isKubeletDir(dir) {
+			// The kubelet removes the directory only after a success, and until then containers may keep copies of its mount.
+			if err := host.DropMountCopies(dir); err != nil {
+				log.Printf("other mount namespaces may keep %s: %v", dir, err)
+			}
+			_, err = h.release(ctx)
+		}
+		if errors.Is(err, unix.EROFS) || host.IsUnreadable(err) {
 			log.Printf("left for gc: %s: %v", key, err) // no retry mends the pool's files, and the pod must stop
 		} else if err != nil {
 			return err
@@ -203,8 +211,13 @@ func unmountUnrecorded(dir string) error {
 	if mounted, err := host.IsMountPoint(dir); !mounted {
 		return err
 	}
-	if !isPodVolume(dir) && !strings.Contains(dir, "/kubernetes.io/flexvolume/") {
+	if !isKubeletDir(dir) {
 		return backends.ErrConflict.Errorf("this pool did not mount %s; name its pool with --pool, or use umount", dir)
 	}
 	return host.Unmount(dir)
+}
+
+// isKubeletDir is true of the directories that the kubelet makes for a volume, and removes after it.
+func isKubeletDir(dir string) bool {
+	return isPodVolume(dir) || strings.Contains(dir, "/kubernetes.io/flexvolume/")
 }

@@ -1,8 +1,11 @@
 package host
 
 import (
+	"io/fs"
 	"os"
 	"path/filepath"
+
+	"golang.org/x/sys/unix"
 )
 
 // MountNamespace identifies this process's view of the mounts.
@@ -28,4 +31,18 @@ func IsMountPointIn(namespace, path string) (bool, error) {
 		}
 	}
 	return false, nil
+}
+
+// DropMountCopies replaces an empty directory with a new one. A container that
+// started with a private view of dir has a copy of what was mounted there then, and
+// the kernel takes that away only once the mount point is removed: see mount_namespaces(7).
+func DropMountCopies(dir string) error {
+	info, err := os.Lstat(dir)
+	if err != nil {
+		return IgnoreMissing(err)
+	}
+	if err := unix.Rmdir(dir); err != nil {
+		return &fs.PathError{Op: "rmdir", Path: dir, Err: err}
+	}
+	return os.Mkdir(dir, info.Mode().Perm())
 }

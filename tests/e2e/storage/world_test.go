@@ -125,3 +125,29 @@ func TestAMountedExt4GrowsByAnyFactorInAGuest(t *testing.T) {
 			stowage-lite unmount m; stowage-lite unmount w; stowage-lite delete "$data"
 		done`, nil)
 }
+
+// It runs alone, since its copy of the mount table would hold other tests' volumes.
+func TestAPodStopsThoughAnotherContainerHasACopyOfItsMount(t *testing.T) {
+	a, b := onNode(harness.NewNamedDriver(t, "copies", cephPool(t)), "node-a"), onNode(harness.NewNamedDriver(t, "copies", cephPool(t)), "node-b")
+	dir := a.Mount("pods/uid/volumes/stowage~copies/data", named("data", "size", "16Mi"))
+	a.Write(dir, "precious")
+	start := func(name, script string) (stop func()) {
+		container := exec.Command("unshare", "--mount", "sh", "-ec", script+`; : >"$0"; exec sleep 600`, a.Path(name), dir)
+		require.NoError(t, container.Start())
+		harness.Await(t, func() error { _, err := os.Stat(a.Path(name)); return err })
+		return func() {
+			_ = container.Process.Kill()
+			_ = container.Wait()
+		}
+	}
+	defer start("log-collector", "true")()
+	stopUser := start("user", `mount --bind "$1" /mnt`)
+	defer stopUser()
+
+	a.Fails("InUse", "unmount", dir)
+	require.Equal(t, "750", harness.Run(t, "stat", "-c", "%a", dir), "without the directory, the kubelet would not call again")
+	b.Fails("InUse", "mount", b.Path("m"), named("data"))
+	stopUser()
+	a.Unmount(dir)
+	b.RequireSeed()
+}
