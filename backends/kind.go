@@ -35,6 +35,9 @@ type Kind struct {
 	// neither give to a pod's fsGroup nor relabel for SELinux.
 	KeepsOwnership bool
 
+	// KeepsLabels is true if the kubelet applies a pod's fsGroup, but must not have files relabelled for SELinux.
+	KeepsLabels bool
+
 	// New must do no I/O, since init calls it. It is nil in a build that leaves
 	// out the backend's SDK.
 	New func(Config) (Backend, error)

@@ -73,6 +73,12 @@ var (
 		Name: "mode", Scope: PodScope, Default: "0777", Parse: parseMode,
 		Help: "The mode of a new volume's top directory, in octal",
 	}
+
+	// RecursiveFSGroupOption is for a backend that has [Kind.KeepsOwnership].
+	RecursiveFSGroupOption = Option{
+		Name: "recursiveFSGroup", Scope: PoolScope, Default: "false", Parse: ParseBool,
+		Help: "Let the kubelet give every file of a volume to a pod's fsGroup, and not only the top directory",
+	}
 )
 
 // Find returns the option that key names, without regard to ASCII case. The

@@ -4,13 +4,29 @@ import (
 	"log"
 
 	"golang.org/x/sys/unix"
+
+	"stowage/backends"
+	"stowage/driver/pool"
 )
+
+// KubeletAppliesFSGroup reports whether the kubelet is to give every file of the pool's volumes to a pod's fsGroup.
+func KubeletAppliesFSGroup(p pool.Pool) bool {
+	return !p.Kind.KeepsOwnership || p.Settings[backends.RecursiveFSGroupOption.Name] == "true"
+}
+
+// checkFSGroup keeps the kubelet from a shared tree that Stowage did not make, since it cannot be told to spare one volume.
+func (e *Engine) checkFSGroup(r Request) error {
+	if r.FSGroup != nil && !r.ReadOnly && r.Existing != "" && e.pool.Kind.KeepsOwnership && KubeletAppliesFSGroup(e.pool) {
+		return backends.ErrDenied.Errorf("pool %q has recursiveFSGroup, so the kubelet would give every file of %s to the pod's fsGroup; use supplementalGroups, or a pool without that setting", e.pool.Name, backends.Quote(r.Existing))
+	}
+	return nil
+}
 
 // applyFSGroup lets a pod's fsGroup write to a volume on which the kubelet has
 // been told not to. It does what the kubelet would, but to the top directory
 // alone, and never to existing storage.
 func (s *staged) applyFSGroup(r Request) {
-	if r.FSGroup == nil || r.ReadOnly || s.volume.Existing != "" || !s.pool.Kind.KeepsOwnership {
+	if r.FSGroup == nil || r.ReadOnly || s.volume.Existing != "" || KubeletAppliesFSGroup(s.pool) {
 		return
 	}
 	// The kubelet too starts the pod if this fails, as it does where the server squashes root.

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"errors"
 
@@ -54,7 +55,7 @@ type Pod struct {
 // appears there unless it succeeds.
 func (e *Engine) Mount(ctx context.Context, dir string, r Request) error {
 	a, err := e.accessFor(r)
-	if err != nil {
+	if err = cmp.Or(err, e.checkFSGroup(r)); err != nil {
 		return err
 	}
 	return e.mount(ctx, dir, r, a)

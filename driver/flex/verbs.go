@@ -122,9 +122,9 @@ func enforcesSize(ctx context.Context, p pool.Pool) bool {
 func initialise(ctx context.Context, c *call) (Reply, error) {
 	return Reply{Pool: &Pool{Name: c.pool.Name, Reach: c.pool.Kind.Reach}, Capabilities: &Capabilities{
 		Attach:           c.pool.ControllerAttaches,
-		FSGroup:          !c.pool.Kind.KeepsOwnership,
+		FSGroup:          engine.KubeletAppliesFSGroup(c.pool),
 		RequiresFSResize: true,
-		SELinuxRelabel:   !c.pool.Kind.KeepsOwnership,
+		SELinuxRelabel:   !c.pool.Kind.KeepsOwnership && !c.pool.Kind.KeepsLabels,
 		// The kubelet measures a volume by statfs. Where that shows the node's
 		// disk, no figure is better than a wrong one.
 		SupportsMetrics: enforcesSize(ctx, c.pool),
