@@ -173,6 +173,12 @@ type Sweeper interface {
 	Sweep(ctx context.Context, key string) error
 }
 
+// Reserver is storage that sets a volume's space aside, and can lose some of it while the volume is mounted.
+type Reserver interface {
+	// Reserve takes back what has been lost. It changes no data, and is quick if nothing has been.
+	Reserve(ctx context.Context, key string) error
+}
+
 // Space is the size of a pool in bytes, and how much new volumes can have.
 type Space struct {
 	Total int64

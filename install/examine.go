@@ -32,6 +32,9 @@ func Examine(ctx context.Context, p pool.Pool, pluginDir PluginDir, version stri
 			Remedy:  "leave out the plugin directory that was given, or correct it, and install again",
 		}}
 	}
+	if unseen := unseenDir(p, pluginDir.Path); unseen != "" {
+		return backends.Trouble("installation", dir, unseenError(unseen), unseenRemedy)
+	}
 	if _, err := os.Lstat(dir); errors.Is(err, fs.ErrNotExist) {
 		severity := backends.Fault
 		if pluginDir.isGuess {

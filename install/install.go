@@ -78,6 +78,9 @@ func With(ctx context.Context, p pool.Pool, o Options) (Outcome, error) {
 			return "", err
 		}
 	}
+	if dir := unseenDir(p, o.PluginDir); dir != "" {
+		return "", fmt.Errorf("%w; %s", unseenError(dir), unseenRemedy)
+	}
 	if err := os.MkdirAll(o.PluginDir, 0o755); err != nil {
 		return "", explainReadOnly(err, o.PluginDir)
 	}

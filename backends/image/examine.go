@@ -50,7 +50,7 @@ func (b backend) loopsOf(key string) []loopFile {
 }
 
 func (b backend) ExamineNode(context.Context) []backends.Finding {
-	findings := host.NeedDevice("/dev/loop-control", "loop")
+	findings := append(host.NeedDevice("/dev/loop-control", "loop"), b.examineDiscards()...)
 	volumes, _ := filepath.EvalSymlinks(b.Dir)
 	scanned := scanLoops()
 	b.loops.Store(&scanned)
@@ -82,14 +82,7 @@ func (b backend) ExamineVolume(_ context.Context, v backends.Volume) []backends.
 			Check: "reservations", Subject: v.Labels.Name, Severity: backends.Fault,
 			Problem: backends.FormatSize(lost) + " of it is no longer reserved, so a full disk would give it I/O errors",
 			Remedy:  "free that much in " + b.Dir + ", and run `stowage doctor --fix`",
-			Fix: func(ctx context.Context) error {
-				image, _, err := b.openWhole(v.Key, os.O_RDWR)
-				if err != nil {
-					return err
-				}
-				defer image.Close()
-				return b.restoreReservation(ctx, image)
-			},
+			Fix:     func(ctx context.Context) error { return b.Reserve(ctx, v.Key) },
 		})
 	}
 	return findings

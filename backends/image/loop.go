@@ -10,7 +10,6 @@ import (
 	"os"
 	"path/filepath"
 	"strconv"
-	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -115,7 +114,7 @@ func openLoop(ctx context.Context, image *os.File, sectorSize int) (loop, error)
 			continue
 		}
 		var f *os.File
-		if f, err = os.OpenFile(loopPath(number), os.O_RDWR, 0); err != nil {
+		if f, err = openDevice(loopPath(number)); err != nil {
 			continue
 		}
 		if err = unix.IoctlLoopConfigure(int(f.Fd()), &config); err == nil {
@@ -123,7 +122,7 @@ func openLoop(ctx context.Context, image *os.File, sectorSize int) (loop, error)
 		}
 		f.Close()
 	}
-	return loop{}, backends.ErrUnavailable.Errorf("cannot set up a loop device; check that `modprobe loop` works and that /dev is the node's own: %w", err)
+	return loop{}, backends.ErrUnavailable.Errorf("cannot set up a loop device; check that `modprobe loop` works, and that /dev is writable and has loop-control: %w", err)
 }
 
 // lockImage fails while the image has a loop device of ours, or is mounted through
@@ -184,7 +183,14 @@ func removeLoop(ctx context.Context, image *os.File) error {
 	for _, number := range id.loopNumbers() {
 		// The kernel refuses to remove a device that anybody has open or has set up.
 		_ = host.Poll(brief, func() (bool, error) {
-			return servesAnother(number, id) || !errors.Is(controlLoop(unix.LOOP_CTL_REMOVE, number), unix.EBUSY), nil
+			if servesAnother(number, id) {
+				return true, nil
+			}
+			err := controlLoop(unix.LOOP_CTL_REMOVE, number)
+			if err == nil {
+				removeStaleFile(loopPath(number))
+			}
+			return !errors.Is(err, unix.EBUSY), nil
 		})
 	}
 	return nil
@@ -206,16 +212,6 @@ func controlLoop(request uint, number int) error {
 	}
 	defer control.Close()
 	return unix.IoctlSetInt(int(control.Fd()), request, number)
-}
-
-// refuseDiscards stops fstrim from punching the reservation out of the image.
-func (l loop) refuseDiscards() error {
-	setting := filepath.Join("/sys/block", filepath.Base(l.Name()), "queue/discard_max_bytes")
-	// A write stalls the device's queue, even one that changes nothing.
-	if limit, err := os.ReadFile(setting); err != nil || strings.TrimSpace(string(limit)) == "0" {
-		return err
-	}
-	return os.WriteFile(setting, []byte("0"), 0)
 }
 
 func (l loop) setAutoclear(on bool) error {

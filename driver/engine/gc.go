@@ -120,6 +120,9 @@ func (h *held) collect(ctx context.Context, found traces) error {
 	for _, u := range remaining {
 		errs = append(errs, u.doubt)
 	}
+	if reserver, ok := h.backend.(backends.Reserver); ok && slices.ContainsFunc(remaining, func(u use) bool { return !u.Job }) {
+		errs = append(errs, reserver.Reserve(ctx, h.key))
+	}
 	for _, id := range found.targets {
 		h.dropDanglingTarget(id)
 	}

@@ -62,7 +62,7 @@ func UnusedExtents(dir string) (unused []backends.Extent, err error) {
 	}
 	defer top.Close()
 	// Older kernels' xfs would not answer until the thaw.
-	if stat := new(unix.Statfs_t); unix.Fstatfs(int(top.Fd()), stat) != nil || stat.Type == unix.XFS_SUPER_MAGIC && !kernelIsAtLeast(5, 15) {
+	if stat := new(unix.Statfs_t); unix.Fstatfs(int(top.Fd()), stat) != nil || stat.Type == unix.XFS_SUPER_MAGIC && !KernelIsAtLeast(5, 15) {
 		return nil, nil
 	}
 	r := mapRequest{room: extentsPerRequest}

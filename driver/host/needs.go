@@ -21,7 +21,8 @@ func kernelRelease() string {
 	return unix.ByteSliceToString(name.Release[:])
 }
 
-func kernelIsAtLeast(major, minor int) bool {
+// KernelIsAtLeast goes by the version alone, and so misses what a distribution has backported.
+func KernelIsAtLeast(major, minor int) bool {
 	var hasMajor, hasMinor int
 	_, _ = fmt.Sscanf(kernelRelease(), "%d.%d", &hasMajor, &hasMinor)
 	return cmp.Or(hasMajor-major, hasMinor-minor) >= 0

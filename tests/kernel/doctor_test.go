@@ -175,3 +175,12 @@ func TestCompletionOffersVerbsCommandsAndFlags(t *testing.T) {
 	require.Empty(t, offered("--pool", ""), "the shell then offers files")
 	d.Fails("Invalid", "completion", "-o", "json", "csh")
 }
+
+func TestDoctorWarnsOfAKernelThatCannotRefuseDiscards(t *testing.T) {
+	d := newPatient(t, imagePool)
+	// It changes only the version that the kernel reports.
+	old := d.Under("/usr/bin/setarch", "--uname-2.6")
+	require.Contains(t, old.Doctor(), "warning discards")
+	thin := d.WriteFile("thin.yaml", "name: local\nbackend: image\nsettings: {keepFree: 0, thin: true}")
+	require.NotContains(t, old.With("STOWAGE_POOL="+thin).Doctor(), "warning discards")
+}

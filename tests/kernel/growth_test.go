@@ -172,11 +172,11 @@ func TestResize2fsCanBeKilledAtAnyWrite(t *testing.T) {
 func TestMkfsMakesOnlyWhatAnOldKernelMounts(t *testing.T) {
 	sandbox.Need(t, "mkfs.xfs")
 	d := newDriver(t, imagePool)
-	newer := d.With("MKE2FS_CONFIG=" + d.WriteFile("mke2fs.conf", "[defaults]\nbase_features = sparse_super,metadata_csum_seed\n[fs_types]\next4 = {\nfeatures = has_journal,extent,fast_commit,metadata_csum\n}\n"))
+	newer := d.With("MKE2FS_CONFIG=" + d.WriteFile("mke2fs.conf", "[defaults]\nbase_features = sparse_super,metadata_csum_seed\n[fs_types]\next4 = {\nfeatures = has_journal,extent,fast_commit,orphan_file,metadata_csum\n}\n"))
 	newer.OK("provision", named("data", "size", "64Mi"))
 	features := run(t, "dumpe2fs", "-h", d.image())
 	require.Regexp(t, "features: .*meta_bg", features)
-	require.NotRegexp(t, "fast_commit|metadata_csum_seed|resize_inode", features)
+	require.NotRegexp(t, "fast_commit|orphan_file|metadata_csum_seed|resize_inode", features)
 	d.OK("delete", named("data"))
 
 	xfs := named("data", "size", "300Mi", "fsType", "xfs")

@@ -99,3 +99,16 @@ func TestADamagedVolumeStopsNoOther(t *testing.T) {
 	require.Equal(t, []string{"fault storage"}, d.Doctor())
 	d.Text("gc")
 }
+
+// Before Linux 5.19 no setting keeps fstrim from punching such holes.
+func TestGCReservesAgainWhatAMountedVolumeHasLost(t *testing.T) {
+	d := newDriver(t, imagePool)
+	d.Seed()
+	dir, image := d.Mount("m", named("data")), d.image()
+	run(t, "fallocate", "--punch-hole", "-o", "12M", "-l", "2M", image)
+	require.Less(t, allocated(t, image), int64(16*mebibyte))
+	d.Text("gc")
+	require.GreaterOrEqual(t, allocated(t, image), int64(16*mebibyte))
+	d.Unmount(dir)
+	d.RequireSeed()
+}
