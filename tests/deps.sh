@@ -7,7 +7,7 @@ kubernetes=$tools/kubernetes
 packages=(
 	e2fsprogs xfsprogs util-linux iproute2 openssl procps
 	etcd-server containerd runc containernetworking-plugins busybox-static
-	ceph-mon ceph-osd ceph-common rbd-fuse rbd-nbd glusterfs-server glusterfs-client
+	ceph-mon ceph-osd ceph-common rbd-fuse rbd-nbd rbd-mirror glusterfs-server glusterfs-client
 	python3-cinder qemu-system-x86 kmod cpio debootstrap rpm zsh fio jq sqlite3 time strace
 	libarchive-tools zstd xz-utils bzip2 rsync
 )

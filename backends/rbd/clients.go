@@ -24,13 +24,29 @@ const (
 	blocklistSeconds = "157680000"
 )
 
-// watchers returns the addresses of the clients that have the image open.
+// watchers returns the addresses of the clients that have the image open, other than mirror daemons.
 func (i image) watchers(ctx context.Context) (addresses []string, err error) {
 	status, err := decode[struct{ Watchers []struct{ Address string } }](i.rbd(ctx, "status", "--format=json", i.name))
+	if err != nil {
+		return nil, err
+	}
 	for _, watcher := range status.Watchers {
 		addresses = append(addresses, watcher.Address)
 	}
-	return addresses, err
+	return i.withoutMirrors(ctx, addresses)
+}
+
+// withoutMirrors leaves out rbd-mirror, which has a mirrored image open only to read it.
+// Like librbd, it knows that daemon by its watch on the pool's object rbd_mirroring.
+func (i image) withoutMirrors(ctx context.Context, addresses []string) ([]string, error) {
+	if len(addresses) == 0 {
+		return nil, nil
+	}
+	mirrors, err := i.rados(ctx, "listwatchers", "rbd_mirroring")
+	if err != nil && !isAbsent(err) {
+		return nil, err
+	}
+	return slices.DeleteFunc(addresses, func(address string) bool { return strings.Contains(string(mirrors), "watcher="+address+" ") }), nil
 }
 
 // registerClients tells a later Evict whom to cut off. It then checks that no
@@ -115,6 +131,10 @@ func (i image) blocklist(ctx context.Context, h holder, addresses []string) erro
 		return err
 	}
 	if cookie == h.Cookie {
+		// The first release registered mirror daemons too.
+		if registered, err = i.withoutMirrors(ctx, registered); err != nil {
+			return err
+		}
 		addresses = append(addresses, registered...)
 	}
 	slices.Sort(addresses)

@@ -16,13 +16,26 @@ const (
 
 	// maxDepth is below the 16 parents that the kernel's client can follow.
 	maxDepth = 12
+
+	// The kernel's client maps no image that has, or whose parent has, more than 510
+	// snapshots, and each clone keeps one in the trash. From flattenAt on, a new clone is flattened, which
+	// frees its snapshot. From refuseAt on, none is made, which leaves room for those that other nodes are making.
+	flattenAt, refuseAt = 450, 500
 )
 
 // Clone goes through a snapshot that it removes at once. With the second clone
 // format Ceph keeps that, and a parent that is deleted, until no clone needs them.
 func (b backend) Clone(ctx context.Context, from backends.Original, s backends.Spec) (backends.Volume, error) {
+	if s.Labels.Unfinished != "" {
+		return b.clone(ctx, from, s, refuseAt) // a job's copy is soon removed, with its snapshot
+	}
+	return b.clone(ctx, from, s, flattenAt)
+}
+
+// clone flattens the copy of an image that has so many snapshots.
+func (b backend) clone(ctx context.Context, from backends.Original, s backends.Spec, tooMany int) (backends.Volume, error) {
 	return b.add(ctx, s, pending{Parent: b.imageOf(from.Volume).name}, func(draft image) error {
-		if err := draft.cloneFrom(ctx, from, s); err != nil {
+		if err := draft.cloneFrom(ctx, from, s, tooMany); err != nil {
 			return err
 		}
 		return draft.setLabels(ctx, s.Labels)
@@ -30,10 +43,14 @@ func (b backend) Clone(ctx context.Context, from backends.Original, s backends.S
 }
 
 // cloneFrom makes a draft, which has its parent's labels.
-func (i image) cloneFrom(ctx context.Context, from backends.Original, s backends.Spec) error {
+func (i image) cloneFrom(ctx context.Context, from backends.Original, s backends.Spec, tooMany int) error {
 	parent := i.imageOf(from.Volume)
+	snapshots, err := parent.snapshotsForKernel(ctx)
+	if err != nil {
+		return err
+	}
 	snapshot := parent.spec() + "@" + i.name
-	err := from.Hold(func() error {
+	err = from.Hold(func() error {
 		_, err := i.rbd(ctx, "snap", "create", "--no-progress", snapshot)
 		return err
 	})
@@ -47,7 +64,7 @@ func (i image) cloneFrom(ctx context.Context, from backends.Original, s backends
 	if err := parent.removeSnapshot(ctx, i.name); err != nil {
 		return err
 	}
-	if err := i.limitDepth(ctx, s.Snapshot, from.Progress); err != nil {
+	if err := i.limitDepth(ctx, s.Snapshot, snapshots >= tooMany, from.Progress); err != nil {
 		return err
 	}
 	if s.Size > from.Size {
@@ -56,15 +73,27 @@ func (i image) cloneFrom(ctx context.Context, from backends.Original, s backends
 	return nil
 }
 
+// snapshotsForKernel counts the snapshots that the kernel's client would have to read, and fails if there is no room for another.
+func (i image) snapshotsForKernel(ctx context.Context) (int, error) {
+	if !i.mapsInKernel() {
+		return 0, nil
+	}
+	snapshots, err := decode[[]struct{}](i.rbd(ctx, "snap", "list", "--all", "--format=json", i.name))
+	if len(snapshots) >= refuseAt {
+		err = backends.ErrConflict.Errorf("image %s has %d snapshots, and the kernel cannot map one with more than 510; remove some of those that `rbd snap ls --all %s` shows, or some of its copies", i.name, len(snapshots), i.spec())
+	}
+	return len(snapshots), err
+}
+
 // limitDepth relies on a clone starting with its parent's metadata. A snapshot
-// is never mapped, so it may be deeper, and is always instant.
-func (i image) limitDepth(ctx context.Context, isSnapshot bool, progress func(done, total int64)) error {
+// is never mapped, so it may be deeper.
+func (i image) limitDepth(ctx context.Context, isSnapshot, mustFlatten bool, progress func(done, total int64)) error {
 	metadata, err := i.metadata(ctx)
 	if err != nil {
 		return err
 	}
 	depth, _ := strconv.Atoi(metadata[depthKey]) // absent from an image with no parent
-	if depth++; depth > maxDepth && !isSnapshot {
+	if depth++; mustFlatten || depth > maxDepth && !isSnapshot {
 		if err := i.flatten(ctx, progress); err != nil {
 			return err
 		}

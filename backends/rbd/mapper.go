@@ -95,9 +95,9 @@ func (m kernelMapper) find() (string, error) {
 // With noudev the tool does not wait for udev, which a node may not run.
 
 func (m kernelMapper) create(ctx context.Context) (string, error) {
-	device, err := m.rbd(ctx, "device", "map", "--options=noudev", m.name)
+	device, err := m.rbd(ctx, "device", "map", strings.TrimSuffix("--options=noudev,"+m.Settings["mapOptions"], ","), m.name)
 	if err != nil && !errors.As(err, new(backends.Failure)) {
-		err = backends.ErrUnavailable.Errorf("the kernel cannot map the image; see dmesg, or set mapper to nbd or fuse: %w", err)
+		err = backends.ErrUnavailable.Errorf("the kernel cannot map the image; see dmesg, set ms_mode in mapOptions if Ceph speaks only msgr2, or set mapper to nbd or fuse: %w", err)
 	}
 	return strings.TrimSpace(string(device)), err
 }

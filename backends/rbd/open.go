@@ -56,6 +56,9 @@ func (i image) record(ctx context.Context, node string) (nodestate.State, error)
 		if err != nil {
 			return state, err
 		}
+		if info.Mirroring.State == "enabled" && !info.Mirroring.Primary {
+			return state, backends.ErrConflict.Errorf("image %s is a mirror's copy, which changes under its readers; use the primary, or fail over with `rbd mirror image promote`", i.name)
+		}
 		state = nodestate.State{Name: i.name, ID: info.ID, Via: i.Settings["mapper"]}
 	}
 	if node != "" {

@@ -18,56 +18,7 @@ import (
 	"stowage/driver/host"
 )
 
-const (
-	// defaultFeatures are those that every kernel can map.
-	defaultFeatures = "layering"
-
-	parallelLookups = 8
-)
-
-var imageName = backends.Word("-_.")
-
-// Kind describes the backend.
-func Kind() backends.Kind {
-	return backends.Kind{
-		Name:         "rbd",
-		Summary:      "A Ceph RBD image, on one node at a time",
-		Reach:        backends.OneNode,
-		NeedsNetwork: true,
-		Block:        true, EnforcesSize: true,
-		Options: backends.Options{
-			{Name: "monitors", Scope: backends.PoolScope, Locates: true, Required: true, List: true, Parse: backends.Word("-.:[]"), Help: "The monitors, each HOST or HOST:PORT"},
-			{Name: "pool", Scope: backends.PoolScope, Locates: true, Default: "rbd", Parse: imageName, Help: "The Ceph pool"},
-			{Name: "user", Scope: backends.PoolScope, Default: "admin", Parse: parseUser, Replaces: []string{"adminId", "userId"}, Help: "The Ceph user, who needs the profile rbd"},
-			{
-				Name: "keyFile", Scope: backends.PoolScope, Help: "A file with the user's key or keyring; a relative path is in the pool's credentials",
-				Replaces: []string{"adminSecretName", "adminSecretNamespace", "userSecretName", "userSecretNamespace"},
-			},
-			{Name: "mapper", Scope: backends.PoolScope, Default: "kernel", Parse: backends.OneOf("kernel", "nbd", "fuse"), Help: "What makes the device: kernel, nbd or fuse"},
-			{Name: "imageFeatures", Scope: backends.ClassScope, Default: defaultFeatures, Parse: parseFeatures, Help: "A new image's features, separated by commas"},
-			{Name: "imageFormat", Scope: backends.ClassScope, Default: "2", Parse: backends.OneOf("2"), Help: "Accepted for old StorageClasses"},
-			backends.FSTypeOption,
-			backends.BytesPerInodeOption,
-			backends.ModeOption,
-		},
-		New: func(c backends.Config) (backends.Backend, error) {
-			return backend{Config: c, states: nodestate.New(c, "key", "keyFile")}, nil
-		},
-	}
-}
-
-func parseUser(text string) (string, error) { return imageName(strings.TrimPrefix(text, "client.")) }
-
-func parseFeatures(text string) (_ string, err error) {
-	features := strings.Split(text, ",")
-	known := backends.OneOf("layering", "exclusive-lock", "object-map", "fast-diff", "deep-flatten", "journaling")
-	for i := range features {
-		if features[i], err = known(strings.TrimSpace(features[i])); err != nil {
-			return "", err
-		}
-	}
-	return strings.Join(features, ","), nil
-}
+const parallelLookups = 8
 
 var (
 	_ backends.LabelUpdater = backend{}
@@ -82,6 +33,11 @@ type backend struct {
 type imageInfo struct {
 	ID   string `json:"id"`
 	Size int64  `json:"size"`
+
+	Mirroring struct {
+		State   string `json:"state"`
+		Primary bool   `json:"primary"`
+	} `json:"mirroring"`
 }
 
 func (i image) info(ctx context.Context) (imageInfo, error) {
@@ -108,13 +64,16 @@ func (b backend) Borrow(ctx context.Context, key, existing string) (backends.Vol
 
 func (b backend) Create(ctx context.Context, s backends.Spec) (backends.Volume, error) {
 	return b.add(ctx, s, pending{}, func(draft image) error {
-		labels := s.Labels
+		labels, features := s.Labels, cmp.Or(s.Options["imageFeatures"], defaultFeatures)
+		if b.mapsInKernel() && strings.Contains(features, "journaling") {
+			return backends.ErrInvalid.Errorf("the kernel cannot map an image with the feature journaling; remove it from imageFeatures and mirror by snapshots, or set mapper to nbd in pool.yaml")
+		}
 		fsType, size, err := s.Filesystem(backends.MiB)
 		if err != nil {
 			return err
 		}
 		labels.FSType, labels.Setup, labels.FSID = fsType, backends.Blank, host.NewFilesystemID()
-		if _, err := draft.rbd(ctx, "create", sizeFlag(size), "--image-feature="+cmp.Or(s.Options["imageFeatures"], defaultFeatures), draft.name); err != nil {
+		if _, err := draft.rbd(ctx, "create", sizeFlag(size), "--image-feature="+features, draft.name); err != nil {
 			return err
 		}
 		return draft.setLabels(ctx, labels)

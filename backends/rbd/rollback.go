@@ -93,7 +93,7 @@ func (b backend) Draft(ctx context.Context, r backends.Rollback, progress func(d
 		return err
 	}
 	from := backends.Original{Volume: r.Snapshot, Progress: progress, Hold: func(capture func() error) error { return capture() }}
-	return draft.cloneFrom(ctx, from, backends.Spec{Size: r.Volume.Size})
+	return draft.cloneFrom(ctx, from, backends.Spec{Size: r.Volume.Size}, flattenAt)
 }
 
 // Swap has the fence and the lock on the labels throughout.
@@ -161,7 +161,8 @@ func (i image) retire(ctx context.Context, v backends.Volume, kept backends.Spec
 	if err := i.removeDraftSnapshots(ctx); err != nil {
 		return err
 	}
-	if _, err := i.Clone(ctx, backends.Original{Volume: v, Hold: func(capture func() error) error { return capture() }}, kept); err != nil {
+	// There is no time to flatten it under the lock, and no need: the image gets no more snapshots.
+	if _, err := i.clone(ctx, backends.Original{Volume: v, Hold: func(capture func() error) error { return capture() }}, kept, refuseAt); err != nil {
 		return err
 	}
 	// This node may have been taken for dead meanwhile.

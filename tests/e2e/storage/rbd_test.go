@@ -5,7 +5,6 @@ package storage
 import (
 	"encoding/base64"
 	"os/exec"
-	"path/filepath"
 	"strconv"
 	"strings"
 	"testing"
@@ -240,19 +239,20 @@ func TestTheKernelsClientAndGrowingAMountedExt4InAGuest(t *testing.T) {
 	ceph := servers.GetCeph(t)
 	host := harness.NewNamedDriver(t, "guest", cephPool(t))
 	host.Seed("size", "64Mi")
-	pool := func(mapper string) string {
+	pool := func(mapper, more string) string {
 		// An emulated guest that shares its cores needs minutes to load Ceph's tools.
-		return host.WriteFile(mapper+".yaml", "name: guest\ntimeout: 10m\n"+ceph.Pool("mapper: "+mapper+", keyFile: "+ceph.KeyFile))
+		return host.WriteFile(mapper+".yaml", "name: guest\ntimeout: 10m\n"+ceph.Pool("mapper: "+mapper+", keyFile: "+ceph.KeyFile+more))
 	}
 	guest.Run(t, `data='{"name": "data"}'
 		grows() { stowage-lite expandfs "$data" '' m "$1Mi" 0; [ $(($(stat -fc '%b * %S' m) >> 20)) -gt $(($1 * 3 / 4)) ]; }
 
-		export STOWAGE_POOL=`+pool("kernel")+`
+		export STOWAGE_POOL=`+pool("kernel", ", mapOptions: [queue_depth=64]")+`
 		stowage-lite mount m "$data"; findmnt -no SOURCE m | grep /dev/rbd
+		[ "$(cat /sys/block/rbd0/mq/0/nr_tags)" = 64 ]
 		grep precious m/file; grows 128; printf kernel >m/file
 		stowage-lite unmount m; [ -z "$(ls /sys/bus/rbd/devices)" ]
 
-		export STOWAGE_POOL=`+pool("nbd")+`
+		export STOWAGE_POOL=`+pool("nbd", "")+`
 		stowage-lite mount m "$data"; findmnt -no SOURCE m | grep /dev/nbd
 		grows 256; printf ', nbd' >>m/file
 		stowage-lite unmount m; [ -z "$(pgrep rbd-nbd)" ]
@@ -290,9 +290,7 @@ func TestDoctorFindsAWrongKeyADeadServerAndADeadClient(t *testing.T) {
 func TestAChainOfClonesStaysShortAndLeavesNothingInCeph(t *testing.T) {
 	t.Parallel()
 	ceph := servers.GetCeph(t)
-	ceph.Admin(t, "ceph osd pool create clones 1; rbd pool init clones; ceph auth get-or-create client.clones mon 'profile rbd' osd 'profile rbd pool=clones' >clones.key")
-	pool := strings.Replace(ceph.Pool("mapper: fuse, pool: clones, keyFile: "+filepath.Dir(ceph.KeyFile)+"/clones.key"), "user: kube", "user: clones", 1)
-	d := harness.NewNamedDriver(t, "clones", pool)
+	d := harness.NewNamedDriver(t, "clones", ceph.NewPool(t, "clones", "mapper: fuse"))
 	d.Seed()
 	dir := d.Mount("m", named("data"))
 	d.Write(dir, "written, and not synced")

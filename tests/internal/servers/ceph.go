@@ -20,12 +20,12 @@ type Ceph struct {
 	Monitor, OSD *harness.Daemon
 	Key, KeyFile string
 
-	dir string
+	dir, monitors string
 }
 
 const cephConfig = `[global]
 fsid = %[1]s
-mon host = [v2:%[2]s:3300,v1:%[2]s:6789]
+%[4]s
 public addr = %[2]s
 run dir = %[3]s
 crash dir = %[3]s
@@ -63,27 +63,43 @@ func (o *once[Server]) get(t testing.TB, start func(testing.TB) *Server) *Server
 	return o.server
 }
 
-var ceph once[Ceph]
+var ceph, secondCeph once[Ceph]
 
 // GetCeph returns the cluster, which the first call starts.
 func GetCeph(t testing.TB) *Ceph {
 	t.Helper()
 	sandbox.Need(t, "ceph-mon", "ceph-osd", "rbd", "rbd-fuse")
-	return ceph.get(t, startCeph)
+	return ceph.get(t, func(t testing.TB) *Ceph {
+		const ip = harness.HostIP
+		return startCeph(t, "", "'"+ip+":6790', "+ip, "mon host = [v2:"+ip+":3300,v1:"+ip+":6789]")
+	})
 }
 
-func startCeph(t testing.TB) *Ceph {
-	c := &Ceph{dir: sandbox.Dir(t)}
+// GetSecondCeph returns another cluster, which speaks only msgr2, and only with encryption.
+func GetSecondCeph(t testing.TB) *Ceph {
+	t.Helper()
+	sandbox.Need(t, "ceph-mon", "ceph-osd", "rbd", "rbd-fuse")
+	return secondCeph.get(t, func(t testing.TB) *Ceph {
+		const monitor = harness.HostIP + ":3301"
+		return startCeph(t, "second-", "'"+monitor+"'",
+			"mon host = [v2:"+monitor+"]\nms bind msgr1 = false\nms service mode = secure\nms mon service mode = secure")
+	})
+}
+
+// startCeph takes the monitors as pool.yaml has them, and the lines of ceph.conf that say how the cluster is reached.
+func startCeph(t testing.TB, logPrefix, monitors, network string) *Ceph {
+	c := &Ceph{dir: sandbox.Dir(t), monitors: monitors}
 	config, osdID := filepath.Join(c.dir, "ceph.conf"), string(uuid.NewUUID())
-	require.NoError(t, os.WriteFile(config, fmt.Appendf(nil, cephConfig, uuid.NewUUID(), harness.HostIP, c.dir), 0o600))
+	require.NoError(t, os.WriteFile(config, fmt.Appendf(nil, cephConfig, uuid.NewUUID(), harness.HostIP, c.dir, network), 0o600))
 	daemon := func(name, id string) *harness.Daemon {
-		return (&harness.Daemon{Argv: []string{name, "--foreground", "--conf", config, "--id", id}, Log: harness.LogFile(name)}).Start(t)
+		return (&harness.Daemon{Argv: []string{name, "--foreground", "--conf", config, "--id", id}, Log: harness.LogFile(logPrefix + name)}).Start(t)
 	}
 	c.Admin(t, `ceph-authtool --create-keyring keyring --gen-key --name client.admin --cap mon 'allow *' --cap osd 'allow *'
 		ceph-authtool keyring --gen-key --name osd.0 --cap mon 'allow profile osd' --cap osd 'allow *'
 		ceph-authtool keyring --gen-key --name client.kube --cap mon 'profile rbd' --cap osd 'profile rbd pool=rbd'
 		ceph-authtool keyring --gen-key --name mon. --cap mon 'allow *'
-		mkdir mon osd; ceph-mon --mkfs --id a --keyring keyring`)
+		monmaptool --create --enable-all-features --fsid "$(ceph-conf fsid)" --addv a "$(ceph-conf mon_host)" monmap
+		mkdir mon osd; ceph-mon --mkfs --id a --keyring keyring --monmap monmap`)
 	c.Monitor = daemon("ceph-mon", "a")
 	c.Admin(t, "ceph osd create "+osdID+"; ceph-osd --mkfs --id 0 --osd-uuid "+osdID)
 	c.OSD = daemon("ceph-osd", "0")
@@ -98,8 +114,51 @@ func (c *Ceph) Admin(t testing.TB, script string) string {
 	return harness.Run(t, "timeout", "120", "env", "-C", c.dir, "CEPH_CONF="+filepath.Join(c.dir, "ceph.conf"), "sh", "-ec", script)
 }
 
-// Pool returns a pool.yaml without its name. Nothing answers at its first monitor.
+// Pool returns a pool.yaml without its name. In GetCeph's, nothing answers at the first monitor.
 // settings has further ones, in flow style.
-func (c *Ceph) Pool(settings string) string {
-	return fmt.Sprintf("backend: rbd\nsettings: {monitors: ['%[1]s:6790', %[1]s], user: kube, %[2]s}\n", harness.HostIP, settings)
+func (c *Ceph) Pool(settings string) string { return c.poolFor("kube", settings) }
+
+func (c *Ceph) poolFor(user, settings string) string {
+	return fmt.Sprintf("backend: rbd\nsettings: {monitors: [%s], user: %s, %s}\n", c.monitors, user, settings)
+}
+
+// NewPool is Pool for a new Ceph pool, which has a user of the same name.
+func (c *Ceph) NewPool(t testing.TB, name, settings string) string {
+	t.Helper()
+	c.Admin(t, fmt.Sprintf(`ceph osd pool create %[1]s 1; rbd pool init %[1]s
+		ceph auth get-or-create client.%[1]s mon 'profile rbd' osd 'profile rbd pool=%[1]s' >%[1]s.key`, name))
+	return c.poolFor(name, fmt.Sprintf("pool: %s, keyFile: %s.key, %s", name, filepath.Join(c.dir, name), settings))
+}
+
+// MirrorTo runs rbd-mirror until the test ends. It copies the images of a pool for which mirroring is enabled.
+func (c *Ceph) MirrorTo(t testing.TB, to *Ceph, pool string) {
+	t.Helper()
+	sandbox.Need(t, "rbd-mirror")
+	c.Admin(t, "rbd mirror pool enable "+pool+" image; rbd mirror pool peer bootstrap create --site-name from "+pool+" >token")
+	to.Admin(t, "rbd mirror pool enable "+pool+" image; rbd mirror pool peer bootstrap import --site-name to --direction rx-only "+pool+" "+c.dir+"/token")
+	mirror := (&harness.Daemon{
+		Argv: []string{"rbd-mirror", "-d", "--id", "admin"}, Env: []string{"CEPH_CONF=" + filepath.Join(to.dir, "ceph.conf")}, Log: harness.LogFile("rbd-mirror"),
+	}).Start(t)
+	t.Cleanup(func() { mirror.Kill(t) })
+}
+
+// addSnapshots takes the two steps of librbd's SnapshotCreateRequest, but gets all of the IDs at
+// once: the monitor gives them out about once a second. It takes a pool, an image and a count.
+const addSnapshots = `
+import concurrent.futures, rados, rbd, struct, sys
+with rados.Rados(conffile="ceph.conf") as cluster, cluster.open_ioctx(sys.argv[1]) as pool:
+    with rbd.Image(pool, sys.argv[2], read_only=True) as image:
+        header = "rbd_header." + image.id()
+    count = int(sys.argv[3])
+    with concurrent.futures.ThreadPoolExecutor(count) as threads:
+        ids = sorted(threads.map(lambda _: pool.create_self_managed_snap(), range(count)))
+    for id in ids:
+        name = b"snapshot-%d" % id
+        pool.execute(header, "rbd", "snapshot_add", struct.pack("<I", len(name)) + name + struct.pack("<Q", id))
+`
+
+// AddSnapshots gives so many to an image that nobody has open.
+func (c *Ceph) AddSnapshots(t testing.TB, pool, image string, count int) {
+	t.Helper()
+	c.Admin(t, fmt.Sprintf("/usr/bin/python3 -c '%s' %s %s %d", addSnapshots, pool, image, count))
 }
