@@ -37,6 +37,9 @@ func Kind() backends.Kind {
 				Help: "Accept a volume of any size while the disk has space beyond keepFree, as local-path does",
 			},
 			backends.ModeOption,
+
+			backends.Refused("path", "each volume gets a directory of its own in the pool; set root in pool.yaml, or bring the files in with `stowage import`"),
+			backends.Refused("type", "a volume is always a directory; for a file, a socket or a device, use a hostPath volume", "Directory", "DirectoryOrCreate"),
 		},
 		New: func(c backends.Config) (backends.Backend, error) {
 			keepFree, err := catalog.ParseMargin(cmp.Or(c.Settings["keepFree"], "0"))

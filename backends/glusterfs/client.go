@@ -14,7 +14,7 @@ import (
 	"stowage/driver/host"
 )
 
-// Pods share one FUSE client for each share, at POOL/clients/SHARE. Only Open
+// Pods share one FUSE client for each export, at POOL/clients/NAME. Only Open
 // starts it: were the provisioner to, it would die with that container.
 
 const (
@@ -49,16 +49,22 @@ func (b backend) lockClients(ctx context.Context) (*os.File, error) {
 	return lock, nil
 }
 
-func (b backend) logFile(share string) string {
-	return filepath.Join(logDir, "stowage-"+b.Pool+"-"+share+".log")
+func (b backend) logFile(e export) string {
+	return filepath.Join(logDir, "stowage-"+b.Pool+"-"+e.name()+".log")
 }
 
-// start mounts a share at dir. The caller has the lock on the clients.
-func (b backend) start(share, dir string, serve func(host.Command, func() (bool, error)) error, flags ...string) error {
+// start mounts an export at dir. The caller has the lock on the clients.
+func (b backend) start(e export, dir string, serve func(host.Command, func() (bool, error)) error, flags ...string) error {
 	if err := errors.Join(host.Disconnect(dir), host.MakeDir(dir), os.MkdirAll(logDir, 0o755)); err != nil {
 		return err
 	}
-	args := append([]string{"--no-daemon", "--volfile-id=" + share, "--log-level=WARNING", "--log-file=" + b.logFile(share)}, flags...)
+	args := append([]string{"--no-daemon", "--volfile-id=" + e.share, "--log-level=WARNING", "--log-file=" + b.logFile(e)}, flags...)
+	if e.subdir != "" {
+		args = append(args, "--subdir-mount=/"+e.subdir)
+	}
+	for option := range strings.FieldsFuncSeq(b.Settings["clientOptions"], func(r rune) bool { return r == ',' }) {
+		args = append(args, "--"+option)
+	}
 	for server := range strings.SplitSeq(b.Settings["servers"], ",") {
 		args = append(args, "--volfile-server="+server)
 	}
@@ -77,7 +83,7 @@ func (b backend) start(share, dir string, serve func(host.Command, func() (bool,
 	if errors.As(err, new(backends.Failure)) {
 		return err
 	}
-	return backends.ErrUnavailable.Errorf("cannot mount the GlusterFS volume %s from %s (%w); check that it is started, and see %s", share, b.Settings["servers"], err, b.logFile(share))
+	return backends.ErrUnavailable.Errorf("cannot mount the GlusterFS volume %s from %s (%w); check that it is started and admits this node, and see %s", filepath.Join(e.share, e.subdir), b.Settings["servers"], err, b.logFile(e))
 }
 
 // openClient returns nil if nothing is mounted at dir, and an error if the
@@ -102,72 +108,72 @@ func through(root *os.File, op func(root string) error) error {
 }
 
 // withClient uses the shared client if there is one that works.
-func (b backend) withClient(ctx context.Context, share string, op func(root string) error) error {
-	if root, _ := openClient(filepath.Join(b.clientsDir(), share)); root != nil {
+func (b backend) withClient(ctx context.Context, e export, op func(root string) error) error {
+	if root, _ := openClient(filepath.Join(b.clientsDir(), e.name())); root != nil {
 		return through(root, op)
 	}
-	return b.withOwnClient(ctx, share, op)
+	return b.withOwnClient(ctx, e, op)
 }
 
 // withOwnClient starts a client that is mounted nowhere, and so ends with op,
 // or with this process.
-func (b backend) withOwnClient(ctx context.Context, share string, op func(root string) error) error {
-	root, err := b.startOwnClient(ctx, share)
+func (b backend) withOwnClient(ctx context.Context, e export, op func(root string) error) error {
+	root, err := b.startOwnClient(ctx, e)
 	if err != nil {
 		return err
 	}
 	return through(root, op)
 }
 
-func (b backend) startOwnClient(ctx context.Context, share string) (*os.File, error) {
+func (b backend) startOwnClient(ctx context.Context, e export) (*os.File, error) {
 	lock, err := b.lockClients(ctx)
 	if err != nil {
 		return nil, err
 	}
 	defer lock.Close()
-	// Named for the share, since a killed call's client may yet mount here.
-	dir := filepath.Join(b.clientsDir(), startingPrefix+share)
+	// Named for the export, since a killed call's client may yet mount here.
+	dir := filepath.Join(b.clientsDir(), startingPrefix+e.name())
 	serve := func(c host.Command, ready func() (bool, error)) error {
 		_, err := c.Serve(ctx, ready)
 		return err
 	}
-	if err := b.start(share, dir, serve, quotaClientFlag); err != nil {
+	if err := b.start(e, dir, serve, quotaClientFlag); err != nil {
 		return nil, err
 	}
 	root, err := openClient(dir)
 	if err = errors.Join(err, host.RemoveMountPoint(dir)); root == nil || err != nil {
-		return nil, backends.ErrUnavailable.Errorf("the GlusterFS client ended at once; see %s: %w", b.logFile(share), errors.Join(err, root.Close()))
+		return nil, backends.ErrUnavailable.Errorf("the GlusterFS client ended at once; see %s: %w", b.logFile(e), errors.Join(err, root.Close()))
 	}
 	return root, nil
 }
 
 // startSharedClient also replaces a client that has died.
-func (b backend) startSharedClient(ctx context.Context, share string) (dir string, err error) {
+func (b backend) startSharedClient(ctx context.Context, e export) (dir string, err error) {
 	lock, err := b.lockClients(ctx)
 	if err != nil {
 		return "", err
 	}
 	defer lock.Close()
-	dir = filepath.Join(b.clientsDir(), share)
+	dir = filepath.Join(b.clientsDir(), e.name())
 	if root, _ := openClient(dir); root != nil {
 		return dir, root.Close()
 	}
-	return dir, b.start(share, dir, func(c host.Command, ready func() (bool, error)) error { return c.ServeLastingly(ctx, ready) })
+	return dir, b.start(e, dir, func(c host.Command, ready func() (bool, error)) error { return c.ServeLastingly(ctx, ready) })
 }
 
-// leaveSharedClient forgets a volume, and unmounts its share if it was the last.
+// leaveSharedClient forgets a volume, and unmounts its client if it was the last.
 // The caller has the lock on the clients.
-func (b backend) leaveSharedClient(share, key string) error {
+func (b backend) leaveSharedClient(client, key string) error {
 	keys, err := b.states.Keys()
 	if err != nil {
 		return err
 	}
 	for _, other := range keys {
-		if state, _, _ := b.states.Read(other); other != key && state.Name == share {
+		if state, _, _ := b.states.Read(other); other != key && state.Name == client {
 			return b.states.Remove(key)
 		}
 	}
-	if err := host.RemoveMountPoint(filepath.Join(b.clientsDir(), share)); err != nil {
+	if err := host.RemoveMountPoint(filepath.Join(b.clientsDir(), client)); err != nil {
 		return err
 	}
 	return b.states.Remove(key)

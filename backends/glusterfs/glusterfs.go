@@ -12,7 +12,6 @@ import (
 	"context"
 	"errors"
 	"io/fs"
-	"math"
 	"os"
 	"path/filepath"
 	"strings"
@@ -29,37 +28,6 @@ const (
 )
 
 var shareName = backends.Word("-_.")
-
-// Kind describes the backend.
-func Kind() backends.Kind {
-	gid := backends.Between(1, math.MaxInt32)
-	return backends.Kind{
-		Name:           name,
-		Summary:        "A directory under a quota in a GlusterFS volume, on any number of nodes at once",
-		Reach:          backends.ManyNodes,
-		EnforcesSize:   true,
-		KeepsOwnership: true,
-		NeedsNetwork:   true,
-		Options: backends.Options{
-			{
-				Name: "servers", Scope: backends.PoolScope, Locates: true, Required: true, List: true, Parse: backends.Word("-.:"),
-				Help:     "The servers' names or addresses; later ones stand in for the first",
-				Replaces: []string{"resturl", "restauthenabled", "restuser", "restuserkey", "secretName", "secretNamespace", "clusterid"},
-			},
-			{
-				Name: "volume", Scope: backends.PoolScope, Locates: true, Parse: shareName, Replaces: []string{"volumetype", "volumeoptions", "volumenameprefix"},
-				Help: "The GlusterFS volume to provision in. Without it the pool serves only existing storage",
-			},
-			{Name: "quota", Scope: backends.PoolScope, Default: "true", Parse: backends.ParseBool, Help: "Hold each volume to its size, and refuse to provision where that cannot be done"},
-			{Name: "gidMin", Scope: backends.ClassScope, Default: "2000", Parse: gid, Help: "The lowest group that a volume may get"},
-			{Name: "gidMax", Scope: backends.ClassScope, Default: "2147483647", Parse: gid, Help: "The highest"},
-			backends.ModeOption,
-		},
-		New: func(c backends.Config) (backends.Backend, error) {
-			return backend{Config: c, states: nodestate.New(c, "", "")}, nil
-		},
-	}
-}
 
 var (
 	_ backends.LabelUpdater = backend{}
@@ -97,7 +65,7 @@ func (b backend) reading(ctx context.Context, op func(store) error) error {
 	if b.Settings["volume"] == "" {
 		return errNoShare
 	}
-	return b.withClient(ctx, b.Settings["volume"], func(root string) error { return op(b.storeAt(root)) })
+	return b.withClient(ctx, export{share: b.Settings["volume"]}, func(root string) error { return op(b.storeAt(root)) })
 }
 
 // changing runs op through a client that may set quotas, and keeps other nodes from the volume meanwhile.
@@ -105,7 +73,7 @@ func (b backend) changing(ctx context.Context, key string, op func(store) error)
 	if b.Settings["volume"] == "" {
 		return errNoShare
 	}
-	return b.withOwnClient(ctx, b.Settings["volume"], func(root string) error {
+	return b.withOwnClient(ctx, export{share: b.Settings["volume"]}, func(root string) error {
 		s := b.storeAt(root)
 		unlock, err := s.lock(ctx, key)
 		if err != nil {
@@ -245,19 +213,26 @@ func (b backend) Borrow(ctx context.Context, key, existing string) (backends.Vol
 	if _, err := shareName(share); err != nil || path != "" && !filepath.IsLocal(path) {
 		return v, backends.ErrInvalid.Errorf("existing must be a GlusterFS volume, or VOLUME/DIRECTORY, not %s", backends.Quote(existing))
 	}
-	err := b.withClient(ctx, share, func(root string) error {
-		dir, err := descend(root, path)
-		if errors.Is(err, os.ErrNotExist) {
-			return backends.ErrNotFound.Errorf("the GlusterFS volume %s has no directory %s", share, backends.Quote(path))
-		}
-		if err != nil {
-			return err
-		}
-		space, _, err := host.FilesystemSpace(dir)
-		v.Size = space.Total
-		return err
+	var lookErr error
+	err := b.throughAnyExport(ctx, key, share, path, func(e export, below string) error {
+		return b.withClient(ctx, e, func(root string) error {
+			v.Size, lookErr = measure(root, below)
+			return nil
+		})
 	})
-	return v, err
+	if errors.Is(lookErr, os.ErrNotExist) {
+		return v, backends.ErrNotFound.Errorf("the GlusterFS volume %s has no directory %s", share, backends.Quote(path))
+	}
+	return v, cmp.Or(err, lookErr)
+}
+
+func measure(root, path string) (size int64, err error) {
+	dir, err := descend(root, path)
+	if err != nil {
+		return 0, err
+	}
+	space, _, err := host.FilesystemSpace(dir)
+	return space.Total, err
 }
 
 // descend follows no link: whoever can write to the share could aim one at this node's own files.
@@ -276,26 +251,41 @@ func descend(root, path string) (string, error) {
 }
 
 func (b backend) Open(ctx context.Context, v backends.Volume) (backends.Source, error) {
-	share, path, _ := strings.Cut(v.Existing, "/")
-	var marker string
-	if v.Existing == "" {
-		share, path, marker = b.Settings["volume"], b.storeAt("").Path(v.Key, dataDir), b.marker()
+	if v.Existing != "" {
+		return b.openExisting(ctx, v)
 	}
-	if err := b.states.Write(v.Key, nodestate.State{Name: share, ID: marker}); err != nil {
-		return backends.Source{}, err
-	}
-	root, err := b.startSharedClient(ctx, share)
+	root, err := b.join(ctx, v.Key, export{share: b.Settings["volume"]}, b.marker())
 	if err != nil {
 		return backends.Source{}, err
 	}
-	if marker != "" {
-		if err := b.storeAt(root).mark(ctx, v.Key, marker); err != nil {
-			return backends.Source{}, err
-		}
-		_ = os.Remove(filepath.Join(b.leavingDir(), v.Key)) // Close writes it again if need be
+	if err := b.storeAt(root).mark(ctx, v.Key, b.marker()); err != nil {
+		return backends.Source{}, err
 	}
-	dir, err := descend(root, path)
+	_ = os.Remove(filepath.Join(b.leavingDir(), v.Key)) // Close writes it again if need be
+	dir, err := descend(root, b.storeAt("").Path(v.Key, dataDir))
 	return backends.Source{Dir: dir}, err
+}
+
+func (b backend) openExisting(ctx context.Context, v backends.Volume) (source backends.Source, err error) {
+	share, path, _ := strings.Cut(v.Existing, "/")
+	var root, rest string
+	err = b.throughAnyExport(ctx, v.Key, share, path, func(e export, below string) (err error) {
+		rest = below
+		root, err = b.join(ctx, v.Key, e, "")
+		return err
+	})
+	if err == nil {
+		source.Dir, err = descend(root, rest)
+	}
+	return source, err
+}
+
+// join notes that a volume uses an export's shared client, and returns where that is mounted.
+func (b backend) join(ctx context.Context, key string, e export, marker string) (root string, err error) {
+	if err := b.states.Write(key, nodestate.State{Name: e.name(), ID: marker}); err != nil {
+		return "", err
+	}
+	return b.startSharedClient(ctx, e)
 }
 
 // Close needs nothing of the servers or the client, either of which may be dead.

@@ -73,6 +73,12 @@ func (g *Gluster) Create(t testing.TB, volume string) {
 	g.admin(t, "volume", "start", volume)
 }
 
+// Set changes an option of a volume.
+func (g *Gluster) Set(t testing.TB, volume, option, value string) {
+	t.Helper()
+	g.admin(t, "volume", "set", volume, option, value)
+}
+
 // Brick is where the server keeps a volume's files.
 func (g *Gluster) Brick(volume string) string { return filepath.Join(g.dir, volume) }
 
