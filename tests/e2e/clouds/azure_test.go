@@ -137,7 +137,7 @@ func TestAzureDropsADeviceBeforeItsLUNIsUsedAgain(t *testing.T) {
 
 func TestAzureFindsADiskOnEachControllerForDataDisks(t *testing.T) {
 	a, s := newAzure(t, "1")
-	d, control := s.on("node1", "timeout: 20s"), s.on("control", "")
+	d, control := s.on("node1", ""), s.on("control", "")
 	control.OK("provision", named("data", "size", "1Gi"))
 	for controller, isForData := range map[string]bool{"f8b3781a": false, "f8b3781c": true, "f8b3781d": true} {
 		a.Controller = controller + "-1e82-4818-a1c3-63d806ec15bb"

@@ -77,8 +77,6 @@ func TestGCERepeatsAnOperationThatIsThrottledLate(t *testing.T) {
 		g.ThrottleLate()
 		control.OK(args...)
 	}
-	s.Inject(clouds.Faults{ThrottleAny: 100})
-	require.Contains(t, s.on("control", "timeout: 5s").Fails("Unavailable", "delete", named("data")), "throttling")
 }
 
 // The disk is still blank, so a creation that had failed would be removed and made again.

@@ -72,7 +72,7 @@ func movedDisk(s site) {
 }
 
 func unknownState(s site) {
-	control, d := s.attached(), s.on("node1", "timeout: 20s")
+	control, d := s.attached(), s.on("node1", "")
 	s.SetStatus("data-", "hibernating")
 	for _, args := range [][]string{
 		{"mount", d.Path("m"), named("data")}, {"provision", named("data", "size", "1Gi")}, {"delete", named("data")},
