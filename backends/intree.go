@@ -18,6 +18,8 @@ type inTreeCheck func(value string, table Options, settings Values) error
 
 // InTree returns the row of a parameter that check holds against the pool's settings.
 // Its error follows the parameter's name, and must say what to do instead.
+//
+//go:noinline
 func InTree(name, help string, check func(value string, settings Values) error) Option {
 	return inTreeRow(name, help, func(value string, _ Options, settings Values) error { return check(value, settings) })
 }
@@ -28,6 +30,8 @@ func inTreeRow(name, help string, check inTreeCheck) Option {
 
 // SameAs returns the row of a parameter that has become a setting, and is accepted
 // if the two agree. Lists name the servers of one cluster, so one in common is enough.
+//
+//go:noinline
 func SameAs(name, setting string) Option {
 	return inTreeRow(name, "Accepted if it agrees with the setting "+setting, func(value string, table Options, settings Values) error {
 		option, err := table.Find(setting)
@@ -56,6 +60,8 @@ func Disagrees(value, setting string, settings Values) error {
 // ReplacedBy returns the row of a parameter that cannot be compared with the setting that
 // does its job, such as the name of a Secret. It is accepted if the pool has that setting.
 // Its value may be a password, and is never shown.
+//
+//go:noinline
 func ReplacedBy(name, setting string) Option {
 	return InTree(name, "Ignored if the pool has the setting "+setting+", which takes its place", func(_ string, settings Values) error {
 		if settings[setting] == "" {
@@ -66,12 +72,16 @@ func ReplacedBy(name, setting string) Option {
 }
 
 // Ignored returns the row of a parameter that makes no difference to the volume. why continues "Ignored: ".
+//
+//go:noinline
 func Ignored(name, why string) Option {
 	return InTree(name, "Ignored: "+why, func(string, Values) error { return nil })
 }
 
 // Refused returns the row of a parameter with no equivalent. why gives the reason and then
 // the alternative. The harmless values, such as "false", ask for nothing, and are accepted in any case.
+//
+//go:noinline
 func Refused(name, why string, harmless ...string) Option {
 	help := "Refused: " + why
 	if len(harmless) > 0 {

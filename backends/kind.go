@@ -15,6 +15,10 @@ type Kind struct {
 	// EnforcesSize is true if writes stop at a volume's size. See also [Rationer].
 	EnforcesSize bool
 
+	// FixedSize is true for a backend that is no [Grower]. Its StorageClass must
+	// forbid growth, which Kubernetes accepts without asking the driver.
+	FixedSize bool
+
 	// InlineByDefault lets pods create volumes in a pool that has no inline
 	// block. It is safe only where the size is enforced and the space is the
 	// node's own. Such a backend must be a Meter.

@@ -126,6 +126,9 @@ func (o Option) Check(text string) (string, error) {
 	return o.Parse(text)
 }
 
+// Functions that return a closure are not inlined, here and in intree.go. Each row
+// of each table would otherwise add a copy of the closure's code to the lite build.
+
 // ParseBool is the Parse of an option that is "true" or "false".
 func ParseBool(text string) (string, error) {
 	switch lowerASCII(text) {
@@ -139,6 +142,8 @@ func ParseBool(text string) (string, error) {
 
 // Word returns the Parse of an option that is a name in the storage, and so
 // must not be taken for a flag or a path. It allows letters, digits and also.
+//
+//go:noinline
 func Word(also string) func(string) (string, error) {
 	const maxLength = 253
 	return func(text string) (string, error) {
@@ -151,6 +156,8 @@ func Word(also string) func(string) (string, error) {
 }
 
 // OneOf returns the Parse of an option that has one of a few values.
+//
+//go:noinline
 func OneOf(values ...string) func(string) (string, error) {
 	return func(text string) (string, error) {
 		if !slices.Contains(values, lowerASCII(text)) {
@@ -161,6 +168,8 @@ func OneOf(values ...string) func(string) (string, error) {
 }
 
 // Between returns the Parse of an option that is a whole number.
+//
+//go:noinline
 func Between(least, most int) func(string) (string, error) {
 	return func(text string) (string, error) {
 		n, err := strconv.Atoi(text)

@@ -23,6 +23,9 @@ type Spec struct {
 	// ClaimLabels are for storage that can show them, or place volumes by them.
 	ClaimLabels map[string]string
 
+	// ClaimAnnotations are those by which a claim speaks to its storage, as Portworx has some.
+	ClaimAnnotations map[string]string
+
 	// Snapshot marks a clone that will only ever be cloned in turn.
 	Snapshot bool
 }
@@ -55,6 +58,9 @@ type Volume struct {
 
 	// OneNode is set where the backend reaches many nodes, but this volume does not.
 	OneNode bool
+
+	// Unlimited is set where the backend enforces sizes, but not this volume's.
+	Unlimited bool
 
 	// Zone and Region, where set, are the only ones whose nodes can reach it.
 	Zone, Region string

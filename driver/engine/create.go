@@ -56,7 +56,7 @@ func (e *Engine) Create(ctx context.Context, r Request) (v backends.Volume, err 
 func (h *held) spec(fullName string, r Request) backends.Spec {
 	labels := backends.Labels{Name: fullName, FSType: r.FSType, Mode: r.Mode, Owner: r.Namespace, Claim: r.Claim, SinglePod: r.SinglePod}
 	labels.BytesPerInode, _ = strconv.ParseInt(r.Options[backends.BytesPerInodeOption.Name], 10, 64) // zero if it is not given
-	return backends.Spec{Key: h.key, Size: r.Size, Labels: labels, Options: r.Options, ManyNodes: r.ManyNodes, Node: r.Node, Zone: r.Zone, ClaimLabels: r.ClaimLabels}
+	return backends.Spec{Key: h.key, Size: r.Size, Labels: labels, Options: r.Options, ManyNodes: r.ManyNodes, Node: r.Node, Zone: r.Zone, ClaimLabels: r.ClaimLabels, ClaimAnnotations: r.ClaimAnnotations}
 }
 
 func (h *held) create(ctx context.Context, s backends.Spec) (v backends.Volume, err error) {

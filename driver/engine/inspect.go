@@ -97,7 +97,7 @@ func (e *Engine) Describe(ctx context.Context, fullName string, withUse bool) (S
 }
 
 func (e *Engine) status(ctx context.Context, v backends.Volume, withUse bool) (Status, error) {
-	s := Status{Volume: v, SizeEnforced: e.pool.EnforcesSize(v.Key)}
+	s := Status{Volume: v, SizeEnforced: e.pool.EnforcesSize(v.Key) && !v.Unlimited}
 	uses, err := e.uses(v.Key)
 	errs := []error{err}
 	for _, u := range uses {

@@ -28,6 +28,8 @@ type Request struct {
 	Node, Zone  string
 	ClaimLabels map[string]string
 
+	ClaimAnnotations map[string]string
+
 	// Namespace is to own the volume, and Claim is what it is made for.
 	Namespace string
 	Claim     string

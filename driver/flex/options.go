@@ -33,6 +33,9 @@ const (
 	NodeKey          = kubernetesPrefix + "claim.node"
 	ZoneKey          = kubernetesPrefix + "claim.zone"
 	ClaimLabelPrefix = kubernetesPrefix + "claim.label/"
+
+	// ClaimAnnotationPrefix starts those of its annotations that storage may read.
+	ClaimAnnotationPrefix = kubernetesPrefix + "claim.annotation/"
 )
 
 // CommonOptions are those of every backend.
@@ -113,6 +116,7 @@ func parseRequest(object map[string]string, kind backends.Kind, settings backend
 	r.Namespace = values["namespace"]
 	r.Ephemeral = values["ephemeral"] == "true"
 	r.Existing, r.FromSnapshot, r.FromVolume = values["existing"], values["fromSnapshot"], values["fromVolume"]
+	r.ClaimAnnotations = withPrefix(object, ClaimAnnotationPrefix)
 	r.Options, r.Node, r.Zone, r.SinglePod = values, object[NodeKey], object[ZoneKey], object[SinglePodKey] == "true"
 	r.Claim, r.ManyNodes, r.ClaimLabels = object[ClaimKey], object[ManyNodesKey] == "true", withPrefix(object, ClaimLabelPrefix)
 	return r, nil
