@@ -13,6 +13,7 @@ import (
 	"strings"
 
 	"github.com/libopenstorage/openstorage/api"
+	osdclient "github.com/libopenstorage/openstorage/api/client"
 	volumeclient "github.com/libopenstorage/openstorage/api/client/volume"
 	"github.com/libopenstorage/openstorage/volume"
 
@@ -27,7 +28,7 @@ const (
 	userAgent = "pxd-sched"
 )
 
-func (b backend) connect(token string) (volume.VolumeDriver, error) {
+func (b backend) connect(token string) (*osdclient.Client, error) {
 	client, err := volumeclient.NewAuthDriverClient(b.Settings["endpoint"], driverName, apiVersion, token, "", userAgent)
 	if err != nil {
 		return nil, err
@@ -40,17 +41,21 @@ func (b backend) connect(token string) (volume.VolumeDriver, error) {
 		}
 		client.SetTLS(&tls.Config{RootCAs: roots, MinVersion: tls.VersionTLS12})
 	}
-	return volumeclient.VolumeDriver(client), err
+	return client, err
 }
 
-// request makes one request for a volume. The client ignores contexts, so at
-// the deadline it is left behind.
-func request[Result any](ctx context.Context, b backend, key string, send func(volume.VolumeDriver) (Result, error)) (none Result, _ error) {
+// request makes one request for a volume.
+func request[Result any](ctx context.Context, b backend, key string, send func(volume.VolumeDriver) (Result, error)) (Result, error) {
+	return rawRequest(ctx, b, key, func(c *osdclient.Client) (Result, error) { return send(volumeclient.VolumeDriver(c)) })
+}
+
+// rawRequest leaves the client behind at the deadline, since that ignores contexts.
+func rawRequest[Result any](ctx context.Context, b backend, key string, send func(*osdclient.Client) (Result, error)) (none Result, _ error) {
 	token, err := b.states.Credential(key)
 	if err != nil {
 		return none, err
 	}
-	driver, err := b.connect(string(token))
+	client, err := b.connect(string(token))
 	if err != nil {
 		return none, err
 	}
@@ -58,7 +63,7 @@ func request[Result any](ctx context.Context, b backend, key string, send func(v
 	done := make(chan error, 1)
 	go func() {
 		var err error
-		result, err = send(driver)
+		result, err = send(client)
 		done <- err
 	}()
 	select {
@@ -77,6 +82,14 @@ func (b backend) do(ctx context.Context, key string, send func(volume.VolumeDriv
 // inspect takes a name or an id. Only an empty answer means that there is no such volume.
 func (b backend) inspect(ctx context.Context, key, name string) (*api.Volume, error) {
 	found, err := request(ctx, b, key, func(d volume.VolumeDriver) ([]*api.Volume, error) { return d.Inspect([]string{name}) })
+	// To a request with no token, that list is also empty if the server cannot read the Secret
+	// that the volume names. The volume's own URL then tells the two apart.
+	if token, _ := b.states.Credential(key); err == nil && len(found) == 0 && len(token) == 0 {
+		found, err = rawRequest(ctx, b, key, func(c *osdclient.Client) (found []*api.Volume, err error) {
+			err = c.Get().Resource("/" + api.OsdVolumePath).Instance(name).Do().Unmarshal(&found)
+			return found, err
+		})
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -102,7 +115,7 @@ func (b backend) explain(err error, token string) error {
 	switch {
 	case errors.As(err, new(*tls.CertificateVerificationError)):
 		return backends.ErrDenied.Errorf("the server at %s is not trusted; set the pool's caFile: %s", endpoint, text)
-	case says("unauthenticated", "permissiondenied", "access denied", "unauthorized", "invalid header field", "http error 40"):
+	case says("unauthenticated", "permissiondenied", "access denied", "unauthorized", "invalid header field", "failed to get token", "http error 40"):
 		return backends.ErrDenied.Errorf("the server at %s refuses us; check the pool's tokenFile, or the secret \"auth-token\": %s", endpoint, text)
 	case errors.As(err, new(*url.Error)), says("code = unavailable", "http error 50"):
 		return backends.ErrUnavailable.Errorf("the server at %s does not answer; try again when it is up: %s", endpoint, text)

@@ -17,12 +17,6 @@ import (
 	"stowage/driver/host"
 )
 
-// Among a volume's labels on the server.
-const (
-	poolLabel   = "stowage/pool"
-	labelsLabel = "stowage/labels"
-)
-
 func newBackend(c backends.Config) (backends.Backend, error) {
 	return backend{Config: c, states: nodestate.New(c, "auth-token", "tokenFile")}, nil
 }
@@ -34,7 +28,9 @@ type backend struct {
 	states nodestate.Store
 }
 
-func isShared(s *api.VolumeSpec) bool { return s.GetShared() || s.GetSharedv4() }
+func isShared(s *api.VolumeSpec) bool {
+	return s.GetShared() || s.GetSharedv4() || s.GetProxySpec().GetProxyProtocol() == api.ProxyProtocol_PROXY_PROTOCOL_PURE_FILE
+}
 
 func sized(key string, found *api.Volume) backends.Volume {
 	return backends.Volume{Key: key, Size: int64(found.GetSpec().GetSize()), OneNode: !isShared(found.GetSpec())}
@@ -127,18 +123,11 @@ func (b backend) describe(s backends.Spec) (*api.VolumeSpec, *api.VolumeLocator,
 	}
 	volumeSpec.Size = uint64(backends.RoundUp(s.Size, backends.GiB))
 	s.Labels = labels
+	// Portworx reads parameters from the labels too, and some only from there.
+	delete(options, api.SpecLabels)
+	maps.Copy(locator.VolumeLabels, options)
 	locator, err = b.locator(s, locator.VolumeLabels)
 	return volumeSpec, locator, err
-}
-
-// locator lets the class's labels win over the claim's, whose author is trusted less.
-func (b backend) locator(s backends.Spec, classLabels map[string]string) (_ *api.VolumeLocator, err error) {
-	all := map[string]string{}
-	maps.Copy(all, s.ClaimLabels)
-	maps.Copy(all, classLabels)
-	all[poolLabel] = b.Pool
-	all[labelsLabel], err = host.EncodeLabels(s.Labels)
-	return &api.VolumeLocator{Name: s.Key, VolumeLabels: all}, err
 }
 
 func (b backend) Relabel(ctx context.Context, key string, l backends.Labels) error {
@@ -155,6 +144,11 @@ func (b backend) UpdateLabels(ctx context.Context, key string, change func(*back
 	all := maps.Clone(found.GetLocator().GetVolumeLabels())
 	return host.EditLabels("the label "+labelsLabel+" of volume "+key, all[labelsLabel], change, func(text string) error {
 		all[labelsLabel] = text
+		changed, err := host.DecodeLabels("the new labels", text)
+		if err != nil {
+			return err
+		}
+		nameClaim(all, changed.Claim)
 		return b.do(ctx, key, func(d volume.VolumeDriver) error {
 			return d.Set(found.Id, &api.VolumeLocator{Name: key, VolumeLabels: all}, nil)
 		})
@@ -176,7 +170,10 @@ func (b backend) Delete(ctx context.Context, key string) error {
 }
 
 func (b backend) remove(ctx context.Context, key string, found *api.Volume) error {
-	if found.State == api.VolumeState_VOLUME_STATE_ATTACHED || len(found.AttachPath) > 0 {
+	// Portworx also attaches a volume for work of its own. The API's IsAttached allows for
+	// that, but takes a volume for free if the server does not say where it is attached.
+	isAttached := found.State == api.VolumeState_VOLUME_STATE_ATTACHED && found.AttachedState != api.AttachState_ATTACH_STATE_INTERNAL
+	if isAttached || len(found.AttachPath) > 0 {
 		return backends.ErrInUse.Errorf("the volume is attached or mounted on %s; stop its pods first", cmp.Or(found.AttachedOn, "some node"))
 	}
 	return b.do(ctx, key, func(d volume.VolumeDriver) error { return d.Delete(ctx, found.Id) })
@@ -193,7 +190,12 @@ func (b backend) Grow(ctx context.Context, v backends.Volume, size int64) (backe
 		if err := b.do(ctx, v.Key, func(d volume.VolumeDriver) error { return d.Set(found.Id, nil, found.Spec) }); err != nil {
 			return v, err
 		}
+		if found, err = b.inspect(ctx, v.Key, found.Id); err != nil {
+			return v, err
+		}
 	}
-	v.Size = int64(found.Spec.Size)
+	if v.Size = int64(found.GetSpec().GetSize()); v.Size < size {
+		return v, backends.ErrUnavailable.Errorf("the server has accepted the growth, but the volume still has %s; see Portworx's alerts, and try again", backends.FormatSize(v.Size))
+	}
 	return v, nil
 }

@@ -16,8 +16,8 @@ import (
 )
 
 // driver is the library's own, which keeps volumes in files and directories. It
-// adds what that lacks and Portworx has: labels that can change, growth, and a
-// catalogue that outlasts the process.
+// adds what that lacks and Portworx has: a catalogue that outlasts the process,
+// and labels that can change and growth, as Update in api/server/sdk/volume_ops.go asks for them.
 type driver struct {
 	volume.VolumeDriver
 	store volume.Store
@@ -26,6 +26,15 @@ type driver struct {
 	// mutex keeps the catalogue in step with the changes.
 	mutex sync.Mutex
 }
+
+// A volume with one of these labels does what Portworx's may.
+const (
+	// Portworx attaches a volume for work of its own. IsAttached in api/api.go counts that as free.
+	attachedInternally = "osdserver/attached-internally"
+
+	// Set succeeds, and the size stays. Kubernetes' ResizeVolume, in pkg/volume/portworx, checked for that.
+	ignoresGrowth = "osdserver/ignores-growth"
+)
 
 func newDriver(dir string) (*driver, error) {
 	if err := os.MkdirAll(filepath.Join(dir, "data"), 0o755); err != nil {
@@ -65,6 +74,29 @@ func (d *driver) change(name string, op func() error) error {
 		os.Exit(1) //nolint:gocritic // as a crash does, with nothing undone
 	}
 	return err
+}
+
+// Inspect also takes names, as Portworx's does: Kubernetes' ResizeVolume gave it the name of a PV.
+func (d *driver) Inspect(names []string) (volumes []*api.Volume, _ error) {
+	all, err := d.Enumerate(&api.VolumeLocator{}, nil)
+	for _, name := range names {
+		for _, v := range all {
+			if v.Id == name || v.Locator.GetName() == name {
+				volumes = append(volumes, v)
+			}
+		}
+	}
+	return volumes, err
+}
+
+func (d *driver) Enumerate(locator *api.VolumeLocator, labels map[string]string) ([]*api.Volume, error) {
+	volumes, err := d.VolumeDriver.Enumerate(locator, labels)
+	for _, v := range volumes {
+		if v.Locator.GetVolumeLabels()[attachedInternally] != "" {
+			v.State, v.AttachedState, v.AttachedOn = api.VolumeState_VOLUME_STATE_ATTACHED, api.AttachState_ATTACH_STATE_INTERNAL, "test"
+		}
+	}
+	return volumes, err
 }
 
 func (d *driver) Create(ctx context.Context, locator *api.VolumeLocator, source *api.Source, spec *api.VolumeSpec) (id string, err error) {
@@ -116,7 +148,7 @@ func (d *driver) Set(id string, locator *api.VolumeLocator, spec *api.VolumeSpec
 		for key, value := range locator.GetVolumeLabels() {
 			v.Locator.VolumeLabels[key] = value
 		}
-		if spec.GetSize() != 0 && spec.Size != v.Spec.Size {
+		if spec.GetSize() != 0 && spec.Size != v.Spec.Size && v.Locator.VolumeLabels[ignoresGrowth] == "" {
 			if err := d.grow(v, spec.Size); err != nil {
 				return err
 			}

@@ -21,6 +21,7 @@ import (
 	"github.com/libopenstorage/openstorage/pkg/storagepolicy"
 	"github.com/libopenstorage/openstorage/volume"
 	volumedrivers "github.com/libopenstorage/openstorage/volume/drivers"
+	"github.com/libopenstorage/secrets"
 	"github.com/portworx/kvdb"
 	"github.com/portworx/kvdb/mem"
 )
@@ -58,6 +59,7 @@ func serve(dir string, port uint16, secret string) error {
 		func() (err error) { c.Cluster, err = clustermanager.Inst(); return err },
 		func() (err error) { c.StoragePolicy, err = storagepolicy.Init(); return err },
 		func() error { return requireTokens(c.Security, database, secret) },
+		func() error { return secrets.SetInstance(tokenFiles{dir: dir}) },
 		func() error { return os.RemoveAll(c.Socket) },
 		func() (err error) { api, err = sdk.New(c); return err },
 		func() error { return api.Start() },

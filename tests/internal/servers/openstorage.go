@@ -4,6 +4,7 @@ import (
 	"crypto/hmac"
 	"crypto/sha256"
 	"encoding/base64"
+	"encoding/json"
 	"fmt"
 	"os"
 	"os/exec"
@@ -12,6 +13,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/libopenstorage/openstorage/api"
 	"github.com/stretchr/testify/require"
 
 	"stowage/tests/internal/harness"
@@ -70,6 +72,25 @@ func (o *Openstorage) Volumes(t testing.TB) string {
 	answer, err := o.try("/v1/osd-volumes")
 	require.NoError(t, err)
 	return answer
+}
+
+// Volume returns the server's own account of one.
+func (o *Openstorage) Volume(t testing.TB, name string) *api.Volume {
+	t.Helper()
+	answer, err := o.try("/v1/osd-volumes/" + name)
+	require.NoError(t, err)
+	var found []*api.Volume
+	require.NoError(t, json.Unmarshal([]byte(answer), &found))
+	require.Len(t, found, 1)
+	return found[0]
+}
+
+// AddSecret gives the server a Secret with the token, and returns its file.
+func (o *Openstorage) AddSecret(t testing.TB, name string) string {
+	t.Helper()
+	file := filepath.Join(o.dir, "secret-"+name)
+	require.NoError(t, os.WriteFile(file, []byte(o.Token), 0o600))
+	return file
 }
 
 // Create makes an ext4 volume of 1 GiB, as somebody else would.
