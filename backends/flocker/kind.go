@@ -14,7 +14,7 @@ import (
 func Kind() backends.Kind {
 	return backends.Kind{
 		Name: "flocker", Summary: "A Flocker dataset, which moves to the node that mounts it",
-		Reach: backends.OneNode, EnforcesSize: true, New: newBackend,
+		Reach: backends.OneNode, EnforcesSize: true, FixedSize: true, New: newBackend,
 		Options: backends.Options{
 			{Name: "endpoint", Scope: backends.PoolScope, Locates: true, Required: true, Parse: parseEndpoint, Help: "The control service, with its port, which is usually 4523"},
 			{Name: "caFile", Scope: backends.PoolScope, Default: "/etc/flocker/cluster.crt", Help: "A file with the cluster's certificate"},

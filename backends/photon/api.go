@@ -27,17 +27,16 @@ type cloud struct {
 	settings backends.Values
 }
 
-func connect(_ context.Context, c clouddisk.Config) (clouddisk.Cloud, error) {
-	content, err := c.ReadSetting("tokenFile")
+func connect(ctx context.Context, c clouddisk.Config) (clouddisk.Cloud, error) {
+	transport, err := remote.Transport(c.Store, nil)
 	if err != nil {
 		return nil, err
 	}
-	token := strings.TrimSpace(string(content))
-	client := remote.Client{Service: serviceName, URL: c.Settings["endpoint"], Secrets: []string{token}}
+	token, err := accessToken(ctx, c, transport)
+	client := remote.Client{Service: serviceName, URL: c.Settings["endpoint"], Transport: transport, Secrets: []string{token}}
 	if token != "" {
 		client.Authorization = "Bearer " + token
 	}
-	client.Transport, err = remote.Transport(c.Store, nil)
 	return cloud{client, c.Settings}, err
 }
 
@@ -72,6 +71,13 @@ func (c cloud) do(ctx context.Context, r remote.Request) error {
 	answer, err := c.client.Do(ctx, r)
 	var complaint apiError
 	_ = json.Unmarshal(answer.Complaint, &complaint) // without a code, the status decides
+	if answer.Status == http.StatusNotFound && (complaint.Code == "" || complaint.Code == "NotFound") {
+		remedy := "if it is from March 2017 or later, add /v1 to the pool's endpoint"
+		if hasPrefix(c.client.URL) {
+			remedy = "if it is from before March 2017, take /v1 off the pool's endpoint"
+		}
+		return backends.ErrUnavailable.Errorf("%s at %s does not know the path %s; %s", serviceName, c.client.URL, r.Path, remedy)
+	}
 	return complaint.explain(err)
 }
 

@@ -9,15 +9,20 @@ import (
 
 // Kind describes the backend.
 func Kind() backends.Kind {
-	return clouddisk.Service{
+	kind := clouddisk.Service{
 		Name: "photon", Summary: "A Photon Controller persistent disk",
 		Sealed: true, Unit: backends.GiB, Connect: connect,
 		Options: backends.Options{
-			{Name: "endpoint", Scope: backends.PoolScope, Locates: true, Required: true, Parse: remote.ParseURL, Help: "The API's URL"},
+			{Name: "endpoint", Scope: backends.PoolScope, Locates: true, Required: true, Parse: remote.ParseURL, Help: "The API's URL, which ends in /v1 for a server from March 2017 or later"},
 			{Name: "project", Scope: backends.PoolScope, Locates: true, Required: true, Parse: backends.Word("-"), Help: "The id of the nodes' project"},
-			{Name: "tokenFile", Scope: backends.PoolScope, Help: "A file with an access token, unless authentication is off"},
+			{Name: "authority", Scope: backends.PoolScope, Parse: remote.ParseURL, Help: "The Lightwave server at which to sign in, unless authentication is off"},
+			{Name: "user", Scope: backends.PoolScope, Help: "The user to sign in as"},
+			{Name: "passwordFile", Scope: backends.PoolScope, Help: "A file with the password"},
+			{Name: "tokenFile", Scope: backends.PoolScope, Help: "In place of those three: a file with an access token"},
 			{Name: "defaultFlavor", Scope: backends.PoolScope, Help: "The flavor of a disk whose class names none"},
 			{Name: "flavor", Scope: backends.ClassScope, Help: "The disk's flavor"},
 		},
 	}.Kind()
+	kind.FixedSize = true
+	return kind
 }

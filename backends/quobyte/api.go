@@ -22,6 +22,9 @@ const (
 
 	// labelName is that of the one label that holds all of ours, so that they change together.
 	labelName = "stowage"
+
+	// sizeLabel has the size, in bytes, of a volume that was made with no quota.
+	sizeLabel = "stowage-size"
 )
 
 var errNoAPI = backends.ErrInvalid.Errorf("this pool has no setting apiServer, so it serves only PVs with the option existing; add one to pool.yaml")
@@ -119,15 +122,19 @@ type label struct {
 	Value      string `json:"value"`
 }
 
-// label is empty for a volume that is somebody else's.
-func (a api) label(ctx context.Context, uuid string) (string, error) {
+// label is empty if the volume does not have it.
+func (a api) label(ctx context.Context, uuid, name string) (string, error) {
 	result, err := call[struct {
 		Labels []label `json:"label"`
-	}](ctx, a, "getLabels", params{"filter_entity_type": volumeEntity, "filter_entity_id": uuid, "label_name": labelName})
-	if i := slices.IndexFunc(result.Labels, func(l label) bool { return l.EntityID == uuid && l.Name == labelName }); i >= 0 {
+	}](ctx, a, "getLabels", params{"filter_entity_type": volumeEntity, "filter_entity_id": uuid, "label_name": name})
+	if i := slices.IndexFunc(result.Labels, func(l label) bool { return l.EntityID == uuid && l.Name == name }); i >= 0 {
 		return result.Labels[i].Value, nil
 	}
 	return "", err
+}
+
+func (a api) setLabel(ctx context.Context, uuid, name, value string) error {
+	return a.command(ctx, "setLabels", params{"label": []label{{volumeEntity, uuid, name, value}}})
 }
 
 type consumer struct {

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"strings"
 
 	"stowage/backends"
 	"stowage/backends/internal/remote"
@@ -25,18 +26,27 @@ func Kind() backends.Kind {
 		Reach: backends.ManyNodes, EnforcesSize: true, KeepsOwnership: true, NeedsNetwork: true, New: newBackend,
 		Options: backends.Options{
 			{Name: "registry", Scope: backends.PoolScope, Locates: true, Required: true, List: true, Parse: parseRegistry, Help: "The registries, each as HOST:PORT"},
-			{
-				Name: "apiServer", Scope: backends.PoolScope, Locates: true, Parse: remote.ParseURL, Replaces: []string{"quobyteAPIServer"},
-				Help: "The API's URL. Without it the pool serves only existing storage",
-			},
+			{Name: "apiServer", Scope: backends.PoolScope, Locates: true, Parse: remote.ParseURL, Help: "The API's URL. Without it the pool serves only existing storage"},
 			{Name: "apiUser", Scope: backends.PoolScope, Default: "admin", Help: "The user to log in as"},
-			{Name: "passwordFile", Scope: backends.PoolScope, Replaces: []string{"adminSecretName", "adminSecretNamespace"}, Help: "A file with the password"},
+			{Name: "passwordFile", Scope: backends.PoolScope, Help: "A file with the password"},
 			remote.CAFileOption,
+			backends.RecursiveFSGroupOption,
 			userOption, groupOption, tenantOption, configOption,
-			{Name: "createQuota", Scope: backends.ClassScope, Default: "true", Parse: backends.OneOf("true"), Help: "Every volume gets a quota"},
+			{Name: "createQuota", Scope: backends.ClassScope, Default: "true", Parse: backends.ParseBool, Help: "Hold the volume to its size"},
 			backends.ModeOption,
+			backends.SameAs("registry", "registry"),
+			backends.InTree("quobyteAPIServer", "Accepted if it agrees with the setting apiServer", checkAPIServer),
+			backends.ReplacedBy("adminSecretName", "passwordFile"),
+			backends.ReplacedBy("adminSecretNamespace", "passwordFile"),
 		},
 	}
+}
+
+func checkAPIServer(value string, settings backends.Values) error {
+	if url, err := remote.ParseURL(value); err == nil && strings.TrimSuffix(url, "/") == strings.TrimSuffix(settings["apiServer"], "/") {
+		return nil
+	}
+	return backends.Disagrees(value, "apiServer", settings)
 }
 
 // parseRegistry keeps an address from being taken for a flag, a volume or two addresses.

@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"strconv"
 
 	"stowage/backends"
 	"stowage/backends/internal/nodestate"
@@ -38,7 +39,7 @@ func (s stored) isUnfinished() bool { return s.Size == 0 && s.Labels.Setup == ba
 
 // read reports false for a volume that has no label of ours.
 func (a api) read(ctx context.Context, v listedVolume) (s stored, ours bool, err error) {
-	text, err := a.label(ctx, v.UUID)
+	text, err := a.label(ctx, v.UUID, labelName)
 	if text == "" {
 		return s, false, err
 	}
@@ -47,8 +48,24 @@ func (a api) read(ctx context.Context, v listedVolume) (s stored, ours bool, err
 		return s, false, err
 	}
 	s.quota, err = a.quota(ctx, v.UUID)
-	s.Size = s.quota.size()
+	if s.Size = s.quota.size(); err == nil && s.Size == 0 {
+		s.Unlimited = true
+		s.Size, err = a.labelledSize(ctx, v.UUID)
+	}
 	return s, err == nil, err
+}
+
+// labelledSize is zero for a volume that is meant to have a quota.
+func (a api) labelledSize(ctx context.Context, uuid string) (int64, error) {
+	text, err := a.label(ctx, uuid, sizeLabel)
+	if text == "" {
+		return 0, err
+	}
+	size, err := backends.ParseSize(text)
+	if err != nil {
+		return 0, backends.ErrConflict.Errorf("the label %s of volume %s is damaged: %v; set it to the volume's size", sizeLabel, uuid, err)
+	}
+	return size, nil
 }
 
 // find allows for names being unique only within a tenant.
@@ -134,7 +151,7 @@ func (b backend) UpdateLabels(ctx context.Context, key string, change func(*back
 		return err
 	}
 	return host.EditLabels("the label of volume "+s.uuid, s.label, change, func(text string) error {
-		return a.command(ctx, "setLabels", params{"label": []label{{volumeEntity, s.uuid, labelName, text}}})
+		return a.setLabel(ctx, s.uuid, labelName, text)
 	})
 }
 
@@ -148,7 +165,7 @@ func (b backend) Create(ctx context.Context, spec backends.Spec) (backends.Volum
 	}
 	if s.isUnfinished() {
 		host.Checkpoint("volume-drafted")
-		s.Size = backends.RoundUp(spec.Size, backends.MiB)
+		s.Size, s.Unlimited = backends.RoundUp(spec.Size, backends.MiB), false
 		if err := s.Satisfies(spec); err != nil {
 			return backends.Volume{}, err
 		}
@@ -172,13 +189,17 @@ func (a api) draft(ctx context.Context, spec backends.Spec) (s stored, err error
 	if err != nil {
 		return s, err
 	}
+	labels := []label{{Name: labelName, Value: text}}
+	if spec.Options["createQuota"] == "false" {
+		labels = append(labels, label{Name: sizeLabel, Value: strconv.FormatInt(backends.RoundUp(spec.Size, backends.MiB), 10)})
+	}
 	var refused error
 	err = remote.Until(ctx, func() (_ bool, err error) {
 		refused = a.command(ctx, "createVolume", params{
 			"name": spec.Key, "tenant_id": tenant, "configuration_name": option(configOption),
 			"root_user_id": option(userOption), "root_group_id": option(groupOption),
 			"access_mode": 700, // octal digits, until the first mount gives it its mode
-			"label":       []label{{Name: labelName, Value: text}},
+			"label":       labels,
 		})
 		if refused != nil && !isNameTaken(refused) {
 			return false, refused
@@ -217,7 +238,11 @@ func (b backend) Grow(ctx context.Context, v backends.Volume, size int64) (backe
 	if err != nil || size <= s.Size {
 		return s.Volume, err
 	}
-	s.Size = backends.RoundUp(size, backends.MiB)
+	hasSizeLabel := s.Unlimited && s.Size > 0
+	if s.Size = backends.RoundUp(size, backends.MiB); hasSizeLabel {
+		return s.Volume, a.setLabel(ctx, s.uuid, sizeLabel, strconv.FormatInt(s.Size, 10))
+	}
+	s.Unlimited = false
 	return s.Volume, a.setSize(ctx, s.quota, s.Size)
 }
 

@@ -66,13 +66,16 @@ func TestFlockerMovesADatasetToTheNodeThatMountsIt(t *testing.T) {
 	a.RequireSeed()
 }
 
-func TestFlockerRefusesClassParameters(t *testing.T) {
+// The in-tree plugin refused every parameter: see Provision in Kubernetes' pkg/volume/flocker/flocker_volume.go.
+func TestFlockerInTreeClasses(t *testing.T) {
 	t.Parallel()
 	s := newFlocker(t)
-	d := s.on("node1", "")
-	for key, value := range map[string]string{"fsType": "xfs", "mode": "0750", "type": "gold", "endpoint": "elsewhere"} {
-		require.Contains(t, d.Fails("Invalid", "provision", named("data", "size", "1Gi", key, value)), key)
-	}
+	s.on("node1", "").RequireClasses("64Mi", nil,
+		harness.Class{Check: func(v harness.Volume) { require.Equal(t, "node1", s.Home(v.Key)) }},
+		harness.Class{Parameters: harness.Options{"fsType": "xfs"}, Refusal: "remove the option fsType"},
+		harness.Class{Parameters: harness.Options{"endpoint": "elsewhere"}, Refusal: "pool.yaml"},
+		harness.Class{Parameters: harness.Options{"mode": "0750"}, Refusal: `unknown key "mode"`},
+	)
 	require.Zero(t, s.Disks(""))
 }
 

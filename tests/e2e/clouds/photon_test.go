@@ -4,6 +4,7 @@ package clouds
 
 import (
 	"os"
+	"regexp"
 	"strings"
 	"sync"
 	"testing"
@@ -56,6 +57,53 @@ func TestPhotonFlavors(t *testing.T) {
 
 	elsewhere := harness.NewDriver(t, strings.Replace(s.Pool, "project: ", "project: x", 1))
 	require.Contains(t, elsewhere.Fails("Unavailable", "delete", named("data")), "ProjectNotFound", "its 404 is not the disk's")
+}
+
+func TestPhotonInTreeClasses(t *testing.T) {
+	p, s := newPhoton(t)
+	d := s.on("node1", "attach: node")
+	// Those of CreateVolume in Kubernetes' pkg/volume/photon_pd/photon_util.go.
+	d.RequireClasses("1Gi", []string{"flavor", "fstype"},
+		harness.Class{Parameters: harness.Options{"flavor": "fast", "fstype": "xfs"}, Check: func(v harness.Volume) {
+			d.Unmount(d.Mount("m", named(v.Name)))
+			flavor, file := p.Inspect(v.Key)
+			require.Equal(t, "fast xfs", flavor+" "+harness.Run(t, "blkid", "-p", "-o", "value", "-s", "TYPE", file))
+		}},
+		harness.Class{Parameters: harness.Options{"fstype": "ext3"}, Refusal: "use ext4 or xfs"},
+	)
+}
+
+var photonEndpoint = regexp.MustCompile(`endpoint: '(.*?)'`)
+
+func TestALaterPhotonHasAPrefix(t *testing.T) {
+	t.Parallel()
+	p := clouds.NewLaterPhoton(t, clouds.NewMachines(t, nil))
+	require.Contains(t, harness.NewDriver(t, p.Pool).Fails("Unavailable", "delete", named("data")), "add /v1 to the pool's endpoint")
+
+	d := harness.NewDriver(t, photonEndpoint.ReplaceAllString(p.Pool, "endpoint: '$1/v1'"))
+	names := []string{"a", "b", "c"}
+	for _, name := range names {
+		d.OK("provision", named(name, "size", "1Gi"))
+	}
+	require.Equal(t, names, d.Names(), "on two pages")
+}
+
+func TestPhotonSignsIn(t *testing.T) {
+	t.Parallel()
+	for prefix, start := range map[string]func(testing.TB, *clouds.Machines) *clouds.Photon{"": clouds.NewPhoton, "/v1/": clouds.NewLaterPhoton} {
+		p := start(t, clouds.NewMachines(t, nil))
+		pool, _, _ := strings.Cut(photonEndpoint.ReplaceAllString(p.Pool, "authority: '$1', endpoint: '${1}"+prefix+"'"), "tokenFile")
+		d := harness.NewDriver(t, pool+"user: "+clouds.PhotonUser+", passwordFile: password}")
+		d.WriteFile("root/local/credentials/password", clouds.PhotonPassword+"\n")
+		d.OK("provision", named("data", "size", "1Gi"))
+
+		d.WriteFile("root/local/credentials/password", "WRONG-s3cret")
+		message := d.Fails("Denied", "delete", named("data"))
+		require.Contains(t, message, "passwordFile")
+		require.NotContains(t, message+harness.Run(t, "cat", d.PoolPath("stowage.log")), "s3cret")
+		require.Contains(t, harness.NewDriver(t, pool+"user: somebody}").Fails("Invalid", "delete", named("data")), "passwordFile")
+		require.Equal(t, 1, p.Disks("data-"))
+	}
 }
 
 func TestPhotonNamesakes(t *testing.T) {

@@ -3,7 +3,9 @@
 package clouds
 
 import (
+	"fmt"
 	"os"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -57,23 +59,49 @@ func TestQuobyteIsSharedAndItsQuotaGrows(t *testing.T) {
 	b.Unmount(there)
 }
 
-func TestQuobyteParameters(t *testing.T) {
+func TestQuobyteInTreeClasses(t *testing.T) {
 	q, node := newQuobyte(t)
 	d := node()
-	d.OK("provision", named("plain", "size", "1Mi"))
-	d.OK("provision", named("data", "size", "1Mi", "user", "app", "group", "staff", "quobytetenant", "shop", "quobyteConfig", "SSD", "createQuota", "true"))
-	for name, want := range map[string][]string{"plain": {"root", "root", "DEFAULT", "BASE"}, "data": {"app", "staff", "shop", "SSD"}} {
-		var got []string
-		q.Inspect(backends.Key(d.Pool, name), func(v *clouds.QuobyteVolume) { got = []string{v.User, v.Group, v.Tenant, v.Configuration} })
-		require.Equal(t, want, got)
+	gives := func(want string, parameters harness.Options) harness.Class {
+		return harness.Class{Parameters: parameters, Check: func(made harness.Volume) {
+			var got string
+			q.Inspect(made.Key, func(v *clouds.QuobyteVolume) {
+				got = fmt.Sprintln(v.User, v.Group, v.Tenant, v.Configuration, v.Limits["LOGICAL_DISK_SPACE"])
+			})
+			require.Equal(t, want+"\n", got)
+			require.Equal(t, backends.MiB, made.Size)
+			d.Unmount(d.Mount("m", named(made.Name))) // with no word of its tenant
+		}}
 	}
-	d.Seed() // with no word of its tenant
-	for key, remedy := range map[string]string{
-		"quobyteTenant": "does not know the tenant", "registry": "pool.yaml", "quobyteAPIServer": "apiServer", "adminSecretName": "passwordFile", "createQuota": "true",
-	} {
-		require.Contains(t, d.Fails("Invalid", "provision", named("other", "size", "1Mi", key, "false")), remedy)
-	}
-	require.Zero(t, q.Disks("other-"))
+	apiServer := regexp.MustCompile(`apiServer: '(.*?)'`).FindStringSubmatch(q.Pool)[1]
+	// Those of Provision in Kubernetes' pkg/volume/quobyte/quobyte.go.
+	documented := []string{"quobyteAPIServer", "registry", "adminSecretName", "adminSecretNamespace", "user", "group", "quobyteConfig", "quobyteTenant", "createQuota"}
+	d.RequireClasses("1Mi", documented,
+		gives("root root DEFAULT BASE 1048576", nil),
+		gives("app staff shop SSD 1048576", harness.Options{
+			"quobyteAPIServer": apiServer + "/", "registry": "two.example.com:7861", "adminSecretName": "admin", "adminSecretNamespace": "kube-system",
+			"user": "app", "group": "staff", "quobytetenant": "shop", "quobyteConfig": "SSD", "createQuota": "true",
+		}),
+		gives("root root DEFAULT BASE 0", harness.Options{"createQuota": "False"}),
+		harness.Class{Parameters: harness.Options{"quobyteTenant": "bank"}, Refusal: "does not know the tenant"},
+		harness.Class{Parameters: harness.Options{"registry": "other:7861"}, Refusal: "the setting registry"},
+		harness.Class{Parameters: harness.Options{"quobyteAPIServer": "http://other:7860"}, Refusal: "the setting apiServer"},
+	)
+}
+
+func TestAQuobyteVolumeWithNoQuotaKeepsItsSizeAndHasNoLimit(t *testing.T) {
+	q, node := newQuobyte(t)
+	d := node()
+	options := named("data", "size", "1Mi", "createQuota", "false")
+	d.OK("provision", options)
+	d.OK("provision", options)
+	dir := d.Mount("m", named("data"))
+	d.OK("expandfs", named("data"), "", dir, "2Mi", "1Mi")
+	require.NoError(t, os.WriteFile(dir+"/big", make([]byte, 3*backends.MiB), 0o600))
+	require.Equal(t, 2*backends.MiB, d.Describe("data").Size)
+	require.Regexp(t, `"sizeEnforced": ?false`, d.Text("describe", "-o", "json", "data"))
+	q.Inspect(dataKey, func(v *clouds.QuobyteVolume) { require.Empty(t, v.Limits) })
+	d.Unmount(dir)
 }
 
 func TestQuobyteRegistries(t *testing.T) {
@@ -108,6 +136,8 @@ func TestQuobyteAppliesFSGroupOnlyToItsOwnVolumes(t *testing.T) {
 	d := node()
 	capabilities := d.OK("init").Capabilities
 	require.False(t, capabilities["fsGroup"] || capabilities["selinuxRelabel"])
+	recursive := harness.NewDriver(t, strings.Replace(q.Pool, "settings: {", "settings: {recursiveFSGroup: true, ", 1))
+	require.True(t, recursive.OK("init").Capabilities["fsGroup"])
 	q.AddVolume("old", "shop", "old")
 	d.OK("provision", named("data.pv", "size", "1Mi", "mode", "0700"))
 	const fsGroup = "kubernetes.io/mounterArgs.FsGroup"

@@ -27,6 +27,10 @@ import (
 // accepts a move or a deletion whoever has the lease. Only the agents heed that.
 type Flocker struct {
 	*Cloud
+
+	// Enter, if set, starts a command line on the node where the agents are to mount.
+	Enter []string
+
 	t        testing.TB
 	nodes    map[string]flockerNode // by UUID
 	datasets map[string]*flockerDataset
@@ -128,7 +132,7 @@ func (f *Flocker) Present(stem string) {
 	f.certificate = certificate
 }
 
-// secure admits only the cluster's API users, and not its nodes.
+// secure admits only the cluster's API users, and not its nodes, as rest_api_context_factory in ca/_validation.py does.
 func (f *Flocker) secure() func(*tls.ClientHelloInfo) (*tls.Config, error) {
 	f.Present(f.Issue("control-service"))
 	text, err := os.ReadFile(f.caFile)
@@ -151,6 +155,7 @@ func (f *Flocker) secure() func(*tls.ClientHelloInfo) (*tls.Config, error) {
 	}
 }
 
+// ifMatches is _if_configuration_matches in httpapi.py.
 func (f *Flocker) ifMatches(next http.HandlerFunc) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
 		if tag := r.Header.Get("X-If-Configuration-Matches"); tag != "" && tag != strconv.Itoa(f.tag) {
@@ -175,6 +180,7 @@ func (f *Flocker) listDatasets(w http.ResponseWriter, _ *http.Request) {
 	answer(w, http.StatusOK, all)
 }
 
+// isValid has the limits of metadata and maximum_size in schema/types.yml.
 func (s flockerSpec) isValid() bool {
 	for key, value := range s.Metadata {
 		if key == "" || utf8.RuneCountInString(key) > 256 || utf8.RuneCountInString(value) > 256 {
@@ -198,6 +204,7 @@ func (f *Flocker) create(w http.ResponseWriter, r *http.Request) {
 	answer(w, http.StatusCreated, d)
 }
 
+// move looks at no lease, as update_dataset does not.
 func (f *Flocker) move(w http.ResponseWriter, r *http.Request) {
 	body, err := decodeStrictly[struct{ Primary string }](r.Body)
 	switch d := f.datasets[r.PathValue("id")]; {
@@ -214,6 +221,7 @@ func (f *Flocker) move(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
+// delete only marks the dataset, and looks at no lease, as delete_dataset does.
 func (f *Flocker) delete(w http.ResponseWriter, r *http.Request) {
 	d := f.datasets[r.PathValue("id")]
 	if d == nil {
@@ -233,7 +241,7 @@ func (f *Flocker) listLeases(w http.ResponseWriter, _ *http.Request) {
 	answer(w, http.StatusOK, all)
 }
 
-// acquire requires expires, and simulates only leases that have none.
+// acquire answers 201, 200 or 409 as acquire_lease does. It requires expires, and simulates only leases that have none.
 func (f *Flocker) acquire(w http.ResponseWriter, r *http.Request) {
 	text, _ := io.ReadAll(r.Body)
 	lease, err := decodeStrictly[struct {
@@ -265,6 +273,7 @@ func (f *Flocker) release(w http.ResponseWriter, r *http.Request) {
 	answer(w, http.StatusOK, lease)
 }
 
+// state gives only the id of a dataset that no node has, as state_datasets does.
 func (f *Flocker) state(w http.ResponseWriter, _ *http.Request) {
 	all := []object{}
 	for _, d := range f.datasets {
@@ -285,6 +294,7 @@ func (f *Flocker) listNodes(w http.ResponseWriter, _ *http.Request) {
 	answer(w, http.StatusOK, all)
 }
 
+// nodeByEra is get_node_by_era.
 func (f *Flocker) nodeByEra(w http.ResponseWriter, r *http.Request) {
 	for id, n := range f.nodes {
 		if n.era == r.PathValue("era") {

@@ -1,11 +1,10 @@
 package clouds
 
 import (
-	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/stretchr/testify/assert"
-	"golang.org/x/sys/unix"
 
 	"stowage/driver/host"
 )
@@ -29,6 +28,7 @@ func (f *Flocker) converge() {
 	}
 }
 
+// advance leaves a dataset on the node that has its lease, as NotInUseDatasets in node/_deploy.py does.
 func (f *Flocker) advance(d *flockerDataset) (changed bool) {
 	switch {
 	case d.mountedOn != "" && (f.leases[d.ID] == d.mountedOn || d.mountedOn == d.Primary && !d.Deleted):
@@ -53,18 +53,21 @@ func (f *Flocker) format(d *flockerDataset) {
 	d.exists = true
 }
 
+func (f *Flocker) onNode(script string, args ...string) string {
+	return f.run(slices.Concat(f.Enter, []string{"sh", "-ec", script}, args)...)
+}
+
 func (f *Flocker) mount(d *flockerDataset) {
 	d.mountedOn = d.Primary
-	f.run("sh", "-ec", `mkdir -p "$1"; mount -o loop "$0" "$1"; cd "$1"
+	f.onNode(`mkdir -p "$1"; mount -o loop "$0" "$1"; cd "$1"
 		if [ "$(ls -A)" = lost+found ]; then rmdir lost+found; chmod 777 .; fi`, f.file(d.ID), f.mountPoint(d))
 }
 
 // unmount fails the test if a pod still has the dataset, whose device a real agent would now pull away.
 func (f *Flocker) unmount(d *flockerDataset) {
 	dir := f.mountPoint(d)
-	assert.Equal(f.t, dir, f.run("sh", "-c", `findmnt -rno TARGET -S "$(findmnt -no SOURCE "$0")"`, dir), "it is taken from a node that uses it")
-	assert.NoError(f.t, unix.Unmount(dir, 0))
-	assert.NoError(f.t, os.Remove(dir))
+	assert.Equal(f.t, dir, f.onNode(`findmnt -rno TARGET -S "$(findmnt -no SOURCE "$0")"`, dir), "it is taken from a node that uses it")
+	f.onNode(`umount "$0"; rmdir "$0"`, dir)
 	d.mountedOn = ""
 }
 

@@ -6,6 +6,7 @@ import (
 	"maps"
 	"net/http"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -39,6 +40,9 @@ type Photon struct {
 
 	// silentHost makes the next creation fail with no word from the host.
 	silentHost bool
+
+	// prefix starts every route.
+	prefix string
 }
 
 type photonSpec struct {
@@ -90,11 +94,17 @@ var (
 )
 
 // NewPhoton starts a Photon Controller with the flavors "standard" and "fast".
-func NewPhoton(t testing.TB, machines *Machines) *Photon {
+func NewPhoton(t testing.TB, machines *Machines) *Photon { return newPhoton(t, machines, "") }
+
+// NewLaterPhoton starts one as photon-controller-go-sdk has expected it since March 2017: with
+// rootUrl of restclient.go before every route, and tokenScope of auth.go. Its Pool lacks that prefix.
+func NewLaterPhoton(t testing.TB, machines *Machines) *Photon { return newPhoton(t, machines, "/v1") }
+
+func newPhoton(t testing.TB, machines *Machines, prefix string) *Photon {
 	c, server := listen(t, machines)
 	p := &Photon{
 		Cloud: c, disks: map[string]*photonDisk{}, machines: map[string]photonMachine{}, tasks: map[string]*photonTask{},
-		locked: map[string]bool{}, pages: map[string]func() object{},
+		locked: map[string]bool{}, pages: map[string]func() object{}, prefix: prefix,
 	}
 	for name := range machines.Zones {
 		id := host.NewFilesystemID()
@@ -126,11 +136,13 @@ func NewPhoton(t testing.TB, machines *Machines) *Photon {
 		"GET /vms/{id}": photonGet(p.machines, photonNoMachine), "GET /tasks/{id}": photonGet(p.tasks, refusal{http.StatusNotFound, "TaskNotFound"}),
 		"GET /projects/{project}/vms": p.listMachines, "POST /vms/{id}/attach_disk": p.attachDisk, "POST /vms/{id}/detach_disk": p.detachDisk,
 	} {
-		mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
+		method, path, _ := strings.Cut(pattern, " ")
+		mux.HandleFunc(method+" "+prefix+path, func(w http.ResponseWriter, r *http.Request) {
 			status, body := p.route(r, handler)
 			answer(w, status, body)
 		})
 	}
+	mux.HandleFunc("POST /openidconnect/token", p.signIn)
 	isCreate := func(r *http.Request, _ []byte) bool {
 		return r.Method == http.MethodPost && strings.HasSuffix(r.URL.Path, "/disks")
 	}
@@ -138,6 +150,24 @@ func NewPhoton(t testing.TB, machines *Machines) *Photon {
 	return p
 }
 
+// PhotonUser signs in with PhotonPassword.
+const PhotonUser, PhotonPassword = "kube@photon.example", "a&b=c d"
+
+// signIn is Lightwave, as the SDK's lightwave/oidcclient.go calls it. The published server's
+// AuthTokenHandler takes only a token for the resource server rs_esxcloud.
+func (p *Photon) signIn(w http.ResponseWriter, r *http.Request) {
+	resourceServer := map[string]string{"": "rs_esxcloud", "/v1": "rs_photon_platform"}[p.prefix]
+	switch scopes := strings.Fields(r.PostFormValue("scope")); {
+	case r.PostFormValue("grant_type") != "password" || r.PostFormValue("username") != PhotonUser || r.PostFormValue("password") != PhotonPassword:
+		answer(w, http.StatusBadRequest, object{"error": "invalid_grant", "error_description": "incorrect username or password"})
+	case !slices.Contains(scopes, "openid") || !slices.Contains(scopes, "at_groups") || !slices.Contains(scopes, resourceServer):
+		answer(w, http.StatusOK, object{"access_token": "for-another-service", "token_type": "Bearer"})
+	default:
+		answer(w, http.StatusOK, object{"access_token": p.Secret, "token_type": "Bearer", "expires_in": 300})
+	}
+}
+
+// route checks the token first, as AuthFilter does. Codes and their statuses are those of ErrorCode.
 func (p *Photon) route(r *http.Request, handler func(*http.Request) (int, object)) (int, object) {
 	switch project, link := r.PathValue("project"), r.FormValue("pageLink"); {
 	case r.Header.Get("Authorization") != "Bearer "+p.Secret:
@@ -162,7 +192,7 @@ func photonGet[Item any](items map[string]Item, missing refusal) func(*http.Requ
 	}
 }
 
-// photonPage links to the next by route, which need not be the request's.
+// photonPage links to the next by route, which need not be the request's: see PaginationUtils.
 func photonPage[Item any](p *Photon, route string, all map[string]Item, token string) object {
 	ids, next := page(all, token)
 	items := []Item{}
@@ -193,11 +223,12 @@ func (p *Photon) listTasks(r *http.Request) (int, object) {
 	}
 	tasks := maps.Clone(p.tasks)
 	maps.DeleteFunc(tasks, func(_ string, t *photonTask) bool { return t.Entity["id"] != r.PathValue("id") })
-	return http.StatusOK, photonPage(p, "/tasks", tasks, "")
+	return http.StatusOK, photonPage(p, p.prefix+"/tasks", tasks, "")
 }
 
 // start queues a task on the first of the entities that it locks. step returns
-// the code of its error, if it fails. A task that finds a lock taken has none.
+// the code of its error, if it fails. A task that finds a lock taken has none,
+// since TaskCommand takes its locks before any step.
 func (p *Photon) start(operation string, step func() string, entities ...string) (int, object) {
 	t := &photonTask{
 		ID: host.NewFilesystemID(), Operation: operation, State: "QUEUED", Queued: time.Now().UnixMilli(),
@@ -228,6 +259,8 @@ func (p *Photon) start(operation string, step func() string, entities ...string)
 	return http.StatusCreated, queued
 }
 
+// create checks the flavor and takes the quota at once, as DiskXenonBackend does. Then DiskCreateStepCmd
+// gives the disk a datastore if it succeeds, ERROR if the host refuses, and no new state if the host is silent.
 func (p *Photon) create(r *http.Request) (int, object) {
 	spec, err := decodeStrictly[photonSpec](r.Body)
 	total := spec.Capacity
@@ -262,6 +295,7 @@ func (p *Photon) place(d *photonDisk) (file string) {
 	return p.size(d.ID, d.Capacity*gibibyte)
 }
 
+// delete refuses an attached disk, as DiskXenonBackend does with checkOperationState.
 func (p *Photon) delete(r *http.Request) (int, object) {
 	d := p.disks[r.PathValue("id")]
 	switch {

@@ -53,17 +53,21 @@ type QuobyteVolume struct {
 	erasing bool
 }
 
-const (
-	quobyteRegistry = "one.example.com:7861,two.example.com:7861"
-	quobyteSpace    = "LOGICAL_DISK_SPACE"
+// QuobyteRegistry is the only one that the client can reach.
+const QuobyteRegistry = "one.example.com:7861,two.example.com:7861"
 
-	// quobyteClient stays for as long as its mount, as a FUSE client in the foreground does.
-	quobyteClient = `#!/bin/sh -e
-[ "$1 $2 $3 $4" = "-f -o allow-usermapping-in-volumename ` + quobyteRegistry + `/" ]
-mount --rbind %s "$5"
+const quobyteSpace = "LOGICAL_DISK_SPACE"
+
+// QuobyteClient returns a script for mount.quobyte that shows the volumes in a directory. It stays for as
+// long as its mount, as a FUSE client in the foreground does. The option, the final slash and the names
+// USER#GROUP@VOLUME are those of SetUpAt and GetPath in Kubernetes' pkg/volume/quobyte/quobyte.go.
+func QuobyteClient(dir string) string {
+	return `#!/bin/sh -e
+[ "$1 $2 $3 $4" = "-f -o allow-usermapping-in-volumename ` + QuobyteRegistry + `/" ]
+mount --rbind ` + dir + ` "$5"
 while mountpoint -q "$5"; do sleep 1; done
 `
-)
+}
 
 var errQuobyteMissing = errors.New("ENTITY_NOT_FOUND/POSIX_ERROR_NONE")
 
@@ -102,13 +106,13 @@ func NewQuobyte(t testing.TB) *Quobyte {
 	}
 	// Volumes come and go in every client, but a client's unmounting does not come back.
 	harness.Run(t, "sh", "-ec", `cd "$0"; mkdir volumes export bin; mount -t tmpfs quobyte volumes; mount --bind --make-slave volumes export
-		printf %s "$1" >bin/mount.quobyte; chmod +x bin/*`, q.dir, fmt.Sprintf(quobyteClient, q.dir+"/export"))
+		printf %s "$1" >bin/mount.quobyte; chmod +x bin/*`, q.dir, QuobyteClient(q.dir+"/export"))
 	t.Cleanup(func() {
 		require.NoError(t, errors.Join(host.Disconnect(q.dir+"/export"), host.Disconnect(q.dir+"/volumes")))
 	})
 	q.Path, c.Secret = q.dir+"/bin:"+os.Getenv("PATH"), rand.Text()
 	c.Pool = fmt.Sprintf("backend: quobyte\nsettings: {registry: [%s], apiServer: '%s', caFile: %s, passwordFile: %s}\n",
-		strings.ReplaceAll(quobyteRegistry, ",", ", "), c.url, c.caFile, c.writeFile(t, "password", c.Secret+"\n"))
+		strings.ReplaceAll(QuobyteRegistry, ",", ", "), c.url, c.caFile, c.writeFile(t, "password", c.Secret+"\n"))
 	c.Disks = func(prefix string) int {
 		return count(c, q.volumes, func(v *QuobyteVolume) bool { return strings.HasPrefix(v.Name, prefix) && !v.erasing })
 	}
@@ -121,7 +125,7 @@ func NewQuobyte(t testing.TB) *Quobyte {
 	return q
 }
 
-// dispatch answers 200 even for a call that fails.
+// dispatch answers 200 even for a call that fails. The login and the codes are those of rpc_client.go.
 func (q *Quobyte) dispatch(methods map[string]quobyteMethod) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
 		if user, password, _ := r.BasicAuth(); user != "admin" || password != q.Secret {
@@ -155,6 +159,8 @@ func (q *Quobyte) add(v *QuobyteVolume, mode int) {
 	assert.NoError(q.t, unix.Mount("quobyte", q.path(v.uuid), "tmpfs", 0, "mode="+strconv.Itoa(mode)))
 }
 
+// create takes CreateVolumeRequest of types.go, which wants the tenant's UUID, and sets labels before the volume exists.
+// The error for a name that is taken, and the mode in decimal digits, are those of the CSI driver's controller.go.
 func (q *Quobyte) create(p struct {
 	quobyteRetry
 	Name          string
@@ -187,7 +193,8 @@ func (q *Quobyte) create(p struct {
 	return object{"volume_uuid": v.uuid}, nil
 }
 
-// erase only schedules a task. Unless it is forced, that waits for a maintenance window.
+// erase only schedules a task, and the volume is listed meanwhile with ScheduledForDeletion of types.go.
+// Unless it is forced, that waits for a maintenance window.
 func (q *Quobyte) erase(p struct {
 	quobyteRetry
 	UUID  string `json:"volume_uuid"`
@@ -208,7 +215,7 @@ func (q *Quobyte) erase(p struct {
 	return object{}, nil
 }
 
-// listed leaves an empty list out, as protocol buffers do.
+// listed leaves an empty list out, as every field of types.go may be.
 func listed[Item any](field string, items []Item) object {
 	if len(items) == 0 {
 		return object{}
@@ -262,7 +269,7 @@ func (q *Quobyte) setLabels(p struct {
 	return object{}, nil
 }
 
-// getQuota also has a limit that the volume only inherits.
+// getQuota also has a limit that the volume only inherits: Resource_LimitType_DERIVED in types.go.
 func (q *Quobyte) getQuota(p struct {
 	quobyteRetry
 	Only []quobyteConsumer `json:"only_entity"`
@@ -295,7 +302,8 @@ type quobyteQuota struct {
 	}
 }
 
-// setQuota replaces all of a volume's limits. It is what fails late: after the volume has been made.
+// setQuota replaces all of a volume's limits, which is the stricter reading of SetQuotaRequest.
+// It is what fails late: after the volume has been made.
 func (q *Quobyte) setQuota(p struct {
 	quobyteRetry
 	Quotas []quobyteQuota
