@@ -3,72 +3,84 @@
 image:
   nodeLocal: true
   zoned: false
+  fixedSize: false
   attach: [node, controller]
   settings: [keepFree, thin]
   required: []
 dir:
   nodeLocal: true
   zoned: false
+  fixedSize: false
   attach: [node]
   settings: [quota, keepFree, overcommit]
   required: []
 rbd:
   nodeLocal: false
   zoned: false
+  fixedSize: false
   attach: [node]
-  settings: [monitors, pool, user, keyFile, mapper]
+  settings: [monitors, pool, user, keyFile, mapper, mapOptions]
   required: [monitors]
 glusterfs:
   nodeLocal: false
   zoned: false
+  fixedSize: false
   attach: [node]
-  settings: [servers, volume, quota]
+  settings: [servers, volume, quota, clientOptions, recursiveFSGroup]
   required: [servers]
 portworx:
   nodeLocal: false
   zoned: false
+  fixedSize: false
   attach: [node]
   settings: [endpoint, tokenFile, caFile]
   required: []
 quobyte:
   nodeLocal: false
   zoned: false
+  fixedSize: false
   attach: [node]
-  settings: [registry, apiServer, apiUser, passwordFile, caFile]
+  settings: [registry, apiServer, apiUser, passwordFile, caFile, recursiveFSGroup]
   required: [registry]
 cinder:
   nodeLocal: false
   zoned: true
+  fixedSize: false
   attach: [controller, node]
   settings: [cloudsFile, cloud, caFile]
   required: []
 vsphere:
   nodeLocal: false
   zoned: false
+  fixedSize: false
   attach: [controller, node]
   settings: [url, user, passwordFile, datacenter, defaultDatastore, caFile]
   required: [url, user, passwordFile, datacenter, defaultDatastore]
 gcepd:
   nodeLocal: false
   zoned: true
+  fixedSize: false
   attach: [controller, node]
   settings: [project, credentialsFile, endpoint, caFile]
   required: [project]
 azuredisk:
   nodeLocal: false
   zoned: true
+  fixedSize: false
   attach: [controller, node]
   settings: [subscription, resourceGroup, credentialsFile, endpoint, authority, caFile]
   required: [subscription, resourceGroup]
 photon:
   nodeLocal: false
   zoned: false
+  fixedSize: true
   attach: [controller, node]
-  settings: [endpoint, project, tokenFile, defaultFlavor, caFile]
+  settings: [endpoint, project, authority, user, passwordFile, tokenFile, defaultFlavor, caFile]
   required: [endpoint, project]
 flocker:
   nodeLocal: false
   zoned: false
+  fixedSize: true
   attach: [node]
   settings: [endpoint, caFile, certFile, keyFile]
   required: [endpoint]

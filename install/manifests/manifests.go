@@ -39,6 +39,7 @@ type view struct {
 type poolView struct {
 	Name, Class, Text      string
 	NodeLocal, WaitsForPod bool
+	Grows                  bool
 }
 
 // Write writes nothing unless the whole is valid.
@@ -58,7 +59,7 @@ func Write(w io.Writer, c Config) error {
 		local := p.Kind.Reach == backends.OwnNode
 		v.Pools = append(v.Pools, poolView{
 			Name: p.Name, Class: pool.Provisioner(p.Name), Text: string(text),
-			NodeLocal: local, WaitsForPod: local || p.Kind.Zoned,
+			NodeLocal: local, WaitsForPod: local || p.Kind.Zoned, Grows: !p.Kind.FixedSize,
 		})
 		if !local {
 			v.Shared = append(v.Shared, pool.Provisioner(p.Name))

@@ -20,7 +20,7 @@ metadata:
   {{- $backend := get $backends (lower .backend) | default dict }}
   {{- $class := print "stowage-" .name }}
   {{- $binding := ternary "WaitForFirstConsumer" "Immediate" (not (empty (or $backend.nodeLocal $backend.zoned))) }}
-  {{- $pools = append $pools (dict "name" .name "class" $class "nodeLocal" $backend.nodeLocal "binding" $binding) }}
+  {{- $pools = append $pools (dict "name" .name "class" $class "nodeLocal" $backend.nodeLocal "binding" $binding "grows" (not $backend.fixedSize)) }}
   {{- if not $backend.nodeLocal }}
     {{- $shared = append $shared $class }}
   {{- end }}

@@ -27,6 +27,6 @@ metadata:
   {{- end }}
 provisioner: {{ .class }}
 reclaimPolicy: {{ $.Values.reclaimPolicy }}
-allowVolumeExpansion: true
+allowVolumeExpansion: {{ .grows }}
 volumeBindingMode: {{ .binding }}
 {{- end }}

@@ -61,8 +61,8 @@ func TestTheTableOfBackendsComesFromTheCode(t *testing.T) {
 				required = append(required, option.Name)
 			}
 		}
-		table += fmt.Sprintf("%s:\n  nodeLocal: %t\n  zoned: %t\n  attach: [%s]\n  settings: [%s]\n  required: [%s]\n",
-			kind.Name, kind.Reach == backends.OwnNode, kind.Zoned,
+		table += fmt.Sprintf("%s:\n  nodeLocal: %t\n  zoned: %t\n  fixedSize: %t\n  attach: [%s]\n  settings: [%s]\n  required: [%s]\n",
+			kind.Name, kind.Reach == backends.OwnNode, kind.Zoned, kind.FixedSize,
 			strings.Join(attachModes(t, kind), ", "), strings.Join(settings, ", "), strings.Join(required, ", "))
 	}
 	const file = chartDir + "/backends.yaml"
@@ -81,7 +81,13 @@ func TestBothWaysAgreeOnEveryBackend(t *testing.T) {
 			for _, mode := range attachModes(t, kind) {
 				pools = append(pools, poolOf(t, kind, mode, "attach: "+mode))
 			}
-			both(t, pools, "", "")
+			class := both(t, pools, "", "")["StorageClass/stowage-plain"]
+			p, err := pool.Parse([]byte(pools[0]))
+			require.NoError(t, err)
+			backend, err := p.Backend(nil)
+			require.NoError(t, err)
+			_, grows := backend.(backends.Grower)
+			require.Equal(t, grows, field[bool](t, class, "allowVolumeExpansion"), "Kubernetes accepts a growth without asking the driver")
 		})
 	}
 }
