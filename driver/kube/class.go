@@ -155,6 +155,9 @@ func setLabel(class *storagev1.StorageClass, text string) error {
 
 // checkParameter accepts what any backend takes, since the pool is not at hand.
 func checkParameter(key, value string) error {
+	if agent.AsksNothing(key, value) {
+		return nil
+	}
 	key, err := agent.ParameterName(key)
 	if err != nil || value == "" {
 		return err

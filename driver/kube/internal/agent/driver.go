@@ -61,6 +61,9 @@ func (p *provisioner) call(ctx context.Context, args ...string) (flex.Reply, err
 	if err == nil && reply.Status != flex.Success {
 		err = fmt.Errorf("%s %s failed: %s", p.FlexName, args[0], cmp.Or(reply.Message, fmt.Sprintf("its status is %q", reply.Status)))
 	}
+	if err != nil {
+		p.callFailed.send()
+	}
 	return reply, err
 }
 

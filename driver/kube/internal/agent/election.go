@@ -3,6 +3,7 @@ package agent
 import (
 	"context"
 	"crypto/rand"
+	"fmt"
 	"slices"
 	"sync"
 	"time"
@@ -12,6 +13,7 @@ import (
 	"k8s.io/client-go/tools/leaderelection/resourcelock"
 	"sigs.k8s.io/sig-storage-lib-external-provisioner/v13/controller"
 
+	"stowage/driver/flex"
 	"stowage/driver/pool"
 )
 
@@ -54,8 +56,37 @@ func (p *provisioner) standWhileOpen(ctx context.Context) {
 			await(candidacy, false)
 			withdraw()
 		}()
-		p.stand(candidacy, p.Provisioner, func(term context.Context) { lead(term, p) })
+		p.stand(candidacy, p.Provisioner, func(term context.Context) {
+			go p.resignIfCutOff(term, withdraw)
+			lead(term, p)
+		})
+		if p.checkOpen() == nil {
+			sleep(ctx, retryPeriod, nil) // it has resigned, and the others need time to take the lease
+		}
 	}
+}
+
+// resignIfCutOff tries the storage as a term begins, now and then, and after each call that fails.
+// Only the leader does, so that the servers are not asked by every node.
+func (p *provisioner) resignIfCutOff(term context.Context, resign func()) {
+	for hasFailed := false; term.Err() == nil; hasFailed = sleep(term, housekeepingPeriod, p.callFailed) {
+		if err := p.checkReaches(term, hasFailed); err != nil && term.Err() == nil {
+			p.warnNode("PoolUnreachable", p.advise(fmt.Sprintf("this node cannot reach pool %q, and leaves it to another node: %v", p.pool.Name, err)))
+			resign()
+			return
+		}
+		sleep(term, settleTime, nil)
+	}
+}
+
+// checkReaches looks for a volume that is not there, which fails on a node that lacks the server or the tools.
+// Credentials count only once a call has failed, since a pool whose PVs bring their own needs none.
+func (p *provisioner) checkReaches(ctx context.Context, hasFailed bool) error {
+	reply, err := ask[flex.Reply](ctx, p, "describe", "-o=json", "--", "absent.stowage")
+	if reply.Code == flex.Unavailable || hasFailed && (reply.Code == flex.Denied || reply.Code == flex.Internal) {
+		return err
+	}
+	return nil
 }
 
 // stand runs work whenever this process holds the lease, or at once if that is empty.

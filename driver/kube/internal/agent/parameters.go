@@ -34,10 +34,17 @@ func ParameterName(key string) (string, error) {
 		return "", fmt.Errorf("%s is for CSI drivers; remove it, and put the pool's credentials in the Secret stowage-POOL", backends.Quote(key))
 	case strings.HasPrefix(folded, csiPrefix):
 		return "", fmt.Errorf("%s is for CSI drivers; remove it", backends.Quote(key))
+	case folded == "ephemeral":
+		return "", errors.New("a claim's volume lasts as long as the claim; remove the parameter ephemeral, and give the pod a generic ephemeral volume")
 	case notCommon == nil, strings.HasPrefix(key, "kubernetes.io/"):
 		return "", fmt.Errorf("%s comes from each claim or pod, and cannot be a parameter of the StorageClass; remove it", backends.Quote(key))
 	}
 	return key, nil
+}
+
+// AsksNothing is true of ephemeral: "false", which a class for the in-tree Portworx plugin may have.
+func AsksNothing(key, value string) bool {
+	return strings.EqualFold(key, "ephemeral") && strings.EqualFold(value, "false")
 }
 
 // translateParameters takes an empty value for none, as charts print one for each that is unset.
@@ -45,7 +52,7 @@ func translateParameters(parameters map[string]string) (map[string]string, error
 	options := map[string]string{}
 	for _, key := range slices.Sorted(maps.Keys(parameters)) {
 		value := parameters[key]
-		if value == "" {
+		if value == "" || AsksNothing(key, value) {
 			continue
 		}
 		name, err := ParameterName(key)
@@ -118,6 +125,12 @@ func (p *provisioner) provisionOptions(o controller.ProvisionOptions) (map[strin
 	options[flex.SinglePodKey] = strconv.FormatBool(slices.Contains(modes, corev1.ReadWriteOncePod))
 	for key, value := range o.PVC.Labels {
 		options[flex.ClaimLabelPrefix+key] = value
+	}
+	// Only Portworx reads any, and all of them together may not fit in an argument.
+	for key, value := range o.PVC.Annotations {
+		if strings.HasPrefix(key, "px/") || strings.HasPrefix(key, "openstorage.io/") {
+			options[flex.ClaimAnnotationPrefix+key] = value
+		}
 	}
 	return options, nil
 }

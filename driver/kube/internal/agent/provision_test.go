@@ -82,6 +82,8 @@ func TestAClassIsReadAsPeopleWriteIt(t *testing.T) {
 		{parameters: map[string]string{"size": "", "csi.storage.k8s.io/provisioner-secret-name": ""}, want: `"requestMiB":"8"}`},
 		{parameters: map[string]string{"csi.storage.k8s.io/fstype": "xfs", "kubernetes.io/fsType": "ext4"}, refusal: "twice"},
 		{parameters: map[string]string{"csi.storage.k8s.io/node-stage-secret-name": "s"}, refusal: "the Secret stowage-POOL"},
+		{parameters: map[string]string{"ephemeral": "False"}, want: `"requestMiB":"8"}`},
+		{parameters: map[string]string{"ephemeral": "true"}, refusal: "generic ephemeral volume"},
 		{parameters: map[string]string{"fromSnapshot": "monday"}, refusal: "cannot be a parameter"},
 	} {
 		f := newFixture(t, backends.OwnNode, succeeding)
@@ -96,6 +98,16 @@ func TestAClassIsReadAsPeopleWriteIt(t *testing.T) {
 			require.Contains(t, f.calls()[0], c.want)
 		}
 	}
+}
+
+func TestTheDriverGetsOnlyTheAnnotationsThatStorageReads(t *testing.T) {
+	f := newFixture(t, backends.OneNode, succeeding)
+	claim := newClaim("data", "8Mi")
+	claim.Annotations = map[string]string{"px/secure": "true", "example.com/note": "long"}
+	_, _, err := f.provisionClaim(claim)
+	require.NoError(t, err)
+	require.Contains(t, f.calls()[0], `"kubernetes.io/claim.annotation/px/secure":"true"`)
+	require.NotContains(t, f.calls()[0], "note")
 }
 
 func TestAMistypedSizeIsNamed(t *testing.T) {

@@ -44,7 +44,7 @@ type provisioner struct {
 	refusedClones   refusals
 
 	// Each of these wakes one of the pool's loops.
-	recheck, tidy, rebind signal
+	recheck, tidy, rebind, callFailed signal
 
 	mutex sync.Mutex
 	state state
@@ -81,7 +81,7 @@ func (s state) problem() error {
 }
 
 func (a *agent) addPool(d Driver) *provisioner {
-	p := &provisioner{agent: a, Driver: d, recheck: newSignal(), tidy: newSignal(), rebind: newSignal()}
+	p := &provisioner{agent: a, Driver: d, recheck: newSignal(), tidy: newSignal(), rebind: newSignal(), callFailed: newSignal()}
 	p.state = state{chosen: d.Executable != "", executable: d.Executable}
 	a.pools = append(a.pools, p)
 	return p
