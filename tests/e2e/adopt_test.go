@@ -20,7 +20,7 @@ import (
 )
 
 // stranded makes storage with data in it, and the objects that an in-tree plugin left.
-func (i installation) stranded() {
+func (i installation) stranded(s simulated) {
 	t := i.T
 	ceph, gluster := servers.GetCeph(t), servers.GetGluster(t)
 	ceph.Admin(t, `mkdir legacy; echo from rbd >legacy/file; mkfs.ext4 -q -d legacy legacy.img 16M; rbd import --no-progress legacy.img legacy`)
@@ -34,11 +34,13 @@ func (i installation) stranded() {
 	}
 	i.Kubectl("create", "secret", "generic", "ceph-user", "--type=kubernetes.io/rbd", "--from-file=key="+ceph.KeyFile)
 	i.Apply(`{apiVersion: v1, kind: Endpoints, metadata: {name: gluster}, subsets: [{addresses: [{ip: ` + harness.HostIP + `}], ports: [{port: 1}]}]}`)
-	for name, source := range map[string]string{
+	sources := map[string]string{
 		"rbd":       "rbd: {monitors: ['" + harness.HostIP + ":6789'], image: legacy, user: kube, fsType: ext4, secretRef: {name: ceph-user}}",
 		"glusterfs": "glusterfs: {endpoints: gluster, path: legacy}, mountOptions: [ro]",
 		"portworx":  "portworxVolume: {volumeID: legacy}",
-	} {
+	}
+	maps.Copy(sources, s.sources)
+	for name, source := range sources {
 		i.Apply(fmt.Sprintf(`{apiVersion: v1, kind: PersistentVolume, metadata: {name: old-%s, labels: {team: a}, annotations: {pv.kubernetes.io/provisioned-by: example.com/gone}},
   spec: {storageClassName: old, capacity: {storage: 16Mi}, accessModes: [ReadWriteOnce], persistentVolumeReclaimPolicy: Delete, %s}}`, name, source),
 			cluster.Claim(name, "old", "16Mi", "volumeName: old-"+name))
@@ -48,16 +50,19 @@ func (i installation) stranded() {
 
 func TestStrandedVolumesAreAdoptedAndRestored(t *testing.T) {
 	i := newInstallation(t, "stranded")
-	i.stranded()
-	names := []string{"glusterfs", "portworx", "rbd"}
+	simulated := i.simulate()
+	i.stranded(simulated)
+	stuck := []string{"flocker", "glusterfs", "photon", "quobyte", "rbd"}
 	objects := func() string {
 		return i.Kubectl("get", "pv,pvc", "-o=jsonpath={range .items[?(@.spec.storageClassName==\"old\")]}"+
 			"{.metadata.name} {.metadata.labels} {.metadata.annotations.pv\\.kubernetes\\.io/provisioned-by} {.status.phase} {.spec.volumeName} {.spec.claimRef.name} "+
-			"{.spec.persistentVolumeReclaimPolicy} {.spec.mountOptions} {.spec.rbd}{.spec.glusterfs}{.spec.portworxVolume}{.spec.flexVolume}{\"\\n\"}{end}")
+			"{.spec.persistentVolumeReclaimPolicy} {.spec.mountOptions} {.spec.rbd}{.spec.glusterfs}{.spec.portworxVolume}{.spec.quobyte}{.spec.photonPersistentDisk}{.spec.flocker}{.spec.flexVolume}{\"\\n\"}{end}")
 	}
 	original := objects()
-	for _, name := range []string{"glusterfs", "rbd"} {
+	for _, name := range stuck {
 		i.Apply(pod{Name: name, Node: "node1", Volume: cluster.Claimed(name), Spec: "securityContext: {fsGroup: 2000}"}.Manifest())
+	}
+	for _, name := range stuck {
 		i.AwaitEvent(name, "no volume plugin matched")
 	}
 
@@ -69,8 +74,9 @@ func TestStrandedVolumesAreAdoptedAndRestored(t *testing.T) {
 	}
 	plan, err := adopt("")
 	require.NoError(t, err)
-	require.Regexp(t, `(?s)old-glusterfs +stranded/glusterfs .* loses ro\n.*backend: rbd.*Nothing has been changed`, plan)
-	require.Regexp(t, `old-portworx .* relabelled`, plan)
+	require.Regexp(t, `(?s)old-glusterfs +stranded/glusterfs .* loses ro; .*clientOptions\n.*backend: rbd.*Nothing has been changed`, plan)
+	require.Regexp(t, `old-flocker .* relabelled`, plan)
+	require.Regexp(t, `old-glusterfs .* cannot grow`, plan)
 	require.Equal(t, original, objects())
 	require.NoDirExists(t, dir)
 
@@ -82,7 +88,7 @@ func TestStrandedVolumesAreAdoptedAndRestored(t *testing.T) {
 	pools := maps.Clone(installedPools)
 	for name, text := range planned.Pools {
 		pools[name] = strings.NewReplacer("name: "+name+"\n", "", "keyFile: key", "keyFile: key\n  mapper: fuse",
-			"backend: portworx", "backend: portworx\nsettings: {endpoint: "+i.Nodes[0].IP+", tokenFile: "+portworx.TokenFile+"}").Replace(text)
+			"backend: portworx", "backend: portworx\nsettings: {tokenFile: "+portworx.TokenFile+"}").Replace(simulated.fillIn(text))
 	}
 	_, err = harness.Try(i.Command("sh", "-ec", regexp.MustCompile(`#   (kubectl .*)`).FindStringSubmatch(plan)[1]))
 	require.NoError(t, err)
@@ -98,7 +104,7 @@ func TestStrandedVolumesAreAdoptedAndRestored(t *testing.T) {
 	require.NoError(t, err)
 	// Only now: the kubelet would have waited two minutes for Portworx's CSI driver.
 	i.Apply(pod{Name: "portworx", Node: "node1", Volume: cluster.Claimed("portworx")}.Manifest())
-	for _, name := range names {
+	for _, name := range append(stuck, "portworx") {
 		i.AwaitRunning(name)
 		require.Equal(t, "from "+name, i.Exec(name, "cat /data/file"))
 		require.Equal(t, "old-"+name+".stowage", i.Bound(name))
@@ -109,10 +115,20 @@ func TestStrandedVolumesAreAdoptedAndRestored(t *testing.T) {
 	require.Equal(t, "0:0 755\n0:0 700\n0:0 600", i.Exec("glusterfs", "stat -c '%u:%g %a' /data /data/private /data/private/key"))
 	require.Equal(t, "0:2000 664", i.Exec("rbd", "stat -c '%u:%g %a' /data/file"), "as under the in-tree plugin")
 
+	require.Equal(t, "0:0 644", i.Exec("quobyte", "stat -c '%u:%g %a' /data/file"))
+	require.Equal(t, []int{1, 1}, []int{simulated.photon.Plugged(), simulated.flocker.Leases()})
+	// Only the first node has a Portworx server.
+	portworxPool := i.Get("pv/old-portworx.stowage", "{.metadata.labels.stowage/pool}")
+	i.System().AwaitOutput("^node1_", "get", "lease/stowage-"+portworxPool, "-o=jsonpath={.spec.holderIdentity}")
+
 	refusal, err := adopt("", "--undo")
 	require.Error(t, err)
 	require.Contains(t, refusal, "pod stranded/rbd is running on it")
 	i.Delete("pods", "--all")
+	for name := range planned.Pools {
+		i.Nodes[0].AwaitReleased(t, name)
+	}
+	require.Zero(t, simulated.photon.Plugged()+simulated.flocker.Leases())
 	for _, step := range steps[1:] {
 		_, err := adopt("kill:adopt-"+step, "--undo")
 		require.ErrorContains(t, err, "killed", step)

@@ -64,8 +64,14 @@ func differences(old *corev1.PersistentVolume) (notes []string) {
 	if old.Spec.PhotonPersistentDisk != nil {
 		notes = append(notes, "a pod's fsGroup will change the group and mode of every file, and SELinux their labels, which the old plugin did not do")
 	}
-	if old.Spec.PortworxVolume != nil || old.Spec.Flocker != nil {
+	if old.Spec.Flocker != nil {
 		notes = append(notes, "under SELinux its files will be relabelled for each pod, which the old plugin did not do")
+	}
+	if s := old.Spec; s.Glusterfs != nil || s.Quobyte != nil || s.PhotonPersistentDisk != nil || s.Flocker != nil {
+		notes = append(notes, "it cannot grow through its claim, so its class should not have allowVolumeExpansion")
+	}
+	if old.Spec.PersistentVolumeReclaimPolicy == corev1.PersistentVolumeReclaimDelete {
+		notes = append(notes, "it will be retained when its claim is deleted")
 	}
 	for _, finalizer := range old.Finalizers {
 		if domain, _, _ := strings.Cut(finalizer, "/"); !strings.HasSuffix("."+domain, ".kubernetes.io") {
@@ -73,7 +79,11 @@ func differences(old *corev1.PersistentVolume) (notes []string) {
 		}
 	}
 	if options := old.Spec.MountOptions; len(options) > 0 {
-		notes = append(notes, "FlexVolume has no mount options, so it loses "+strings.Join(options, ","))
+		note := "FlexVolume has no mount options, so it loses " + strings.Join(options, ",")
+		if old.Spec.Glusterfs != nil {
+			note += "; those of the client can go in the pool's clientOptions"
+		}
+		notes = append(notes, note)
 	}
 	return notes
 }

@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"stowage/backends"
@@ -58,8 +59,7 @@ func (c Cluster) sourceOf(ctx context.Context, pv *corev1.PersistentVolume) (sou
 	case spec.Flocker != nil:
 		return flockerSource(spec.Flocker), nil
 	default:
-		px := spec.PortworxVolume
-		return source{backend: "portworx", existing: px.VolumeID, readOnly: px.ReadOnly}, nil
+		return c.portworxSource(ctx, spec.PortworxVolume)
 	}
 }
 
@@ -70,18 +70,43 @@ func quoted[Value string | []string](value Value) string {
 
 func rbdSource(v *corev1.RBDPersistentVolumeSource, claimNamespace string) source {
 	user := cmp.Or(v.RadosUser, "admin")
-	key := "ceph auth get-key client." + user
+	s := source{backend: "rbd", existing: v.RBDImage, fsType: knownFSType(v.FSType), readOnly: v.ReadOnly}
+	// With no Secret, the in-tree plugin used a keyring on each node.
+	keyFile := quoted(cmp.Or(v.Keyring, "/etc/ceph/keyring"))
 	if ref := v.SecretRef; ref != nil {
-		key = fmt.Sprintf("kubectl -n %s get secret %s -o 'jsonpath={.data.key}' | base64 -d", cmp.Or(ref.Namespace, claimNamespace), ref.Name)
+		keyFile = "key"
+		s.credentials = fmt.Sprintf("kubectl -n %s get secret %s -o 'jsonpath={.data.key}' | base64 -d", cmp.Or(ref.Namespace, claimNamespace), ref.Name) +
+			" | kubectl -n stowage create secret generic %s --from-file=key=/dev/stdin"
 	}
-	return source{
-		backend: "rbd", existing: v.RBDImage, fsType: knownFSType(v.FSType), readOnly: v.ReadOnly,
-		settings: [][2]string{
-			{"monitors", quoted(slices.Sorted(slices.Values(v.CephMonitors)))},
-			{"pool", quoted(cmp.Or(v.RBDPool, "rbd"))}, {"user", quoted(user)}, {"keyFile", "key"},
-		},
-		credentials: key + " | kubectl -n stowage create secret generic %s --from-file=key=/dev/stdin",
+	s.settings = [][2]string{
+		{"monitors", quoted(slices.Sorted(slices.Values(v.CephMonitors)))},
+		{"pool", quoted(cmp.Or(v.RBDPool, "rbd"))}, {"user", quoted(user)}, {"keyFile", keyFile},
 	}
+	return s
+}
+
+// portworxSource finds the servers' port as the in-tree plugin did. On OpenShift it is 17001.
+func (c Cluster) portworxSource(ctx context.Context, v *corev1.PortworxVolumeSource) (source, error) {
+	const usualPort, serviceName = 9001, "portworx-service"
+	s := source{backend: "portworx", existing: v.VolumeID, readOnly: v.ReadOnly}
+	var port int32
+	switch service, err := c.Client.CoreV1().Services(metav1.NamespaceSystem).Get(ctx, serviceName, metav1.GetOptions{}); {
+	case apierrors.IsNotFound(err), apierrors.IsForbidden(err):
+	case err != nil:
+		return s, fmt.Errorf("reading Portworx's port from the Service kube-system/%s: %w", serviceName, err)
+	default:
+		if i := slices.IndexFunc(service.Spec.Ports, func(p corev1.ServicePort) bool { return p.Port == usualPort }); i >= 0 {
+			port = service.Spec.Ports[i].TargetPort.IntVal
+		}
+	}
+	switch port {
+	case 0:
+		s.todo = "set endpoint unless Portworx listens on port 9001, which could not be read from the Service kube-system/" + serviceName
+	case usualPort:
+	default:
+		s.settings = [][2]string{{"endpoint", fmt.Sprint("127.0.0.1:", port)}}
+	}
+	return s, nil
 }
 
 // knownFSType leaves the rest to the superblock, which for ext2 and ext3 says ext4.
@@ -109,7 +134,7 @@ func photonSource(v *corev1.PhotonPersistentDiskVolumeSource) source {
 	return source{
 		backend: "photon", existing: strings.ToLower(v.PdID), fsType: knownFSType(v.FSType), nodeAttaches: true,
 		settings: [][2]string{{"endpoint", "photon.invalid"}, {"project", "unknown"}},
-		todo:     "set endpoint and project as in the cloud provider's configuration, and tokenFile unless authentication is off",
+		todo:     "set endpoint and project as in the cloud provider's configuration, and authority, user and passwordFile unless authentication is off",
 	}
 }
 
@@ -117,7 +142,7 @@ func flockerSource(v *corev1.FlockerVolumeSource) source {
 	return source{
 		backend: "flocker", existing: cmp.Or(v.DatasetUUID, v.DatasetName),
 		settings: [][2]string{{"endpoint", "flocker.invalid:4523"}},
-		todo:     "set endpoint to the control service, and caFile, certFile and keyFile unless they are in /etc/flocker",
+		todo:     "set endpoint as in the kubelet's FLOCKER_CONTROL_SERVICE_HOST and _PORT, and caFile, certFile and keyFile unless they are in /etc/flocker",
 	}
 }
 

@@ -7,6 +7,9 @@ import (
 	"github.com/stretchr/testify/require"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/util/intstr"
+	"k8s.io/client-go/kubernetes/fake"
 
 	"stowage/backends"
 	"stowage/driver/pool"
@@ -20,14 +23,14 @@ type translation struct {
 	flex *corev1.FlexPersistentVolumeSource
 }
 
-func translate(t *testing.T, from corev1.PersistentVolumeSource) (translation, error) {
+func translate(t *testing.T, from corev1.PersistentVolumeSource, objects ...runtime.Object) (translation, error) {
 	t.Helper()
 	old := &corev1.PersistentVolume{
 		ObjectMeta: metav1.ObjectMeta{Name: "old"},
 		Spec:       corev1.PersistentVolumeSpec{PersistentVolumeSource: from, PersistentVolumeReclaimPolicy: corev1.PersistentVolumeReclaimDelete},
 	}
 	require.True(t, isInTree(old))
-	src, err := Cluster{}.sourceOf(t.Context(), old)
+	src, err := Cluster{Client: fake.NewClientset(objects...)}.sourceOf(t.Context(), old)
 	require.NoError(t, err)
 	name, text, err := src.pool()
 	if err != nil {
@@ -59,6 +62,49 @@ func TestQuobyte(t *testing.T) {
 	_, err = quobyte(corev1.QuobyteVolumeSource{Registry: "one", Volume: "data"})
 	require.ErrorIs(t, err, backends.ErrInvalid)
 	require.ErrorContains(t, err, "HOST:PORT")
+}
+
+func TestPortworxIsAdoptedAtThePortOfItsService(t *testing.T) {
+	from := corev1.PersistentVolumeSource{PortworxVolume: &corev1.PortworxVolumeSource{VolumeID: "1"}}
+	service := func(target intstr.IntOrString) *corev1.Service {
+		return &corev1.Service{
+			ObjectMeta: metav1.ObjectMeta{Namespace: "kube-system", Name: "portworx-service"},
+			Spec:       corev1.ServiceSpec{Ports: []corev1.ServicePort{{Port: 9020, TargetPort: intstr.FromInt32(17017)}, {Port: 9001, TargetPort: target}}},
+		}
+	}
+	openShift, err := translate(t, from, service(intstr.FromInt32(17001)))
+	require.NoError(t, err)
+	require.Equal(t, "http://127.0.0.1:17001", openShift.pool.Settings["endpoint"])
+
+	usual, err := translate(t, from, service(intstr.FromInt32(9001)))
+	require.NoError(t, err)
+	require.NotContains(t, usual.text, "endpoint")
+	for _, objects := range [][]runtime.Object{nil, {service(intstr.FromString("api"))}} {
+		unknown, err := translate(t, from, objects...)
+		require.NoError(t, err)
+		require.Contains(t, unknown.text, "set endpoint unless")
+		require.Equal(t, usual.pool.Name, unknown.pool.Name)
+	}
+}
+
+func TestThePlanSaysWhatCannotGrowAndWhatIsNoLongerDeleted(t *testing.T) {
+	notes := func(spec corev1.PersistentVolumeSpec) string {
+		return strings.Join(differences(&corev1.PersistentVolume{Spec: spec}), "; ")
+	}
+	for _, from := range []corev1.PersistentVolumeSource{
+		{Glusterfs: &corev1.GlusterfsPersistentVolumeSource{}}, {Quobyte: &corev1.QuobyteVolumeSource{}},
+		{PhotonPersistentDisk: &corev1.PhotonPersistentDiskVolumeSource{}}, {Flocker: &corev1.FlockerVolumeSource{}},
+	} {
+		require.Contains(t, notes(corev1.PersistentVolumeSpec{PersistentVolumeSource: from}), "allowVolumeExpansion")
+	}
+	require.Contains(t, notes(corev1.PersistentVolumeSpec{PersistentVolumeReclaimPolicy: corev1.PersistentVolumeReclaimDelete}), "retained")
+}
+
+func TestAnRBDVolumeWithNoSecretKeepsItsKeyring(t *testing.T) {
+	got, err := translate(t, corev1.PersistentVolumeSource{RBD: &corev1.RBDPersistentVolumeSource{CephMonitors: []string{"one"}, RBDImage: "data", Keyring: "/etc/ceph/kube.keyring"}})
+	require.NoError(t, err)
+	require.Equal(t, "/etc/ceph/kube.keyring", got.pool.Settings["keyFile"])
+	require.NotContains(t, got.text, "kubectl")
 }
 
 func TestPhoton(t *testing.T) {
