@@ -198,6 +198,9 @@ type Source struct {
 	// that a filesystem need not clear them.
 	Zeroed bool
 
+	// Encrypted warns that they may read as noise, which a new device is then allowed to hold.
+	Encrypted bool
+
 	// Pin, if set, keeps the device this volume's until Close, even once nothing has it mounted.
 	Pin func() error
 

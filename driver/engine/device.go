@@ -134,6 +134,18 @@ func (s *staged) isUnused(ctx context.Context) (bool, error) {
 	if s.isShared || l.Mounted && l.Setup == backends.Blank {
 		return false, nil
 	}
+	size, err := s.device.Seek(0, io.SeekEnd)
+	if err != nil {
+		return false, err
+	}
+	if s.source.Encrypted && l.Setup == backends.Blank {
+		if noise, err := blockfs.EndsAreNoise(s.device, size); err != nil {
+			return false, err
+		} else if noise {
+			// It cannot be proved blank, so it gets the checks of a mkfs that was cut short.
+			l.Setup = backends.Formatting
+		}
+	}
 	blank, err := host.IsBlank(ctx, s.device)
 	if err != nil || !blank && (l.Setup == backends.Blank || l.Mounted) {
 		return false, err
@@ -143,10 +155,6 @@ func (s *staged) isUnused(ctx context.Context) (bool, error) {
 		if err != nil || signature != "" && !s.super.Unfinished {
 			return false, err
 		}
-	}
-	size, err := s.device.Seek(0, io.SeekEnd)
-	if err != nil {
-		return false, err
 	}
 	// A mkfs that has yet to write at the start of the device has written no more than this elsewhere.
 	const firstWrites = 128 << 10

@@ -1,0 +1,40 @@
+package blockfs
+
+import (
+	"fmt"
+	"io"
+	"slices"
+
+	"stowage/backends"
+)
+
+// EndsAreNoise reports whether a device's first and last MiB look as they do when it is
+// encrypted and has never been written to. A filesystem, a partition table or text does not.
+func EndsAreNoise(device io.ReaderAt, size int64) (bool, error) {
+	end := make([]byte, backends.MiB)
+	for _, offset := range []int64{0, size - backends.MiB} {
+		if _, err := device.ReadAt(end, offset); err != nil {
+			return false, fmt.Errorf("looking for data: %w", err)
+		}
+		for sector := range slices.Chunk(end, sectorSize) {
+			if !isNoise(sector) {
+				return false, nil
+			}
+		}
+	}
+	return true, nil
+}
+
+func isNoise(sector []byte) bool {
+	// A random sector has about 221 of the 256 values, give or take 5.
+	const fewest = 160
+	var has [256]bool
+	values := 0
+	for _, b := range sector {
+		if !has[b] {
+			has[b] = true
+			values++
+		}
+	}
+	return values >= fewest
+}
