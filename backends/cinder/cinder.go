@@ -29,10 +29,16 @@ const (
 
 	// extendInUse is the first version of the API that grows an attached volume.
 	extendInUse = "3.42"
+
+	// luksHeader is the most that an encrypted volume loses to its header: 2 MiB with LUKS1, and 16 with LUKS2.
+	luksHeader = 16 * backends.MiB
 )
 
 // cloud knows a disk by its id, since names are not unique.
-type cloud struct{ cinder, nova *gophercloud.ServiceClient }
+type cloud struct {
+	cinder, nova *gophercloud.ServiceClient
+	ignoreZone   bool
+}
 
 var _ clouddisk.Editor = cloud{}
 
@@ -55,7 +61,7 @@ func connect(ctx context.Context, c clouddisk.Config) (clouddisk.Cloud, error) {
 	if err != nil {
 		return nil, explain(err)
 	}
-	var result cloud
+	result := cloud{ignoreZone: c.Settings["ignoreVolumeAZ"] == "true"}
 	if result.cinder, err = openstack.NewBlockStorageV3(provider, where); err == nil {
 		result.nova, err = openstack.NewComputeV2(provider, where)
 	}
@@ -80,27 +86,16 @@ func explain(err error) error {
 
 func isMissing(err error) bool { return gophercloud.ResponseCodeIs(err, http.StatusNotFound) }
 
-func diskOf(v volumes.Volume) clouddisk.Disk {
-	d := clouddisk.Disk{ID: v.ID, Name: v.Name, Size: int64(v.Size) * backends.GiB, Tags: v.Metadata, Zone: v.AvailabilityZone}
-	switch {
-	// After a failed extension a volume is whole, at its old size.
-	case v.Status == "available", v.Status == "in-use", v.Status == "error_extending":
-	case strings.HasPrefix(v.Status, "error"):
-		d.State = clouddisk.Broken
-	default:
-		d.State = clouddisk.Changing
-	}
-	return d
+// says is for answers that only their words tell apart. They are in English unless another language is asked for.
+func says(err error, status int, words string) bool {
+	response, _ := errors.AsType[gophercloud.ErrUnexpectedResponseCode](err)
+	return response.Actual == status && bytes.Contains(bytes.ToLower(response.Body), []byte(words))
 }
 
-func (c cloud) withHolder(ctx context.Context, v volumes.Volume) (d clouddisk.Disk, err error) {
-	d = diskOf(v)
-	for _, a := range v.Attachments {
-		if d.Holder, err = c.holderOf(ctx, a); d.Holder != "" || err != nil {
-			break
-		}
-	}
-	return d, err
+func atVersion(client *gophercloud.ServiceClient, version string) *gophercloud.ServiceClient {
+	versioned := *client
+	versioned.Microversion = version
+	return &versioned
 }
 
 // list returns the oldest first.
@@ -121,7 +116,7 @@ func (c cloud) list(ctx context.Context, name string) ([]volumes.Volume, error) 
 func (c cloud) List(ctx context.Context) (disks []clouddisk.Disk, _ error) {
 	all, err := c.list(ctx, "")
 	for _, v := range all {
-		disks = append(disks, diskOf(v))
+		disks = append(disks, c.diskOf(v))
 	}
 	return disks, err
 }
@@ -132,49 +127,66 @@ func (c cloud) Find(ctx context.Context, name string) (clouddisk.Disk, error) {
 	if err != nil || len(found) == 0 {
 		return clouddisk.Disk{}, cmp.Or(err, backends.ErrNotFound.Errorf("Cinder has no volume named %s", name))
 	}
-	return c.withHolder(ctx, found[0])
+	return c.withHolders(ctx, found[0])
 }
 
 func (c cloud) Existing(ctx context.Context, id string) (clouddisk.Disk, error) {
 	if !remote.IsUUID(id) {
 		return clouddisk.Disk{}, backends.ErrInvalid.Errorf("existing is a volume's id, since names are not unique, and %s is not one", backends.Quote(id))
 	}
-	v, err := volumes.Get(ctx, c.cinder, id).Extract()
-	if isMissing(err) {
-		return clouddisk.Disk{}, backends.ErrNotFound.Errorf("Cinder has no volume %s", id)
-	}
+	v, err := c.get(ctx, id)
 	if err != nil {
-		return clouddisk.Disk{}, explain(err)
+		return clouddisk.Disk{}, err
 	}
-	return c.withHolder(ctx, *v)
+	return c.withHolders(ctx, v)
 }
 
-// settle waits for what Cinder has accepted, which must leave the volume with one of the statuses.
-func (c cloud) settle(ctx context.Context, id, action string, statuses ...string) error {
-	return remote.Until(ctx, func() (bool, error) {
-		switch v, err := volumes.Get(ctx, c.cinder, id).Extract(); {
-		case isMissing(err) && len(statuses) == 0:
-			return true, nil
-		case err != nil:
-			return false, explain(err)
-		case diskOf(*v).State == clouddisk.Changing:
-			return false, nil
-		case !slices.Contains(statuses, v.Status):
-			return false, backends.ErrUnavailable.Errorf("%s accepted the request to %s volume %s, but left it %s; `openstack volume message list` may say why", serviceName, action, id, v.Status)
-		}
-		return true, nil
+func (c cloud) get(ctx context.Context, id string) (volumes.Volume, error) {
+	v, err := volumes.Get(ctx, c.cinder, id).Extract()
+	if isMissing(err) {
+		return volumes.Volume{}, backends.ErrNotFound.Errorf("Cinder has no volume %s", id)
+	}
+	if err != nil {
+		return volumes.Volume{}, explain(err)
+	}
+	return *v, nil
+}
+
+// settle waits for what Cinder or Nova has accepted, and then asks whether it was done. A nil isDone waits for the volume to go.
+func (c cloud) settle(ctx context.Context, id, action string, isDone func(clouddisk.Disk) bool) error {
+	var d clouddisk.Disk
+	err := remote.Until(ctx, func() (_ bool, err error) {
+		d, err = c.Existing(ctx, id)
+		return d.State != clouddisk.Changing, err
 	})
+	switch {
+	case isDone == nil && errors.Is(err, backends.ErrNotFound):
+		return nil
+	case err != nil, isDone != nil && isDone(d):
+		return err
+	}
+	return backends.ErrUnavailable.Errorf("%s accepted the request to %s volume %s, but left it %s; %s",
+		serviceName, action, id, d.Status, cmp.Or(d.Remedy, "`openstack volume message list` may say why"))
 }
 
 func (c cloud) Create(ctx context.Context, s backends.Spec, tags map[string]string) error {
+	zone := s.Options["availability"]
+	if zone == "" && !c.ignoreZone {
+		zone = s.Zone
+	}
 	made, err := volumes.Create(ctx, c.cinder, volumes.CreateOpts{
-		Name: s.Key, Size: int(s.Size / backends.GiB), Metadata: tags,
-		VolumeType: s.Options["type"], AvailabilityZone: cmp.Or(s.Options["availability"], s.Zone),
+		Name: s.Key, Size: int(s.Size / backends.GiB), Metadata: tags, VolumeType: s.Options["type"], AvailabilityZone: zone,
 	}, nil).Extract()
-	if err != nil {
+	switch {
+	case err == nil:
+	case s.Options["availability"] == "" && zone != "" && says(err, http.StatusBadRequest, "availability zone"):
+		return backends.ErrInvalid.Errorf("Cinder has no zone %s for this volume, and that is the node's; if its zones are not Nova's, set ignoreVolumeAZ in pool.yaml", backends.Quote(zone))
+	case s.Options["type"] != "" && says(err, http.StatusNotFound, "volume type"):
+		return backends.ErrInvalid.Errorf("Cinder has no volume type %s; set the class's type to one from `openstack volume type list`", backends.Quote(s.Options["type"]))
+	default:
 		return explain(err)
 	}
-	if err := c.settle(ctx, made.ID, "create", "available", "in-use"); err != nil {
+	if err := c.settle(ctx, made.ID, "create", func(d clouddisk.Disk) bool { return d.State != clouddisk.Broken }); err != nil {
 		return err
 	}
 	// Nothing stopped another machine from making one too. Nobody uses the younger.
@@ -182,7 +194,7 @@ func (c cloud) Create(ctx context.Context, s backends.Spec, tags map[string]stri
 	if err != nil || len(all) == 0 || all[0].ID == made.ID {
 		return err
 	}
-	return c.Delete(ctx, diskOf(*made))
+	return c.Delete(ctx, c.diskOf(*made))
 }
 
 // SetTags replaces the metadata, but for what Cinder keeps there for itself.
@@ -190,30 +202,39 @@ func (c cloud) SetTags(ctx context.Context, d clouddisk.Disk, tags map[string]st
 	own := maps.Clone(tags)
 	delete(own, "attached_mode")
 	delete(own, "readonly")
-	return explain(volumes.Update(ctx, c.cinder, d.ID, volumes.UpdateOpts{Metadata: own}).Err)
+	err := volumes.Update(ctx, c.cinder, d.ID, volumes.UpdateOpts{Metadata: own}).Err
+	if d.State == clouddisk.Blocked && gophercloud.ResponseCodeIs(err, http.StatusBadRequest) {
+		return backends.ErrUnavailable.Errorf("Cinder keeps the metadata of volume %s as it is while its status is %s; %s", d.ID, d.Status, d.Remedy)
+	}
+	return explain(err)
 }
 
 func (c cloud) Resize(ctx context.Context, d clouddisk.Disk, size int64) error {
-	client := *c.cinder
+	client := c.cinder
 	if d.Holder != "" {
-		client.Microversion = extendInUse
+		client = atVersion(client, extendInUse)
 	}
-	if err := volumes.ExtendSize(ctx, &client, d.ID, volumes.ExtendSizeOpts{NewSize: int(size / backends.GiB)}).Err; err != nil {
+	if err := volumes.ExtendSize(ctx, client, d.ID, volumes.ExtendSizeOpts{NewSize: int(size / backends.GiB)}).Err; err != nil {
 		return explain(err)
 	}
-	return c.settle(ctx, d.ID, "extend", "available", "in-use")
+	return c.settle(ctx, d.ID, "extend", func(now clouddisk.Disk) bool { return now.Size >= size })
 }
 
 func (c cloud) Delete(ctx context.Context, d clouddisk.Disk) error {
-	if err := c.clearStaleAttachments(ctx, d); err != nil {
+	if _, err := c.clearStaleAttachments(ctx, d); err != nil && !errors.Is(err, backends.ErrNotFound) {
 		return err
 	}
 	if err := volumes.Delete(ctx, c.cinder, d.ID, nil).Err; err != nil && !isMissing(err) {
 		return explain(err)
 	}
-	return c.settle(ctx, d.ID, "delete")
+	return c.settle(ctx, d.ID, "delete", nil)
 }
 
+// Address has the id as KVM shows it, and as ESXi does.
 func (cloud) Address(_ context.Context, d clouddisk.Disk) (finder.Address, error) {
-	return finder.Address{Serial: d.ID}, nil
+	address := finder.Address{Serial: d.ID, WWN: strings.ReplaceAll(d.ID, "-", "")}
+	if d.Encrypted {
+		address.Header = luksHeader
+	}
+	return address, nil
 }

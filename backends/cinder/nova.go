@@ -9,7 +9,6 @@ import (
 	"net/http"
 	"slices"
 
-	"github.com/gophercloud/gophercloud/v2"
 	"github.com/gophercloud/gophercloud/v2/openstack/blockstorage/v3/volumes"
 	"github.com/gophercloud/gophercloud/v2/openstack/compute/v2/servers"
 	"github.com/gophercloud/gophercloud/v2/openstack/compute/v2/volumeattach"
@@ -18,39 +17,28 @@ import (
 	"stowage/backends/internal/clouddisk"
 )
 
-// holderOf is empty for an attachment whose server has been deleted.
-func (c cloud) holderOf(ctx context.Context, a volumes.Attachment) (string, error) {
-	if a.ServerID == "" {
-		return "host " + a.HostName, nil // not through Nova, and so never one of our nodes
-	}
-	server, err := servers.Get(ctx, c.nova, a.ServerID).Extract()
-	if isMissing(err) {
-		return "", nil
-	}
-	if err != nil {
-		return "", explain(err)
-	}
-	return cmp.Or(backends.InstanceOf(server.Name), server.ID), nil
-}
+// These are the first versions of Nova's API that do so.
+const (
+	detachFromShelved = "2.20"
+	attachMultiattach = "2.60"
+)
 
 // clearStaleAttachments frees a volume that Cinder still takes for a deleted server's.
-func (c cloud) clearStaleAttachments(ctx context.Context, d clouddisk.Disk) error {
-	v, err := volumes.Get(ctx, c.cinder, d.ID).Extract()
-	if isMissing(err) {
-		return nil
-	}
+func (c cloud) clearStaleAttachments(ctx context.Context, d clouddisk.Disk) (volumes.Volume, error) {
+	v, err := c.get(ctx, d.ID)
 	if err != nil {
-		return explain(err)
+		return v, err
 	}
-	for _, a := range v.Attachments {
-		if holder, err := c.holderOf(ctx, a); err != nil || holder != "" {
-			return cmp.Or(err, clouddisk.ErrRaced)
-		}
-		if err := volumes.Detach(ctx, c.cinder, d.ID, volumes.DetachOpts{AttachmentID: a.AttachmentID}).Err; err != nil {
-			return explain(err)
+	all, err := c.attachmentsOf(ctx, v)
+	if err != nil || slices.ContainsFunc(all, func(a attachment) bool { return a.holder != "" || a.isReserved }) {
+		return v, cmp.Or(err, clouddisk.ErrRaced)
+	}
+	for _, a := range all {
+		if err := volumes.Detach(ctx, c.cinder, d.ID, volumes.DetachOpts{AttachmentID: a.id}).Err; err != nil {
+			return v, explain(err)
 		}
 	}
-	return nil
+	return v, nil
 }
 
 func (c cloud) serverID(ctx context.Context, instance string) (string, error) {
@@ -67,12 +55,31 @@ func (c cloud) serverID(ctx context.Context, instance string) (string, error) {
 	return found[0].ID, nil
 }
 
-// raced is for a server that is in the middle of another task.
-func raced(err error) error {
-	if gophercloud.ResponseCodeIs(err, http.StatusConflict) {
-		return fmt.Errorf("%w: %w", clouddisk.ErrRaced, err)
+// explainNova tells a server that is in the middle of another task from one that needs a person.
+func explainNova(err error, server string) error {
+	conflict := func(words string) bool { return says(err, http.StatusConflict, words) }
+	var remedy string
+	switch {
+	case says(err, http.StatusForbidden, "number of disk devices"):
+		return backends.ErrNoSpace.Errorf("the server %s has as many disks as Nova allows; run the pod on another node", server)
+	case conflict("task_state"), conflict("device path"):
+		return fmt.Errorf("%w: the server %s is busy: %w", clouddisk.ErrRaced, server, err)
+	case conflict("is locked"):
+		remedy = "is locked; unlock it with `openstack server unlock`"
+	case conflict("service is unavailable"):
+		remedy = "is on a host that is down; delete the server, or have an administrator evacuate it"
+	case conflict("vm_state shelved"):
+		remedy = "is shelved; unshelve it, or run the pod on another node"
+	case conflict("vm_state"):
+		remedy = "is in a state in which Nova does not change its disks; see `openstack server show`, and then resume, unrescue, hard reboot or delete it"
+	default:
+		return explain(err)
 	}
-	return explain(err)
+	return backends.ErrUnavailable.Errorf("the server %s %s", server, remedy)
+}
+
+func holds(d clouddisk.Disk, instance string) bool {
+	return d.Holder == instance || slices.Contains(d.AlsoHeldBy, instance)
 }
 
 func (c cloud) Attach(ctx context.Context, d clouddisk.Disk, instance string) error {
@@ -80,32 +87,34 @@ func (c cloud) Attach(ctx context.Context, d clouddisk.Disk, instance string) er
 	if err != nil {
 		return err
 	}
-	if err := c.clearStaleAttachments(ctx, d); err != nil {
+	v, err := c.clearStaleAttachments(ctx, d)
+	if err != nil {
 		return err
 	}
-	if err := volumeattach.Create(ctx, c.nova, server, volumeattach.CreateOpts{VolumeID: d.ID}).Err; err != nil {
-		return raced(err)
+	nova := c.nova
+	if v.Multiattach {
+		nova = atVersion(nova, attachMultiattach)
 	}
-	return c.settle(ctx, d.ID, "attach", "in-use")
+	if err := volumeattach.Create(ctx, nova, server, volumeattach.CreateOpts{VolumeID: d.ID}).Err; err != nil {
+		return explainNova(err, instance)
+	}
+	return c.settle(ctx, d.ID, "attach", func(now clouddisk.Disk) bool { return holds(now, instance) })
 }
 
 func (c cloud) Detach(ctx context.Context, d clouddisk.Disk) error {
-	v, err := volumes.Get(ctx, c.cinder, d.ID).Extract()
+	v, err := c.get(ctx, d.ID)
 	if err != nil {
-		return explain(err)
+		return err
 	}
-	for _, a := range v.Attachments {
-		if holder, err := c.holderOf(ctx, a); err != nil {
-			return err
-		} else if holder != d.Holder {
-			continue
-		}
-		if err := volumeattach.Delete(ctx, c.nova, a.ServerID, d.ID).Err; isMissing(err) {
-			return clouddisk.ErrRaced
-		} else if err != nil {
-			return raced(err)
-		}
-		return c.settle(ctx, d.ID, "detach", "available")
+	all, err := c.attachmentsOf(ctx, v)
+	i := slices.IndexFunc(all, func(a attachment) bool { return a.holder == d.Holder })
+	if err != nil || i < 0 {
+		return err
 	}
-	return nil
+	if err := volumeattach.Delete(ctx, atVersion(c.nova, detachFromShelved), all[i].server, d.ID).Err; isMissing(err) {
+		return fmt.Errorf("%w: Cinder has the volume on the server %s, and Nova does not", clouddisk.ErrRaced, d.Holder)
+	} else if err != nil {
+		return explainNova(err, d.Holder)
+	}
+	return c.settle(ctx, d.ID, "detach", func(now clouddisk.Disk) bool { return !holds(now, d.Holder) })
 }

@@ -29,59 +29,69 @@ type entry struct {
 
 const entrySuffix = ".json"
 
-func (c cloud) entryPath(name string) string { return c.directory() + "/" + name + entrySuffix }
+// document is the content of a file in the catalogue.
+type document interface{ isDocument() }
 
-// readEntry asks the datastore's browser first, which tells a missing file from an unreachable one.
-func (c cloud) readEntry(ctx context.Context, name string) (clouddisk.Disk, error) {
-	if files, err := c.search(ctx, c.home, c.directory(), name+entrySuffix); err != nil {
-		return clouddisk.Disk{}, err
+func (entry) isDocument()    {}
+func (location) isDocument() {}
+
+func (c cloud) filePath(name string) string { return c.home.Path(c.directory() + "/" + name) }
+
+// readFile asks the datastore's browser first, which tells a missing file from an unreachable one.
+func (c cloud) readFile(ctx context.Context, name string, into document) error {
+	if files, err := c.search(ctx, c.home, c.directory(), name); err != nil {
+		return err
 	} else if len(files) == 0 {
-		return clouddisk.Disk{}, backends.ErrNotFound.Errorf("there is no %s", c.home.Path(c.entryPath(name)))
+		return backends.ErrNotFound.Errorf("there is no %s", c.filePath(name))
 	}
-	body, _, err := c.home.Download(ctx, c.entryPath(name), &soap.DefaultDownload)
+	body, _, err := c.home.Download(ctx, c.directory()+"/"+name, &soap.DefaultDownload)
 	if err != nil {
-		return clouddisk.Disk{}, explain(err)
+		return explain(err)
 	}
 	defer body.Close()
-	var e entry
-	if err := json.NewDecoder(body).Decode(&e); err != nil {
-		return clouddisk.Disk{}, fmt.Errorf("reading %s: %w", c.home.Path(c.entryPath(name)), err)
+	if err := json.NewDecoder(body).Decode(into); err != nil {
+		return fmt.Errorf("reading %s: %w", c.filePath(name), err)
 	}
-	return clouddisk.Disk{ID: e.Path, Name: name, Tags: e.Tags}, nil
+	return nil
 }
 
-// writeEntry uploads a draft and moves it, so that no entry is ever seen in part.
-func (c cloud) writeEntry(ctx context.Context, d clouddisk.Disk, tags map[string]string, replace bool) error {
-	text, err := json.Marshal(entry{Path: d.ID, Tags: tags})
+// writeFile uploads a draft and moves it, so that no file is ever seen in part.
+func (c cloud) writeFile(ctx context.Context, name string, content document, replace bool) error {
+	text, err := json.Marshal(content)
 	if err != nil {
 		return err
 	}
 	if err := c.makeDirectory(ctx, c.home); err != nil {
 		return err
 	}
-	draft, upload := c.directory()+"/"+d.Name+"."+rand.Text()+".new", soap.DefaultUpload
+	draft, upload := name+"."+rand.Text()+".new", soap.DefaultUpload
 	upload.ContentLength = int64(len(text))
-	if err := c.home.Upload(ctx, bytes.NewReader(text), draft, &upload); err != nil {
+	if err := c.home.Upload(ctx, bytes.NewReader(text), c.directory()+"/"+draft, &upload); err != nil {
 		return explain(err)
 	}
-	files := object.NewFileManager(c.client)
-	err = finish(ctx)(files.MoveDatastoreFile(ctx, c.home.Path(draft), c.datacenter, c.home.Path(c.entryPath(d.Name)), c.datacenter, replace))
+	err = finish(ctx)(object.NewFileManager(c.client).MoveDatastoreFile(ctx, c.filePath(draft), c.datacenter, c.filePath(name), c.datacenter, replace))
 	if err != nil {
-		_ = finish(ctx)(files.DeleteDatastoreFile(ctx, c.home.Path(draft), c.datacenter)) // it is only litter
+		_ = c.removeFile(ctx, draft) // it is only litter
 	}
 	return explain(err)
 }
 
-func (c cloud) SetTags(ctx context.Context, d clouddisk.Disk, tags map[string]string) error {
-	return c.writeEntry(ctx, d, tags, true)
-}
-
-func (c cloud) removeEntry(ctx context.Context, name string) error {
-	err := finish(ctx)(object.NewFileManager(c.client).DeleteDatastoreFile(ctx, c.home.Path(c.entryPath(name)), c.datacenter))
+func (c cloud) removeFile(ctx context.Context, name string) error {
+	err := finish(ctx)(object.NewFileManager(c.client).DeleteDatastoreFile(ctx, c.filePath(name), c.datacenter))
 	if fault.Is(err, &types.FileNotFound{}) {
 		return nil
 	}
 	return explain(err)
+}
+
+func (c cloud) readEntry(ctx context.Context, name string) (clouddisk.Disk, error) {
+	var e entry
+	err := c.readFile(ctx, name+entrySuffix, &e)
+	return clouddisk.Disk{ID: e.Path, Name: name, Tags: e.Tags}, err
+}
+
+func (c cloud) SetTags(ctx context.Context, d clouddisk.Disk, tags map[string]string) error {
+	return c.writeFile(ctx, d.Name+entrySuffix, entry{d.ID, tags}, true)
 }
 
 func (c cloud) List(ctx context.Context) (disks []clouddisk.Disk, _ error) {
@@ -90,7 +100,11 @@ func (c cloud) List(ctx context.Context) (disks []clouddisk.Disk, _ error) {
 	for _, file := range files {
 		d, err := c.readEntry(ctx, strings.TrimSuffix(file.GetFileInfo().Path, entrySuffix))
 		if err == nil {
-			err = c.measure(ctx, &d)
+			// Only a disk that has left its place costs a look at the machines.
+			home, homeErr := c.measure(ctx, d.ID)
+			if d.Size = home.size; homeErr != nil || d.Size == 0 {
+				err = c.locate(ctx, &d)
+			}
 		}
 		if err == nil {
 			disks = append(disks, d)

@@ -10,6 +10,8 @@ import (
 	"stowage/backends/internal/remote"
 )
 
+const noPolicy = "a disk gets no storage policy of its own; set datastore to one whose default policy you want"
+
 // Kind describes the backend.
 func Kind() backends.Kind {
 	return clouddisk.Service{
@@ -23,6 +25,13 @@ func Kind() backends.Kind {
 			{Name: "defaultDatastore", Scope: backends.PoolScope, Locates: true, Required: true, Parse: parseName, Help: "Where the pool's catalogue is, and its disks unless a class says otherwise"},
 			{Name: "datastore", Scope: backends.ClassScope, Parse: parseName, Help: "The datastore for the disk"},
 			{Name: "diskformat", Scope: backends.ClassScope, Default: "thin", Parse: backends.OneOf("thin", "zeroedthick", "eagerzeroedthick"), Help: "thin, zeroedthick or eagerzeroedthick"},
+			backends.Refused("storagePolicyName", noPolicy),
+			backends.Refused("hostFailuresToTolerate", noPolicy),
+			backends.Refused("forceProvisioning", noPolicy),
+			backends.Refused("cacheReservation", noPolicy),
+			backends.Refused("diskStripes", noPolicy),
+			backends.Refused("objectSpaceReservation", noPolicy),
+			backends.Refused("iopsLimit", noPolicy),
 		},
 	}.Kind()
 }

@@ -5,9 +5,10 @@ package vsphere
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"slices"
-	"strings"
 
+	"github.com/vmware/govmomi/fault"
 	"github.com/vmware/govmomi/object"
 	"github.com/vmware/govmomi/view"
 	"github.com/vmware/govmomi/vim25/mo"
@@ -21,68 +22,96 @@ import (
 // A SCSI controller has sixteen units, and is itself the eighth.
 const units, controllersUnit = 16, 7
 
+const unreadableRemedy = "repair that machine, or remove it from the inventory once it is off"
+
+// machine has no Config if it is inaccessible or invalid, or is still being made.
 type machine struct{ mo.VirtualMachine }
 
+func (m machine) instance() string { return cmp.Or(backends.InstanceOf(m.Name), m.Name) }
+
+func (m machine) describeUnreadable() string {
+	return fmt.Sprintf("the virtual machine %s, which is %s and shows no configuration", m.Name, m.Runtime.ConnectionState)
+}
+
+// explainMachine is explain for a call that fails if a machine is being deleted at that moment.
+func explainMachine(err error) error {
+	if fault.Is(err, &types.ManagedObjectNotFound{}) {
+		return fmt.Errorf("%w: %w", clouddisk.ErrRaced, err)
+	}
+	return explain(err)
+}
+
 // machines reads the whole datacenter's, since a disk does not know who has it.
-func (c cloud) machines(ctx context.Context, keep func(machine) bool) (found []machine, _ error) {
+func (c cloud) machines(ctx context.Context) (found []machine, _ error) {
 	kinds := []string{"VirtualMachine"}
 	all, err := view.NewManager(c.client).CreateContainerView(ctx, c.datacenter.Reference(), kinds, true)
 	if err != nil {
 		return nil, explain(err)
 	}
 	var machines []mo.VirtualMachine // the view ends with the session
-	err = all.Retrieve(ctx, kinds, []string{"name", "config.hardware.device", "config.changeVersion", "config.flags"}, &machines)
+	err = all.Retrieve(ctx, kinds, []string{"name", "runtime.connectionState", "config.hardware.device", "config.changeVersion", "config.flags"}, &machines)
 	for _, m := range machines {
-		if m.Config != nil && keep(machine{m}) {
-			found = append(found, machine{m})
-		}
+		found = append(found, machine{m})
 	}
-	return found, explain(err)
+	slices.SortFunc(found, func(a, b machine) int { return cmp.Compare(a.Name, b.Name) })
+	return found, explainMachine(err)
 }
 
-// device also finds a disk that is under a snapshot.
-func (m machine) device(d clouddisk.Disk) (*types.VirtualDisk, *types.VirtualDiskFlatVer2BackingInfo) {
-	for _, device := range m.Config.Hardware.Device {
-		disk, ok := device.(*types.VirtualDisk)
-		if !ok {
-			continue
-		}
-		top, _ := disk.Backing.(*types.VirtualDiskFlatVer2BackingInfo)
-		for backing := top; backing != nil; backing = backing.Parent {
-			if backing.FileName == d.ID {
-				return disk, top
-			}
+// machinesNamed fails if it cannot see the disks of one.
+func (c cloud) machinesNamed(ctx context.Context, instance string) ([]machine, error) {
+	all, err := c.machines(ctx)
+	found := slices.DeleteFunc(all, func(m machine) bool { return m.instance() != instance })
+	for _, m := range found {
+		if m.Config == nil {
+			return nil, backends.ErrUnavailable.Errorf("cannot see the disks of %s; %s", m.describeUnreadable(), unreadableRemedy)
 		}
 	}
-	return nil, nil
+	return found, err
 }
 
-func (c cloud) holders(ctx context.Context, d clouddisk.Disk) ([]machine, error) {
-	return c.machines(ctx, func(m machine) bool {
-		device, _ := m.device(d)
-		return device != nil
-	})
-}
-
-func (c cloud) findHolder(ctx context.Context, d *clouddisk.Disk) error {
-	holders, err := c.holders(ctx, *d)
-	var names []string
-	for _, m := range holders {
-		names = append(names, cmp.Or(backends.InstanceOf(m.Name), m.Name))
-		device, _ := m.device(*d)
-		d.Size = max(d.Size, device.CapacityInBytes)
-	}
-	// Machines that are off can share one. Then it is no node's to use.
-	d.Holder = strings.Join(names, " and ")
+// VerifyDetached matters for a disk that has no location yet.
+func (c cloud) VerifyDetached(ctx context.Context, _ clouddisk.Disk, instance string) error {
+	_, err := c.machinesNamed(ctx, instance)
 	return err
 }
 
-func (c cloud) holder(ctx context.Context, d clouddisk.Disk) (machine, error) {
-	holders, err := c.holders(ctx, d)
-	if err != nil || len(holders) != 1 || backends.InstanceOf(holders[0].Name) != d.Holder {
-		return machine{}, cmp.Or(err, clouddisk.ErrRaced)
+// attachment is one of the files behind a machine's disk, which has several if it is under a snapshot.
+type attachment struct {
+	machine
+	device     *types.VirtualDisk
+	path, uuid string
+}
+
+// attachments has for each device the deepest file that matches, which outlasts the snapshots.
+func attachments(machines []machine, matches func(attachment) bool) (found []attachment) {
+	for _, m := range machines {
+		if m.Config == nil {
+			continue
+		}
+		for _, device := range m.Config.Hardware.Device {
+			disk, ok := device.(*types.VirtualDisk)
+			if !ok {
+				continue
+			}
+			var deepest []attachment
+			for backing, _ := disk.Backing.(*types.VirtualDiskFlatVer2BackingInfo); backing != nil; backing = backing.Parent {
+				if a := (attachment{m, disk, backing.FileName, plainUUID(backing.Uuid)}); matches(a) {
+					deepest = []attachment{a}
+				}
+			}
+			found = append(found, deepest...)
+		}
 	}
-	return holders[0], nil
+	return found
+}
+
+func (c cloud) attachmentOf(d clouddisk.Disk) (attachment, error) {
+	for _, a := range c.seen[d.Name].holders {
+		if a.instance() == d.Holder {
+			return a, nil
+		}
+	}
+	return attachment{}, clouddisk.ErrRaced
 }
 
 // reconfigure is refused if the machine has changed since it was read, so two
@@ -93,33 +122,33 @@ func (c cloud) reconfigure(ctx context.Context, m machine, operation types.Virtu
 		ChangeVersion: m.Config.ChangeVersion,
 		DeviceChange:  []types.BaseVirtualDeviceConfigSpec{&types.VirtualDeviceConfigSpec{Operation: operation, Device: device}},
 	}
-	return explain(finish(ctx)(object.NewVirtualMachine(c.client, m.Reference()).Reconfigure(ctx, spec)))
-}
-
-func (c cloud) reconfigureHolder(ctx context.Context, d clouddisk.Disk, operation types.VirtualDeviceConfigSpecOperation, edit func(*types.VirtualDisk)) error {
-	m, err := c.holder(ctx, d)
-	if err != nil {
-		return err
-	}
-	device, _ := m.device(d)
-	edit(device)
-	return c.reconfigure(ctx, m, operation, device)
+	return explainMachine(finish(ctx)(object.NewVirtualMachine(c.client, m.Reference()).Reconfigure(ctx, spec)))
 }
 
 func (c cloud) Detach(ctx context.Context, d clouddisk.Disk) error {
-	return c.reconfigureHolder(ctx, d, types.VirtualDeviceConfigSpecOperationRemove, func(*types.VirtualDisk) {})
+	seen := c.seen[d.Name]
+	a, err := c.attachmentOf(d)
+	if err = cmp.Or(err, seen.unsaved); err != nil {
+		return err
+	}
+	if err := c.reconfigure(ctx, a.machine, types.VirtualDeviceConfigSpecOperationRemove, a.device); err != nil {
+		return err
+	}
+	seen.location.Machine = ""
+	_ = c.saveLocation(ctx, d, seen.location) // failing that, the next look-up does it
+	return nil
 }
 
 func (c cloud) Attach(ctx context.Context, d clouddisk.Disk, instance string) error {
-	found, err := c.machines(ctx, func(m machine) bool { return backends.InstanceOf(m.Name) == instance })
+	found, err := c.machinesNamed(ctx, instance)
 	if err != nil || len(found) != 1 {
 		return cmp.Or(err, backends.ErrInvalid.Errorf("the datacenter has %d virtual machines named %s; a node must have the name of exactly one", len(found), instance))
 	}
-	m := found[0]
+	m, file := found[0], c.seen[d.Name].file
 	if enabled := m.Config.Flags.DiskUuidEnabled; enabled == nil || !*enabled {
 		return backends.ErrInvalid.Errorf("the virtual machine %s hides its disks' WWNs; set its disk.EnableUUID to TRUE, and power it off and on", m.Name)
 	}
-	if device, _ := m.device(d); device != nil {
+	if len(attachments(found, func(a attachment) bool { return file.isAt(a.path) })) > 0 {
 		return clouddisk.ErrRaced
 	}
 	controller, unit, ok := m.freeUnit()
@@ -129,7 +158,7 @@ func (c cloud) Attach(ctx context.Context, d clouddisk.Disk, instance string) er
 	return c.reconfigure(ctx, m, types.VirtualDeviceConfigSpecOperationAdd, &types.VirtualDisk{
 		CapacityInBytes: d.Size,
 		VirtualDevice: types.VirtualDevice{Key: -1, ControllerKey: controller, UnitNumber: &unit, Backing: &types.VirtualDiskFlatVer2BackingInfo{
-			VirtualDeviceFileBackingInfo: types.VirtualDeviceFileBackingInfo{FileName: d.ID},
+			VirtualDeviceFileBackingInfo: types.VirtualDeviceFileBackingInfo{FileName: cmp.Or(file.uuidPath, file.path)},
 			// Or reverting the machine to a snapshot would revert the volume.
 			DiskMode: string(types.VirtualDiskModeIndependent_persistent),
 		}},
@@ -156,14 +185,14 @@ func (m machine) freeUnit() (controller, unit int32, ok bool) {
 	return 0, 0, false
 }
 
-func (c cloud) Address(ctx context.Context, d clouddisk.Disk) (finder.Address, error) {
-	m, err := c.holder(ctx, d)
+func (c cloud) Address(_ context.Context, d clouddisk.Disk) (finder.Address, error) {
+	a, err := c.attachmentOf(d)
 	if err != nil {
 		return finder.Address{}, err
 	}
-	_, backing := m.device(d)
-	if backing.Uuid == "" {
+	top, _ := a.device.Backing.(*types.VirtualDiskFlatVer2BackingInfo)
+	if top.Uuid == "" {
 		return finder.Address{}, backends.ErrUnavailable.Errorf("the disk %s has no UUID, and so no WWN to be found by", d.ID)
 	}
-	return finder.Address{WWN: strings.ReplaceAll(backing.Uuid, "-", "")}, nil
+	return finder.Address{WWN: plainUUID(top.Uuid)}, nil
 }

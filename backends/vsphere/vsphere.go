@@ -10,7 +10,6 @@ import (
 	"fmt"
 	"net/http"
 	"net/url"
-	"path"
 	"slices"
 	"strings"
 
@@ -32,16 +31,22 @@ const (
 	kibibyte    = 1 << 10
 )
 
-// cloud knows a disk by its path, "[DATASTORE] DIRECTORY/NAME.vmdk".
+// cloud knows a disk by its first path, "[DATASTORE] DIRECTORY/NAME.vmdk", wherever it is now.
 type cloud struct {
 	client     *vim25.Client
 	finder     *find.Finder
 	datacenter *object.Datacenter
 	home       *object.Datastore
 	pool       string
+
+	// seen is by the disk's Name. Every change follows a look-up in the same session.
+	seen map[string]sighting
 }
 
-var _ clouddisk.Editor = cloud{}
+var (
+	_ clouddisk.Editor   = cloud{}
+	_ clouddisk.Verifier = cloud{}
+)
 
 func connect(ctx context.Context, config clouddisk.Config) (clouddisk.Cloud, error) {
 	password, err := config.ReadSetting("passwordFile")
@@ -57,7 +62,7 @@ func connect(ctx context.Context, config clouddisk.Config) (clouddisk.Cloud, err
 	if soapClient.Transport, err = remote.Transport(config.Store, nil); err != nil {
 		return nil, err
 	}
-	c := cloud{pool: config.Pool}
+	c := cloud{pool: config.Pool, seen: map[string]sighting{}}
 	if c.client, err = vim25.NewClient(ctx, soapClient); err != nil {
 		return nil, explain(err)
 	}
@@ -109,88 +114,27 @@ func finish(ctx context.Context) func(*object.Task, error) error {
 	}
 }
 
-func (c cloud) directory() string { return "stowage/" + c.pool }
-
-func (c cloud) makeDirectory(ctx context.Context, datastore *object.Datastore) error {
-	err := object.NewFileManager(c.client).MakeDirectory(ctx, datastore.Path(c.directory()), c.datacenter, true)
-	if fault.Is(err, &types.FileAlreadyExists{}) {
-		return nil
-	}
-	return explain(err)
-}
-
-// search returns nothing where the directory is missing.
-func (c cloud) search(ctx context.Context, datastore *object.Datastore, dir, pattern string, query ...types.BaseFileQuery) ([]types.BaseFileInfo, error) {
-	browser, err := datastore.Browser(ctx)
-	if err != nil {
-		return nil, explain(err)
-	}
-	spec := &types.HostDatastoreBrowserSearchSpec{MatchPattern: []string{pattern}, Query: query, Details: &types.FileQueryFlags{FileType: true}}
-	task, err := browser.SearchDatastore(ctx, datastore.Path(dir), spec)
-	if err != nil {
-		return nil, explain(err)
-	}
-	info, err := task.WaitForResultEx(ctx)
-	if fault.Is(err, &types.FileNotFound{}) {
-		return nil, nil
-	}
-	if err != nil {
-		return nil, explain(err)
-	}
-	results, _ := info.Result.(types.HostDatastoreBrowserSearchResults)
-	return results.File, nil
-}
-
-// measure sets the disk's size, which stays zero if its file is missing.
-func (c cloud) measure(ctx context.Context, d *clouddisk.Disk) error {
-	var place object.DatastorePath
-	if !place.FromString(d.ID) || path.Ext(place.Path) != ".vmdk" || strings.ContainsAny(place.Datastore+place.Path, "[]*?") {
-		return backends.ErrInvalid.Errorf("%s is not a disk's path, such as [datastore1] disks/data.vmdk", backends.Quote(d.ID))
-	}
-	d.ID = place.String()
-	datastore, err := c.finder.Datastore(ctx, place.Datastore)
-	if err != nil {
-		return explain(err)
-	}
-	query := &types.VmDiskFileQuery{Details: &types.VmDiskFileQueryFlags{CapacityKb: true}}
-	files, err := c.search(ctx, datastore, path.Dir(place.Path), path.Base(place.Path), query)
-	for _, file := range files {
-		if disk, ok := file.(*types.VmDiskFileInfo); ok {
-			d.Size = disk.CapacityKb * kibibyte
-		}
-	}
-	return err
-}
-
 func (c cloud) Find(ctx context.Context, name string) (clouddisk.Disk, error) {
 	d, err := c.readEntry(ctx, name)
 	if err == nil {
-		err = c.measure(ctx, &d)
+		err = c.locate(ctx, &d)
 	}
-	if err != nil {
-		return d, err
-	}
-	if d.Size == 0 {
-		d.State = clouddisk.Broken
-		return d, nil
-	}
-	return d, c.findHolder(ctx, &d)
+	return d, err
 }
 
 func (c cloud) Existing(ctx context.Context, reference string) (clouddisk.Disk, error) {
-	d := clouddisk.Disk{ID: reference}
-	if err := c.measure(ctx, &d); err != nil {
+	place, err := parsePath(reference)
+	if err != nil {
+		return clouddisk.Disk{}, err
+	}
+	d, err := c.readEntry(ctx, backends.Key(c.pool, place.String()))
+	if d.ID = place.String(); err != nil && !errors.Is(err, backends.ErrNotFound) {
 		return d, err
 	}
-	if d.Size == 0 {
-		return d, backends.ErrNotFound.Errorf("there is no disk %s", d.ID)
+	if err = c.locate(ctx, &d); err == nil && d.State == clouddisk.Broken {
+		err = backends.ErrNotFound.Errorf("there is no disk %s: %s", d.ID, d.Remedy)
 	}
-	d.Name = backends.Key(c.pool, d.ID)
-	entry, err := c.readEntry(ctx, d.Name)
-	if d.Tags = entry.Tags; err != nil && !errors.Is(err, backends.ErrNotFound) {
-		return d, err
-	}
-	return d, c.findHolder(ctx, &d)
+	return d, err
 }
 
 // Create writes the entry first, so that no disk is ever without one.
@@ -205,7 +149,11 @@ func (c cloud) Create(ctx context.Context, s backends.Spec, tags map[string]stri
 	if err := c.makeDirectory(ctx, datastore); err != nil {
 		return err
 	}
-	if err := c.writeEntry(ctx, d, tags, false); err != nil {
+	if err := c.writeFile(ctx, d.Name+entrySuffix, entry{d.ID, tags}, false); err != nil {
+		return err
+	}
+	// An earlier release leaves it behind when it deletes a volume of this name.
+	if err := c.removeFile(ctx, d.Name+locationSuffix); err != nil {
 		return err
 	}
 	format := map[string]types.VirtualDiskType{"zeroedthick": types.VirtualDiskTypePreallocated, "eagerzeroedthick": types.VirtualDiskTypeEagerZeroedThick}
@@ -218,19 +166,25 @@ func (c cloud) Create(ctx context.Context, s backends.Spec, tags map[string]stri
 
 func (c cloud) Delete(ctx context.Context, d clouddisk.Disk) error {
 	if d.Size > 0 {
-		err := finish(ctx)(object.NewVirtualDiskManager(c.client).DeleteVirtualDisk(ctx, d.ID, c.datacenter))
+		err := finish(ctx)(object.NewVirtualDiskManager(c.client).DeleteVirtualDisk(ctx, c.seen[d.Name].file.path, c.datacenter))
 		if err != nil && !fault.Is(err, &types.FileNotFound{}) {
 			return explain(err)
 		}
 	}
-	return c.removeEntry(ctx, d.Name)
+	if err := c.removeFile(ctx, d.Name+locationSuffix); err != nil {
+		return err
+	}
+	return c.removeFile(ctx, d.Name+entrySuffix)
 }
 
 func (c cloud) Resize(ctx context.Context, d clouddisk.Disk, size int64) error {
 	if d.Holder == "" {
-		return explain(finish(ctx)(object.NewVirtualDiskManager(c.client).ExtendVirtualDisk(ctx, d.ID, c.datacenter, size/kibibyte, new(false))))
+		return explain(finish(ctx)(object.NewVirtualDiskManager(c.client).ExtendVirtualDisk(ctx, c.seen[d.Name].file.path, c.datacenter, size/kibibyte, new(false))))
 	}
-	return c.reconfigureHolder(ctx, d, types.VirtualDeviceConfigSpecOperationEdit, func(device *types.VirtualDisk) {
-		device.CapacityInBytes, device.CapacityInKB = size, size/kibibyte
-	})
+	a, err := c.attachmentOf(d)
+	if err != nil {
+		return err
+	}
+	a.device.CapacityInBytes, a.device.CapacityInKB = size, size/kibibyte
+	return c.reconfigure(ctx, a.machine, types.VirtualDeviceConfigSpecOperationEdit, a.device)
 }

@@ -47,7 +47,7 @@ cinder:
   zoned: true
   fixedSize: false
   attach: [controller, node]
-  settings: [cloudsFile, cloud, caFile]
+  settings: [cloudsFile, cloud, ignoreVolumeAZ, caFile]
   required: []
 vsphere:
   nodeLocal: false

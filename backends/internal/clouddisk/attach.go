@@ -85,26 +85,26 @@ func (s session) detach(ctx context.Context, instance string) error {
 // Open leaves a state only for an attachment that Close is to undo.
 func (b backend) Open(ctx context.Context, v backends.Volume) (backends.Source, error) {
 	remember := func() error { return b.config.Write(v.Key, nodestate.State{Name: v.Existing, Via: thisInstance()}) }
-	device, err := with(ctx, b, v, func(s session) (string, error) {
+	source, err := with(ctx, b, v, func(s session) (backends.Source, error) {
 		d, err := s.attach(ctx, thisInstance(), remember)
 		if err != nil {
-			return "", err
+			return backends.Source{}, err
 		}
 		device, address, err := s.device(ctx, d)
 		if err == nil && address.LUN != nil {
 			b.noteDevice(v.Key, device)
 		}
-		return device, err
+		return backends.Source{Device: device, Encrypted: d.Encrypted}, err
 	})
 	if err != nil || b.config.ControllerAttaches {
-		return backends.Source{Device: device}, err
+		return source, err
 	}
 	// With no controller, it is an earlier call's attachment, which finished after that call gave up.
 	_, remembered, err := b.config.Read(v.Key)
 	if !remembered && err == nil {
 		err = remember()
 	}
-	return backends.Source{Device: device}, err
+	return source, err
 }
 
 func (b backend) Close(ctx context.Context, key string) error {

@@ -71,6 +71,9 @@ type Disk struct {
 	// Status is the service's own word for the state, and Remedy, if set, says how to end it. Both are for messages.
 	Status, Remedy string
 
+	// Encrypted is true if the disk reads as noise until it is written to.
+	Encrypted bool
+
 	// Version is for a service that refuses a change to a disk that has changed since.
 	Version string
 

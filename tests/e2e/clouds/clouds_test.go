@@ -25,7 +25,7 @@ var (
 	fromPod = harness.FromPod
 
 	services = map[string]func(testing.TB, *clouds.Machines) *clouds.Cloud{
-		"cinder": clouds.NewOpenStack, "vsphere": clouds.NewVSphere,
+		"cinder": startOpenStack, "vsphere": startVSphere,
 		"gcepd":     func(t testing.TB, m *clouds.Machines) *clouds.Cloud { return clouds.NewGCE(t, m).Cloud },
 		"azuredisk": func(t testing.TB, m *clouds.Machines) *clouds.Cloud { return clouds.NewAzure(t, m).Cloud },
 		"photon":    func(t testing.TB, m *clouds.Machines) *clouds.Cloud { return clouds.NewPhoton(t, m).Cloud },
@@ -68,6 +68,9 @@ func TestEachCloud(t *testing.T) {
 	for name, cloud := range sites {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
+			if name == "cinder" {
+				cinderCases(t)
+			}
 			for _, c := range append(surprises(cloud), []siteCase{
 				{"mount attaches, and the data follows to another node", nodeMode},
 				{"a controller with no state attaches and detaches", controllerMode},

@@ -10,7 +10,6 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"stowage/tests/internal/clouds"
 	"stowage/tests/internal/guest"
 	"stowage/tests/internal/harness"
 )
@@ -25,15 +24,6 @@ func topology(d harness.Driver, name string, more ...string) string {
 }
 
 const selected = "kubernetes.io/claim.zone"
-
-func TestADiskOnAnotherDatastoreIsFoundByItsNameAlone(t *testing.T) {
-	t.Parallel()
-	s := site{t, clouds.NewVSphere(t, clouds.NewMachines(t, map[string]string{"node1": "1"}))}
-	s.on("control", "").OK("provision", named("data", "size", "16Mi", "datastore", "LocalDS_1", "diskformat", "eagerZeroedThick"))
-	require.Contains(t, s.on("node1", "").Fails("Invalid", "provision", named("other", "size", "16Mi", "datastore", "absent")), "absent")
-	s.on("node1", "").Seed()
-	s.on("node1", "").RequireSeed()
-}
 
 func TestTheFinderPicksTheRightOneOfSeveralRealDisks(t *testing.T) {
 	t.Parallel()

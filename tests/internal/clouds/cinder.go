@@ -8,10 +8,12 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"net/http"
 	"net/http/httputil"
 	"net/url"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -31,6 +33,9 @@ const (
 	cinderProject = "0123456789abcdef0123456789abcdef"
 	cinderAddress = "127.0.0.1:8776"
 
+	// UnluckySize, in GiB, is one to which Cinder's driver fails to grow a volume.
+	UnluckySize = 13
+
 	cinderConfig = `[DEFAULT]
 host = test
 my_ip = 127.0.0.1
@@ -49,6 +54,9 @@ scheduler_driver_init_wait_time = 1
 [fake]
 volume_driver = cinder.tests.fake_driver.FakeLoggingVolumeDriver
 target_helper = fake
+[key_manager]
+backend = cinder.keymgr.conf_key_mgr.ConfKeyManager
+fixed_key = 0000000000000000000000000000000000000000000000000000000000000000
 [database]
 connection = sqlite:///%[1]s/cinder.db
 sqlite_synchronous = false
@@ -69,32 +77,35 @@ paste.app_factory = cinder.api.v3.router:APIRouter.factory
 `
 )
 
-// openstack is real Cinder, with its fake driver. Keystone and Nova are
-// simulated, after their API references (Identity v3, Compute v2.1); Nova
-// attaches through Cinder's own actions, and so under Cinder's own rules.
-type openstack struct {
+// OpenStack is real Cinder, with its fake driver and the one zone "nova". It has the volume
+// types "fast", "encrypted" and "multiattach". Keystone is simulated after its API reference, and so is Nova.
+type OpenStack struct {
 	*Cloud
 	t       testing.TB
-	servers map[string]string // names by id
-	busy    map[string]bool
+	servers map[string]*novaServer // by id
+
+	// newStatus is shown in the place of "maintenance", as one of a later Cinder.
+	newStatus string
 }
 
-type cinderVolume struct {
-	ID, Name, Status string
-	Size             int64
-	Attachments      []struct {
-		ID     string `json:"attachment_id"`
-		Server string `json:"server_id"`
-	}
+// CinderVolume is a volume as Cinder shows it.
+type CinderVolume struct {
+	ID, Name, Status       string
+	Size                   int64
+	Encrypted, Multiattach bool
+	Type                   string `json:"volume_type"`
+	Zone                   string `json:"availability_zone"`
+	Attachments            []struct{}
 }
 
 // NewOpenStack starts the one that a sandbox can have at a time.
-func NewOpenStack(t testing.TB, machines *Machines) *Cloud {
+func NewOpenStack(t testing.TB, machines *Machines) *OpenStack {
 	sandbox.Need(t, "/usr/bin/python3")
 	c, server := listen(t, machines)
-	o := &openstack{Cloud: c, t: t, servers: map[string]string{string(uuid.NewUUID()): "node1-namesake"}, busy: map[string]bool{}}
-	for name := range machines.Zones {
-		o.servers[string(uuid.NewUUID())] = name
+	o := &OpenStack{Cloud: c, t: t, servers: map[string]*novaServer{}}
+	for _, name := range append(slices.Collect(maps.Keys(machines.Zones)), Namesake) {
+		id := string(uuid.NewUUID())
+		o.servers[id] = &novaServer{id: id, name: name, attachments: map[string]string{}}
 	}
 	c.Secret = rand.Text()
 	c.Pool = fmt.Sprintf("backend: cinder\nsettings: {caFile: %s, cloudsFile: %s}\n", c.caFile, c.writeFile(t, "credentials",
@@ -110,7 +121,11 @@ func NewOpenStack(t testing.TB, machines *Machines) *Cloud {
 		}
 		return nil
 	})
-	require.NoError(t, o.ask(http.MethodPost, "/types", object{"volume_type": object{"name": "impossible", "extra_specs": object{"volume_backend_name": "none"}}}, nil))
+	o.addType("impossible", object{"volume_backend_name": "none"})
+	o.addType("fast", object{})
+	o.addType("multiattach", object{"multiattach": "<is> True"})
+	luks := object{"provider": "luks", "cipher": "aes-xts-plain64", "key_size": 256, "control_location": "front-end"}
+	require.NoError(t, o.ask(http.MethodPost, "/types/"+o.addType("encrypted", object{})+"/encryption", object{"encryption": luks}, nil))
 
 	mux := http.NewServeMux()
 	mux.HandleFunc("POST /identity/v3/auth/tokens", o.token)
@@ -123,18 +138,26 @@ func NewOpenStack(t testing.TB, machines *Machines) *Cloud {
 			switch id := r.PathValue("server"); {
 			case !c.accepts(r.Header.Get("X-Auth-Token")):
 				answer(w, http.StatusUnauthorized, object{})
-			case id != "" && o.servers[id] == "":
+			case id != "" && o.servers[id] == nil:
 				answer(w, http.StatusNotFound, object{})
-			case o.busy[id] && r.Method != http.MethodGet:
-				answer(w, http.StatusConflict, object{})
 			default:
 				handler(w, r)
 			}
 		})
 	}
 	c.Disks, c.AddDisk, c.DestroyMachine = o.count, o.add, o.destroyServer
+	c.SetStatus, c.BlockedStatus, c.BeginDetach = o.setStatus, "backing-up", o.beginDetach
+	c.FailsChanges, c.Paged = true, true
 	c.serve(server, mux, isCinderCreate, c.forgetTokens)
-	return c
+	return o
+}
+
+func (o *OpenStack) addType(name string, specs object) (id string) {
+	var result struct {
+		Type struct{ ID string } `json:"volume_type"`
+	}
+	require.NoError(o.t, o.ask(http.MethodPost, "/types", object{"volume_type": object{"name": name, "extra_specs": specs}}, &result))
+	return result.Type.ID
 }
 
 func isCinderCreate(r *http.Request, _ []byte) bool {
@@ -142,13 +165,13 @@ func isCinderCreate(r *http.Request, _ []byte) bool {
 }
 
 // ask goes to Cinder directly.
-func (o *openstack) ask(method, path string, body object, result any) error {
+func (o *OpenStack) ask(method, path string, body object, result any) error {
 	var text []byte
 	if body != nil {
 		text, _ = json.Marshal(body)
 	}
 	request, _ := http.NewRequest(method, "http://"+cinderAddress+"/v3/"+cinderProject+path, bytes.NewReader(text))
-	request.Header = http.Header{"X-Auth-Token": {"admin:" + cinderProject}, "Content-Type": {"application/json"}}
+	request.Header = http.Header{"X-Auth-Token": {"admin:" + cinderProject}, "Content-Type": {"application/json"}, "Openstack-Api-Version": {"volume 3.44"}}
 	response, err := http.DefaultClient.Do(request)
 	if err != nil {
 		return err
@@ -163,19 +186,19 @@ func (o *openstack) ask(method, path string, body object, result any) error {
 	return json.Unmarshal(text, result)
 }
 
-func (o *openstack) act(volume, action string, arguments object) error {
+func (o *OpenStack) act(volume, action string, arguments object) error {
 	return o.ask(http.MethodPost, "/volumes/"+volume+"/action", object{action: arguments}, nil)
 }
 
-func (o *openstack) volume(id string) cinderVolume {
-	var result struct{ Volume cinderVolume }
+func (o *OpenStack) volume(id string) CinderVolume {
+	var result struct{ Volume CinderVolume }
 	assert.NoError(o.t, o.ask(http.MethodGet, "/volumes/"+id, nil, &result))
 	return result.Volume
 }
 
-func (o *openstack) volumes() (all []cinderVolume) {
+func (o *OpenStack) volumes() (all []CinderVolume) {
 	for marker := ""; ; marker = "?marker=" + all[len(all)-1].ID {
-		var result struct{ Volumes []cinderVolume }
+		var result struct{ Volumes []CinderVolume }
 		assert.NoError(o.t, o.ask(http.MethodGet, "/volumes/detail"+marker, nil, &result))
 		if all = append(all, result.Volumes...); len(result.Volumes) == 0 {
 			return all
@@ -183,7 +206,7 @@ func (o *openstack) volumes() (all []cinderVolume) {
 	}
 }
 
-func (o *openstack) count(prefix string) (n int) {
+func (o *OpenStack) count(prefix string) (n int) {
 	for _, v := range o.volumes() {
 		if strings.HasPrefix(v.Name, prefix) {
 			n++
@@ -192,29 +215,36 @@ func (o *openstack) count(prefix string) (n int) {
 	return n
 }
 
-func (o *openstack) add(name string) (existing, file string) {
-	var result struct{ Volume cinderVolume }
+func (o *OpenStack) add(name string) (existing, file string) {
+	var result struct{ Volume CinderVolume }
 	require.NoError(o.t, o.ask(http.MethodPost, "/volumes", object{"volume": object{"name": name, "size": 1}}, &result))
 	return result.Volume.ID, o.size(result.Volume.ID, gibibyte)
 }
 
-// destroyServer leaves its attachments in Cinder, as happens when its host is down.
-func (o *openstack) destroyServer(name string) {
+// Volume returns the one whose name starts so.
+func (o *OpenStack) Volume(prefix string) CinderVolume {
+	found := slices.DeleteFunc(o.volumes(), func(v CinderVolume) bool { return !strings.HasPrefix(v.Name, prefix) })
+	if !assert.Len(o.t, found, 1) {
+		return CinderVolume{}
+	}
+	return found[0]
+}
+
+// setStatus is an administrator's reset, after which Cinder applies its own rules for that status.
+func (o *OpenStack) setStatus(prefix, status string) {
 	o.mutex.Lock()
 	defer o.mutex.Unlock()
-	for _, v := range o.volumes() {
-		if len(v.Attachments) > 0 && o.servers[v.Attachments[0].Server] == name {
-			o.detach(v.ID)
-		}
+	v := o.Volume(prefix)
+	if o.newStatus = ""; status == "" {
+		status = map[bool]string{true: "available", false: "in-use"}[len(v.Attachments) == 0]
 	}
-	for id := range o.servers {
-		if o.servers[id] == name {
-			delete(o.servers, id)
-		}
+	if o.act(v.ID, "os-reset_status", object{"status": status}) != nil {
+		o.newStatus = status
+		require.NoError(o.t, o.act(v.ID, "os-reset_status", object{"status": "maintenance"}))
 	}
 }
 
-func (o *openstack) token(w http.ResponseWriter, r *http.Request) {
+func (o *OpenStack) token(w http.ResponseWriter, r *http.Request) {
 	if body, _ := io.ReadAll(r.Body); !bytes.Contains(body, []byte(`"password":"`+o.Secret+`"`)) {
 		answer(w, http.StatusUnauthorized, object{})
 		return
@@ -230,7 +260,7 @@ func (o *openstack) token(w http.ResponseWriter, r *http.Request) {
 	}})
 }
 
-func (o *openstack) cinder(w http.ResponseWriter, r *http.Request) {
+func (o *OpenStack) cinder(w http.ResponseWriter, r *http.Request) {
 	body, _ := io.ReadAll(r.Body)
 	if isCinderCreate(r, nil) && take(&o.faults.FailLate) {
 		body = bytes.Replace(body, []byte(`{"volume":{`), []byte(`{"volume":{"volume_type":"impossible",`), 1)
@@ -241,6 +271,12 @@ func (o *openstack) cinder(w http.ResponseWriter, r *http.Request) {
 		} `json:"os-extend"`
 	}
 	_ = json.Unmarshal(body, &extension)
+	if (extension.Extend.Size > 0 || r.Method == http.MethodDelete) && take(&o.faults.FailChange) {
+		// The volume gets its status back if the scheduler finds no room to extend it
+		// (scheduler/manager.py), or the driver finds it too busy to delete (volume/manager.py).
+		w.WriteHeader(http.StatusAccepted)
+		return
+	}
 	r.Body, r.ContentLength = io.NopCloser(bytes.NewReader(body)), int64(len(body))
 	(&httputil.ReverseProxy{
 		Rewrite: func(p *httputil.ProxyRequest) {
@@ -248,64 +284,17 @@ func (o *openstack) cinder(w http.ResponseWriter, r *http.Request) {
 			p.Out.Header.Set("X-Auth-Token", "admin:"+cinderProject)
 		},
 		ModifyResponse: func(response *http.Response) error {
-			if extension.Extend.Size > 0 && response.StatusCode == http.StatusAccepted {
-				o.size(filepath.Base(filepath.Dir(r.URL.Path)), extension.Extend.Size*gibibyte)
+			if size := extension.Extend.Size; size > 0 && size != UnluckySize && response.StatusCode == http.StatusAccepted {
+				o.size(filepath.Base(filepath.Dir(r.URL.Path)), size*gibibyte)
 			}
-			return nil
+			if o.newStatus == "" {
+				return nil
+			}
+			defer response.Body.Close()
+			text, err := io.ReadAll(response.Body)
+			response.Header.Del("Content-Length")
+			response.Body = io.NopCloser(strings.NewReader(strings.ReplaceAll(string(text), "maintenance", o.newStatus)))
+			return err
 		},
 	}).ServeHTTP(w, r)
-}
-
-func (o *openstack) listServers(w http.ResponseWriter, r *http.Request) {
-	ids, next := page(o.servers, r.FormValue("marker"))
-	result := object{}
-	var found []object
-	for _, id := range ids {
-		found = append(found, object{"id": id, "name": o.servers[id]})
-	}
-	if result["servers"] = found; next != "" {
-		result["servers_links"] = []object{{"rel": "next", "href": o.url + r.URL.Path + "?marker=" + next}}
-	}
-	answer(w, http.StatusOK, result)
-}
-
-func (o *openstack) server(w http.ResponseWriter, r *http.Request) {
-	answer(w, http.StatusOK, object{"server": object{"id": r.PathValue("server"), "name": o.servers[r.PathValue("server")]}})
-}
-
-func (o *openstack) attachVolume(w http.ResponseWriter, r *http.Request) {
-	var request struct{ VolumeAttachment struct{ VolumeID string } }
-	_ = json.NewDecoder(r.Body).Decode(&request)
-	id, server := request.VolumeAttachment.VolumeID, r.PathValue("server")
-	if err := o.act(id, "os-reserve", object{}); err != nil {
-		answer(w, http.StatusBadRequest, object{"badRequest": object{"message": err.Error()}})
-		return
-	}
-	o.busy[server] = true
-	o.later(func() {
-		if o.busy[server] = false; take(&o.faults.FailLate) {
-			assert.NoError(o.t, o.act(id, "os-unreserve", object{}))
-			return
-		}
-		o.size(id, o.volume(id).Size*gibibyte)
-		o.attach(o.servers[server], id, "", map[string]string{"serial": id[:20]})
-		assert.NoError(o.t, o.act(id, "os-attach", object{"instance_uuid": server, "mountpoint": "/dev/vdb"}))
-	})
-	answer(w, http.StatusOK, object{"volumeAttachment": object{"volumeId": id, "device": "/dev/vdb"}})
-}
-
-func (o *openstack) detachVolume(w http.ResponseWriter, r *http.Request) {
-	v, server := o.volume(r.PathValue("volume")), r.PathValue("server")
-	if len(v.Attachments) == 0 || v.Attachments[0].Server != server {
-		answer(w, http.StatusNotFound, object{})
-		return
-	}
-	assert.NoError(o.t, o.act(v.ID, "os-begin_detaching", object{}))
-	o.busy[server] = true
-	o.later(func() {
-		o.busy[server] = false
-		o.detach(v.ID)
-		assert.NoError(o.t, o.act(v.ID, "os-detach", object{"attachment_id": v.Attachments[0].ID}))
-	})
-	w.WriteHeader(http.StatusAccepted)
 }

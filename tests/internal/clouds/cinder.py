@@ -25,9 +25,26 @@ log.setup(cfg.CONF, "cinder")
 
 from cinder.tests import fake_driver
 
+
+def extend_volume(_driver, _volume, size):
+    if size == 13:
+        raise OSError("the storage fails to grow a volume to this size")
+
+
 # The first would need a volume group, and the second a real Nova.
-fake_driver.FakeLoggingVolumeDriver.extend_volume = lambda *_: None
+fake_driver.FakeLoggingVolumeDriver.extend_volume = extend_volume
 nova.API.extend_volume = lambda *_: None
+
+update_stats = fake_driver.FakeLoggingVolumeDriver._update_volume_stats
+
+
+def offer_multiattach(driver):
+    """The LVM driver does, which the fake one stands for."""
+    update_stats(driver)
+    driver._stats["pools"][0]["multiattach"] = True
+
+
+fake_driver.FakeLoggingVolumeDriver._update_volume_stats = offer_multiattach
 
 migration.db_sync()
 rpc.init(cfg.CONF)

@@ -2,7 +2,7 @@ package clouds
 
 import (
 	"bytes"
-	"crypto/md5"
+	"crypto/rand"
 	"fmt"
 	"maps"
 	"net/http"
@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -19,32 +20,50 @@ import (
 	"github.com/vmware/govmomi/find"
 	vim "github.com/vmware/govmomi/object"
 	"github.com/vmware/govmomi/simulator"
-	"github.com/vmware/govmomi/vim25/methods"
+	"github.com/vmware/govmomi/vim25"
 	"github.com/vmware/govmomi/vim25/mo"
-	"github.com/vmware/govmomi/vim25/soap"
 	"github.com/vmware/govmomi/vim25/types"
 )
 
-// vcenter is govmomi's simulator, made as strict as the vSphere Web Services
-// API reference has it: changeVersion is enforced, a unit has one disk, and an
-// attached disk is locked. It also gains the capacity of a disk's file.
-type vcenter struct {
+// VSphere is govmomi's simulator, made stricter. "The reference" in these files is
+// that of the vSphere Web Services API, and "in-tree" is kubernetes/legacy-cloud-providers.
+type VSphere struct {
 	*Cloud
+
+	// RefuseUploads fails every write of a file that is not a disk.
+	RefuseUploads atomic.Bool
+
+	t          testing.TB
+	model      *simulator.Model
+	client     *vim25.Client
+	datacenter *vim.Datacenter
+	machines   map[string]*vim.VirtualMachine
+	vsan       *simulator.Datastore
 
 	// state guards what follows. The simulator answers outside the cloud's mutex.
 	state        sync.Mutex
-	sizes        map[string]int64
-	holders      map[string]string
+	disks        map[string]*vmdk // by the path that a machine would report
 	usedVersions map[string]bool
 	expired      bool
+	vanishing    int
 }
 
-// NewVSphere starts a vCenter with the datacenter DC0, and the datastores LocalDS_0 and LocalDS_1.
-func NewVSphere(t testing.TB, machines *Machines) *Cloud {
+// vmdk is what govmomi's simulator does not keep of a disk.
+type vmdk struct {
+	uuid           [16]byte
+	size           int64
+	format, holder string
+}
+
+// id names the disk to Machines, wherever its file is.
+func (d *vmdk) id() string { return fmt.Sprintf("%x", d.uuid) }
+
+// NewVSphere starts a vCenter with the datacenter DC0. Its datastores are LocalDS_0,
+// LocalDS_1 in the datastore cluster Pod, and LocalDS_2, which is vSAN.
+func NewVSphere(t testing.TB, machines *Machines) *VSphere {
 	c, server := listen(t, machines)
-	v := &vcenter{Cloud: c, sizes: map[string]int64{}, holders: map[string]string{}, usedVersions: map[string]bool{}}
 	model := simulator.VPX()
-	model.Cluster, model.Datastore, model.Machine = 0, 2, len(machines.Zones)
+	model.Cluster, model.Datastore, model.Machine = 0, 3, len(machines.Zones)
 	require.NoError(t, model.Create())
 	c.Secret = `a,b$c!d "e'f\g`
 	model.Service.Listen = &url.URL{Host: "127.0.0.1:0", User: url.UserPassword("kube", c.Secret)}
@@ -53,64 +72,90 @@ func NewVSphere(t testing.TB, machines *Machines) *Cloud {
 	c.Pool = fmt.Sprintf("backend: vsphere\nsettings: {url: '%s', user: kube, datacenter: DC0, defaultDatastore: LocalDS_0, caFile: %s, passwordFile: %s}\n",
 		c.url, c.caFile, c.writeFile(t, "credentials", c.Secret+"\n"))
 
-	ctx := t.Context()
-	client, err := govmomi.NewClient(ctx, inner.URL, true)
+	client, err := govmomi.NewClient(t.Context(), inner.URL, true)
 	require.NoError(t, err)
-	finish := func(task *vim.Task, err error) {
-		require.NoError(t, err)
-		require.NoError(t, task.WaitEx(ctx))
+	v := &VSphere{
+		Cloud: c, t: t, model: model, client: client.Client,
+		machines: map[string]*vim.VirtualMachine{}, disks: map[string]*vmdk{}, usedVersions: map[string]bool{},
 	}
-	inventory := find.NewFinder(client.Client)
-	datacenter, err := inventory.Datacenter(ctx, "DC0")
-	require.NoError(t, err)
-	all, err := inventory.SetDatacenter(datacenter).VirtualMachineList(ctx, "*")
-	require.NoError(t, err)
-	byName := map[string]*vim.VirtualMachine{}
-	for i, name := range slices.Sorted(maps.Keys(machines.Zones)) {
-		byName[name] = all[i]
-		finish(all[i].Rename(ctx, name))
-		finish(all[i].Reconfigure(ctx, types.VirtualMachineConfigSpec{Flags: &types.VirtualMachineFlagInfo{DiskUuidEnabled: new(true)}}))
-	}
+	v.arrangeInventory()
 	model.Map().Handler = v.intercept
 
-	c.Disks = func(prefix string) int {
-		v.state.Lock()
-		defer v.state.Unlock()
-		return len(slices.DeleteFunc(slices.Collect(maps.Keys(v.sizes)), func(file string) bool { return !strings.HasPrefix(path.Base(file), prefix) }))
-	}
+	c.Disks, c.DestroyMachine, c.Share = v.count, v.unregister, v.share
 	c.AddDisk = func(name string) (string, string) {
 		file := "[LocalDS_1] " + name + ".vmdk"
-		finish(vim.NewVirtualDiskManager(client.Client).CreateVirtualDisk(ctx, file, datacenter, &types.FileBackedVirtualDiskSpec{CapacityKb: gibibyte >> 10}))
-		return file, v.file(file)
+		return file, v.AddDiskAt(file)
 	}
-	// Destroying a machine would destroy its disks, so an operator unregisters it.
-	c.DestroyMachine = func(name string) {
-		finish(byName[name].PowerOff(ctx))
-		require.NoError(t, byName[name].Unregister(ctx))
-		v.state.Lock()
-		defer v.state.Unlock()
-		for file, holder := range v.holders {
-			if holder == name {
-				v.detach(file)
-				delete(v.holders, file)
-			}
-		}
-	}
+	c.FailsChanges = true
 	proxy := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: inner.URL.Host})
-	c.serve(server, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { c.unlocked(func() { proxy.ServeHTTP(w, r) }) }),
+	c.serve(server, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.Method == http.MethodPut && v.RefuseUploads.Load() {
+			w.WriteHeader(http.StatusInternalServerError)
+			return
+		}
+		c.unlocked(func() { proxy.ServeHTTP(w, r) })
+	}),
 		func(_ *http.Request, body []byte) bool {
 			return bytes.Contains(body, []byte("<CreateVirtualDisk_Task"))
 		},
 		func() { v.expired = true })
-	return c
+	return v
+}
+
+func (v *VSphere) finish(task *vim.Task, err error) {
+	require.NoError(v.t, err)
+	require.NoError(v.t, task.WaitEx(v.t.Context()))
+}
+
+func (v *VSphere) arrangeInventory() {
+	ctx, inventory := v.t.Context(), find.NewFinder(v.client)
+	var err error
+	v.datacenter, err = inventory.Datacenter(ctx, "DC0")
+	require.NoError(v.t, err)
+	all, err := inventory.SetDatacenter(v.datacenter).VirtualMachineList(ctx, "*")
+	require.NoError(v.t, err)
+	for i, name := range slices.Sorted(maps.Keys(v.Zones)) {
+		v.machines[name] = all[i]
+		v.finish(all[i].Rename(ctx, name))
+		v.finish(all[i].Reconfigure(ctx, types.VirtualMachineConfigSpec{Flags: &types.VirtualMachineFlagInfo{DiskUuidEnabled: new(true)}}))
+	}
+
+	folders, err := v.datacenter.Folders(ctx)
+	require.NoError(v.t, err)
+	pod, err := folders.DatastoreFolder.CreateStoragePod(ctx, "Pod")
+	require.NoError(v.t, err)
+	member, err := inventory.Datastore(ctx, "LocalDS_1")
+	require.NoError(v.t, err)
+	v.finish(pod.MoveInto(ctx, []types.ManagedObjectReference{member.Reference()}))
+
+	// govmomi's simulator gives the top folders of such a datastore UUIDs. The
+	// capability is how govmomi tells one (vapi/library/finder/path.go).
+	vsan, err := inventory.Datastore(ctx, "LocalDS_2")
+	require.NoError(v.t, err)
+	v.vsan, _ = v.model.Map().Get(vsan.Reference()).(*simulator.Datastore)
+	v.vsan.Summary.Type, v.vsan.Summary.Url = "vsan", strings.TrimSuffix(v.vsan.Summary.Url, "/")+"/"
+	v.vsan.Capability.TopLevelDirectoryCreateSupported = new(false)
+}
+
+// reported is a path as a machine has it: with no datastore cluster (in-tree, vclib/utils.go),
+// and on vSAN with the UUID of the top folder (in-tree, getcanonicalVolumePath in vsphere_util.go).
+func (v *VSphere) reported(ctx *simulator.Context, file string) string {
+	var place vim.DatastorePath
+	place.FromString(file)
+	if place.Datastore = path.Base(place.Datastore); place.Datastore == v.vsan.Name {
+		request := &types.ConvertNamespacePathToUuidPath{Datacenter: new(v.datacenter.Reference()), NamespaceUrl: v.vsan.Summary.Url + place.Path}
+		place.Path = strings.TrimPrefix(convertedPath(ctx, request), v.vsan.Summary.Url)
+	}
+	return place.String()
 }
 
 // intercept sees each call first. It may refuse it, or have another object answer.
-func (v *vcenter) intercept(ctx *simulator.Context, m *simulator.Method) (mo.Reference, types.BaseMethodFault) {
+func (v *VSphere) intercept(ctx *simulator.Context, m *simulator.Method) (mo.Reference, types.BaseMethodFault) {
 	v.mutex.Lock()
 	defer v.mutex.Unlock()
 	v.state.Lock()
 	defer v.state.Unlock()
+	// The reference has NotAuthenticated for any call of a session that has ended.
 	if m.Name == "Login" {
 		v.expired = false
 	} else if v.expired && m.Name != "RetrieveServiceContent" {
@@ -121,108 +166,111 @@ func (v *vcenter) intercept(ctx *simulator.Context, m *simulator.Method) (mo.Ref
 		if take(&v.faults.FailLate) {
 			return replace(m, nil, &types.FileFault{}), nil
 		}
-		if spec, _ := request.Spec.(*types.FileBackedVirtualDiskSpec); v.sizes[request.Name] == 0 {
-			v.setSize(request.Name, spec.CapacityKb<<10)
-		}
+		v.create(v.reported(ctx, request.Name), request.Spec)
 	case *types.ExtendVirtualDisk_Task:
-		if v.holders[request.Name] != "" {
-			return nil, &types.FileLocked{}
-		}
-		v.setSize(request.Name, request.NewCapacityKb<<10)
+		return v.changeFile(m, v.reported(ctx, request.Name), func(_ string, d *vmdk) { v.setSize(d, request.NewCapacityKb<<10) })
 	case *types.DeleteVirtualDisk_Task:
-		if v.holders[request.Name] != "" {
-			return nil, &types.FileLocked{}
+		return v.changeFile(m, v.reported(ctx, request.Name), func(file string, d *vmdk) {
+			delete(v.disks, file)
+			v.destroy(d.id())
+		})
+	case *types.QueryVirtualDiskUuid:
+		if d := v.disks[v.reported(ctx, request.Name)]; d != nil {
+			// In pairs of digits, unlike a machine's (in-tree, formatVirtualDiskUUID in vclib/utils.go).
+			return replace(m, fmt.Sprintf("% X-% x", d.uuid[:8], d.uuid[8:]), nil), nil
 		}
-		delete(v.sizes, request.Name)
-		v.destroy(request.Name)
 	case *types.SearchDatastore_Task:
 		if len(request.SearchSpec.Query) > 0 {
-			return replace(m, v.search(request), nil), nil
+			return replace(m, v.search(ctx, request), nil), nil
+		}
+	case *types.RetrievePropertiesEx:
+		if v.vanishing > 0 && request.SpecSet[0].ObjectSet[0].Obj.Type == "ContainerView" {
+			v.vanishing--
+			return nil, &types.ManagedObjectNotFound{Obj: types.ManagedObjectReference{Type: "VirtualMachine", Value: "vm-2284"}}
 		}
 	case *types.ReconfigVM_Task:
 		machine, _ := ctx.Map.Get(m.This).(*simulator.VirtualMachine)
-		if fault := v.reconfigure(machine, request.Spec); fault != nil {
+		if fault := v.reconfigure(ctx, machine, request.Spec); fault != nil {
 			return replace(m, nil, fault), nil
 		}
 	}
 	return nil, nil
 }
 
-func (v *vcenter) setSize(file string, size int64) {
-	v.sizes[file] = size
-	v.size(file, size)
+func (v *VSphere) create(file string, given types.BaseVirtualDiskSpec) {
+	if spec, _ := given.(*types.FileBackedVirtualDiskSpec); v.disks[file] == nil {
+		d := &vmdk{format: spec.DiskType, uuid: [16]byte{0x60, 0x00, 0xc2, 0x9a}}
+		_, _ = rand.Read(d.uuid[4:])
+		v.disks[file] = d
+		v.setSize(d, spec.CapacityKb<<10)
+	}
 }
 
-func (v *vcenter) search(request *types.SearchDatastore_Task) (results types.HostDatastoreBrowserSearchResults) {
+// changeFile refuses the file of a running machine, which is locked (terraform-provider-vsphere, issue 2275).
+func (v *VSphere) changeFile(m *simulator.Method, file string, change func(string, *vmdk)) (mo.Reference, types.BaseMethodFault) {
+	switch d := v.disks[file]; {
+	case d == nil:
+	case d.holder != "":
+		return nil, &types.FileLocked{}
+	case take(&v.faults.FailChange):
+		return replace(m, nil, &types.FileFault{}), nil
+	default:
+		change(file, d)
+	}
+	return nil, nil
+}
+
+func (v *VSphere) setSize(d *vmdk, size int64) {
+	d.size = size
+	v.size(d.id(), size)
+}
+
+// search answers a VmDiskFileQuery, for which the reference has the disk's capacity.
+func (v *VSphere) search(ctx *simulator.Context, request *types.SearchDatastore_Task) (results types.HostDatastoreBrowserSearchResults) {
 	var place vim.DatastorePath
 	place.FromString(request.DatastorePath)
 	place.Path = path.Join(place.Path, request.SearchSpec.MatchPattern[0])
-	if size := v.sizes[place.String()]; size > 0 {
-		results.File = append(results.File, &types.VmDiskFileInfo{CapacityKb: size >> 10})
+	if d := v.disks[v.reported(ctx, place.String())]; d != nil {
+		results.File = append(results.File, &types.VmDiskFileInfo{CapacityKb: d.size >> 10})
 	}
 	return results
 }
 
-func (v *vcenter) reconfigure(machine *simulator.VirtualMachine, spec types.VirtualMachineConfigSpec) types.BaseMethodFault {
+func (v *VSphere) reconfigure(ctx *simulator.Context, machine *simulator.VirtualMachine, spec types.VirtualMachineConfigSpec) types.BaseMethodFault {
 	change := spec.DeviceChange[0].GetVirtualDeviceConfigSpec()
-	disk, _ := change.Device.(*types.VirtualDisk)
-	backing, _ := disk.Backing.(*types.VirtualDiskFlatVer2BackingInfo)
-	file, version := backing.FileName, machine.Name+spec.ChangeVersion
+	device, _ := change.Device.(*types.VirtualDisk)
+	backing, _ := device.Backing.(*types.VirtualDiskFlatVer2BackingInfo)
+	backing.FileName = v.reported(ctx, backing.FileName)
+	d, version := v.disks[backing.FileName], machine.Name+spec.ChangeVersion
 	sameUnit := func(other types.BaseVirtualDevice) bool {
 		o := other.GetVirtualDevice()
-		return o.ControllerKey == disk.ControllerKey && *o.UnitNumber == *disk.UnitNumber
+		return o.ControllerKey == device.ControllerKey && *o.UnitNumber == *device.UnitNumber
 	}
-	switch {
+	switch adds := change.Operation == types.VirtualDeviceConfigSpecOperationAdd; {
 	case spec.ChangeVersion != "" && (spec.ChangeVersion != machine.Config.ChangeVersion || v.usedVersions[version]):
-		return &types.ConcurrentAccess{}
+		return &types.ConcurrentAccess{} // the reference, on VirtualMachineConfigSpec.changeVersion
 	case change.FileOperation != "":
 		return &types.InvalidDeviceOperation{} // a real one would create or destroy the file
-	case change.Operation == types.VirtualDeviceConfigSpecOperationRemove:
-		v.detach(file)
-		delete(v.holders, file)
-	case change.Operation == types.VirtualDeviceConfigSpecOperationEdit:
-		v.setSize(file, disk.CapacityInBytes)
-	case take(&v.faults.FailLate):
+	case d == nil:
+		return &types.FileNotFound{}
+	case adds && take(&v.faults.FailLate), !adds && take(&v.faults.FailChange):
 		return &types.GenericVmConfigFault{}
-	case v.holders[file] != "":
-		return &types.FileLocked{}
-	case *disk.UnitNumber == 7 || slices.ContainsFunc(machine.Config.Hardware.Device, sameUnit):
-		return &types.InvalidDeviceSpec{}
+	case change.Operation == types.VirtualDeviceConfigSpecOperationRemove:
+		if d.holder == machine.Name {
+			v.detach(d.id())
+			d.holder = ""
+		}
+	case change.Operation == types.VirtualDeviceConfigSpecOperationEdit:
+		v.setSize(d, device.CapacityInBytes)
+	case d.holder != "":
+		return &types.FileLocked{} // vsphere-storage-for-docker, issue 89
+	case *device.UnitNumber == 7 || slices.ContainsFunc(machine.Config.Hardware.Device, sameUnit):
+		return &types.InvalidDeviceSpec{} // the reference, on unitNumber and scsiCtlrUnitNumber
 	default:
-		wwn := fmt.Sprintf("6000c29%x", md5.Sum([]byte(file)))[:32]
-		backing.Uuid, v.holders[file] = "6000C29"+wwn[7:8]+"-"+wwn[8:], machine.Name
-		v.attach(machine.Name, file, "", wwnPage(wwn))
+		// The guest sees the UUID as the WWN (Kubernetes, pkg/volume/vsphere_volume).
+		backing.Uuid, d.holder = fmt.Sprintf("%X-%x-%x-%x-%x", d.uuid[:4], d.uuid[4:6], d.uuid[6:8], d.uuid[8:10], d.uuid[10:]), machine.Name
+		v.attach(machine.Name, d.id(), "", wwnPage(d.id()))
 	}
 	v.usedVersions[version] = true
 	return nil
-}
-
-// standIn answers in an object's place, with a task that has a fixed outcome.
-type standIn struct {
-	types.ManagedObjectReference
-	result types.AnyType
-	fault  types.BaseMethodFault
-}
-
-// replace also readdresses the call, or the simulator would prefer the object that it names.
-func replace(m *simulator.Method, result types.AnyType, fault types.BaseMethodFault) *standIn {
-	s := &standIn{m.This, result, fault}
-	m.This.Value = "standIn"
-	return s
-}
-
-func (s *standIn) run(ctx *simulator.Context) types.ManagedObjectReference {
-	return simulator.CreateTask(s, "standIn", func(*simulator.Task) (types.AnyType, types.BaseMethodFault) { return s.result, s.fault }).Run(ctx)
-}
-
-func (s *standIn) SearchDatastoreTask(ctx *simulator.Context, _ *types.SearchDatastore_Task) soap.HasFault {
-	return &methods.SearchDatastore_TaskBody{Res: &types.SearchDatastore_TaskResponse{Returnval: s.run(ctx)}}
-}
-
-func (s *standIn) CreateVirtualDiskTask(ctx *simulator.Context, _ *types.CreateVirtualDisk_Task) soap.HasFault {
-	return &methods.CreateVirtualDisk_TaskBody{Res: &types.CreateVirtualDisk_TaskResponse{Returnval: s.run(ctx)}}
-}
-
-func (s *standIn) ReconfigVMTask(ctx *simulator.Context, _ *types.ReconfigVM_Task) soap.HasFault {
-	return &methods.ReconfigVM_TaskBody{Res: &types.ReconfigVM_TaskResponse{Returnval: s.run(ctx)}}
 }
