@@ -107,6 +107,13 @@ type Attacher interface {
 	Detach(ctx context.Context, v Volume, node string) error
 }
 
+// AttachmentChecker is an Attacher for which the one name from AttachedTo is not the whole
+// truth: somebody else may have attached the volume to several nodes, or one may be out of sight.
+type AttachmentChecker interface {
+	// IsAttachedTo is false only if the storage can tell that node does not have the volume.
+	IsAttachedTo(ctx context.Context, v Volume, node string) (bool, error)
+}
+
 // Borrower is storage with volumes that Stowage did not create. The engine
 // opens and grows those, but never formats, relabels or deletes one.
 type Borrower interface {
@@ -166,6 +173,12 @@ type Sweeper interface {
 	Sweep(ctx context.Context, key string) error
 }
 
+// Reserver is storage that sets a volume's space aside, and can lose some of it while the volume is mounted.
+type Reserver interface {
+	// Reserve takes back what has been lost. It changes no data, and is quick if nothing has been.
+	Reserve(ctx context.Context, key string) error
+}
+
 // Space is the size of a pool in bytes, and how much new volumes can have.
 type Space struct {
 	Total int64
@@ -184,6 +197,9 @@ type Source struct {
 	// Zeroed promises that the device's unwritten blocks read as zero, so
 	// that a filesystem need not clear them.
 	Zeroed bool
+
+	// Encrypted warns that they may read as noise, which a new device is then allowed to hold.
+	Encrypted bool
 
 	// Pin, if set, keeps the device this volume's until Close, even once nothing has it mounted.
 	Pin func() error

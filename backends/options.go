@@ -31,10 +31,13 @@ type Option struct {
 	Locates bool `json:"-"`
 
 	// Replaces has the parameters of an in-tree plugin whose place this setting takes.
+	// They are always refused; see [SameAs] and [ReplacedBy] for rows that accept them.
 	Replaces []string `json:"-"`
 
 	// Parse, if set, checks a value and returns its usual spelling.
 	Parse func(string) (string, error) `json:"-"`
+
+	inTree inTreeCheck
 }
 
 // Scope says who may set an option.
@@ -45,6 +48,9 @@ const (
 	PoolScope  Scope = "pool"  // under settings in pool.yaml
 	ClassScope Scope = "class" // a StorageClass, a PV or root at a shell
 	PodScope   Scope = "pod"   // those, and the author of an inline volume
+
+	// InTreeScope is a StorageClass that was written for the in-tree plugin. See [InTree].
+	InTreeScope Scope = "in-tree"
 )
 
 // Options is a table of options.
@@ -67,14 +73,23 @@ var (
 		Name: "mode", Scope: PodScope, Default: "0777", Parse: parseMode,
 		Help: "The mode of a new volume's top directory, in octal",
 	}
+
+	// RecursiveFSGroupOption is for a backend that has [Kind.KeepsOwnership].
+	RecursiveFSGroupOption = Option{
+		Name: "recursiveFSGroup", Scope: PoolScope, Default: "false", Parse: ParseBool,
+		Help: "Let the kubelet give every file of a volume to a pod's fsGroup, and not only the top directory",
+	}
 )
 
 // Find returns the option that key names, without regard to ASCII case. The
-// error for an unknown key names the nearest valid one.
+// error for an unknown key names the nearest valid one. For the rows of InTreeScope, see FindInTree.
 func (table Options) Find(key string) (Option, error) {
 	folded := lowerASCII(key)
-	if i := slices.IndexFunc(table, func(o Option) bool { return lowerASCII(o.Name) == folded }); i >= 0 {
+	if i := slices.IndexFunc(table, func(o Option) bool { return o.inTree == nil && lowerASCII(o.Name) == folded }); i >= 0 {
 		return table[i], nil
+	}
+	if row, found := table.FindInTree(key); found {
+		return Option{}, ErrInvalid.Errorf("%s is only for a StorageClass of the in-tree plugin (%s); remove it", Quote(key), row.Help)
 	}
 	for _, o := range table {
 		if slices.ContainsFunc(o.Replaces, func(old string) bool { return lowerASCII(old) == folded }) {
@@ -111,6 +126,9 @@ func (o Option) Check(text string) (string, error) {
 	return o.Parse(text)
 }
 
+// Functions that return a closure are not inlined, here and in intree.go. Each row
+// of each table would otherwise add a copy of the closure's code to the lite build.
+
 // ParseBool is the Parse of an option that is "true" or "false".
 func ParseBool(text string) (string, error) {
 	switch lowerASCII(text) {
@@ -124,6 +142,8 @@ func ParseBool(text string) (string, error) {
 
 // Word returns the Parse of an option that is a name in the storage, and so
 // must not be taken for a flag or a path. It allows letters, digits and also.
+//
+//go:noinline
 func Word(also string) func(string) (string, error) {
 	const maxLength = 253
 	return func(text string) (string, error) {
@@ -136,6 +156,8 @@ func Word(also string) func(string) (string, error) {
 }
 
 // OneOf returns the Parse of an option that has one of a few values.
+//
+//go:noinline
 func OneOf(values ...string) func(string) (string, error) {
 	return func(text string) (string, error) {
 		if !slices.Contains(values, lowerASCII(text)) {
@@ -146,6 +168,8 @@ func OneOf(values ...string) func(string) (string, error) {
 }
 
 // Between returns the Parse of an option that is a whole number.
+//
+//go:noinline
 func Between(least, most int) func(string) (string, error) {
 	return func(text string) (string, error) {
 		n, err := strconv.Atoi(text)

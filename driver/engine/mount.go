@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"errors"
 
@@ -24,8 +25,10 @@ type Request struct {
 	// These are as in [backends.Spec].
 	Options     backends.Values
 	ManyNodes   bool
-	Zone        string
+	Node, Zone  string
 	ClaimLabels map[string]string
+
+	ClaimAnnotations map[string]string
 
 	// Namespace is to own the volume, and Claim is what it is made for.
 	Namespace string
@@ -54,7 +57,7 @@ type Pod struct {
 // appears there unless it succeeds.
 func (e *Engine) Mount(ctx context.Context, dir string, r Request) error {
 	a, err := e.accessFor(r)
-	if err != nil {
+	if err = cmp.Or(err, e.checkFSGroup(r)); err != nil {
 		return err
 	}
 	return e.mount(ctx, dir, r, a)
