@@ -26,7 +26,7 @@ func Parse(text []byte) (Pool, error) {
 	if err != nil {
 		return Pool{}, err
 	}
-	top, err := readBlock(document.Content[0], keys("name", "backend", "root", "settings", "attach", "inline", "timeout", "nodes", "backup"))
+	top, err := readBlock(document.Content[0], keys("name", "backend", "root", "settings", "attach", "inline", "timeout", "nodes", "backup", "csi"))
 	if err != nil {
 		return Pool{}, err
 	}
@@ -41,6 +41,7 @@ func Parse(text []byte) (Pool, error) {
 		top.scalar("backend", p.setKind),
 		top.scalar("root", p.setRoot),
 		top.scalar("timeout", p.setTimeout),
+		top.scalar("csi", p.setCSI),
 		p.readNodes(top["nodes"]),
 		p.readBackup(top["backup"]),
 	); err != nil {
@@ -117,6 +118,12 @@ func (p *Pool) setTimeout(text string) (err error) {
 		return fmt.Errorf("%s must be a second or more, with its unit, such as 90s or 5m", backends.Quote(text))
 	}
 	return nil
+}
+
+func (p *Pool) setCSI(text string) error {
+	value, err := backends.ParseBool(text)
+	p.CSI = value == "true"
+	return err
 }
 
 func (p *Pool) setAttach(text string) error {

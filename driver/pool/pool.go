@@ -57,6 +57,9 @@ type Pool struct {
 	// ControllerAttaches is true for `attach: controller`.
 	ControllerAttaches bool
 
+	// CSI is true if the agent also serves the pool through CSI.
+	CSI bool
+
 	// File is where the pool was read. It is empty for the built-in pool.
 	File string
 
@@ -100,6 +103,12 @@ func (p Pool) Driver() string { return Vendor + "/" + p.Name }
 // Provisioner returns the name of a pool's provisioner, and of its StorageClass.
 // It has no slash, or the scheduler would not heed the pool's free space.
 func Provisioner(name string) string { return Vendor + "-" + name }
+
+// CSIDriver returns the name of a pool's CSI driver. That of the longest pool just fits CSI's 63 characters.
+func CSIDriver(name string) string { return name + "." + Vendor }
+
+// CSIClass returns the name of the StorageClass of a pool's CSI driver.
+func CSIClass(name string) string { return Provisioner(name) + "-csi" }
 
 // DriverDir is where the named pool is installed in a kubelet's plugin directory.
 func DriverDir(pluginDir, name string) string { return filepath.Join(pluginDir, Vendor+"~"+name) }
