@@ -35,7 +35,7 @@ UNIT_TESTS    = $(call list_tests,-v)
 build: $(BIN)/stowage $(BIN)/stowage-kube
 lite: $(BIN)/stowage-lite
 test-programs: $(BIN)/stowage $(BIN)/stowage-lite $(BIN)/stowage-faults
-e2e-programs: test-programs build $(BIN)/stowage-kube-faults
+e2e-programs: test-programs build $(BIN)/stowage-kube-faults $(BIN)/snapshot-controller
 	go build -C tests/osdserver -o $(abspath $(BIN))/osdserver .
 	go test -c -vet=off -tags guest -o $(BIN)/finder.test ./backends/internal/finder
 	install -m 644 "$$(go list -f '{{.Dir}}' google.golang.org/api/compute/v1)/compute-api.json" $(BIN)
@@ -65,6 +65,10 @@ $(BIN)/stowage-kube: always
 
 $(BIN)/stowage-kube-faults: always
 	$(call compile,./driver/kube,lite$(comma)faults)
+
+$(BIN)/snapshot-controller: always
+	$(call compile,./tests/internal/cluster/snapshotcontroller)
+	cat "$$(go list -m -f '{{.Dir}}' github.com/kubernetes-csi/external-snapshotter/client/v8)"/config/crd/snapshot.*.yaml >$(BIN)/snapshot-crds.yaml
 
 $(BIN)/completion: always
 	mkdir -p $@

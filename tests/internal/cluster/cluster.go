@@ -28,6 +28,8 @@ type Cluster struct {
 
 	dir          string
 	controlPlane []*harness.Daemon // the API server first
+
+	startingSnapshots sync.Once
 }
 
 var (
