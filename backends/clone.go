@@ -2,8 +2,13 @@ package backends
 
 import (
 	"context"
+	"errors"
 	"time"
 )
+
+// ErrWritten is how Hold fails if a raw block volume, whose writers cannot be made to wait, was
+// written to during a capture that otherwise succeeded. Storage that captures in one instant ignores it.
+var ErrWritten = errors.New("it was written to while it was being copied")
 
 // Cloner is storage that can copy a volume as it is at one instant. That is
 // also how snapshots are made: a snapshot is a clone that is never opened.
@@ -19,7 +24,8 @@ type Original struct {
 	Volume
 
 	// Hold runs capture once this node has written what it had cached. If the
-	// volume is a device, its writers wait meanwhile. If Hold fails, so has the capture.
+	// volume is a device, its writers wait meanwhile. If Hold fails, so has the capture,
+	// but see [ErrWritten].
 	Hold func(capture func() error) error
 
 	// HoldLimit is how long writers can be kept waiting, after which Hold fails.

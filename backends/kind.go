@@ -9,7 +9,7 @@ type Kind struct {
 	Options Options
 	Reach   Reach
 
-	// Block is true if volumes are devices that carry a filesystem.
+	// Block is true if volumes are devices, which carry a filesystem or are raw block volumes.
 	Block bool
 
 	// EnforcesSize is true if writes stop at a volume's size. See also [Rationer].

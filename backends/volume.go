@@ -27,7 +27,7 @@ type Spec struct {
 	Snapshot bool
 }
 
-// Filesystem returns the filesystem of a new device, and a size for it in whole
+// Filesystem returns the filesystem of a new device, or RawBlock, and a size for it in whole
 // units, rounded up to the least that the filesystem needs.
 func (s Spec) Filesystem(unit int64) (fsType string, size int64, err error) {
 	const (
@@ -67,7 +67,7 @@ type Volume struct {
 // JSON names, so they never change.
 type Labels struct {
 	Name   string `json:"name"`
-	FSType string `json:"fsType,omitempty"`
+	FSType string `json:"fsType,omitempty"` // or RawBlock
 
 	// FSID is the UUID of a filesystem that the engine made. It proves that a
 	// device is this volume's.
@@ -119,10 +119,30 @@ type Labels struct {
 	Requested int64 `json:"requested,omitempty"`
 }
 
+// RawBlock is the FSType of a raw block volume, which has no filesystem. Create must
+// not format one, and it must read as zeros. The mode has no label of its own because
+// an older Stowage would drop that, whereas it keeps an FSType, and refuses to mount this one.
+const RawBlock = "block"
+
+// IsBlock reports whether the volume is a raw block volume.
+func (l Labels) IsBlock() bool { return l.FSType == RawBlock }
+
+// CheckVolumeMode returns ErrConflict unless the volume has the mode that is asked for.
+func (l Labels) CheckVolumeMode(wantsBlock bool) error {
+	switch {
+	case l.IsBlock() && !wantsBlock:
+		return ErrConflict.Errorf("%q is a raw block volume, and is never formatted; ask for the volumeMode Block", l.Name)
+	case !l.IsBlock() && wantsBlock:
+		return ErrConflict.Errorf("%q holds a filesystem, and is not a raw block volume; ask for the volumeMode Filesystem", l.Name)
+	}
+	return nil
+}
+
 // Setup is how far a new volume is from its first use.
 type Setup string
 
 // A volume passes through these in order, and goes back only with a rollback. Create returns it Blank or Formatted.
+// A raw block volume is Ready from the start, or Blank until its first mount.
 const (
 	Blank      Setup = "blank"      // a device that we have never written to
 	Formatting Setup = "formatting" // our mkfs has begun, and may have been cut short
@@ -135,6 +155,9 @@ func (v Volume) Satisfies(s Spec) error {
 	has, want := v.Labels, s.Labels
 	if has.Unfinished != want.Unfinished {
 		return ErrConflict.Errorf("another node has just made volume %q; use another name", has.Name)
+	}
+	if err := has.CheckVolumeMode(want.IsBlock()); err != nil {
+		return err
 	}
 	if v.Size < s.Size {
 		return ErrConflict.Errorf("volume %q exists with size %s, less than the %s asked for; grow it with expandvolume, or use another name",

@@ -28,7 +28,7 @@ type Subject struct {
 
 // Run runs every case that applies to the subject.
 func Run(t *testing.T, s Subject) {
-	for _, c := range slices.Concat(contractCases(), dataCases(), faultCases(), cloneCases(), rollbackCases(), fileCases()) {
+	for _, c := range slices.Concat(contractCases(), dataCases(), faultCases(), cloneCases(), rollbackCases(), fileCases(), blockCases()) {
 		f := newFixture(t, s)
 		if c.applies != nil && !c.applies(f) {
 			continue

@@ -61,7 +61,7 @@ func (b backend) AwaitDevice(ctx context.Context, v backends.Volume) (string, er
 	}
 	defer image.Close()
 	defer device.Close()
-	return device.Name(), device.setAutoclear(false)
+	return device.Name(), device.SetAutoclear(false)
 }
 
 func (b backend) Detach(ctx context.Context, v backends.Volume, _ string) error {

@@ -2,6 +2,7 @@ package image
 
 import (
 	"context"
+	"errors"
 	"os"
 	"time"
 
@@ -41,7 +42,10 @@ func (b backend) copyTo(ctx context.Context, dir string, from backends.Original,
 	// A trial on the first blocks tells whether the pool's filesystem has reflinks.
 	trial := unix.FileCloneRange{Src_fd: int64(original.Fd()), Src_length: uint64(backends.MiB)}
 	if unix.IoctlFileCloneRange(int(image.Fd()), &trial) == nil {
-		err = from.Hold(func() error { return c.share(ctx) })
+		// The pool's filesystem keeps writers out of a file while it is being shared.
+		if err = from.Hold(func() error { return c.share(ctx) }); errors.Is(err, backends.ErrWritten) {
+			err = nil
+		}
 	} else {
 		err = c.copy(ctx)
 	}

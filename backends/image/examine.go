@@ -99,7 +99,7 @@ func (b backend) ExamineVolume(_ context.Context, v backends.Volume) []backends.
 func examineFilesystem(image *os.File, l backends.Labels, length int64) []backends.Finding {
 	super, err := host.ReadSuperblock(image)
 	switch {
-	case err != nil, l.Resizing != 0:
+	case err != nil, l.Resizing != 0, l.IsBlock():
 	case l.Setup == backends.Blank, l.Setup == backends.Formatting:
 		if super.LastMount != 0 {
 			return backends.Trouble("filesystem", l.Name, errors.New("it has been used, but its labels say that it is new"), "mount it, which mends the labels or says why not; it is never formatted")
@@ -133,7 +133,7 @@ func (b backend) leakedLoops(v backends.Volume, id fileID) (findings []backends.
 					return err
 				}
 				if file == id {
-					err = f.setAutoclear(true)
+					err = f.SetAutoclear(true)
 				}
 				if f.Close(); err != nil {
 					return err

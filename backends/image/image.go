@@ -79,6 +79,10 @@ func (b backend) Create(ctx context.Context, s backends.Spec) (backends.Volume, 
 			return err
 		}
 		e.SectorSize = directIOSectorSize(image)
+		if e.Labels.IsBlock() {
+			e.Labels.Setup = backends.Ready
+			return image.Sync()
+		}
 		disk := host.Disk{Path: image.Name(), Size: e.Size, SectorSize: e.SectorSize, BytesPerInode: e.Labels.BytesPerInode, Zeroed: true}
 		if err := host.Format(ctx, disk, e.Labels.FSType); err != nil {
 			return err
@@ -185,7 +189,7 @@ func (b backend) openWhole(key string, flags int) (*os.File, catalog.Entry, erro
 
 // openImage returns a volume's image, and its loop device with a reference
 // that keeps it alive.
-func (b backend) openImage(ctx context.Context, key string) (image *os.File, device loop, err error) {
+func (b backend) openImage(ctx context.Context, key string) (image *os.File, device host.Loop, err error) {
 	image, entry, err := b.openWhole(key, os.O_RDWR)
 	if err != nil {
 		return nil, device, err
@@ -196,7 +200,7 @@ func (b backend) openImage(ctx context.Context, key string) (image *os.File, dev
 	}
 	host.Checkpoint("loop-configured")
 	if !b.thin {
-		if err := device.refuseDiscards(); err != nil {
+		if err := refuseDiscards(device); err != nil {
 			device.Close()
 			image.Close()
 			return nil, device, err
@@ -210,7 +214,7 @@ func (b backend) Open(ctx context.Context, v backends.Volume) (backends.Source, 
 	if err != nil {
 		return backends.Source{}, err
 	}
-	return backends.Source{Device: device.Name(), Zeroed: true, Pin: func() error { return device.setAutoclear(false) }, Done: func() {
+	return backends.Source{Device: device.Name(), Zeroed: true, Pin: func() error { return device.SetAutoclear(false) }, Done: func() {
 		// Growing a filesystem punches holes. A full pool is no reason to
 		// withhold the data, and the next Open tries again.
 		_ = b.restoreReservation(ctx, image)
@@ -243,10 +247,10 @@ func (b backend) Grow(ctx context.Context, v backends.Volume, size int64) (backe
 	host.Checkpoint("image-extended")
 	if device, err := findLoop(image); err == nil {
 		defer device.Close()
-		if err := device.rereadSize(); err != nil {
+		if err := device.RereadSize(); err != nil {
 			return v, err
 		}
-	} else if !errors.Is(err, errNoLoop) {
+	} else if !errors.Is(err, host.ErrNoLoop) {
 		return v, err
 	}
 	return b.Resize(v, size)

@@ -2,6 +2,7 @@ package rbd
 
 import (
 	"context"
+	"errors"
 	"strconv"
 	"strings"
 	"time"
@@ -37,7 +38,7 @@ func (i image) cloneFrom(ctx context.Context, from backends.Original, s backends
 		_, err := i.rbd(ctx, "snap", "create", "--no-progress", snapshot)
 		return err
 	})
-	if err != nil {
+	if err != nil && !errors.Is(err, backends.ErrWritten) {
 		return err
 	}
 	host.Checkpoint("captured")

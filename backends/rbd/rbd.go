@@ -114,6 +114,9 @@ func (b backend) Create(ctx context.Context, s backends.Spec) (backends.Volume, 
 			return err
 		}
 		labels.FSType, labels.Setup, labels.FSID = fsType, backends.Blank, host.NewFilesystemID()
+		if labels.IsBlock() {
+			labels.Setup = backends.Ready
+		}
 		if _, err := draft.rbd(ctx, "create", sizeFlag(size), "--image-feature="+cmp.Or(s.Options["imageFeatures"], defaultFeatures), draft.name); err != nil {
 			return err
 		}

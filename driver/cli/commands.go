@@ -35,12 +35,14 @@ func (p *program) commands() []*cli.Command {
 	resticFlag := &cli.StringFlag{Name: "restic", Usage: "copy the program `FILE` beside the driver, for backups to use in place of the node's restic"}
 	singlePodFlag := &cli.BoolFlag{Name: "single-pod", Usage: "let only one pod at a time mount it, as ReadWriteOncePod asks"}
 	quickFlag := &cli.BoolFlag{Name: "quick", Usage: "do not measure how much is in use, which for some backends means reading every directory"}
+	reuseFlag := &cli.BoolFlag{Name: "reuse", Usage: "succeed, and take none, if the volume has a snapshot with that name already"}
 	fixFlag := &cli.BoolFlag{Name: "fix", Usage: "make the repairs that are safe; none removes data"}
 	table := []command{
 		{"install", "", "Install or upgrade the pool's driver for the kubelet", []cli.Flag{dirFlag, credentialsFlag, newStorageFlag, nodeFlag, noNewVolumesFlag, resticFlag}, p.install},
 		{"uninstall", "", "Remove the pool's driver, and keep its data", []cli.Flag{dirFlag}, p.uninstall},
 		{"ls", "", "List the pool's volumes", []cli.Flag{quickFlag}, p.withEngine(list)},
-		{"describe", "NAME", "Show a volume's size, use, owner and mounts", nil, p.withEngine(describe)},
+		{"describe", "NAME", "Show a volume's size, use, owner and mounts", []cli.Flag{quickFlag}, p.withEngine(describe)},
+		{"stats", "DIR", "Measure and check the mount at DIR", nil, p.withEngine(showStats)},
 		{"rm", "NAME", "Remove a volume and its data", nil, p.withEngine(remove)},
 		{"grant", "NAME NAMESPACE", "Hand a volume with a plain name to a namespace", nil, p.withEngine(grant)},
 		{"bind", "NAME NAMESPACE/CLAIM", "Record which claim has a volume; the agent does so by itself", []cli.Flag{singlePodFlag}, p.withEngine(bind)},
@@ -57,7 +59,7 @@ func (p *program) commands() []*cli.Command {
 		return nil, backends.ErrInvalid.Errorf("usage: stowage snapshot create|ls|rm|rollback")
 	}})[0]
 	snapshot.Subcommands = p.define(
-		command{"snapshot create", "VOLUME NAME", "Take a snapshot; provision restores it with the option fromSnapshot", nil, p.withEngine(takeSnapshot)},
+		command{"snapshot create", "VOLUME NAME", "Take a snapshot; provision restores it with the option fromSnapshot", []cli.Flag{reuseFlag}, p.withEngine(takeSnapshot)},
 		command{"snapshot ls", "", "List the pool's snapshots", nil, p.withEngine(listSnapshots)},
 		command{"snapshot rm", "NAME", "Remove a snapshot", nil, p.withEngine(removeSnapshot)},
 		command{"snapshot rollback", "SNAPSHOT", "Put a snapshot's unmounted volume back to that state, and keep what it held as a snapshot", nil, p.rollBack},
@@ -113,15 +115,15 @@ func (p *program) finish(c *cli.Context, result report, err error) error {
 
 // target is a command's arguments, with its pool and that pool's engine.
 type target struct {
-	args             cli.Args
-	quick, singlePod bool
-	pool             pool.Pool
-	engine           *engine.Engine
+	args                    cli.Args
+	quick, singlePod, reuse bool
+	pool                    pool.Pool
+	engine                  *engine.Engine
 }
 
 func (p *program) withEngine(run func(context.Context, target) (report, error)) func(*cli.Context) (report, error) {
 	return func(c *cli.Context) (_ report, err error) {
-		t := target{args: c.Args(), quick: c.Bool("quick"), singlePod: c.Bool("single-pod")}
+		t := target{args: c.Args(), quick: c.Bool("quick"), singlePod: c.Bool("single-pod"), reuse: c.Bool("reuse")}
 		if t.pool, err = inTime(c, p.findPool(c)); err != nil {
 			return nil, err
 		}

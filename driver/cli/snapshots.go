@@ -21,6 +21,12 @@ type snapshot struct {
 	Size   int64     `json:"size"`
 	Taken  time.Time `json:"taken"`
 	Claim  string    `json:"claim,omitempty"`
+
+	VolumeMode string `json:"volumeMode,omitempty"`
+}
+
+func snapshotOf(s engine.Snapshot) snapshot {
+	return snapshot{s.Name, s.Volume, s.Size, s.Taken, s.Claim, volumeMode(s.Block)}
 }
 
 func (s snapshot) Print(w io.Writer) {
@@ -39,16 +45,20 @@ func (list snapshots) Print(w io.Writer) {
 func takeSnapshot(ctx context.Context, t target) (report, error) {
 	var bar progressBar
 	defer bar.clear()
-	taken, err := t.engine.TakeSnapshot(ctx, t.args.Get(0), t.args.Get(1), bar.show)
+	take := t.engine.TakeSnapshot
+	if t.reuse {
+		take = t.engine.EnsureSnapshot
+	}
+	taken, err := take(ctx, t.args.Get(0), t.args.Get(1), bar.show)
 	if err != nil {
 		return nil, err
 	}
-	return snapshot(taken), nil
+	return snapshotOf(taken), nil
 }
 
 func listSnapshots(ctx context.Context, t target) (report, error) {
 	found, err := t.engine.Snapshots(ctx)
-	return rowsOf[snapshots](found, err, func(s engine.Snapshot) snapshot { return snapshot(s) })
+	return rowsOf[snapshots](found, err, snapshotOf)
 }
 
 func removeSnapshot(ctx context.Context, t target) (report, error) {

@@ -24,6 +24,7 @@ type volume struct {
 	Used         *int64           `json:"used,omitempty"`
 	Inodes       *backends.Inodes `json:"inodes,omitempty"`
 	FSType       string           `json:"fsType,omitempty"`
+	VolumeMode   string           `json:"volumeMode,omitempty"`
 	Owner        string           `json:"owner,omitempty"`
 	Claim        string           `json:"claim,omitempty"`
 	SinglePod    bool             `json:"singlePod,omitempty"`
@@ -45,10 +46,20 @@ func (t target) volume(s engine.Status) volume {
 		Used: s.Used, Inodes: s.Inodes, FSType: s.Labels.FSType, Owner: s.Labels.Owner, Claim: s.Labels.Claim, SinglePod: s.Labels.SinglePod,
 		Source: s.Labels.Origin, Growing: s.Labels.Growing, GrowthLimit: s.Labels.GrowthLimit, AttachedTo: s.AttachedTo, Mounts: []mount{},
 	}
+	if s.Labels.IsBlock() {
+		v.FSType, v.VolumeMode = "", flex.BlockMode
+	}
 	for _, m := range s.Mounts {
 		v.Mounts = append(v.Mounts, mount(m))
 	}
 	return v
+}
+
+func (v volume) filesystem() string {
+	if v.VolumeMode == flex.BlockMode {
+		return "(block)"
+	}
+	return v.FSType
 }
 
 func (v volume) mountedAt() []string {
@@ -69,7 +80,7 @@ func (v volume) Print(w io.Writer) {
 	}
 	if v.GrowthLimit > 0 {
 		size += " (its filesystem cannot safely grow past " + backends.FormatSize(v.GrowthLimit) + ")"
-	} else if v.Growing {
+	} else if v.Growing && v.VolumeMode == "" {
 		size += " (the filesystem grows to this at the next mount)"
 	}
 	first, others := "", v.mountedAt()
@@ -78,7 +89,7 @@ func (v volume) Print(w io.Writer) {
 	}
 	for _, row := range [][2]string{
 		{"Name", v.Name}, {"Pool", v.Pool}, {"Key", v.Key}, {"Size", size}, {"Used", commandline.SizeIfKnown(v.Used)}, {"Inodes", inodesIfKnown(v.Inodes)},
-		{"Filesystem", v.FSType}, {"Owner", v.Owner}, {"Claim", v.Claim}, {"Copied from", v.Source}, {"Attached to", v.AttachedTo},
+		{"Filesystem", v.filesystem()}, {"Owner", v.Owner}, {"Claim", v.Claim}, {"Copied from", v.Source}, {"Attached to", v.AttachedTo},
 		{"Mounted at", first},
 	} {
 		commandline.Printf(w, "%s:\t%s\n", row[0], cmp.Or(row[1], "-"))
@@ -94,7 +105,7 @@ func (list volumes) Print(w io.Writer) {
 	fmt.Fprintln(w, "NAME\tSIZE\tUSED\tFSTYPE\tOWNER\tCLAIM\tINODES\tMOUNTED AT")
 	for _, v := range list {
 		commandline.Printf(w, "%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s\n", v.Name, backends.FormatSize(v.Size), commandline.SizeIfKnown(v.Used),
-			cmp.Or(v.FSType, "-"), cmp.Or(v.Owner, "-"), cmp.Or(v.Claim, "-"), inodesIfKnown(v.Inodes), cmp.Or(strings.Join(v.mountedAt(), ", "), "-"))
+			cmp.Or(v.filesystem(), "-"), cmp.Or(v.Owner, "-"), cmp.Or(v.Claim, "-"), inodesIfKnown(v.Inodes), cmp.Or(strings.Join(v.mountedAt(), ", "), "-"))
 	}
 }
 
@@ -126,7 +137,7 @@ func rowsOf[Rows interface {
 }
 
 func describe(ctx context.Context, t target) (report, error) {
-	s, err := t.engine.Describe(ctx, t.args.First(), true)
+	s, err := t.engine.Describe(ctx, t.args.First(), !t.quick)
 	if s.Key == "" {
 		return nil, err
 	}

@@ -31,9 +31,10 @@ func checkClaim(claim string) error {
 	return nil
 }
 
-// requireOnlyPod enforces ReadWriteOncePod, which the scheduler cannot for a pod that names its own node.
-func (h *held) requireOnlyPod(v backends.Volume, dir string) error {
-	if !v.Labels.SinglePod || !isPodVolume(dir) {
+// requireOnlyPod enforces ReadWriteOncePod, which the scheduler cannot for a pod that names
+// its own node. With alone, no other mount may exist, whether or not it is a pod's.
+func (h *held) requireOnlyPod(v backends.Volume, dir string, alone bool) error {
+	if !alone && (!v.Labels.SinglePod || !isPodVolume(dir)) {
 		return nil
 	}
 	uses, err := h.uses(h.key)
@@ -41,7 +42,13 @@ func (h *held) requireOnlyPod(v backends.Volume, dir string) error {
 		if u.doubt != nil {
 			return u.inUse()
 		}
-		if u.mounted && !u.Staged && isPodVolume(u.Dir) && u.podDir() != (record{Dir: dir}).podDir() {
+		if !u.mounted || u.Staged || u.Job || u.Dir == dir {
+			continue
+		}
+		if alone {
+			return backends.ErrInUse.Errorf("volume %q is for one pod at a time, and is mounted at %s; stop that pod, or unmount it, first", v.Labels.Name, u.Dir)
+		}
+		if isPodVolume(u.Dir) && podDirOf(u.Dir) != podDirOf(dir) {
 			return backends.ErrInUse.Errorf("claim %s is ReadWriteOncePod, and another pod has it mounted at %s; stop that pod first", v.Labels.Claim, u.Dir)
 		}
 	}

@@ -78,14 +78,15 @@ var errSourceChanged = errors.New("another node changed the source while it was 
 // unlessRelabelled returns a Hold that fails if the labels which the copy inherits no longer describe what was captured.
 func (h *held) unlessRelabelled(ctx context.Context, from backends.Original) func(capture func() error) error {
 	return func(capture func() error) error {
-		if err := from.Hold(capture); err != nil || h.pool.Kind.Reach == backends.OwnNode || from.Existing != "" {
-			return err
+		holdErr := from.Hold(capture)
+		if holdErr != nil && !errors.Is(holdErr, backends.ErrWritten) || h.pool.Kind.Reach == backends.OwnNode || from.Existing != "" {
+			return holdErr
 		}
 		now, err := h.backend.Lookup(ctx, h.key)
 		if err == nil && (now.Labels != from.Labels || now.Size != from.Size) {
 			return backends.ErrUnavailable.Errorf("%w; try again", errSourceChanged)
 		}
-		return err
+		return cmp.Or(err, holdErr)
 	}
 }
 
@@ -93,6 +94,12 @@ func (h *held) unlessRelabelled(ctx context.Context, from backends.Original) fun
 func inherit(s backends.Spec, original backends.Volume, isDevice bool) (backends.Spec, error) {
 	has, l := original.Labels, &s.Labels
 	s.Size = cmp.Or(s.Size, original.Size)
+	if l.IsBlock() && isDevice && has.FSType == "" {
+		has.FSType = backends.RawBlock // existing storage has no label to go by
+	}
+	if err := has.CheckVolumeMode(l.IsBlock()); err != nil && !s.Snapshot {
+		return s, err
+	}
 	switch {
 	case s.Size < original.Size:
 		return s, backends.ErrInvalid.Errorf("a copy cannot be smaller than %q, which has %s; ask for that or more", has.Name, backends.FormatSize(original.Size))
@@ -109,7 +116,7 @@ func inherit(s backends.Spec, original backends.Volume, isDevice bool) (backends
 		l.Claim = has.Claim
 	}
 	l.Mode, l.Owner = cmp.Or(l.Mode, has.Mode), cmp.Or(l.Owner, has.Owner)
-	l.Growing = has.Growing || isDevice && s.Size > original.Size
+	l.Growing = !has.IsBlock() && (has.Growing || isDevice && s.Size > original.Size)
 	l.Copied = time.Now().Unix()
 	return s, checkSetup(has)
 }
@@ -128,6 +135,9 @@ func (h *held) withOriginal(ctx context.Context, v backends.Volume, op func(back
 		return op(backends.Original{Volume: v, Hold: func(capture func() error) error { return afterFlush(remaining, capture) }})
 	}
 	return h.withOpen(ctx, v, func(ctx context.Context, s *staged) error {
+		if s.volume.Labels.IsBlock() {
+			return s.withDeviceOriginal(op)
+		}
 		// While this is open, nobody can mount the device.
 		claim, err := os.OpenFile(s.device.Name(), os.O_RDONLY|unix.O_EXCL, 0)
 		if errors.Is(err, unix.EBUSY) {

@@ -15,6 +15,12 @@ func (e *Engine) Create(ctx context.Context, r Request) (v backends.Volume, err 
 	if r, err = e.forCreate(r); err != nil {
 		return v, err
 	}
+	if _, err := e.mountOptionsOf(r); err != nil {
+		return v, err
+	}
+	if err := e.checkVolumeMode(r, r.Name); err != nil {
+		return v, err
+	}
 	if r.Existing != "" {
 		return v, backends.ErrInvalid.Errorf("existing storage needs no provisioning; put the option existing in a PersistentVolume")
 	}
@@ -56,6 +62,9 @@ func (e *Engine) Create(ctx context.Context, r Request) (v backends.Volume, err 
 func (h *held) spec(fullName string, r Request) backends.Spec {
 	labels := backends.Labels{Name: fullName, FSType: r.FSType, Mode: r.Mode, Owner: r.Namespace, Claim: r.Claim, SinglePod: r.SinglePod}
 	labels.BytesPerInode, _ = strconv.ParseInt(r.Options[backends.BytesPerInodeOption.Name], 10, 64) // zero if it is not given
+	if r.Block {
+		labels.FSType, labels.Mode, labels.BytesPerInode = backends.RawBlock, "", 0
+	}
 	return backends.Spec{Key: h.key, Size: r.Size, Labels: labels, Options: r.Options, ManyNodes: r.ManyNodes, Zone: r.Zone, ClaimLabels: r.ClaimLabels}
 }
 

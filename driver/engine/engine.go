@@ -84,6 +84,9 @@ func (e *Engine) find(ctx context.Context, name string) (backends.Volume, error)
 		}
 		v, err := borrower.Borrow(ctx, e.keyOf(name), existing)
 		v.Labels = backends.Labels{Name: name, Mounted: true}
+		if exists(e.path(recordsDir, e.keyOf(name), string(holderMark))) {
+			v.Labels.FSType = backends.RawBlock
+		}
 		return v, err
 	}
 	v, err := e.backend.Lookup(ctx, e.keyOf(name))

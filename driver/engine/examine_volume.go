@@ -16,7 +16,11 @@ import (
 	"stowage/driver/internal/blockfs"
 )
 
-const restartRemedy = "see dmesg, and stop all of the volume's pods; the next mount starts it afresh, and checks it if need be"
+const (
+	restartRemedy    = "see dmesg, and stop all of the volume's pods; the next mount starts it afresh, and checks it if need be"
+	deviceRemedy     = "see dmesg, and stop all of the volume's pods; the next mount gets a new device"
+	deadClientRemedy = "delete the pods that use it, or unmount their volumes; the next mount starts a new client"
+)
 
 // mountsByDir reads the mount table once, for all volumes.
 func mountsByDir() (map[string]*mountinfo.Info, error) {
@@ -35,6 +39,12 @@ func (h *held) examineMounts(ctx context.Context, uses []use, mounts map[string]
 		return !visible
 	})
 	for _, u := range uses {
+		if u.Block {
+			if err := h.checkDeviceAt(ctx, h.key, u.Dir); err != nil {
+				return backends.Trouble("mounts", u.Volume, fmt.Errorf("at %s, %w", u.Dir, err), deviceRemedy)
+			}
+			continue
+		}
 		space, err := host.Probe(ctx, u.Dir)
 		if err != nil && !h.pool.Kind.Block {
 			findings = append(findings, deadMount(u.Dir, err)...)
@@ -57,7 +67,7 @@ func (h *held) examineMounts(ctx context.Context, uses []use, mounts map[string]
 }
 
 // checkMountedFilesystem is given the outcome of the mount's Probe.
-func (h *held) checkMountedFilesystem(ctx context.Context, dir string, m *mountinfo.Info, probeErr error) (remedy string, err error) {
+func (e *Engine) checkMountedFilesystem(ctx context.Context, dir string, m *mountinfo.Info, probeErr error) (remedy string, err error) {
 	if err := cmp.Or(blockfs.CheckRunning(dir), probeErr); err != nil || m == nil {
 		return restartRemedy, err
 	}
@@ -68,7 +78,7 @@ func (h *held) checkMountedFilesystem(ctx context.Context, dir string, m *mounti
 	// A node-local backend reads the superblock itself, mounted or not.
 	if device, err := os.Open(m.Source); err == nil {
 		defer device.Close()
-		if super, _ := host.ReadSuperblock(device); super.HasErrors && h.pool.Kind.Reach != backends.OwnNode {
+		if super, _ := host.ReadSuperblock(device); super.HasErrors && e.pool.Kind.Reach != backends.OwnNode {
 			return restartRemedy, errors.New("its filesystem has errors")
 		}
 	}
@@ -90,10 +100,14 @@ func (e *Engine) examineClients(ctx context.Context) []backends.Finding {
 }
 
 func deadMount(dir string, err error) []backends.Finding {
-	if err != nil {
-		err = fmt.Errorf("the client behind this mount is dead or stuck: %w", err)
+	return backends.Trouble("mounts", dir, asDeadClient(err), deadClientRemedy)
+}
+
+func asDeadClient(err error) error {
+	if err == nil {
+		return nil
 	}
-	return backends.Trouble("mounts", dir, err, "delete the pods that use it, or unmount their volumes; the next mount starts a new client")
+	return fmt.Errorf("the client behind this mount is dead or stuck: %w", err)
 }
 
 func (h *held) examineVolume(ctx context.Context, v backends.Volume) (findings []backends.Finding) {
@@ -128,11 +142,16 @@ func (h *held) examineGrowth(v backends.Volume) []backends.Finding {
 		Remedy: "remove the cause, and restart its pods; the next mount tries again",
 	}
 	switch {
+	case l.Growing && l.IsBlock() && !h.hasMark(holderMark):
+		return nil // its next device has the new size
 	case l.Growing && l.GrowthLimit > 0:
 		growth.Problem = fmt.Sprintf("its filesystem has stopped at %s of its %s, since it could not safely grow further", backends.FormatSize(l.GrowthLimit), backends.FormatSize(v.Size))
 		growth.Remedy, failure = "copy its files to a new volume", ""
 	case l.Growing:
 		growth.Severity, growth.Problem = backends.Fault, "its filesystem is smaller than its "+backends.FormatSize(v.Size)
+		if l.IsBlock() {
+			growth.Problem = "its pods may not see all of its " + backends.FormatSize(v.Size)
+		}
 		growth.Remedy = "restart its pods; the next mount finishes the growth"
 		// Opening a shared volume that is idle here could take it from the node that is about to need it.
 		if uses, _ := h.uses(h.key); len(uses) > 0 || h.pool.Kind.Reach == backends.OwnNode {

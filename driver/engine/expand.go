@@ -18,7 +18,11 @@ import (
 func (e *Engine) GrowStorage(ctx context.Context, r Request, dir string, size int64) error {
 	return e.fromAnywhere().growing(ctx, r, dir, func(ctx context.Context, h *held, v backends.Volume) error {
 		// To open a shared volume could take it from the node that is about to need it.
-		if e.pool.Kind.Block && e.pool.Kind.Reach == backends.OwnNode && size > v.Size {
+		isLocal := e.pool.Kind.Reach == backends.OwnNode
+		if v.Labels.IsBlock() && (isLocal || h.hasMark(holderMark)) {
+			return h.grow(ctx, v, size)
+		}
+		if e.pool.Kind.Block && isLocal && size > v.Size {
 			if err := h.withOpen(ctx, v, func(_ context.Context, s *staged) error { return s.checkLimit(size) }); err != nil {
 				return err
 			}
@@ -90,7 +94,7 @@ func (h *held) isPodWaiting(dir string) bool {
 	if err != nil {
 		return false
 	}
-	containers := filepath.Join(record{Dir: resolved}.podDir(), "containers")
+	containers := filepath.Join(podDirOf(resolved), "containers")
 	entries, _ := os.ReadDir(containers) // there is none before the first start
 	return !slices.ContainsFunc(entries, func(container os.DirEntry) bool {
 		info, err := container.Info()
@@ -110,6 +114,9 @@ func (e *Engine) growing(ctx context.Context, r Request, dir string, op func(con
 		v, err := h.lookup(ctx, fullName)
 		if err != nil {
 			return err
+		}
+		if v.Existing != "" && r.Block {
+			v.Labels.FSType = backends.RawBlock // it has no label to go by
 		}
 		return op(ctx, h, v)
 	})

@@ -55,6 +55,9 @@ func (e *Engine) checkFillable(r *Request) (err error) {
 	if err != nil {
 		return err
 	}
+	if r.Block {
+		return errNoFiles(r.Name)
+	}
 	if r.Size <= 0 || r.Existing != "" || r.FromSnapshot != "" || r.FromVolume != "" || r.ReadOnly || r.Ephemeral {
 		return backends.ErrInvalid.Errorf("a volume that is to be filled needs a size, and cannot be existing storage, a copy, read-only or ephemeral")
 	}

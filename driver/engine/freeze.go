@@ -80,7 +80,7 @@ func (h *held) thawIfAbandoned(dir string) {
 		return // it would be the node's own filesystem
 	}
 	uses, err := h.uses(h.key)
-	if err != nil || slices.ContainsFunc(uses, func(u use) bool { return u.mounted && !u.Staged && !u.Job && u.id != targetID(dir) }) {
+	if err != nil || slices.ContainsFunc(uses, func(u use) bool { return u.Block || u.mounted && !u.Staged && !u.Job && u.id != targetID(dir) }) {
 		return
 	}
 	if err := host.Thaw(dir); err != nil {

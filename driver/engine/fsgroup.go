@@ -10,7 +10,7 @@ import (
 // been told not to. It does what the kubelet would, but to the top directory
 // alone, and never to existing storage.
 func (s *staged) applyFSGroup(r Request) {
-	if r.FSGroup == nil || r.ReadOnly || s.volume.Existing != "" || !s.pool.Kind.KeepsOwnership {
+	if r.FSGroup == nil || r.ReadOnly || r.Block || s.volume.Existing != "" || !s.pool.Kind.KeepsOwnership {
 		return
 	}
 	// The kubelet too starts the pod if this fails, as it does where the server squashes root.

@@ -71,7 +71,7 @@ func growthLimit(super host.Superblock) int64 {
 // checkLimit refuses a size that the filesystem could not fill on this node, before
 // any space is taken for it. The far limit that every ext4 has is left to the growth.
 func (s *staged) checkLimit(size int64) error {
-	if s.device == nil || size <= s.volume.Size {
+	if s.device == nil || s.volume.Labels.IsBlock() || size <= s.volume.Size {
 		return nil
 	}
 	super, err := host.ReadSuperblock(s.device)
@@ -150,6 +150,9 @@ func (s *staged) growTo(ctx context.Context, size int64) error {
 }
 
 func (s *staged) growFilesystem(ctx context.Context) error {
+	if s.volume.Labels.IsBlock() {
+		return s.growDevice(ctx)
+	}
 	size, err := s.device.Seek(0, io.SeekEnd)
 	if err != nil {
 		return err
@@ -165,6 +168,11 @@ func (s *staged) growFilesystem(ctx context.Context) error {
 		err := s.setLabels(ctx, func(l *backends.Labels) { l.GrowthLimit = limit })
 		return errors.Join(beyondLimit(s.volume, limit), err)
 	}
+	return s.endGrowth(ctx, size)
+}
+
+// endGrowth notes that the volume's users have all of its device, which has this size.
+func (s *staged) endGrowth(ctx context.Context, size int64) error {
 	if err := s.setLabels(ctx, func(l *backends.Labels) { l.Growing, l.GrowthLimit = false, 0 }); err != nil {
 		return err
 	}

@@ -13,14 +13,13 @@ import (
 // inodes counts those of a volume that has its own filesystem. It returns nil
 // where they are not known, and prefers a mount's count, since the superblock lags.
 func (e *Engine) inodes(ctx context.Context, v backends.Volume) *backends.Inodes {
-	if !e.pool.Kind.Block {
+	if !e.pool.Kind.Block || v.Labels.IsBlock() {
 		return nil
 	}
 	uses, _ := e.uses(v.Key) // with none, the storage is asked
 	for _, u := range uses {
-		var stat unix.Statfs_t
-		if visible, _ := host.IsMountPoint(u.Dir); visible && unix.Statfs(u.Dir, &stat) == nil {
-			return &backends.Inodes{Total: int64(stat.Files), Used: int64(stat.Files - stat.Ffree)}
+		if inodes := inodesAt(u.Dir); inodes != nil {
+			return inodes
 		}
 	}
 	if meter, ok := e.backend.(backends.InodeMeter); ok {
@@ -29,6 +28,15 @@ func (e *Engine) inodes(ctx context.Context, v backends.Volume) *backends.Inodes
 		}
 	}
 	return nil
+}
+
+// inodesAt is nil unless a filesystem that works is mounted at dir.
+func inodesAt(dir string) *backends.Inodes {
+	var stat unix.Statfs_t
+	if visible, _ := host.IsMountPoint(dir); !visible || unix.Statfs(dir, &stat) != nil {
+		return nil
+	}
+	return &backends.Inodes{Total: int64(stat.Files), Used: int64(stat.Files - stat.Ffree)}
 }
 
 func (e *Engine) examineInodes(ctx context.Context, v backends.Volume) []backends.Finding {

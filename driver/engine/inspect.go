@@ -105,7 +105,7 @@ func (e *Engine) status(ctx context.Context, v backends.Volume, withUse bool) (S
 		if u.mounted && u.doubt == nil {
 			m := Mount{Dir: u.Dir}
 			if _, err := host.Probe(ctx, u.Dir); err == nil {
-				m.ReadOnly, _ = host.IsReadOnly(u.Dir) // unknown in another mount namespace
+				m.ReadOnly, _ = u.isReadOnly() // unknown in another mount namespace
 			}
 			s.Mounts = append(s.Mounts, m)
 		}
@@ -115,7 +115,7 @@ func (e *Engine) status(ctx context.Context, v backends.Volume, withUse bool) (S
 		s.AttachedTo, err = attacher.AttachedTo(ctx, v)
 		errs = append(errs, err)
 	}
-	if withUse {
+	if withUse && !v.Labels.IsBlock() {
 		s.Used, s.Inodes = e.used(ctx, s), e.inodes(ctx, v)
 	}
 	return s, errors.Join(errs...)

@@ -82,6 +82,9 @@ func (e *Engine) briefly(ctx context.Context, key string, op func(context.Contex
 
 // mount stages the held volume with or without the right to repair it, and makes it appear at the job's directory.
 func (j job) mount(ctx context.Context, h *held, v backends.Volume, mayRepair, readOnly bool) error {
+	if v.Labels.IsBlock() {
+		return errNoFiles(v.Labels.Name)
+	}
 	if err := h.claimTarget(record{Volume: v.Labels.Name, Dir: j.dir(), Job: true}); err != nil {
 		return err
 	}
@@ -92,7 +95,10 @@ func (j job) mount(ctx context.Context, h *held, v backends.Volume, mayRepair, r
 		if err := s.stage(ctx, !mayRepair); err != nil {
 			return err
 		}
-		return commit(s.dir, j.dir(), readOnly)
+		if readOnly {
+			return commit(s.dir, j.dir(), unix.MS_RDONLY)
+		}
+		return commit(s.dir, j.dir(), 0)
 	})
 }
 

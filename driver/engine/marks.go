@@ -15,14 +15,16 @@ import (
 type mark string
 
 const (
-	untidyMark   mark = ".untidy"    // a killed call may have left debris
-	frozenMark   mark = ".frozen"    // a copy may have frozen the volume
-	readOnlyMark mark = ".read-only" // it may be mounted for readers alone; has the device, if we made that read-only
-	growthMark   mark = ".growth"    // has the reason why it was mounted without its growth
-	reportedMark mark = ".reported"  // has the directory of a starting pod that has been told of a failed growth
-	slowCopyMark mark = ".slow-copy" // has the time for which a copy froze it in vain
-	longCallMark mark = ".long-call" // is locked by a call that the pool's timeout does not bound
-	idleMark     mark = ".idle"      // nothing has used it since a copy began without its lock
+	untidyMark   mark = ".untidy"      // a killed call may have left debris
+	frozenMark   mark = ".frozen"      // a copy may have frozen the volume
+	readOnlyMark mark = ".read-only"   // it may be mounted for readers alone; has the device, if we made that read-only
+	growthMark   mark = ".growth"      // has the reason why it was mounted without its growth
+	reportedMark mark = ".reported"    // has the directory of a starting pod that has been told of a failed growth
+	slowCopyMark mark = ".slow-copy"   // has the time for which a copy froze it in vain
+	longCallMark mark = ".long-call"   // is locked by a call that the pool's timeout does not bound
+	idleMark     mark = ".idle"        // nothing has used it since a copy began without its lock
+	holderMark   mark = ".holder"      // it is a raw block volume, and has the device that a loop device may be holding
+	holderDraft  mark = "..holder.new" // a killed call was writing that
 )
 
 func (h *held) markPath(m mark) string { return h.path(recordsDir, h.key, string(m)) }

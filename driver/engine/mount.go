@@ -1,8 +1,11 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"errors"
+
+	"golang.org/x/sys/unix"
 
 	"stowage/backends"
 	"stowage/driver/host"
@@ -14,6 +17,12 @@ type Request struct {
 	Size   int64
 	FSType string
 	Mode   string
+
+	// Block asks for a raw block volume, and then FSType and Mode do not apply. Its mount is a device's node.
+	Block bool
+
+	// MountOptions are separated by commas, as for mount(8). Create only checks them.
+	MountOptions string
 
 	// Existing names storage that Stowage did not create, in place of Name.
 	Existing string
@@ -31,7 +40,7 @@ type Request struct {
 	Namespace string
 	Claim     string
 
-	// SinglePod is set if that claim is ReadWriteOncePod.
+	// SinglePod is set if that claim is ReadWriteOncePod. For a mount, it asks to be the only one.
 	SinglePod bool
 
 	ReadOnly  bool
@@ -72,13 +81,20 @@ func (e *Engine) mount(ctx context.Context, dir string, r Request, a access) err
 	if r.FromSnapshot != "" || r.FromVolume != "" {
 		return backends.ErrInvalid.Errorf("a mount never makes a copy; give fromSnapshot or fromVolume to provision, and then mount without it")
 	}
+	options, err := e.mountOptionsOf(r)
+	if err = cmp.Or(err, e.checkVolumeMode(r, a.fullName)); err != nil {
+		return err
+	}
+	if r.ReadOnly {
+		options.flags |= unix.MS_RDONLY
+	}
+	r.ReadOnly = options.flags&unix.MS_RDONLY != 0
 	key := e.keyOf(a.fullName)
-	dir, err := e.checkTarget(ctx, dir, key)
-	if err != nil {
+	if dir, err = e.checkTarget(ctx, dir, key, r.Block); err != nil {
 		return err
 	}
 	return e.change(ctx, key, func(ctx context.Context, h *held) error {
-		if err := h.claimTarget(record{Volume: a.fullName, Dir: dir, Staged: a.stageOnly, Ephemeral: a.ephemeral}); err != nil {
+		if err := h.claimTarget(record{Volume: a.fullName, Dir: dir, Staged: a.stageOnly, Ephemeral: a.ephemeral, Block: r.Block}); err != nil {
 			return err
 		}
 		host.Checkpoint("recorded")
@@ -86,21 +102,30 @@ func (e *Engine) mount(ctx context.Context, dir string, r Request, a access) err
 		if err != nil {
 			return err
 		}
-		if err := h.requireOnlyPod(v, dir); err != nil {
+		if err := h.requireOnlyPod(v, dir, r.SinglePod && !a.stageOnly); err != nil {
 			return err
 		}
-		if v.Existing != "" {
-			v.Labels.FSType = r.FSType // it has no label to go by
-		}
 		return h.withOpen(ctx, v, func(ctx context.Context, s *staged) error {
+			s.options = options
 			if err := s.stageFor(ctx, a, r.ReadOnly); err != nil {
 				return err
 			}
 			s.applyFSGroup(r)
 			host.Checkpoint("staged")
-			return commit(s.dir, dir, r.ReadOnly)
+			if r.Block {
+				return s.commitDevice(dir, r.ReadOnly)
+			}
+			return commit(s.dir, dir, options.flags&^filesystemFlags)
 		})
 	})
+}
+
+// fsType is what the request asks for as a volume's label.
+func (r Request) fsType() string {
+	if r.Block {
+		return backends.RawBlock
+	}
+	return r.FSType
 }
 
 // stageFor readies an open volume for a caller, and claims it.
@@ -109,6 +134,9 @@ func (s *staged) stageFor(ctx context.Context, a access, readOnly bool) error {
 		return err
 	}
 	if err := s.stage(ctx, readOnly); err != nil {
+		return err
+	}
+	if err := s.checkSyncs(); err != nil && !readOnly {
 		return err
 	}
 	// Of two namespaces on two nodes that find it unclaimed, the storage admits one.
@@ -141,7 +169,14 @@ func (h *held) obtain(ctx context.Context, r Request, a access) (backends.Volume
 	if err := a.admit(v.Labels); err != nil {
 		return v, err
 	}
-	if r.FSType != "" && v.Labels.FSType != "" && r.FSType != v.Labels.FSType {
+	if v.Existing != "" {
+		v.Labels.FSType = r.fsType() // it has no label to go by
+		return v, h.requireSameMode(r)
+	}
+	if err := v.Labels.CheckVolumeMode(r.Block); err != nil {
+		return v, err
+	}
+	if !r.Block && r.FSType != "" && v.Labels.FSType != "" && r.FSType != v.Labels.FSType {
 		return v, backends.ErrConflict.Errorf("volume %q holds %s, not %s, and is never reformatted; ask for %[2]s, or for no fsType", a.fullName, v.Labels.FSType, r.FSType)
 	}
 	return v, nil

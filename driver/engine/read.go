@@ -127,7 +127,11 @@ func (c *copier) copy(ctx context.Context, h *held, cloner backends.Cloner, mayW
 	isLocal := c.pool.Kind.Reach == backends.OwnNode
 	var idle *os.File
 	err = c.briefly(ctx, c.keyOf(c.Name), func(ctx context.Context, source *held) error {
-		if c.source, err = source.lookup(ctx, c.Name); err == nil && isLocal && (mayWatch || isSnapshot(c.Name)) {
+		v, err := source.lookup(ctx, c.Name)
+		if err == nil && v.Labels.IsBlock() {
+			return errNoFiles(c.Name)
+		}
+		if c.source = v; err == nil && isLocal && (mayWatch || isSnapshot(c.Name)) {
 			idle, err = source.watchIfIdle(ctx, c.source)
 		}
 		return err

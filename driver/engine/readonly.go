@@ -37,7 +37,7 @@ func (s *staged) mountSource(readOnly bool) (err error) {
 }
 
 func (s *staged) mountWith(flags uintptr) error {
-	return host.MountSourceWith(s.source, s.volume.Labels, s.dir, flags)
+	return host.MountSourceWith(s.source, s.volume.Labels, s.dir, flags|s.options.flags&filesystemFlags, s.options.forFilesystem(s.volume.Labels.FSType)...)
 }
 
 func (s *staged) mountForReaders() error {

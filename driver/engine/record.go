@@ -31,6 +31,9 @@ type record struct {
 
 	// Job marks a job's mount, which is needed only while the job is alive.
 	Job bool `json:"job,omitempty"`
+
+	// Block marks the mount of a raw block volume, for which Dir is a file.
+	Block bool `json:"block,omitempty"`
 }
 
 // use is a record together with what the kernel says of it.
@@ -153,15 +156,20 @@ func (r record) isMounted(ownNamespace string) (bool, error) {
 	return host.IsMountPointIn(r.Namespace, r.Dir)
 }
 
-// isPodVolume reports whether dir has the form PODS/UID/volumes/VENDOR~DRIVER/NAME.
-func isPodVolume(dir string) bool { return strings.Contains(filepath.Base(filepath.Dir(dir)), "~") }
-
-// podDir is PODS/UID, for the record of a pod's volume.
-func (r record) podDir() string { return filepath.Join(r.Dir, "../../..") }
+// isReadOnly is for a mount that is visible here.
+func (r record) isReadOnly() (bool, error) {
+	if r.Block {
+		return host.IsDeviceReadOnly(r.Dir)
+	}
+	return host.IsReadOnly(r.Dir)
+}
 
 // podIsGone does not go by Dir itself, which the kubelet also removes after a failed
 // mount. If the kubelet's pods directory is not visible here, the pod is taken to exist.
-func (r record) podIsGone() bool { return !exists(r.podDir()) && exists(filepath.Dir(r.podDir())) }
+func (r record) podIsGone() bool {
+	pod := filepath.Join(r.Dir, "../../..") // only FlexVolume has ephemeral volumes
+	return !exists(pod) && exists(filepath.Dir(pod))
+}
 
 // inUse explains why a volume with this use cannot be taken away.
 func (u use) inUse() error {

@@ -6,7 +6,6 @@ import (
 	"log"
 	"os"
 	"slices"
-	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -45,20 +44,18 @@ func (h *held) release(ctx context.Context) (remaining []use, err error) {
 			remaining = append(remaining, u)
 		} else {
 			ended = append(ended, u)
+			_ = u.removeFile() // endUse tries again
 		}
 	}
-	if len(remaining) == 0 && (wasStaged || len(ended) > 0) {
-		if err := h.unprotectDevice(); err != nil {
-			return nil, err
-		}
-		if err := h.backend.Close(ctx, h.key); err != nil {
+	if len(remaining) == 0 && (wasStaged || len(ended) > 0 || h.hasMark(holderMark)) {
+		if err := h.close(ctx); err != nil {
 			return nil, err
 		}
 	}
 
 	leftovers := []error{h.sweepAbandoned(ctx), h.cancelReservation()}
 	if len(remaining) == 0 {
-		leftovers = append(leftovers, h.clearMarks(readOnlyMark, growthMark, reportedMark, slowCopyMark, longCallMark))
+		leftovers = append(leftovers, h.clearMarks(readOnlyMark, growthMark, reportedMark, slowCopyMark, longCallMark, holderMark, holderDraft))
 	}
 	if wasStaged {
 		leftovers = append(leftovers, os.Remove(staging))
@@ -70,6 +67,17 @@ func (h *held) release(ctx context.Context) (remaining []use, err error) {
 		log.Printf("left for gc: %s: %v", h.key, h.leftover)
 	}
 	return remaining, nil
+}
+
+// close is for a volume that has no mounts left.
+func (h *held) close(ctx context.Context) error {
+	if err := h.releaseHolder(ctx); err != nil {
+		return err
+	}
+	if err := h.unprotectDevice(); err != nil {
+		return err
+	}
+	return h.backend.Close(ctx, h.key)
 }
 
 // endUse removes the record of a mount that has ended, and an ephemeral volume with its last one.
@@ -84,6 +92,9 @@ func (h *held) endUse(ctx context.Context, u use, remaining []use) error {
 		}
 	case u.Ephemeral && !slices.ContainsFunc(remaining, func(other use) bool { return !other.Job }):
 		return nil // the record has it removed after the job
+	}
+	if err := u.removeFile(); err != nil {
+		return err
 	}
 	return h.removeRecord(u.id)
 }
@@ -156,6 +167,11 @@ func (e *Engine) Unmount(ctx context.Context, dir string) error {
 
 // unmount blocks in the kernel until the volume's data is written.
 func (h *held) unmount(ctx context.Context, dir string) error {
+	return h.unsticking(ctx, func() error { return host.Unmount(dir) })
+}
+
+// unsticking runs a step that waits for the volume's writes, which on a node that has been cut off may never end.
+func (h *held) unsticking(ctx context.Context, step func() error) error {
 	const tooLong = 2 * time.Second
 	if fencer, ok := h.backend.(backends.Fencer); ok {
 		ctx, done := context.WithCancel(ctx)
@@ -171,7 +187,7 @@ func (h *held) unmount(ctx context.Context, dir string) error {
 			}
 		}()
 	}
-	return host.Unmount(dir)
+	return step()
 }
 
 // checkUnstage refuses to remove a staging mount from under the volume's pods.
@@ -203,7 +219,7 @@ func unmountUnrecorded(dir string) error {
 	if mounted, err := host.IsMountPoint(dir); !mounted {
 		return err
 	}
-	if !isPodVolume(dir) && !strings.Contains(dir, "/kubernetes.io/flexvolume/") {
+	if !isKubelets(dir) {
 		return backends.ErrConflict.Errorf("this pool did not mount %s; name its pool with --pool, or use umount", dir)
 	}
 	return host.Unmount(dir)

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"regexp"
+	"strings"
 
 	"stowage/backends"
 	"stowage/driver/host"
@@ -81,6 +82,9 @@ func (e *Engine) RollBack(ctx context.Context, name string, progress func(done, 
 func (r *rollback) begin(ctx context.Context, h *held) (err error) {
 	s := snapshotOf(r.Snapshot)
 	restore := fmt.Sprintf(`stowage provision '{"name": "%s", "fromSnapshot": "%s"}'`, s.Volume, s.Name)
+	if s.Block {
+		restore = strings.Replace(restore, "}", `, "volumeMode": "Block"}`, 1)
+	}
 	if r.Volume, err = h.lookup(ctx, s.Volume); errors.Is(err, backends.ErrNotFound) {
 		return backends.ErrNotFound.Errorf("volume %q, of which %q is a snapshot, is gone; `%s` makes it again", s.Volume, s.Name, restore)
 	} else if err != nil {
@@ -178,6 +182,6 @@ func rolledBack(v, snapshot backends.Volume) backends.Labels {
 	// A blank device that counted as used would never be formatted.
 	isBlank := then.Setup == backends.Blank
 	l.Mounted = then.Mounted || l.Mounted && !isBlank
-	l.Growing = !isBlank && (then.Growing || v.Size > snapshot.Size)
+	l.Growing = !isBlank && !l.IsBlock() && (then.Growing || v.Size > snapshot.Size)
 	return l
 }

@@ -24,15 +24,27 @@ func (e *Engine) ShutDown(ctx context.Context) error {
 	}
 	found, err := e.scanNode()
 	errs, keys := []error{err}, slices.Sorted(maps.Keys(found))
-	var dirs []string
+	var dirs, files []string
+	var holders []host.Holder
 	for _, key := range keys {
 		uses, err := e.uses(key)
 		errs = append(errs, err)
 		for _, u := range uses {
-			dirs = append(dirs, u.Dir)
+			if u.Block {
+				files = append(files, u.Dir) // its filesystem is /dev, which stays
+			} else {
+				dirs = append(dirs, u.Dir)
+			}
+		}
+		holder, err := e.holderOfVolume(key)
+		if errs = append(errs, err); holder != nil {
+			holders = append(holders, *holder)
 		}
 	}
-	errs = append(errs, host.Vacate(ctx, dirs, host.FollowLinks(e.pool.Dir()), min(podsGrace, e.pool.Timeout/4)))
+	errs = append(errs, host.Vacate(ctx, dirs, holders, host.FollowLinks(e.pool.Dir()), min(podsGrace, e.pool.Timeout/4)))
+	for _, file := range files {
+		errs = append(errs, host.Disconnect(file)) // in case its holder has gone
+	}
 	return errors.Join(append(errs, forEach(ctx, keys, func(key string) error {
 		if err := e.locked(ctx, key, releaseOnceIdle); err != nil {
 			return fmt.Errorf("%s: %w", key, err)

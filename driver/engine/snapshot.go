@@ -19,15 +19,27 @@ type Snapshot struct {
 
 	// Claim is the one that had the volume then, if any.
 	Claim string
+
+	// Block is set for a snapshot of a raw block volume.
+	Block bool
 }
 
 func snapshotOf(v backends.Volume) Snapshot {
-	return Snapshot{Name: strings.TrimPrefix(v.Labels.Name, snapshotPrefix), Volume: v.Labels.Origin, Size: v.Size, Taken: time.Unix(v.Labels.Copied, 0).UTC(), Claim: v.Labels.Claim}
+	return Snapshot{Name: strings.TrimPrefix(v.Labels.Name, snapshotPrefix), Volume: v.Labels.Origin, Size: v.Size, Taken: time.Unix(v.Labels.Copied, 0).UTC(), Claim: v.Labels.Claim, Block: v.Labels.IsBlock()}
 }
 
 // TakeSnapshot refuses a name that is taken, even by a snapshot of the same
 // volume: the caller would believe that it had today's data.
-func (e *Engine) TakeSnapshot(ctx context.Context, volume, name string, progress func(done, total int64)) (taken Snapshot, err error) {
+func (e *Engine) TakeSnapshot(ctx context.Context, volume, name string, progress func(done, total int64)) (Snapshot, error) {
+	return e.takeSnapshot(ctx, volume, name, false, progress)
+}
+
+// EnsureSnapshot is TakeSnapshot for a caller that repeats its calls. It returns a snapshot of the same volume that has the name already.
+func (e *Engine) EnsureSnapshot(ctx context.Context, volume, name string, progress func(done, total int64)) (Snapshot, error) {
+	return e.takeSnapshot(ctx, volume, name, true, progress)
+}
+
+func (e *Engine) takeSnapshot(ctx context.Context, volume, name string, reuse bool, progress func(done, total int64)) (taken Snapshot, err error) {
 	if err := errors.Join(checkFullName(volume), CheckName(name)); err != nil {
 		return taken, err
 	}
@@ -37,7 +49,7 @@ func (e *Engine) TakeSnapshot(ctx context.Context, volume, name string, progress
 	fullName := snapshotPrefix + name
 	err = e.change(ctx, e.keyOf(fullName), func(ctx context.Context, h *held) error {
 		v, err := h.lookup(ctx, fullName)
-		if err == nil {
+		if err == nil && (!reuse || v.Labels.Origin != volume) {
 			old := snapshotOf(v)
 			return backends.ErrConflict.Errorf("snapshot %q exists, taken of %q at %s; use another name, or remove it first", name, old.Volume, old.Taken.Format(time.RFC3339))
 		}

@@ -28,6 +28,9 @@ type staged struct {
 	device *os.File
 	super  host.Superblock
 
+	// options are those of the mount that it is staged for.
+	options mountOptions
+
 	// isShared is set if the device was mounted already, in any mount namespace.
 	isShared  bool
 	isMounted bool
@@ -66,7 +69,7 @@ func (h *held) withOpen(ctx context.Context, v backends.Volume, op func(context.
 		if s.volume, err = h.backend.Lookup(ctx, h.key); err != nil {
 			return err
 		}
-		if err := checkSetup(s.volume.Labels); err != nil {
+		if err := cmp.Or(checkSetup(s.volume.Labels), s.volume.Labels.CheckVolumeMode(v.Labels.IsBlock())); err != nil {
 			return err
 		}
 	}
@@ -83,6 +86,9 @@ func (h *held) withOpen(ctx context.Context, v backends.Volume, op func(context.
 // stage makes the volume ready for use, and mounts it. For a reader it writes to
 // the volume only to replay a journal, or to finish what an earlier call began.
 func (s *staged) stage(ctx context.Context, readOnly bool) error {
+	if s.volume.Labels.IsBlock() {
+		return s.stageDevice(ctx)
+	}
 	if s.device != nil {
 		if err := s.prepareDevice(ctx, readOnly); err != nil {
 			return err

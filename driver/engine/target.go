@@ -1,11 +1,14 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io/fs"
 	"os"
 	"path/filepath"
+
+	"golang.org/x/sys/unix"
 
 	"stowage/backends"
 	"stowage/driver/host"
@@ -26,7 +29,7 @@ func resolve(dir string) (string, error) {
 
 // checkTarget returns the resolved directory, if the volume with this key may
 // be mounted there.
-func (e *Engine) checkTarget(ctx context.Context, dir, key string) (string, error) {
+func (e *Engine) checkTarget(ctx context.Context, dir, key string, isBlock bool) (string, error) {
 	dir, err := resolve(dir)
 	if err != nil {
 		return "", err
@@ -38,7 +41,14 @@ func (e *Engine) checkTarget(ctx context.Context, dir, key string) (string, erro
 	case errors.Is(err, fs.ErrNotExist):
 	case err != nil:
 		return "", backends.ErrInvalid.Errorf("cannot mount there: %w", err)
-	case !info.IsDir():
+	case info.Mode().Type() == fs.ModeDevice:
+		// As it is when a raw block volume is mounted there.
+		if mounted, err := host.IsMountPoint(dir); !mounted || !isBlock {
+			return "", cmp.Or(err, backends.ErrConflict.Errorf("%s is a device already; unmount it first, or use another path", dir))
+		}
+	case isBlock && !isEmptyFile(info):
+		return "", backends.ErrInvalid.Errorf("a raw block volume appears in the place of a file, and %s is not an empty one; give a path that does not exist", dir)
+	case !isBlock && !info.IsDir():
 		return "", backends.ErrInvalid.Errorf("%s is a file or a symbolic link; give a directory", dir)
 	}
 	return dir, e.evict(ctx, targetID(dir), key)
@@ -69,21 +79,21 @@ func (h *held) claimTarget(r record) error {
 }
 
 // commit makes the staged volume appear at dir, unless it is there already.
-func commit(staging, dir string, readOnly bool) error {
+func commit(staging, dir string, flags uintptr) error {
 	mounted, err := host.IsMountPoint(dir)
 	if err != nil {
 		return err
 	}
 	if mounted {
-		return checkRepeat(staging, dir, readOnly)
+		return checkRepeat(staging, dir, flags)
 	}
 	if err := os.MkdirAll(dir, 0o750); err != nil {
 		return err
 	}
-	return host.Publish(staging, dir, readOnly)
+	return host.PublishWith(staging, dir, flags)
 }
 
-func checkRepeat(staging, dir string, readOnly bool) error {
+func checkRepeat(staging, dir string, flags uintptr) error {
 	ours, err := os.Stat(staging)
 	if err != nil {
 		return err
@@ -91,9 +101,22 @@ func checkRepeat(staging, dir string, readOnly bool) error {
 	if there, err := os.Stat(dir); err != nil || !os.SameFile(ours, there) {
 		return occupied(dir)
 	}
-	if isReadOnly, err := host.IsReadOnly(dir); isReadOnly == readOnly || err != nil {
-		return err
+	var stat unix.Statfs_t
+	if err := unix.Statfs(dir, &stat); err != nil {
+		return &fs.PathError{Op: "statfs", Path: dir, Err: err}
 	}
+	// statfs has the same values for these flags as mount.
+	has := uintptr(stat.Flags)
+	if (flags^has)&unix.MS_RDONLY != 0 {
+		return mountedOtherwise(dir, flags&unix.MS_RDONLY != 0)
+	}
+	if flags&^has&(unix.MS_NOEXEC|unix.MS_NOATIME|unix.MS_NODIRATIME) != 0 {
+		return backends.ErrConflict.Errorf("the volume is already mounted at %s with other mountOptions; unmount it first", dir)
+	}
+	return nil
+}
+
+func mountedOtherwise(dir string, readOnly bool) error {
 	other := map[bool]string{true: "writable", false: "read-only"}[readOnly]
 	return backends.ErrConflict.Errorf("the volume is already mounted %s at %s; unmount it first", other, dir)
 }

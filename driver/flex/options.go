@@ -34,6 +34,15 @@ const (
 	ClaimLabelPrefix = kubernetesPrefix + "claim.label/"
 )
 
+// The options that say how a volume is to be used, and the values of the first, as Kubernetes spells them.
+const (
+	VolumeModeKey   = "volumeMode"
+	MountOptionsKey = "mountOptions"
+
+	FilesystemMode = "Filesystem"
+	BlockMode      = "Block"
+)
+
 // CommonOptions are those of every backend.
 func CommonOptions() backends.Options {
 	return backends.Options{
@@ -48,7 +57,18 @@ func CommonOptions() backends.Options {
 		{Name: "existing", Scope: backends.ClassScope, Help: "In a PV: storage that Stowage did not create, by the storage's own name for it"},
 		{Name: "fromSnapshot", Scope: backends.ClassScope, Parse: notEmpty, Help: "For provision: the snapshot that the volume is to start as"},
 		{Name: "fromVolume", Scope: backends.ClassScope, Parse: notEmpty, Help: "For provision: the volume that it is to be a clone of"},
+		{Name: VolumeModeKey, Scope: backends.ClassScope, Default: FilesystemMode, Parse: parseVolumeMode, Help: "Filesystem, or Block for a raw device that is never formatted"},
+		{Name: MountOptionsKey, Scope: backends.ClassScope, Help: "Flags of the mount, such as noatime, separated by commas"},
 	}
+}
+
+func parseVolumeMode(text string) (string, error) {
+	for _, mode := range []string{FilesystemMode, BlockMode} {
+		if strings.EqualFold(text, mode) {
+			return mode, nil
+		}
+	}
+	return "", fmt.Errorf("%s is neither %s nor %s", backends.Quote(text), FilesystemMode, BlockMode)
 }
 
 // notEmpty keeps a script's unset variable from giving an empty volume in place of a copy.
@@ -109,6 +129,7 @@ func parseRequest(object map[string]string, kind backends.Kind) (r engine.Reques
 		return r, err
 	}
 	r.Mode = values[backends.ModeOption.Name]
+	r.Block, r.MountOptions = values[VolumeModeKey] == BlockMode, values[MountOptionsKey]
 	r.Namespace = values["namespace"]
 	r.Ephemeral = values["ephemeral"] == "true"
 	r.Existing, r.FromSnapshot, r.FromVolume = values["existing"], values["fromSnapshot"], values["fromVolume"]

@@ -50,6 +50,9 @@ type Volume struct {
 	Labels      map[string]string `json:"labels,omitempty"`
 	Annotations map[string]string `json:"annotations,omitempty"`
 
+	// VolumeMode is BlockMode, or empty for a filesystem.
+	VolumeMode string `json:"volumeMode,omitempty"`
+
 	// Topology holds the labels that a node needs to reach the volume, such as its zone.
 	Topology map[string]string `json:"topology,omitempty"`
 }

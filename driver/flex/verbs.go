@@ -146,6 +146,9 @@ func (c *call) made(v backends.Volume) Reply {
 	}
 	made.Topology = map[string]string{"topology.kubernetes.io/zone": v.Zone, "topology.kubernetes.io/region": v.Region}
 	maps.DeleteFunc(made.Topology, func(_, value string) bool { return value == "" })
+	if v.Labels.IsBlock() {
+		made.FSType, made.VolumeMode = "", BlockMode
+	}
 	if v.OneNode {
 		made.Reach = backends.OneNode
 	}

@@ -136,6 +136,14 @@ type labelsDocument struct {
 	Labels backends.Labels `json:"labels"`
 }
 
+// FormatVersion keeps the first release from a raw block volume that is not Ready, which it would format.
+func (d *labelsDocument) FormatVersion() int {
+	if d.Labels.IsBlock() && d.Labels.Setup != backends.Ready {
+		return 2
+	}
+	return 1
+}
+
 // EncodeLabels returns one line of text, for storage that keeps text with a volume.
 func EncodeLabels(l backends.Labels) (string, error) {
 	text, err := encodeDocument(&labelsDocument{Labels: l})

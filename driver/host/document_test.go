@@ -39,3 +39,20 @@ func TestEachKindOfDocumentHasItsOwnVersion(t *testing.T) {
 	require.NoError(t, err)
 	require.JSONEq(t, `{"version": 1}`, string(text))
 }
+
+// The first release would format a volume that its labels call blank, and refuses those of a later version.
+func TestLabelsOfABlankBlockVolumeAreOfALaterVersion(t *testing.T) {
+	blank := backends.Labels{Name: "data", FSType: backends.RawBlock, Setup: backends.Blank}
+	text, err := host.EncodeLabels(blank)
+	require.NoError(t, err)
+	require.Contains(t, text, `"version":2`)
+	decoded, err := host.DecodeLabels("here", text)
+	require.NoError(t, err)
+	require.Equal(t, blank, decoded)
+
+	require.NoError(t, host.EditLabels("here", text, backends.Replace(backends.Labels{Name: "data", FSType: backends.RawBlock}), func(edited string) error {
+		text = edited
+		return nil
+	}))
+	require.Contains(t, text, `"version":1`)
+}

@@ -34,6 +34,9 @@ type Disk struct {
 // Format overwrites the disk with a filesystem that Linux 5.8 can mount. The
 // caller must have proved that the disk holds nobody's data.
 func Format(ctx context.Context, disk Disk, fsType string) error {
+	if fsType == backends.RawBlock {
+		return backends.ErrInvalid.Errorf("a raw block volume is never formatted, and this backend cannot make a volume without a filesystem")
+	}
 	mkfs := Command{Name: "mkfs.ext4", Args: ext4Arguments(disk)}
 	if fsType == "xfs" {
 		version, err := Command{Name: "mkfs.xfs", Args: []string{"-V"}}.Run(ctx)

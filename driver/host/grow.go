@@ -152,16 +152,3 @@ func RepairResize(ctx context.Context, device *os.File) error {
 	}
 	return repairExt4(ctx, device.Name(), "-y")
 }
-
-// IsDeviceBusy reports whether a device is mounted, in any mount namespace,
-// or held by a tool such as e2fsck.
-func IsDeviceBusy(device string) (bool, error) {
-	f, err := os.OpenFile(device, os.O_RDONLY|unix.O_EXCL, 0)
-	if errors.Is(err, unix.EBUSY) {
-		return true, nil
-	}
-	if err != nil {
-		return false, err
-	}
-	return false, f.Close()
-}

@@ -65,21 +65,20 @@ func MountSource(source backends.Source, l backends.Labels, dir string) error {
 	return MountSourceWith(source, l, dir, 0)
 }
 
-// MountSourceWith is MountSource with more flags of mount(2) for a device.
-func MountSourceWith(source backends.Source, l backends.Labels, dir string, flags uintptr) error {
+// MountSourceWith is MountSource with more flags of mount(2), and more of the filesystem's own options, for a device.
+func MountSourceWith(source backends.Source, l backends.Labels, dir string, flags uintptr, options ...string) error {
 	if source.Device == "" {
 		return mount(source.Dir, dir, "", unix.MS_BIND, "")
 	}
-	options := ""
 	switch {
 	case l.FSType == "ext4" && source.Zeroed:
 		// Zeroing inode tables through a loop device punches holes in its file.
-		options = "noinit_itable"
+		options = append(options, "noinit_itable")
 	case l.FSType == "xfs" && l.Origin != "":
 		// A copy has its original's UUID, which cannot be changed while its log is dirty.
-		options = "nouuid"
+		options = append(options, "nouuid")
 	}
-	err := mount(source.Device, dir, l.FSType, volumeFlags|flags, options)
+	err := mount(source.Device, dir, l.FSType, volumeFlags|flags, strings.Join(options, ","))
 	if errors.Is(err, unix.ENODEV) {
 		return backends.ErrUnavailable.Errorf("this kernel has no %[1]s; load it with `modprobe %[1]s`", l.FSType)
 	}
@@ -89,16 +88,21 @@ func MountSourceWith(source backends.Source, l backends.Labels, dir string, flag
 // Publish makes the mount at staging appear at dir too. The flags are set on
 // staging first, so that dir is never seen without them.
 func Publish(staging, dir string, readOnly bool) error {
+	if readOnly {
+		return PublishWith(staging, dir, unix.MS_RDONLY)
+	}
+	return PublishWith(staging, dir, 0)
+}
+
+// PublishWith is Publish with any of the flags that each mount has for itself.
+func PublishWith(staging, dir string, flags uintptr) error {
 	current, err := mountFlags(staging)
 	if err != nil {
 		return err
 	}
-	flags := uintptr(unix.MS_REMOUNT | unix.MS_BIND | volumeFlags)
+	flags |= unix.MS_REMOUNT | unix.MS_BIND | volumeFlags
 	if current&unix.ST_NOEXEC != 0 {
 		flags |= unix.MS_NOEXEC
-	}
-	if readOnly {
-		flags |= unix.MS_RDONLY
 	}
 	if err := mount("", staging, "", flags, ""); err != nil {
 		return err

@@ -76,19 +76,25 @@ func FUSEMounts(dir string) (points []string, err error) {
 
 // Probe measures a mount whose client may be dead, or may never answer.
 func Probe(ctx context.Context, dir string) (backends.Space, error) {
-	const patience = 5 * time.Second
-	brief, cancel := context.WithTimeout(ctx, patience)
-	defer cancel()
 	var space backends.Space
-	err := Within(brief, func() (err error) {
+	err := patiently(ctx, func() (err error) {
 		space, _, err = FilesystemSpace(dir)
 		return err
 	})
-	switch {
-	case err == nil:
-		return space, nil
-	case ctx.Err() == nil && brief.Err() != nil:
-		err = fmt.Errorf("it has not answered in %s", patience)
+	if err != nil {
+		return backends.Space{}, err
 	}
-	return backends.Space{}, err
+	return space, nil
+}
+
+// patiently is Within for storage that answers in a few seconds if it works.
+func patiently(ctx context.Context, op func() error) error {
+	const patience = 5 * time.Second
+	brief, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	err := Within(brief, op)
+	if err != nil && ctx.Err() == nil && brief.Err() != nil {
+		return fmt.Errorf("it has not answered in %s", patience)
+	}
+	return err
 }

@@ -23,10 +23,10 @@ func filesystemOf(m *mountinfo.Info) filesystem {
 	return filesystem{m.Major, m.Minor, m.FSType, m.Source}
 }
 
-// Vacate removes every mount of the filesystems that are mounted at dirs, and
-// ends the containers that have them: with SIGTERM, and after grace with SIGKILL.
+// Vacate removes every mount of the filesystems that are mounted at dirs, and of the devices that holders
+// have, and ends the containers that have them: with SIGTERM, and after grace with SIGKILL.
 // It spares the filesystems on the way to keep. It is only for a node that is shutting down.
-func Vacate(ctx context.Context, dirs []string, keep string, grace time.Duration) error {
+func Vacate(ctx context.Context, dirs []string, holders []Holder, keep string, grace time.Duration) error {
 	mounts, err := mountinfo.GetMounts(nil)
 	if err != nil {
 		return fmt.Errorf("reading the mount table: %w", err)
@@ -42,7 +42,19 @@ func Vacate(ctx context.Context, dirs []string, keep string, grace time.Duration
 			delete(leaving, filesystemOf(m))
 		}
 	}
-	isLeaving := func(m *mountinfo.Info) bool { return leaving[filesystemOf(m)] }
+	var devices deviceNodes
+	for _, h := range holders {
+		nodes, _ := h.nodes() // the release reports a holder that cannot be opened
+		devices = append(devices, nodes...)
+	}
+	// They clear themselves once nothing has them open. The kubelet, which would detach its own, has stopped.
+	for _, path := range devices.loopsOnTop(mounts) {
+		if loop, _, err := OpenLoop(path); err == nil {
+			_ = loop.SetAutoclear(true) // the release reports one that stays
+			loop.Close()
+		}
+	}
+	isLeaving := func(m *mountinfo.Info) bool { return leaving[filesystemOf(m)] || devices.isBoundBy(m) }
 
 	// This comes first because it also takes them from the node's services, which
 	// have copies of its mounts. Whoever has one afterwards was given it.
@@ -56,22 +68,28 @@ func Vacate(ctx context.Context, dirs []string, keep string, grace time.Duration
 		}
 	}
 
-	signalHolders(isLeaving, unix.SIGTERM, unix.SIGCONT)
+	signalUsers(isLeaving, devices, unix.SIGTERM, unix.SIGCONT)
 	brief, cancel = context.WithTimeout(ctx, grace)
 	defer cancel()
-	if Poll(brief, func() (bool, error) { return !signalHolders(isLeaving), nil }) == nil {
+	if Poll(brief, func() (bool, error) { return !signalUsers(isLeaving, devices), nil }) == nil {
 		return nil
 	}
-	if err := Poll(ctx, func() (bool, error) { return !signalHolders(isLeaving, unix.SIGKILL), nil }); err != nil {
+	if err := Poll(ctx, func() (bool, error) { return !signalUsers(isLeaving, devices, unix.SIGKILL), nil }); err != nil {
 		return errors.Join(errors.New("a container that has a volume cannot be killed"), err)
 	}
 	return nil
 }
 
-// signalHolders reports whether any process in another mount namespace has a matching mount.
-func signalHolders(matches func(*mountinfo.Info) bool, signals ...unix.Signal) (found bool) {
+// signalUsers reports whether a process in another mount namespace has a matching mount, or shares its mounts with one that has a device open.
+func signalUsers(matches func(*mountinfo.Info) bool, devices deviceNodes, signals ...unix.Signal) (found bool) {
 	processes, _ := filepath.Glob("/proc/[0-9]*")
-	holds := map[string]bool{viewOf("self"): false}
+	holds := map[string]bool{}
+	for _, dir := range processes {
+		if len(devices) > 0 && devices.isOpenIn(dir) {
+			holds[viewOf(filepath.Base(dir))] = true
+		}
+	}
+	holds[viewOf("self")], holds[""] = false, false
 	for _, dir := range processes {
 		proc, err := os.Open(dir) // signals go by descriptor, since a pid may be reused
 		if err != nil {

@@ -7,6 +7,7 @@ import (
 	"os/exec"
 	"os/signal"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -39,9 +40,23 @@ func LoopDevices(dir string) (devices []string) {
 	return devices
 }
 
+// LoopsOnTop returns the loop devices whose files are some of these, as a raw block volume's holder is.
+func LoopsOnTop(devices []string) (loops []string) {
+	files, _ := filepath.Glob("/sys/block/loop*/loop/backing_file")
+	for _, file := range files {
+		backing, _ := os.ReadFile(file)
+		// Seen from another root, the path has more at its start.
+		if slices.Contains(devices, "/dev/"+filepath.Base(strings.TrimSpace(string(backing)))) {
+			loops = append(loops, "/dev/"+strings.Split(file, "/")[3])
+		}
+	}
+	return loops
+}
+
 // freeLoopDevices is for tests that failed: no namespace holds a loop device.
 func freeLoopDevices(scratch string) (err error) {
-	for _, device := range LoopDevices(filepath.Base(scratch)) {
+	devices := LoopDevices(filepath.Base(scratch))
+	for _, device := range append(devices, LoopsOnTop(devices)...) {
 		if f, openErr := os.Open(device); openErr == nil {
 			err = errors.Join(err, unix.IoctlSetInt(int(f.Fd()), unix.LOOP_CLR_FD, 0), f.Close())
 		}

@@ -44,6 +44,7 @@ type Volume struct {
 	Size       int64  `json:"size"`
 	Used       int64  `json:"used"`
 	FSType     string `json:"fsType"`
+	VolumeMode string `json:"volumeMode"`
 	Owner      string `json:"owner"`
 	Claim      string `json:"claim"`
 	Growing    bool   `json:"growing"`

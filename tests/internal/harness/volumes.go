@@ -4,6 +4,8 @@ import (
 	"encoding/json"
 	"os"
 	"path/filepath"
+	"strconv"
+	"strings"
 	"sync"
 	"syscall"
 
@@ -68,6 +70,32 @@ func (d Driver) Read(dir string) string {
 		require.NoError(d.T, err)
 	}
 	return string(text)
+}
+
+// deviceText is how much of a device WriteDevice and ReadDevice use.
+const deviceText = 512
+
+// WriteDevice puts text at the start of a raw block volume, and leaves it in the cache.
+func (d Driver) WriteDevice(path, text string) {
+	d.T.Helper()
+	require.Len(d.T, sandbox.Mounts(d.T, path), 1)
+	defer withoutForks()()
+	require.NoError(d.T, os.WriteFile(path, []byte(text+strings.Repeat("\x00", deviceText-len(text))), 0))
+}
+
+// ReadDevice is empty if WriteDevice was never called.
+func (d Driver) ReadDevice(path string) string {
+	d.T.Helper()
+	require.Len(d.T, sandbox.Mounts(d.T, path), 1)
+	return strings.TrimRight(Run(d.T, "head", "-c", strconv.Itoa(deviceText), path), "\x00")
+}
+
+// DeviceSize asks the kernel.
+func (d Driver) DeviceSize(path string) int64 {
+	d.T.Helper()
+	size, err := strconv.ParseInt(Run(d.T, "blockdev", "--getsize64", path), 10, 64)
+	require.NoError(d.T, err)
+	return size
 }
 
 // KillAt runs a call that dies by SIGKILL at a step.

@@ -24,6 +24,9 @@ type call struct {
 	usesDir bool
 	content string
 
+	// isBlock is set for a call on a raw block volume, which needs Devices.
+	isBlock bool
+
 	// isLong is set if the call has no deadline, and so would wait for ever for a step that hangs.
 	isLong bool
 

@@ -68,7 +68,7 @@ func (i *injector) spoilSystemCalls() {
 		} else if fault == harness.Hang {
 			d = i.impatient()
 		}
-		if harness.Soaking() {
+		if stride *= i.thinning(); harness.Soaking() {
 			stride = 1
 		}
 		for step := 1 + i.turn*5%stride; i.try(fmt.Sprint(fault, " at step ", step), func(args []string) harness.Injection { return d.Inject(fault, step, args...) }); {

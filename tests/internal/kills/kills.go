@@ -64,7 +64,9 @@ const sampleStride = 4
 
 // choose returns the calls to try, and the distance between their steps.
 func (s Subject) choose() (chosen []call, stride int) {
-	chosen = slices.DeleteFunc(calls(), func(c call) bool { return c.needs != "" && !slices.Contains(s.Has, c.needs) })
+	chosen = slices.DeleteFunc(append(calls(), blockCalls()...), func(c call) bool {
+		return c.needs != "" && !slices.Contains(s.Has, c.needs) || c.isBlock && !slices.Contains(s.Has, Devices)
+	})
 	if s.Sample > 0 && !harness.Soaking() {
 		rand.New(rand.NewPCG(uint64(harness.RandomSeed()), 0)).Shuffle(len(chosen), reflect.Swapper(chosen))
 		return chosen[:s.Sample], sampleStride
@@ -86,8 +88,8 @@ func Run(t *testing.T, s Subject) {
 		t.Run(c.name, func(t *testing.T) {
 			t.Parallel()
 			d := s.newDriver(t, "kill-"+c.name)
-			rounds := 0
-			for step := 1; s.survives(d, c, step, s.recoveries(c, rounds)); step += stride {
+			rounds, stride := 0, max(stride, c.thinning())
+			for step := 1 + harness.RandomSeed()%c.thinning(); s.survives(d, c, step, s.recoveries(c, rounds)); step += stride {
 				rounds++
 			}
 			require.Positive(t, rounds, "the call was never killed")
@@ -145,7 +147,11 @@ func isMounted(d harness.Driver) bool { return len(sandbox.Mounts(d.T, d.Path("m
 // requireWhole undoes a call, and checks that no data is lost and nothing has leaked.
 func (s Subject) requireWhole(d harness.Driver, c call, finished bool) {
 	if isMounted(d) {
-		require.Equal(d.T, c.content, d.Read(d.Path("m")))
+		read := d.Read
+		if c.isBlock {
+			read = d.ReadDevice
+		}
+		require.Equal(d.T, c.content, read(d.Path("m")))
 		d.Unmount(d.Path("m"))
 	}
 	if c.undo != nil {

@@ -1,0 +1,95 @@
+package host
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// PublishDevice binds a device's node on the file at path, which it makes if need be.
+func PublishDevice(node, path string) error {
+	if err := os.MkdirAll(filepath.Dir(path), 0o750); err != nil {
+		return err
+	}
+	f, err := OpenNoFollow(path, os.O_RDONLY|os.O_CREATE)
+	if err != nil {
+		return err
+	}
+	f.Close()
+	return mount(node, path, "", unix.MS_BIND, "")
+}
+
+// readDeviceAttribute reads a file in the sysfs directory of the device whose node is at path.
+func readDeviceAttribute(path, name string) (string, error) {
+	number, err := DeviceAt(path)
+	if err != nil {
+		return "", err
+	}
+	text, err := os.ReadFile(fmt.Sprintf("/sys/dev/block/%d:%d/%s", unix.Major(number), unix.Minor(number), name))
+	return strings.TrimSpace(string(text)), err
+}
+
+// IsDeviceReadOnly does not open the device.
+func IsDeviceReadOnly(path string) (bool, error) {
+	flag, err := readDeviceAttribute(path, "ro")
+	return flag == "1", err
+}
+
+// DeviceSize does not open the device.
+func DeviceSize(path string) (size int64, err error) {
+	const sector = 512
+	text, err := readDeviceAttribute(path, "size")
+	if err == nil {
+		_, err = fmt.Sscan(text, &size)
+	}
+	return size * sector, err
+}
+
+// ProbeDevice reads the start of a device, past the cache. Its client may be dead, or may never answer.
+func ProbeDevice(ctx context.Context, path string) error {
+	return patiently(ctx, func() error {
+		f, err := os.OpenFile(path, os.O_RDONLY|unix.O_DIRECT, 0)
+		if err != nil {
+			return err
+		}
+		defer f.Close()
+		// Direct I/O needs memory that is aligned, as a mapping is.
+		page, err := unix.Mmap(-1, 0, os.Getpagesize(), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_ANON|unix.MAP_PRIVATE)
+		if err != nil {
+			return os.NewSyscallError("mmap", err)
+		}
+		defer unix.Munmap(page) //nolint:errcheck // it fails only for memory that is not mapped
+		if _, err = f.Read(page); errors.Is(err, io.EOF) {
+			return fmt.Errorf("%s has lost its storage", path)
+		}
+		return err
+	})
+}
+
+// WatchWrites returns a function that reports whether anything may have been written to a device since.
+func WatchWrites(path string) (wasWritten func() bool) {
+	before := countWrites(path)
+	return func() bool {
+		// In this order, a write that ends in between is counted.
+		inFlight, _ := readDeviceAttribute(path, "inflight")
+		return !strings.HasSuffix(inFlight, " 0") || before == "" || countWrites(path) != before
+	}
+}
+
+// countWrites returns the sectors that have been written and discarded, or nothing if the kernel does not count them.
+func countWrites(path string) string {
+	const written, discarded = 6, 13 // see the kernel's Documentation/block/stat.rst
+	isCounting, _ := readDeviceAttribute(path, "queue/iostats")
+	text, _ := readDeviceAttribute(path, "stat")
+	fields := strings.Fields(text)
+	if isCounting != "1" || len(fields) <= discarded {
+		return ""
+	}
+	return fields[written] + " " + fields[discarded]
+}

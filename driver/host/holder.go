@@ -1,0 +1,153 @@
+package host
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"stowage/backends"
+)
+
+// holderPrefix starts the name that the kernel keeps for a holder's file.
+const holderPrefix = "stowage-holder:"
+
+// Holder is a read-only loop device on top of a raw block volume's device.
+//
+// A mounted filesystem keeps its device open, and a bind of the device's node does
+// not. With nothing to hold it the device could vanish, and its number, to which
+// the bind leads, pass to another volume. Readers are given the holder in place of the
+// device, since a read-only mount does not stop writes through a device's node.
+type Holder struct {
+	// Device and Path are the number and the node of the device that is held.
+	Device uint64 `json:"device"`
+	Path   string `json:"path"`
+
+	// ID tells the volume from another that has that number after a reboot. It has up to 48 bytes.
+	ID string `json:"id"`
+}
+
+// HolderFor describes a device's holder, which need not exist.
+func HolderFor(device *os.File, id string) (h Holder, err error) {
+	if h.Path, err = filepath.EvalSymlinks(device.Name()); err != nil {
+		return h, err
+	}
+	h.ID = id
+	h.Device, err = DeviceAt(h.Path)
+	return h, err
+}
+
+func (h Holder) numbers() LoopNumbers { return LoopNumbersFor(h.Device, 0) }
+
+// matches takes any holder of the device if h has no ID.
+func (h Holder) matches(status *unix.LoopInfo64) bool {
+	return status.Rdevice == h.Device && strings.HasPrefix(unix.ByteSliceToString(status.File_name[:]), holderPrefix+h.ID)
+}
+
+// Open returns ErrNoLoop if the holder does not exist.
+func (h Holder) Open() (Loop, error) { return h.numbers().Find(h.matches) }
+
+// Exists asks the kernel.
+func (h Holder) Exists() (bool, error) {
+	loop, err := h.Open()
+	if errors.Is(err, ErrNoLoop) {
+		return false, nil
+	} else if err != nil {
+		return false, err
+	}
+	return true, loop.Close()
+}
+
+// Hold opens the holder, and sets it up if need be. It lasts until Release.
+func (h Holder) Hold() (Loop, error) {
+	loop, err := h.Open()
+	if err == nil {
+		// A Release may have begun.
+		if err = loop.SetAutoclear(false); err != nil {
+			loop.Close()
+		}
+	}
+	if !errors.Is(err, ErrNoLoop) {
+		return loop, err
+	}
+	device, err := os.Open(h.Path)
+	if err != nil {
+		return loop, err
+	}
+	defer device.Close()
+	sectorSize, err := unix.IoctlGetUint32(int(device.Fd()), unix.BLKSSZGET)
+	if err != nil {
+		return loop, &os.PathError{Op: "BLKSSZGET", Path: h.Path, Err: err}
+	}
+	config := unix.LoopConfig{Fd: uint32(device.Fd()), Size: sectorSize}
+	config.Info.Flags = unix.LO_FLAGS_READ_ONLY | unix.LO_FLAGS_DIRECT_IO
+	copy(config.Info.File_name[:unix.LO_NAME_SIZE-1], holderPrefix+h.ID)
+	return h.numbers().Configure(&config)
+}
+
+// Flush writes out what the kernel and the storage have cached of the device.
+func (h Holder) Flush() error {
+	// Without the holder, the node could be another volume's.
+	if exists, err := h.Exists(); !exists {
+		return err
+	}
+	return Sync(h.Path)
+}
+
+// Release removes the holder. It returns ErrInUse while anything could still reach the volume through a node that was given out.
+func (h Holder) Release(ctx context.Context) error {
+	nodes, err := h.nodes()
+	if errors.Is(err, ErrNoLoop) {
+		h.numbers().Remove(ctx, h.matches) // a killed call may have added a device, and not set it up
+		return nil
+	} else if err != nil {
+		return err
+	}
+	if err := nodes.checkUnused(); err != nil {
+		return err
+	}
+	loop, err := h.Open()
+	if err != nil {
+		return err
+	}
+	if err := errors.Join(loop.SetAutoclear(true), loop.Close()); err != nil {
+		return err
+	}
+	h.numbers().Remove(ctx, h.matches)
+	if exists, err := h.Exists(); !exists {
+		return err
+	}
+	return backends.ErrInUse.Errorf("%[1]s is still open; `fuser -v %[1]s` lists the processes", loop.Name())
+}
+
+// Check fails unless the node that is bound at path still leads to the volume, and that answers a read.
+func (h Holder) Check(ctx context.Context, path string) error {
+	nodes, err := h.nodes()
+	if err != nil && !errors.Is(err, ErrNoLoop) {
+		return err
+	}
+	number, err := DeviceAt(path)
+	if err != nil {
+		return err
+	}
+	if !nodes.has(number) {
+		return errors.New("its loop device has been detached, so this node may lead to another device")
+	}
+	return ProbeDevice(ctx, h.Path)
+}
+
+// DeviceAt returns the number of the block device whose node is at path.
+func DeviceAt(path string) (uint64, error) {
+	var stat unix.Stat_t
+	if err := unix.Stat(path, &stat); err != nil {
+		return 0, &os.PathError{Op: "stat", Path: path, Err: err}
+	}
+	if stat.Mode&unix.S_IFMT != unix.S_IFBLK {
+		return 0, fmt.Errorf("%s is not a block device", path)
+	}
+	return stat.Rdev, nil
+}
