@@ -40,6 +40,12 @@ type Capabilities struct {
 type Pool struct {
 	Name  string         `json:"name"`
 	Reach backends.Reach `json:"reach"`
+
+	// These say whether its volumes are devices, can be copied and can grow, and whether df knows its space.
+	Block     bool `json:"block,omitempty"`
+	Snapshots bool `json:"snapshots,omitempty"`
+	Grows     bool `json:"grows,omitempty"`
+	Measures  bool `json:"measures,omitempty"`
 }
 
 // Volume is what provision made, for the PersistentVolume that will stand for it.

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"log"
+	"os"
 	"runtime/debug"
 	"strings"
 	"time"
@@ -24,6 +25,10 @@ import (
 // exit status. Nothing else that the process prints reaches its caller.
 func Serve(ctx context.Context, verb string, args []string, findPool func() (pool.Pool, error)) int {
 	start := time.Now()
+	args, err := withInput(verb, args, os.Stdin)
+	if err != nil {
+		return Refuse(os.Stdout, nil, err)
+	}
 	secrets := guardFor(append([]string{verb}, args...))
 	stdout, lines := takeOutput(secrets)
 	defer lines.flush()

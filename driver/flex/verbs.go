@@ -50,7 +50,7 @@ func Verbs() []Verb {
 		{Name: "mountdevice", Args: "DIR DEV JSON", Summary: "Stage a volume at DIR; DEV may be ''", run: mountDevice},
 		{Name: "unmountdevice", Args: "DIR", Summary: "Undo mountdevice", run: unmount},
 		{Name: "expandfs", Args: "JSON DEV DIR NEW OLD", Summary: "Grow a volume and its filesystem to NEW bytes", run: expand((*engine.Engine).Grow)},
-		{Name: "expandvolume", Args: "JSON DIR NEW OLD", Summary: "Grow only the storage; the next mount grows the filesystem", run: expand((*engine.Engine).GrowStorage)},
+		{Name: "expandvolume", Args: "JSON DIR NEW OLD", Summary: "Grow only the storage; the next mount grows the filesystem", run: expandStorage},
 	}
 }
 
@@ -119,8 +119,17 @@ func enforcesSize(ctx context.Context, p pool.Pool) bool {
 	return err == nil && enforces
 }
 
+func describePool(p pool.Pool) *Pool {
+	described := &Pool{Name: p.Name, Reach: p.Kind.Reach, Block: p.Kind.Block}
+	backend, _ := p.Backend(nil) // finding the pool has made one already
+	_, described.Snapshots = backend.(backends.Cloner)
+	_, described.Grows = backend.(backends.Grower)
+	_, described.Measures = backend.(backends.Meter)
+	return described
+}
+
 func initialise(ctx context.Context, c *call) (Reply, error) {
-	return Reply{Pool: &Pool{Name: c.pool.Name, Reach: c.pool.Kind.Reach}, Capabilities: &Capabilities{
+	return Reply{Pool: describePool(c.pool), Capabilities: &Capabilities{
 		Attach:           c.pool.ControllerAttaches,
 		FSGroup:          !c.pool.Kind.KeepsOwnership,
 		RequiresFSResize: true,
@@ -204,4 +213,18 @@ func expand(grow func(e *engine.Engine, ctx context.Context, r engine.Request, d
 		}
 		return Reply{}, grow(c.engine, ctx, c.request, c.args["DIR"], size)
 	}
+}
+
+// expandStorage tells a caller that gave no directory the size to which the storage was rounded.
+// With a directory, the name may be that of an inline volume.
+func expandStorage(ctx context.Context, c *call) (Reply, error) {
+	reply, err := expand((*engine.Engine).GrowStorage)(ctx, c)
+	if err != nil || c.args["DIR"] != "" {
+		return reply, err
+	}
+	// The growth is done, even if the volume cannot be read again.
+	if grown, _ := c.engine.Describe(ctx, c.request.FullName(), false); grown.Key != "" {
+		reply = c.made(grown.Volume)
+	}
+	return reply, nil
 }
