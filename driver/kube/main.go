@@ -47,7 +47,7 @@ func newApp(name string) *cli.App {
 		},
 		Commands: append(clusterCommands(),
 			snapshotCommand(), backupCommand(), restoreCommand(), exportCommand(), moveCommand(), evacuateCommand(),
-			manifestsCommand(), volumesCommand(), classCommand(), adoptCommand(), provisionerCommand(),
+			manifestsCommand(), volumesCommand(), classCommand(), adoptCommand(), provisionerCommand(), csiCommand(),
 			nodeCommand(), readyCommand(), reportCommand(), driverCommand(), tunnelCommand(), &cli.Command{
 				Name: "version", Usage: "Show the version",
 				Action: func(c *cli.Context) error { cli.ShowVersion(c); return nil },

@@ -1,0 +1,117 @@
+package csi
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+
+	spec "github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/wrapperspb"
+
+	"stowage/backends"
+	"stowage/driver/flex"
+)
+
+// volume is the report of the driver's describe, and a row of its ls.
+type volume struct {
+	Name       string `json:"name"`
+	Size       int64  `json:"size"`
+	FSType     string `json:"fsType"`
+	VolumeMode string `json:"volumeMode"`
+	AttachedTo string `json:"attachedTo"`
+}
+
+func (s *Server) describe(ctx context.Context, id string) (volume, error) {
+	return ask[volume](ctx, s, nil, "describe", "--quick", "-o=json", "--", id)
+}
+
+// ListVolumes is the command ls, without inline volumes.
+func (s *Server) ListVolumes(ctx context.Context, r *spec.ListVolumesRequest) (*spec.ListVolumesResponse, error) {
+	all, err := ask[[]volume](ctx, s, nil, "ls", "--quick", "-o=json")
+	if err != nil {
+		return nil, err
+	}
+	all = slices.DeleteFunc(all, func(v volume) bool { return checkVolumeID(v.Name) != nil })
+	page, next, err := pageOf(all, func(v volume) string { return v.Name }, r.GetStartingToken(), r.GetMaxEntries())
+	if err != nil {
+		return nil, err
+	}
+	response := &spec.ListVolumesResponse{NextToken: next}
+	for _, v := range page {
+		listed := &spec.Volume{VolumeId: v.Name, CapacityBytes: v.Size, AccessibleTopology: s.accessibleFrom("")}
+		response.Entries = append(response.Entries, &spec.ListVolumesResponse_Entry{Volume: listed})
+	}
+	return response, nil
+}
+
+// pageOf uses the last ID of a page as its token, so that what is added or removed between pages shifts nothing.
+func pageOf[Item any](all []Item, id func(Item) string, token string, size int32) (page []Item, next string, err error) {
+	const prefix = "after:"
+	last, isOurs := strings.CutPrefix(token, prefix)
+	switch {
+	case size < 0:
+		return nil, "", status.Error(codes.InvalidArgument, "the number of entries cannot be negative")
+	case token != "" && !isOurs:
+		return nil, "", status.Errorf(codes.Aborted, "%s is not a token from this driver; list again from the start", backends.Quote(token))
+	}
+	page = slices.DeleteFunc(all, func(item Item) bool { return id(item) <= last })
+	slices.SortFunc(page, func(a, b Item) int { return strings.Compare(id(a), id(b)) })
+	if size > 0 && len(page) > int(size) {
+		return page[:size], prefix + id(page[size-1]), nil
+	}
+	return page, "", nil
+}
+
+// ValidateVolumeCapabilities is the command describe. It confirms neither parameters nor context.
+func (s *Server) ValidateVolumeCapabilities(ctx context.Context, r *spec.ValidateVolumeCapabilitiesRequest) (*spec.ValidateVolumeCapabilitiesResponse, error) {
+	if err := cmp.Or(checkCapabilities(r.GetVolumeCapabilities()...), checkVolumeID(r.GetVolumeId())); err != nil {
+		return nil, err
+	}
+	v, err := s.describe(ctx, r.GetVolumeId())
+	if err != nil {
+		return nil, err
+	}
+	for _, c := range r.GetVolumeCapabilities() {
+		if reason := s.whyNot(v, c); reason != "" {
+			return &spec.ValidateVolumeCapabilitiesResponse{Message: reason}, nil
+		}
+	}
+	return &spec.ValidateVolumeCapabilitiesResponse{Confirmed: &spec.ValidateVolumeCapabilitiesResponse_Confirmed{VolumeCapabilities: r.GetVolumeCapabilities()}}, nil
+}
+
+// whyNot is empty if the volume has the capability.
+func (s *Server) whyNot(v volume, c *spec.VolumeCapability) string {
+	// Existing storage has no labels, so it is whatever its PV says.
+	isLabelled, isBlock := !strings.HasPrefix(v.Name, existingPrefix), v.VolumeMode == flex.BlockMode
+	switch fsType := c.GetMount().GetFsType(); {
+	case c.GetBlock() != nil && (!s.pool.Block || isLabelled && !isBlock):
+		return fmt.Sprintf("volume %q is a filesystem, not a raw device", v.Name)
+	case c.GetBlock() == nil && isBlock:
+		return fmt.Sprintf("volume %q is a raw device, not a filesystem", v.Name)
+	case !s.canHave(c):
+		return fmt.Sprintf("volume %q serves one node at a time", v.Name)
+	case fsType != "" && v.FSType != "" && fsType != v.FSType:
+		return fmt.Sprintf("volume %q holds %s, not %s", v.Name, v.FSType, backends.Quote(fsType))
+	}
+	return ""
+}
+
+// GetCapacity is the command df. There is no room for a volume that the pool cannot make.
+func (s *Server) GetCapacity(ctx context.Context, r *spec.GetCapacityRequest) (*spec.GetCapacityResponse, error) {
+	if !s.pool.Measures {
+		return nil, s.unable("measure its space")
+	}
+	isImpossible := slices.ContainsFunc(r.GetVolumeCapabilities(), func(c *spec.VolumeCapability) bool { return !s.canHave(c) })
+	if isImpossible || s.isNodeLocal() && !s.includesThisNode(r.GetAccessibleTopology()) {
+		return &spec.GetCapacityResponse{}, nil
+	}
+	space, err := ask[struct{ Free, Largest int64 }](ctx, s, nil, "df", "-o=json")
+	if err != nil {
+		return nil, err
+	}
+	return &spec.GetCapacityResponse{AvailableCapacity: space.Free, MaximumVolumeSize: wrapperspb.Int64(space.Largest)}, nil
+}

@@ -1,0 +1,111 @@
+package csi
+
+import (
+	"cmp"
+	"context"
+	"strings"
+
+	spec "github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"stowage/driver/flex"
+)
+
+// mountRequest is what staging and publishing have in common.
+type mountRequest interface {
+	GetVolumeId() string
+	GetVolumeCapability() *spec.VolumeCapability
+	GetVolumeContext() map[string]string
+	GetSecrets() map[string]string
+}
+
+func (s *Server) mountOptions(r mountRequest, readOnly bool) (options, error) {
+	if r.GetVolumeContext()[csiPrefix+"ephemeral"] == "true" {
+		return nil, status.Error(codes.InvalidArgument, "a pod cannot have an inline CSI volume of Stowage; use an ephemeral claim, or an inline flexVolume")
+	}
+	o := s.optionsFor(r.GetVolumeId(), r.GetSecrets())
+	if err := cmp.Or(checkCapabilities(r.GetVolumeCapability()), checkVolumeID(r.GetVolumeId()), o.addSettings(r.GetVolumeContext())); err != nil {
+		return nil, err
+	}
+	o.addCapability(r.GetVolumeCapability())
+	if readOnly {
+		o[readWriteKey] = "ro"
+	}
+	return o, nil
+}
+
+// NodeStageVolume is the verb mountdevice. A raw device has nothing to stage: publishing opens it.
+func (s *Server) NodeStageVolume(ctx context.Context, r *spec.NodeStageVolumeRequest) (*spec.NodeStageVolumeResponse, error) {
+	o, err := s.mountOptions(r, onlyReads(r.GetVolumeCapability()))
+	if err := cmp.Or(checkPath("the staging path", r.GetStagingTargetPath()), err); err != nil {
+		return nil, err
+	}
+	if r.GetVolumeCapability().GetBlock() == nil {
+		delete(o, flex.SinglePodKey) // this mount is no pod's
+		if err := s.call(ctx, o, "mountdevice", r.GetStagingTargetPath(), "", flex.StandardInput); err != nil {
+			return nil, err
+		}
+	}
+	return &spec.NodeStageVolumeResponse{}, nil
+}
+
+// NodeUnstageVolume is the verb unmountdevice.
+func (s *Server) NodeUnstageVolume(ctx context.Context, r *spec.NodeUnstageVolumeRequest) (*spec.NodeUnstageVolumeResponse, error) {
+	if err := cmp.Or(checkGiven("the volume's ID", r.GetVolumeId()), checkPath("the staging path", r.GetStagingTargetPath())); err != nil {
+		return nil, err
+	}
+	if err := s.call(ctx, nil, "unmountdevice", r.GetStagingTargetPath()); err != nil {
+		return nil, err
+	}
+	return &spec.NodeUnstageVolumeResponse{}, nil
+}
+
+// NodePublishVolume is the verb mount. That finds the volume by itself, and not by
+// the staging path, so a staging mount that has gone never gives a pod an empty directory.
+func (s *Server) NodePublishVolume(ctx context.Context, r *spec.NodePublishVolumeRequest) (*spec.NodePublishVolumeResponse, error) {
+	o, err := s.mountOptions(r, r.GetReadonly())
+	if err := cmp.Or(checkPath("the target path", r.GetTargetPath()), err); err != nil {
+		return nil, err
+	}
+	// With these the driver applies the rules that it has for a FlexVolume.
+	o.setIfGiven(podNamespaceKey, r.GetVolumeContext()[csiPrefix+"pod.namespace"])
+	o.setIfGiven(podUIDKey, r.GetVolumeContext()[csiPrefix+"pod.uid"])
+	o.setIfGiven(fsGroupKey, r.GetVolumeCapability().GetMount().GetVolumeMountGroup())
+	if err := s.call(ctx, o, "mount", r.GetTargetPath(), flex.StandardInput); err != nil {
+		return nil, err
+	}
+	return &spec.NodePublishVolumeResponse{}, nil
+}
+
+// NodeUnpublishVolume is the verb unmount, and then removes the mount point.
+func (s *Server) NodeUnpublishVolume(ctx context.Context, r *spec.NodeUnpublishVolumeRequest) (*spec.NodeUnpublishVolumeResponse, error) {
+	if err := cmp.Or(checkGiven("the volume's ID", r.GetVolumeId()), checkPath("the target path", r.GetTargetPath())); err != nil {
+		return nil, err
+	}
+	if err := s.call(ctx, nil, "unmount", r.GetTargetPath()); err != nil {
+		return nil, err
+	}
+	if err := removeMountPoint(cmp.Or(s.config.Root, "/"), r.GetTargetPath()); err != nil {
+		return nil, status.Errorf(codes.Internal, "the volume is unmounted, but %s stays: %v", r.GetTargetPath(), err)
+	}
+	return &spec.NodeUnpublishVolumeResponse{}, nil
+}
+
+func checkPath(what, path string) error {
+	if path != "" && (path[0] != '/' || strings.ContainsRune(path, 0)) {
+		return status.Errorf(codes.InvalidArgument, "%s must be an absolute path, and is %q", what, path)
+	}
+	return checkGiven(what, path)
+}
+
+// checkVolumeAt is for a path where the volume should be already. The specification makes any other NotFound.
+func checkVolumeAt(id, path string) error {
+	if err := cmp.Or(checkGiven("the volume's path", path), checkVolumeID(id)); err != nil {
+		return err
+	}
+	if err := checkPath("the volume's path", path); err != nil {
+		return status.Error(codes.NotFound, status.Convert(err).Message())
+	}
+	return nil
+}

@@ -1,0 +1,130 @@
+package csi
+
+import (
+	"cmp"
+	"encoding/base64"
+	"maps"
+	"slices"
+	"strings"
+
+	spec "github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"stowage/backends"
+	"stowage/driver/flex"
+)
+
+// The driver trusts keys with this prefix to come from Kubernetes.
+const (
+	trustedPrefix   = "kubernetes.io/"
+	fsTypeKey       = trustedPrefix + "fsType"
+	readWriteKey    = trustedPrefix + "readwrite"
+	podNamespaceKey = trustedPrefix + "pod.namespace"
+	podUIDKey       = trustedPrefix + "pod.uid"
+	fsGroupKey      = trustedPrefix + "mounterArgs.FsGroup"
+	secretPrefix    = trustedPrefix + "secret/"
+)
+
+// The kubelet and the external provisioner add keys with these prefixes to a volume's context and parameters.
+const (
+	csiPrefix         = "csi.storage.k8s.io/"
+	provisionerPrefix = "storage.kubernetes.io/"
+)
+
+// requestOptions say which volume is meant, or what it is to be. A CSI request has fields
+// for that. As an attribute, a size would let a mount create an empty volume in place of a missing one.
+var requestOptions = []string{"name", "existing", "ephemeral", "size", "requestBytes", "requestMiB", "requestGiB", "fromSnapshot", "fromVolume", flex.VolumeModeKey}
+
+// options is the JSON argument of a verb.
+type options map[string]string
+
+// optionsFor names a volume whose ID has been checked.
+func (s *Server) optionsFor(id string, secrets map[string]string) options {
+	o := options{flex.NameKey: id}
+	if existing, isExisting := strings.CutPrefix(id, existingPrefix); isExisting {
+		// The driver wants the name of a PV as well, and the request has none.
+		o[flex.NameKey], o["existing"] = s.newVolumeID(id), existing
+	}
+	for key, value := range secrets {
+		o[secretPrefix+key] = base64.StdEncoding.EncodeToString([]byte(value))
+	}
+	return o
+}
+
+func (o options) setIfGiven(key, value string) {
+	if value != "" {
+		o[key] = value
+	}
+}
+
+func (o options) hasSecrets() bool {
+	for key := range o {
+		if strings.HasPrefix(key, secretPrefix) {
+			return true
+		}
+	}
+	return false
+}
+
+// addSettings takes a class's parameters or a PV's attributes, which the driver then checks.
+func (o options) addSettings(settings map[string]string) error {
+	for _, key := range slices.Sorted(maps.Keys(settings)) {
+		common, _ := flex.CommonOptions().Find(key) // any other is the backend's
+		switch {
+		case strings.HasPrefix(key, csiPrefix), strings.HasPrefix(key, provisionerPrefix):
+		case strings.HasPrefix(key, trustedPrefix), slices.Contains(requestOptions, common.Name):
+			return status.Errorf(codes.InvalidArgument, "%s comes from the claim or the volume's handle, and cannot be a parameter or an attribute; remove it", backends.Quote(key))
+		default:
+			o.setIfGiven(cmp.Or(common.Name, key), settings[key])
+		}
+	}
+	return nil
+}
+
+// addCapability says whether the volume is a device or a filesystem, and how that is mounted.
+func (o options) addCapability(c *spec.VolumeCapability) {
+	if c.GetBlock() != nil {
+		o[flex.VolumeModeKey] = flex.BlockMode
+	}
+	o.setIfGiven(fsTypeKey, c.GetMount().GetFsType())
+	o.setIfGiven(flex.MountOptionsKey, strings.Trim(o[flex.MountOptionsKey]+","+strings.Join(c.GetMount().GetMountFlags(), ","), ","))
+	if c.GetAccessMode().GetMode() == spec.VolumeCapability_AccessMode_SINGLE_NODE_SINGLE_WRITER {
+		o[flex.SinglePodKey] = "true"
+	}
+}
+
+func checkCapabilities(capabilities ...*spec.VolumeCapability) error {
+	if len(capabilities) == 0 {
+		return missing("the volume's capability")
+	}
+	for _, c := range capabilities {
+		switch {
+		case c == nil:
+			return missing("the volume's capability")
+		case c.GetAccessType() == nil:
+			return missing("the capability's access type, block or mount,")
+		case c.GetAccessMode().GetMode() == spec.VolumeCapability_AccessMode_UNKNOWN:
+			return missing("the capability's access mode")
+		}
+	}
+	return nil
+}
+
+func wantsManyNodes(c *spec.VolumeCapability) bool {
+	return slices.Contains([]spec.VolumeCapability_AccessMode_Mode{
+		spec.VolumeCapability_AccessMode_MULTI_NODE_READER_ONLY,
+		spec.VolumeCapability_AccessMode_MULTI_NODE_SINGLE_WRITER,
+		spec.VolumeCapability_AccessMode_MULTI_NODE_MULTI_WRITER,
+	}, c.GetAccessMode().GetMode())
+}
+
+func onlyReads(c *spec.VolumeCapability) bool {
+	mode := c.GetAccessMode().GetMode()
+	return mode == spec.VolumeCapability_AccessMode_SINGLE_NODE_READER_ONLY || mode == spec.VolumeCapability_AccessMode_MULTI_NODE_READER_ONLY
+}
+
+// canHave reports whether any volume of the pool could have the capability.
+func (s *Server) canHave(c *spec.VolumeCapability) bool {
+	return (c.GetBlock() == nil || s.pool.Block) && (!wantsManyNodes(c) || s.pool.Reach == backends.ManyNodes)
+}
