@@ -51,9 +51,6 @@ func Parse(text []byte) (Pool, error) {
 	if err := cmp.Or(top.scalar("attach", p.setAttach), p.readSettings(top["settings"]), p.readInline(top["inline"])); err != nil {
 		return Pool{}, err
 	}
-	if p.CSI && p.ControllerAttaches {
-		return Pool{}, fmt.Errorf("line %d: csi: through CSI each node attaches its own volumes; add `attach: node`", top["csi"].Line)
-	}
 	return p, nil
 }
 

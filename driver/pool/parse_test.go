@@ -19,6 +19,7 @@ backend: image   # with a hard limit
 root: /mnt/fast/
 attach: controller
 timeout: 90s
+csi: yes
 nodes: {disk: nvme, example.com/rack: 07, fast: true}
 settings:
   keepFree: 0
@@ -35,7 +36,7 @@ func TestAPoolAsPeopleSaveIt(t *testing.T) {
 		"UTF-16":      "\xff\xfe" + strings.Join(strings.Split(typical, ""), "\x00") + "\x00",
 		"markers":     "---\n" + typical + "---\n",
 		"other cases": strings.NewReplacer("keepFree", "keepfree", "name:", "Name:", "[shop, 42]", "shop, 42").Replace(typical),
-		"JSON": "{\n\t\"name\": \"2024\", \"backend\": \"image\", \"root\": \"/mnt/fast\", \"attach\": \"controller\", \"timeout\": \"1m30s\",\n" +
+		"JSON": "{\n\t\"name\": \"2024\", \"backend\": \"image\", \"root\": \"/mnt/fast\", \"attach\": \"controller\", \"timeout\": \"1m30s\", \"csi\": true,\n" +
 			"\t\"nodes\": {\"disk\": \"nvme\", \"example.com/rack\": \"07\", \"fast\": true},\n" +
 			"\t\"settings\": {\"keepFree\": 0, \"thin\": true}, \"inline\": {\"namespaces\": [\"shop\", \"42\"], \"maxSize\": \"1Gi\"}\n}",
 	} {
@@ -50,6 +51,7 @@ func TestAPoolAsPeopleSaveIt(t *testing.T) {
 				require.Equal(t, pool.Inline{Namespaces: []string{"shop", "42"}, MaxSize: 1 << 30}, p.Inline)
 				require.Equal(t, 90*time.Second, p.Timeout)
 				require.True(t, p.ControllerAttaches)
+				require.True(t, p.CSI)
 				require.Equal(t, pool.Labels{"disk": "nvme", "example.com/rack": "07", "fast": "true"}, p.Nodes)
 				if string(saved) != text {
 					break
@@ -128,12 +130,4 @@ func TestTheOrderInWhichPoolsAreFound(t *testing.T) {
 		_, err := find(choice, lone)
 		require.ErrorIs(t, err, backends.ErrInvalid, choice)
 	}
-}
-
-func TestCSINeedsNodesToAttach(t *testing.T) {
-	p, err := pool.Parse([]byte("name: local\nbackend: image\ncsi: yes\n"))
-	require.NoError(t, err)
-	require.True(t, p.CSI)
-	_, err = pool.Parse([]byte(typical + "csi: true\n"))
-	require.ErrorContains(t, err, "add `attach: node`")
 }
