@@ -25,7 +25,8 @@ func Examine(ctx context.Context, p pool.Pool, pluginDir PluginDir, version stri
 	finding := func(severity backends.Severity, format string, args ...any) []backends.Finding {
 		return []backends.Finding{{Check: "installation", Subject: dir, Severity: severity, Problem: fmt.Sprintf(format, args...), Remedy: reinstall}}
 	}
-	if watched, _ := FindPluginDir("/"); watched.isKubelets && host.FollowLinks(watched.Path) != host.FollowLinks(pluginDir.Path) {
+	isCSIOnly := p.CSI && pluginDir.Path == pool.CSIOnlyDir
+	if watched, _ := FindPluginDir("/"); !isCSIOnly && watched.isKubelets && host.FollowLinks(watched.Path) != host.FollowLinks(pluginDir.Path) {
 		return []backends.Finding{{
 			Check: "installation", Subject: dir, Severity: backends.Fault,
 			Problem: fmt.Sprintf("the kubelet watches another directory, %s (%s), so pods will fail with \"no volume plugin matched\"", watched.Path, watched.Reason),

@@ -148,7 +148,7 @@ func driverFiles(p pool.Pool, executable string) ([]file, error) {
 // explainReadOnly leaves alone an error that is about the pool's own disk.
 func explainReadOnly(err error, pluginDir string) error {
 	if errors.Is(err, unix.EROFS) && unix.Access(pluginDir, unix.W_OK) != nil {
-		return backends.ErrUnavailable.Errorf("%s is on a read-only filesystem; set the kubelet's volumePluginDir to a writable place, such as /var/lib/kubelet/volumeplugins, restart it, and install again", pluginDir)
+		return backends.ErrUnavailable.Errorf("%s is on a read-only filesystem; set the kubelet's volumePluginDir to a writable place, such as /var/lib/kubelet/volumeplugins, restart it, and install again; or, in a cluster, give the pool `csi: true`", pluginDir)
 	}
 	return err
 }

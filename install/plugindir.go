@@ -2,6 +2,7 @@ package install
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"io/fs"
 	"maps"
@@ -11,9 +12,11 @@ import (
 	"strings"
 
 	"go.yaml.in/yaml/v3"
+	"golang.org/x/sys/unix"
 
 	"stowage/backends"
 	"stowage/driver/host"
+	"stowage/driver/pool"
 )
 
 // defaultPluginDir is the kubelet's own default.
@@ -68,6 +71,35 @@ func FindPluginDir(root string) (PluginDir, error) {
 		}
 	}
 	return PluginDir{Path: defaultPluginDir, Reason: "no kubelet process was found, and this is the default of Kubernetes", isGuess: true}, nil
+}
+
+// For returns where a pool's driver belongs. CSI needs no plugin directory, so a pool that has it goes
+// elsewhere if this one cannot be written. It then stays there, with its half of the pool's identity.
+func (d PluginDir) For(p pool.Pool) PluginDir {
+	_, err := os.Lstat(pool.DriverDir(d.Path, p.Name))
+	if err != nil && (pool.InstalledIn(d.Path, p.Name) != d.Path || p.CSI && isUnwritable(d.Path)) {
+		return PluginDir{Path: pool.CSIOnlyDir, Reason: d.Path + " could not be written, so the pool is served only through CSI"}
+	}
+	return d
+}
+
+// isUnwritable reports whether not even root could make a directory, or write in it.
+func isUnwritable(dir string) bool {
+	err := unix.Access(dir+"/", unix.W_OK)
+	if errors.Is(err, unix.ENOENT) && dir != filepath.Dir(dir) {
+		return isUnwritable(filepath.Dir(dir))
+	}
+	return errors.Is(err, unix.EROFS) || errors.Is(err, unix.ENOTDIR) || errors.Is(err, unix.EPERM)
+}
+
+// FindKubeletDir returns the root directory of the running kubelet, or else the default one. root is as for [FindPluginDir].
+func FindKubeletDir(root string) string {
+	for _, k := range runningKubelets(root) {
+		if dir := k.flag("--root-dir"); dir != "" {
+			return k.absolute(dir)
+		}
+	}
+	return "/var/lib/kubelet"
 }
 
 // kubelet is a running process.

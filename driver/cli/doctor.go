@@ -64,7 +64,7 @@ func examinePool(ctx context.Context, c *cli.Context, chosen pool.Pool) (finding
 	if dir, err := pluginDir(c.String("plugin-dir")); err != nil {
 		findings = backends.Trouble("installation", "the plugin directory", err, "pass --plugin-dir")
 	} else {
-		findings = install.Examine(ctx, chosen, dir, commandline.Version)
+		findings = install.Examine(ctx, chosen, dir.For(chosen), commandline.Version)
 	}
 	findings = append(findings, backup.Examine(ctx, chosen)...)
 	e, err := engine.New(chosen, nil)

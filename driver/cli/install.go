@@ -89,7 +89,7 @@ func (p *program) inPluginDir(c *cli.Context, run func(context.Context, pool.Poo
 		return nil, err
 	}
 	return watchdog.Run(c.Context, chosen.Timeout, c.Command.Name, func(ctx context.Context) (report, error) {
-		i := installation{Driver: chosen.Driver(), PluginDir: dir, DataDir: chosen.Dir()}
+		i := installation{Driver: chosen.Driver(), PluginDir: dir.For(chosen), DataDir: chosen.Dir()}
 		if err := run(ctx, chosen, &i); err != nil {
 			return nil, err
 		}

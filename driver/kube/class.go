@@ -19,6 +19,7 @@ import (
 	"stowage/backends"
 	"stowage/backends/all"
 	"stowage/driver/kube/internal/agent"
+	"stowage/driver/kube/internal/pvsource"
 	"stowage/driver/pool"
 )
 
@@ -89,7 +90,7 @@ func buildClass(pairs []string) (*storagev1.StorageClass, error) {
 	); err != nil {
 		return nil, err
 	}
-	if !strings.HasPrefix(class.Provisioner, pool.Provisioner("")) {
+	if _, isStowage := pvsource.OfProvisioner(class.Provisioner); !isStowage {
 		return class, nil
 	}
 	class.AllowVolumeExpansion = new(true)

@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"github.com/urfave/cli/v2"
+	"k8s.io/client-go/dynamic"
+	"k8s.io/client-go/kubernetes"
 
 	"stowage/driver/internal/commandline"
 	"stowage/driver/internal/managed"
@@ -30,6 +32,7 @@ func nodeCommand() *cli.Command {
 			&cli.StringFlag{Name: "pool-dir", Usage: "a `DIR` with a NAME.yaml for each pool"},
 			&cli.StringFlag{Name: "host-root", Value: "/host", Usage: "where the node's root is mounted, `DIR`"},
 			&cli.StringFlag{Name: "plugin-dir", Usage: "the kubelet's plugin directory on the node, `DIR` (default: found)"},
+			&cli.StringFlag{Name: "kubelet-dir", Usage: "the kubelet's root directory on the node, `DIR`, for CSI (default: found)"},
 			&cli.StringFlag{Name: "credentials", Value: "/etc/stowage/credentials", Usage: "a `DIR` with a directory of credentials for each pool"},
 		),
 		Action: func(c *cli.Context) error {
@@ -42,13 +45,29 @@ func nodeCommand() *cli.Command {
 			}
 			config := agent.Config{DaemonSet: &agent.DaemonSet{
 				PoolFiles: c.StringSlice("pool"), PoolDir: c.String("pool-dir"), Programs: filepath.Dir(self), Credentials: c.String("credentials"),
-				Root: c.String("host-root"), PluginDir: c.String("plugin-dir"), Status: status.Dir(c.String("status-dir")),
+				Root: c.String("host-root"), PluginDir: c.String("plugin-dir"), KubeletDir: c.String("kubelet-dir"), Status: status.Dir(c.String("status-dir")),
 			}}
 			// An edge node may give its pods no API server. The drivers are needed all the same.
-			config.Client, config.Namespace, config.NoClient = connect(c)
+			config.NoClient = connectAgent(c, &config)
 			return serve(c, config)
 		},
 	}
+}
+
+// connectAgent gives the configuration both of its clients, or neither.
+func connectAgent(c *cli.Context, config *agent.Config) error {
+	server, namespace, err := clientConfig(c)
+	if err != nil {
+		return err
+	}
+	client, err := kubernetes.NewForConfig(server)
+	if err != nil {
+		return err
+	}
+	if config.Dynamic, err = dynamic.NewForConfig(server); err == nil {
+		config.Client, config.Namespace = client, namespace
+	}
+	return err
 }
 
 // hideRootFromDrivers is for a process that starts drivers inside the node's root, which they must not enter a second time.

@@ -69,10 +69,19 @@ func (s Search) file() (string, error) {
 	if err != nil {
 		return "", err
 	}
-	if installed := fileIn(DriverDir(pluginDir, s.Choice)); installed != "" || s.Choice == builtInName {
+	if installed := fileIn(DriverDir(InstalledIn(pluginDir, s.Choice), s.Choice)); installed != "" || s.Choice == builtInName {
 		return installed, nil
 	}
 	return "", backends.ErrInvalid.Errorf("%q is neither a file nor a pool installed in %s; give the path of its pool.yaml", s.Choice, pluginDir)
+}
+
+// InstalledIn returns [CSIOnlyDir] for a pool that is installed only there, and otherwise pluginDir.
+func InstalledIn(pluginDir, name string) string {
+	isIn := func(dir string) bool { _, err := os.Lstat(DriverDir(dir, name)); return err == nil }
+	if !isIn(pluginDir) && isIn(CSIOnlyDir) {
+		return CSIOnlyDir
+	}
+	return pluginDir
 }
 
 // fileIn returns the pool's file in dir, if there is one. An installed pool that

@@ -31,6 +31,9 @@ const (
 	// Label names the pool on Kubernetes' objects.
 	Label = Vendor + "/pool"
 
+	// CSIOnlyDir takes the place of the plugin directory, for a pool with CSI, on a node that can have none.
+	CSIOnlyDir = "/var/lib/" + Vendor + "-drivers"
+
 	// DefaultTimeout is the deadline of a call, unless the pool sets another.
 	DefaultTimeout = 2 * time.Minute
 

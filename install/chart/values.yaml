@@ -13,7 +13,7 @@ pools:
   - name: local
     backend: image
 
-# The name of the pool whose class is the cluster's default.
+# The name of the pool whose class is the cluster's default. POOL-csi means its CSI class.
 defaultClass: ""
 
 # Delete or Retain.
@@ -33,6 +33,12 @@ port: 29808
 
 # The kubelets' plugin directory. If empty, each node finds its own.
 pluginDir: ""
+
+# The kubelets' root directory, for pools with CSI. If empty, each node finds its own.
+kubeletDir: ""
+
+# Whether each pool with CSI gets a VolumeSnapshotClass. If null, it does where the cluster has that CRD.
+snapshotClasses: null
 
 # These need the Prometheus operator. The labels are those by which your Prometheus selects them.
 podMonitor:

@@ -26,6 +26,9 @@ const (
 	// DefaultPort is clear of the CSI sidecars' ports, the node ports and Linux's ephemeral ports.
 	DefaultPort = 29808
 
+	// csiSuffix ends the name of a pool's CSI class.
+	csiSuffix = "-csi"
+
 	// nameLabel is on every object, so that `uninstall` can find them.
 	nameLabel = "app.kubernetes.io/name"
 )
@@ -37,6 +40,12 @@ type Config struct {
 
 	// PluginDir is empty for each node to find its own.
 	PluginDir string
+
+	// KubeletDir is the kubelets' root directory, for CSI. It too is found if it is empty.
+	KubeletDir string
+
+	// SnapshotClasses adds a VolumeSnapshotClass for each pool with CSI. The cluster must have that CRD.
+	SnapshotClasses bool
 
 	Namespace string
 
@@ -55,7 +64,7 @@ type Config struct {
 	// Port serves the metrics.
 	Port int
 
-	// DefaultClass names the pool whose class is the cluster's default.
+	// DefaultClass names the pool whose class is the cluster's default or, as POOL-csi, its CSI class.
 	DefaultClass string
 
 	// ReclaimPolicy is Delete or Retain.
@@ -102,6 +111,8 @@ func (c Config) check() error {
 		return fmt.Errorf("%s is not an image; give one such as %s", backends.Quote(c.Image), DefaultImage)
 	case c.PluginDir != "" && !filepath.IsAbs(c.PluginDir):
 		return fmt.Errorf("the plugin directory %s must be an absolute path on the nodes", backends.Quote(c.PluginDir))
+	case c.KubeletDir != "" && !filepath.IsAbs(c.KubeletDir):
+		return fmt.Errorf("the kubelet's directory %s must be an absolute path on the nodes", backends.Quote(c.KubeletDir))
 	case !pool.IsDNSLabel(c.Namespace):
 		return fmt.Errorf("the namespace %s must be up to 63 lower-case letters, digits and inner hyphens", backends.Quote(c.Namespace))
 	case c.Port < 1 || c.Port > 65535:
@@ -133,6 +144,15 @@ func (c Config) checkPools() error {
 			return fmt.Errorf("%s names the pool %q, as an earlier file does; give each pool its own name", p.File, p.Name)
 		}
 		names = append(names, p.Name)
+	}
+	for _, p := range c.Pools {
+		if !p.CSI {
+			continue
+		}
+		if slices.Contains(names, p.Name+csiSuffix) {
+			return fmt.Errorf("the pools %q and %q would both have the class %s; rename one", p.Name, p.Name+csiSuffix, pool.CSIClass(p.Name))
+		}
+		names = append(names, p.Name+csiSuffix)
 	}
 	if c.DefaultClass != "" && !slices.Contains(names, c.DefaultClass) {
 		return fmt.Errorf("the default class %s is not the name of a pool; give one of: %s", backends.Quote(c.DefaultClass), strings.Join(names, ", "))

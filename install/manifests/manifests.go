@@ -33,12 +33,19 @@ type view struct {
 	// Attaching has the drivers that pods may not use inline.
 	Attaching []string
 
+	// HasCSI is set if any pool has a CSI driver, and HasCSIAttaching if any of those attaches.
+	HasCSI, HasCSIAttaching bool
+
 	Alerts string
 }
 
 type poolView struct {
 	Name, Class, Text      string
 	NodeLocal, WaitsForPod bool
+	Attaches               bool
+
+	// CSIDriver is empty for a pool that has none.
+	CSIDriver, CSIClass string
 }
 
 // Write writes nothing unless the whole is valid.
@@ -56,10 +63,15 @@ func Write(w io.Writer, c Config) error {
 		}
 		digest.Write(text)
 		local := p.Kind.Reach == backends.OwnNode
-		v.Pools = append(v.Pools, poolView{
+		row := poolView{
 			Name: p.Name, Class: pool.Provisioner(p.Name), Text: string(text),
-			NodeLocal: local, WaitsForPod: local || p.Kind.Zoned,
-		})
+			NodeLocal: local, WaitsForPod: local || p.Kind.Zoned, Attaches: p.ControllerAttaches,
+		}
+		if p.CSI {
+			row.CSIDriver, row.CSIClass = pool.CSIDriver(p.Name), pool.CSIClass(p.Name)
+			v.HasCSI, v.HasCSIAttaching = true, v.HasCSIAttaching || p.ControllerAttaches
+		}
+		v.Pools = append(v.Pools, row)
 		if !local {
 			v.Shared = append(v.Shared, pool.Provisioner(p.Name))
 		}

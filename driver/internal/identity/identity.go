@@ -208,7 +208,7 @@ func search(p pool.Pool, data Data) State {
 	if err != nil {
 		return State{}
 	}
-	s := State{DriverDir: pool.DriverDir(pluginDir, p.Name)}
+	s := State{DriverDir: pool.DriverDir(pool.InstalledIn(pluginDir, p.Name), p.Name)}
 	if s.Installed, err = Read(s.DriverDir); err != nil || s.ID == "" || s.Root != p.Root {
 		return State{}
 	}

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"strings"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -17,6 +16,7 @@ import (
 
 	"stowage/driver/internal/commandline"
 	"stowage/driver/kube/internal/cluster"
+	"stowage/driver/kube/internal/pvsource"
 	"stowage/driver/kube/provisioner"
 	"stowage/driver/pool"
 )
@@ -159,8 +159,8 @@ func (c Cluster) unserved(ctx context.Context) func(*corev1.PersistentVolume) bo
 	installation := cluster.Cluster{Client: c.Client}
 	err := installation.Find(ctx)
 	return func(pv *corev1.PersistentVolume) bool {
-		name, isStowage := strings.CutPrefix(pv.Annotations[provisioner.ProvisionedByAnnotation], pool.Provisioner(""))
-		return isStowage && (err == nil || errors.Is(err, cluster.ErrNoAgents)) && !installation.Serves(name, pv.Annotations[provisioner.NodeAnnotation])
+		by, isStowage := pvsource.OfProvisioner(pv.Annotations[provisioner.ProvisionedByAnnotation])
+		return isStowage && (err == nil || errors.Is(err, cluster.ErrNoAgents)) && !installation.Serves(by.Pool, pv.Annotations[provisioner.NodeAnnotation])
 	}
 }
 

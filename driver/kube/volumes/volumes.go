@@ -1,5 +1,5 @@
-// Package volumes lists, describes and destroys a cluster's flex volumes. It
-// works through the API alone; the provisioners remove the data.
+// Package volumes lists, describes and destroys a cluster's flex volumes, and Stowage's
+// CSI volumes. It works through the API alone; the provisioners remove the data.
 package volumes
 
 import (
@@ -8,7 +8,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"strings"
 	"sync"
 
 	corev1 "k8s.io/api/core/v1"
@@ -18,8 +17,8 @@ import (
 	"stowage/backends"
 	"stowage/driver/internal/commandline"
 	"stowage/driver/kube/internal/cluster"
+	"stowage/driver/kube/internal/pvsource"
 	"stowage/driver/kube/provisioner"
-	"stowage/driver/pool"
 )
 
 var errForeign = errors.New("it is not a volume of Stowage or of a flex provisioner")
@@ -41,18 +40,21 @@ type Volume struct {
 }
 
 func isOurs(pv *corev1.PersistentVolume) bool {
-	flex := pv.Spec.FlexVolume
-	return flex != nil && (strings.HasPrefix(flex.Driver, pool.Vendor+"/") || pv.Annotations[provisioner.CreatedByAnnotation] == provisioner.CreatedBy)
+	_, isStowage := pvsource.Of(pv)
+	return isStowage || pv.Spec.FlexVolume != nil && pv.Annotations[provisioner.CreatedByAnnotation] == provisioner.CreatedBy
 }
 
 func summarise(pv *corev1.PersistentVolume) Volume {
+	source, _ := pvsource.Of(pv)
 	v := Volume{
-		Name: pv.Name, Capacity: pv.Spec.Capacity.Storage().Value(), Driver: pv.Spec.FlexVolume.Driver,
+		Name: pv.Name, Capacity: pv.Spec.Capacity.Storage().Value(), Pool: source.Pool,
 		Node: cmp.Or(pv.Annotations[provisioner.NodeAnnotation], cluster.HostnameOf(pv)), Status: string(pv.Status.Phase),
 		Retained: pv.Spec.PersistentVolumeReclaimPolicy == corev1.PersistentVolumeReclaimRetain,
 	}
-	if name, ok := strings.CutPrefix(v.Driver, pool.Vendor+"/"); ok {
-		v.Pool = name
+	if source.CSI {
+		v.Driver = pv.Spec.CSI.Driver
+	} else {
+		v.Driver = pv.Spec.FlexVolume.Driver
 	}
 	if claim := pv.Spec.ClaimRef; claim != nil {
 		v.Claim = claim.Namespace + "/" + claim.Name

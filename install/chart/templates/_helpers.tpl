@@ -16,19 +16,26 @@ metadata:
 {{- $pools := list }}
 {{- $shared := list }}
 {{- $attaching := list }}
+{{- $hasCSI := false }}
+{{- $hasCSIAttaching := false }}
 {{- range .Values.pools }}
   {{- $backend := get $backends (lower .backend) | default dict }}
   {{- $class := print "stowage-" .name }}
   {{- $binding := ternary "WaitForFirstConsumer" "Immediate" (not (empty (or $backend.nodeLocal $backend.zoned))) }}
-  {{- $pools = append $pools (dict "name" .name "class" $class "nodeLocal" $backend.nodeLocal "binding" $binding) }}
+  {{- $attaches := eq (.attach | default (first ($backend.attach | default (list "node"))) | lower) "controller" }}
+  {{- $pools = append $pools (dict "name" .name "class" $class "nodeLocal" $backend.nodeLocal "binding" $binding "attaches" $attaches "csi" .csi) }}
+  {{- if .csi }}
+    {{- $hasCSI = true }}
+    {{- $hasCSIAttaching = or $hasCSIAttaching $attaches }}
+  {{- end }}
   {{- if not $backend.nodeLocal }}
     {{- $shared = append $shared $class }}
   {{- end }}
-  {{- if eq (.attach | default (first ($backend.attach | default (list "node"))) | lower) "controller" }}
+  {{- if $attaches }}
     {{- $attaching = append $attaching (print "stowage/" .name) }}
   {{- end }}
 {{- end }}
-{{- dict "all" $pools "shared" $shared "attaching" $attaching | toJson }}
+{{- dict "all" $pools "shared" $shared "attaching" $attaching "hasCSI" $hasCSI "hasCSIAttaching" $hasCSIAttaching | toJson }}
 {{- end }}
 
 {{/* A string or a number as text. Printed as it is, Helm's 1073741824 would be 1.073741824e+09. */}}

@@ -19,10 +19,16 @@ With no cluster to ask, as in `helm template`, lookup finds nothing.
   {{- end }}
 {{- end }}
 
-{{- range $pools }}
-  {{- $class := lookup "storage.k8s.io/v1" "StorageClass" "" .class }}
-  {{- if and $class (or (ne $class.reclaimPolicy $.Values.reclaimPolicy) (ne $class.volumeBindingMode .binding)) }}
-    {{- fail (printf "the StorageClass %s has %s and %s, which Kubernetes cannot change to %s and %s. Run `kubectl delete storageclass %[1]s`, which touches no volume, and try again" .class $class.reclaimPolicy $class.volumeBindingMode $.Values.reclaimPolicy .binding) }}
+{{- range $pool := $pools }}
+  {{- range $name := list .class (and .csi (print .class "-csi")) | compact }}
+    {{- $class := lookup "storage.k8s.io/v1" "StorageClass" "" $name }}
+    {{- if and $class (or (ne $class.reclaimPolicy $.Values.reclaimPolicy) (ne $class.volumeBindingMode $pool.binding)) }}
+      {{- fail (printf "the StorageClass %s has %s and %s, which Kubernetes cannot change to %s and %s. Run `kubectl delete storageclass %[1]s`, which touches no volume, and try again" $name $class.reclaimPolicy $class.volumeBindingMode $.Values.reclaimPolicy $pool.binding) }}
+    {{- end }}
+  {{- end }}
+  {{- $driver := and .csi (lookup "storage.k8s.io/v1" "CSIDriver" "" (print .name ".stowage")) }}
+  {{- if and $driver (ne $driver.spec.attachRequired .attaches) }}
+    {{- fail (printf "pool %q changes its way to attach, which Kubernetes cannot change in a CSIDriver. Stop its pods, run `kubectl delete csidriver %[1]s.stowage`, and try again" .name) }}
   {{- end }}
 {{- end }}
 

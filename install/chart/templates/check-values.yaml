@@ -29,6 +29,15 @@
   {{- end }}
 {{- end }}
 
+{{- range .Values.pools }}
+  {{- if .csi }}
+    {{- if has (print .name "-csi") $names }}
+      {{- fail (printf "the pools %q and \"%[1]s-csi\" would both have the class stowage-%[1]s-csi; rename one" .name) }}
+    {{- end }}
+    {{- $names = append $names (print .name "-csi") }}
+  {{- end }}
+{{- end }}
+
 {{- if and .Values.defaultClass (not (has .Values.defaultClass $names)) }}
   {{- fail (printf "the default class %q is not the name of a pool; give one of: %s" .Values.defaultClass (join ", " $names)) }}
 {{- end }}

@@ -45,6 +45,9 @@ spec:
             {{- with .Values.pluginDir }}
             - {{ print "--plugin-dir=" . | toJson }}
             {{- end }}
+            {{- with .Values.kubeletDir }}
+            - {{ print "--kubelet-dir=" . | toJson }}
+            {{- end }}
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}

@@ -1,6 +1,7 @@
 {{- $namespace := include "stowage.namespace" . | toJson }}
 {{- $metadata := include "stowage.metadata" (dict "root" . "name" "stowage") }}
-{{- $leases := prepend (include "stowage.pools" . | fromJson).shared "stowage" }}
+{{- $pools := include "stowage.pools" . | fromJson }}
+{{- $leases := prepend $pools.shared "stowage" }}
 apiVersion: v1
 kind: ServiceAccount
 {{ $metadata }}
@@ -24,6 +25,16 @@ rules:
   - {apiGroups: [""], resources: [persistentvolumeclaims/status], verbs: [update]}
   # To spare the controller manager a request for each claim.
   - {apiGroups: [""], resources: [persistentvolumes/status], verbs: [patch]}
+  {{- if $pools.hasCSI }}
+  # To take and remove snapshots, and to restore one to a claim.
+  - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotcontents], verbs: [get, list, watch, patch]}
+  - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotcontents/status], verbs: [patch]}
+  - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshots], verbs: [get]}
+  {{- end }}
+  {{- if $pools.hasCSIAttaching }}
+  - {apiGroups: [storage.k8s.io], resources: [volumeattachments], verbs: [list, watch, patch]}
+  - {apiGroups: [storage.k8s.io], resources: [volumeattachments/status], verbs: [patch]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

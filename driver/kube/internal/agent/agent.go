@@ -1,6 +1,7 @@
 // Package agent is the long-running part of Stowage. It makes and removes
 // PersistentVolumes and, in the DaemonSet, installs each pool's driver on its
-// node. It reaches storage only by executing a driver.
+// node, and serves the CSI driver of a pool that has one. It reaches storage
+// only by executing a driver.
 //
 // Each pool has its own workers and its own loops, so that one which fails or
 // hangs holds up no other. They share the caches of the cluster's objects.
@@ -16,12 +17,14 @@ import (
 	"golang.org/x/sys/unix"
 	corev1 "k8s.io/api/core/v1"
 	utilcache "k8s.io/apimachinery/pkg/util/cache"
+	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/client-go/tools/record"
 
 	"stowage/backends"
 	"stowage/driver/internal/resident"
+	"stowage/driver/pool"
 )
 
 // Config is what a process serves: Drivers that are installed already, or the pools of a DaemonSet.
@@ -29,6 +32,9 @@ type Config struct {
 	// Client is nil on a node that gives its pods no API server. NoClient then says why.
 	Client   kubernetes.Interface
 	NoClient error
+
+	// Dynamic is for the snapshot API. Only a DaemonSet that has a Client needs it.
+	Dynamic dynamic.Interface
 
 	Drivers   []Driver
 	DaemonSet *DaemonSet
@@ -89,9 +95,9 @@ func Run(ctx context.Context, c Config) error {
 	if err := a.serveHTTP(ctx); err != nil {
 		return err
 	}
-	var elections sync.WaitGroup
+	var leaving sync.WaitGroup
 	if a.Client != nil {
-		a.joinCluster(ctx, &elections)
+		a.joinCluster(ctx, &leaving)
 	}
 	if a.DaemonSet != nil {
 		go a.watchNode(ctx)
@@ -103,13 +109,16 @@ func Run(ctx context.Context, c Config) error {
 			go p.watch(ctx)
 			go p.keepHouse(ctx)
 		}
+		if p.csi {
+			leaving.Go(func() { p.serveCSI(ctx) })
+		}
 	}
 	a.becomeReady(ctx)
 	if a.DaemonSet != nil {
 		go a.keepBackups(ctx)
 	}
 	<-ctx.Done()
-	elections.Wait() // for the leases to be handed back
+	leaving.Wait() // for the leases to be handed back, and the sockets removed
 	return nil
 }
 
@@ -133,6 +142,9 @@ func (a *agent) joinCluster(ctx context.Context, elections *sync.WaitGroup) {
 		go p.newController(ctx).Run(ctx)
 		if a.DaemonSet != nil {
 			p.markClaimsBound(ctx)
+		}
+		if p.csi {
+			p.startCSIControllers(ctx)
 		}
 	}
 	a.caches.start(ctx)
@@ -164,9 +176,13 @@ func (a *agent) becomeReady(ctx context.Context) {
 	a.statusChanged.send()
 }
 
+// poolNamed knows a DaemonSet's pool by the name of its CSI driver too. That holds even
+// once CSI has been turned off, so that the PVs which remain are still backed up and deleted.
 func (a *agent) poolNamed(provisionerName string) *provisioner {
-	if i := slices.IndexFunc(a.pools, func(p *provisioner) bool { return p.Provisioner == provisionerName }); i >= 0 {
-		return a.pools[i]
+	for _, p := range a.pools {
+		if p.Provisioner == provisionerName || p.installer != nil && pool.CSIDriver(p.pool.Name) == provisionerName {
+			return p
+		}
 	}
 	return nil
 }

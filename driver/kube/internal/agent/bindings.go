@@ -34,7 +34,7 @@ func (p *provisioner) keepBindings(ctx context.Context) {
 			continue
 		}
 		bound := slices.DeleteFunc(allCached[corev1.PersistentVolume](p.caches.volumes), func(pv *corev1.PersistentVolume) bool {
-			return p.poolOfVolume(pv) != p || pv.Status.Phase != corev1.VolumeBound || pv.Spec.ClaimRef == nil || pv.Spec.FlexVolume == nil
+			return p.poolOfVolume(pv) != p || pv.Status.Phase != corev1.VolumeBound || pv.Spec.ClaimRef == nil || !p.isDriverOf(pv)
 		})
 		told, checked = p.tellBindings(ctx, bound, told), p.checkSizes(ctx, bound, checked)
 	}
@@ -63,7 +63,7 @@ func (p *provisioner) tellBindings(ctx context.Context, bound []*corev1.Persiste
 		// A PV that was written by hand may be of another node's volume.
 		// And a volume that was made by hand gets no claim without need, or it would count as an orphan once its PV is gone.
 		if has, isHere := stored[driverName(pv)]; isHere && has != want && (has.claim != "" || want.singlePod) {
-			reply, err := p.call(ctx, "bind", "-o=json", "--single-pod="+strconv.FormatBool(want.singlePod), "--", pv.Name, want.claim)
+			reply, err := p.call(ctx, "bind", "-o=json", "--single-pod="+strconv.FormatBool(want.singlePod), "--", driverName(pv), want.claim)
 			if err != nil {
 				p.warn(pv, pv.UID, "BindingNotRecorded", p.advise(err.Error()))
 			}
@@ -81,7 +81,7 @@ func (p *provisioner) checkSizes(ctx context.Context, bound []*corev1.Persistent
 	checked := map[types.UID]string{}
 	for _, pv := range bound {
 		claim := p.caches.claim(bindingOf(pv).claim)
-		if claim == nil || claim.Status.AllocatedResources == nil || p.isNodeLocal() && !isPlaced(pv) {
+		if claim == nil || pv.Spec.CSI != nil || claim.Status.AllocatedResources == nil || p.isNodeLocal() && !isPlaced(pv) {
 			continue
 		}
 		if before[claim.UID] != claim.ResourceVersion {

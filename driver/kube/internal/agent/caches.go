@@ -4,7 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"strings"
+	"slices"
 
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
@@ -15,7 +15,7 @@ import (
 	"k8s.io/client-go/tools/cache"
 	"sigs.k8s.io/sig-storage-lib-external-provisioner/v13/util"
 
-	"stowage/driver/pool"
+	"stowage/driver/kube/internal/pvsource"
 )
 
 // Annotations on claims and volumes.
@@ -48,6 +48,9 @@ type caches struct {
 
 	// pods are those that wait on this node. It is nil outside the DaemonSet.
 	pods cache.SharedIndexInformer
+
+	// contents are VolumeSnapshotContents. These two are nil unless a pool's CSI driver needs them.
+	contents, attachments cache.SharedIndexInformer
 }
 
 func (a *agent) newCaches() caches {
@@ -69,6 +72,13 @@ func (a *agent) newCaches() caches {
 	})
 	if a.DaemonSet != nil {
 		c.pods = a.newPodInformer()
+	}
+	if slices.ContainsFunc(a.pools, func(p *provisioner) bool { return p.csi }) {
+		c.contents = a.newContentInformer()
+	}
+	if slices.ContainsFunc(a.pools, func(p *provisioner) bool { return p.attaches }) {
+		attachments := a.Client.StorageV1().VolumeAttachments()
+		c.attachments = a.newInformer(&storagev1.VolumeAttachment{}, inPages(attachments.List, a.shrink), attachments.Watch)
 	}
 	return c
 }
@@ -100,14 +110,14 @@ func inPages[List runtime.Object](list func(context.Context, metav1.ListOptions)
 }
 
 func (c caches) start(ctx context.Context) {
-	for _, informer := range []cache.SharedIndexInformer{c.claims, c.volumes, c.classes, c.pods} {
+	for _, informer := range []cache.SharedIndexInformer{c.claims, c.volumes, c.classes, c.pods, c.contents, c.attachments} {
 		if informer != nil {
 			go informer.RunWithContext(ctx)
 		}
 	}
 }
 
-// synced leaves out the pods, which an older role does not let the agent list.
+// synced leaves out the pods, which an older role does not let the agent list, and what only CSI needs.
 func (c caches) synced() bool {
 	return c.claims.HasSynced() && c.volumes.HasSynced() && c.classes.HasSynced()
 }
@@ -150,7 +160,7 @@ func (a *agent) shrink(object any) (any, error) {
 	case *corev1.PersistentVolumeClaim:
 		a.anticipate(o)
 		mayNeedStatus := o.Status.Phase == corev1.ClaimPending || o.Status.AllocatedResources != nil
-		if o.Spec.VolumeName != "" && (!mayNeedStatus || a.poolOfClaim(o) == nil) {
+		if o.Spec.VolumeName != "" && !isShort(o) && (!mayNeedStatus || a.poolOfClaim(o) == nil) {
 			bound := &corev1.PersistentVolumeClaim{ObjectMeta: identity(o.ObjectMeta), Spec: corev1.PersistentVolumeClaimSpec{VolumeName: o.Spec.VolumeName}}
 			if wish, found := o.Annotations[backupAnnotation]; found {
 				bound.Annotations = map[string]string{backupAnnotation: wish}
@@ -163,6 +173,10 @@ func (a *agent) shrink(object any) (any, error) {
 			return summarise(o, identity(o.ObjectMeta)), nil
 		}
 		o.ManagedFields = nil
+	case *storagev1.VolumeAttachment:
+		if p := a.poolNamed(o.Spec.Attacher); p == nil || p.needOfAttachment(o) == "" {
+			return &storagev1.VolumeAttachment{ObjectMeta: identity(o.ObjectMeta)}, nil
+		}
 	case *corev1.Pod:
 		return &corev1.Pod{ObjectMeta: identity(o.ObjectMeta), Spec: corev1.PodSpec{Volumes: claimVolumes(o)}}, nil
 	}
@@ -172,12 +186,17 @@ func (a *agent) shrink(object any) (any, error) {
 // summarise keeps of one of Stowage's PVs where it is and whose, for explaining why a claim waits.
 func summarise(pv *corev1.PersistentVolume, identity metav1.ObjectMeta) *corev1.PersistentVolume {
 	summary := &corev1.PersistentVolume{ObjectMeta: identity}
-	if by := pv.Annotations[ProvisionedByAnnotation]; strings.HasPrefix(by, pool.Provisioner("")) {
+	if by := pv.Annotations[ProvisionedByAnnotation]; isStowages(by) {
 		summary.Annotations = map[string]string{ProvisionedByAnnotation: by, NodeAnnotation: pv.Annotations[NodeAnnotation]}
 		summary.Spec.ClaimRef, summary.Spec.PersistentVolumeReclaimPolicy = pv.Spec.ClaimRef, pv.Spec.PersistentVolumeReclaimPolicy
 		summary.Finalizers, summary.DeletionTimestamp, summary.Status.Phase = pv.Finalizers, pv.DeletionTimestamp, pv.Status.Phase
 	}
 	return summary
+}
+
+func isStowages(provisionerName string) bool {
+	_, isStowage := pvsource.OfProvisioner(provisionerName)
+	return isStowage
 }
 
 // anticipate names the provisioner on our copy of a claim for which the scheduler
@@ -212,12 +231,30 @@ func (a *agent) poolOfVolume(pv *corev1.PersistentVolume) *provisioner {
 	if node := pv.Annotations[NodeAnnotation]; node != "" && node != a.Node {
 		return nil
 	}
-	if by, isProvisioned := pv.Annotations[ProvisionedByAnnotation]; isProvisioned || pv.Spec.FlexVolume == nil {
+	if by, isProvisioned := pv.Annotations[ProvisionedByAnnotation]; isProvisioned {
 		return a.poolNamed(by)
 	}
 	for _, p := range a.pools {
-		if p.isStowage() && p.FlexName == pv.Spec.FlexVolume.Driver {
+		if p.isDriverOf(pv) {
 			return p
+		}
+	}
+	return nil
+}
+
+func (p *provisioner) isDriverOf(pv *corev1.PersistentVolume) bool {
+	s, isStowage := pvsource.Of(pv)
+	return isStowage && p.isStowage() && s.Pool == p.pool.Name
+}
+
+// volumeCalled returns the PV of a volume by the driver's name for it, or nil. Only a CSI PV can have another name.
+func (p *provisioner) volumeCalled(name string) *corev1.PersistentVolume {
+	if pv := p.caches.volume(name); pv != nil && p.poolOfVolume(pv) == p {
+		return pv
+	}
+	for _, pv := range allCached[corev1.PersistentVolume](p.caches.volumes) {
+		if pv.Spec.CSI != nil && pv.Spec.CSI.VolumeHandle == name && p.poolOfVolume(pv) == p {
+			return pv
 		}
 	}
 	return nil

@@ -99,7 +99,7 @@ func (a *agent) offers() (offers map[string]offer, undecided []string) {
 		if p != nil && !p.now().checked {
 			undecided = append(undecided, class.Name)
 		}
-		if !isOpen {
+		if !isOpen || p.checkOpenTo(class.Provisioner) != nil {
 			continue
 		}
 		if limit, isWithheld := a.recent.Get("withheld " + class.Name); isWithheld {

@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -8,48 +9,71 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/utils/ptr"
 
 	"stowage/driver/flex"
+	"stowage/driver/kube/internal/pvsource"
+	"stowage/driver/kube/internal/snapshotapi"
 )
 
-// sourceOf returns the PV that a claim is to be a clone of, or nil if it is to
-// be empty. Only the bond between a PV and a claim in the same namespace leads
-// to one, so a claim's author can copy only what their pods could mount.
-func (p *provisioner) sourceOf(ctx context.Context, claim *corev1.PersistentVolumeClaim) (*corev1.PersistentVolume, error) {
+// source is the volume or the snapshot that a new volume is a copy of.
+type source struct {
+	// option of provision takes name.
+	option, name string
+
+	// node has it, in a node-local pool. It is empty for a PV that was written by hand.
+	node string
+}
+
+func (s *source) isPlaced() bool { return s != nil && s.node != "" }
+
+// sourceOf is nil for a claim that is to be empty. Only an object in the claim's own
+// namespace leads to a source, so its author can copy only what is theirs already.
+func (p *provisioner) sourceOf(ctx context.Context, claim *corev1.PersistentVolumeClaim) (*source, error) {
 	ref := claim.Spec.DataSourceRef
 	if old := claim.Spec.DataSource; ref == nil && old != nil {
 		ref = &corev1.TypedObjectReference{APIGroup: old.APIGroup, Kind: old.Kind, Name: old.Name}
 	}
-	switch {
-	case ref == nil:
+	if ref == nil {
 		return nil, nil
+	}
+	switch kind := (schema.GroupKind{Group: ptr.Deref(ref.APIGroup, ""), Kind: ref.Kind}); {
 	case !p.isStowage():
 		return nil, errors.New("this driver cannot fill a volume from a dataSource, and it would be empty; remove dataSource")
-	case ref.Kind != "PersistentVolumeClaim" || ref.APIGroup != nil && *ref.APIGroup != "" || ref.Namespace != nil && *ref.Namespace != "" && *ref.Namespace != claim.Namespace:
-		return nil, errors.New("only another claim in the same namespace can be a dataSource; name one, or remove dataSource")
+	case cmp.Or(ptr.Deref(ref.Namespace, ""), claim.Namespace) != claim.Namespace:
+	case kind == schema.GroupKind{Kind: "PersistentVolumeClaim"}:
+		return p.claimSource(ctx, claim.Namespace, ref.Name)
+	case kind == schema.GroupKind{Group: snapshotapi.Group, Kind: "VolumeSnapshot"}:
+		return p.snapshotSource(ctx, claim.Namespace, ref.Name)
 	}
-	source, err := p.Client.CoreV1().PersistentVolumeClaims(claim.Namespace).Get(ctx, ref.Name, metav1.GetOptions{})
+	return nil, errors.New("only another claim in the same namespace can be a dataSource or, with CSI, a VolumeSnapshot there; name one, or remove dataSource")
+}
+
+// claimSource goes by the bond between a claim and its PV.
+func (p *provisioner) claimSource(ctx context.Context, namespace, name string) (*source, error) {
+	claim, err := p.Client.CoreV1().PersistentVolumeClaims(namespace).Get(ctx, name, metav1.GetOptions{})
 	if err != nil {
 		return nil, fmt.Errorf("looking up the dataSource: %w", err)
 	}
-	notBound := fmt.Errorf("the dataSource, claim %s, has no volume yet; start a pod on it", ref.Name)
-	if source.Spec.VolumeName == "" {
+	notBound := fmt.Errorf("the dataSource, claim %s, has no volume yet; start a pod on it", name)
+	if claim.Spec.VolumeName == "" {
 		return nil, notBound
 	}
-	pv, err := p.Client.CoreV1().PersistentVolumes().Get(ctx, source.Spec.VolumeName, metav1.GetOptions{})
+	pv, err := p.Client.CoreV1().PersistentVolumes().Get(ctx, claim.Spec.VolumeName, metav1.GetOptions{})
 	switch {
 	case err != nil:
 		return nil, fmt.Errorf("looking up the volume of the dataSource: %w", err)
-	case pv.Spec.ClaimRef == nil || pv.Spec.ClaimRef.UID != source.UID:
+	case pv.Spec.ClaimRef == nil || pv.Spec.ClaimRef.UID != claim.UID:
 		return nil, notBound
-	case pv.Spec.FlexVolume == nil || pv.Spec.FlexVolume.Driver != p.FlexName:
-		return nil, fmt.Errorf("the dataSource, claim %s, is not in the pool %s; give the clone the same StorageClass", ref.Name, p.pool.Name)
+	case !p.isDriverOf(pv):
+		return nil, fmt.Errorf("the dataSource, claim %s, is not in the pool %s; give the clone the same StorageClass", name, p.pool.Name)
 	}
-	return pv, nil
+	return &source{option: "fromVolume", name: driverName(pv), node: pv.Annotations[NodeAnnotation]}, nil
 }
 
-func (p *provisioner) clone(ctx context.Context, claim *corev1.PersistentVolumeClaim, source *corev1.PersistentVolume, options map[string]string) (flex.Reply, error) {
+func (p *provisioner) clone(ctx context.Context, claim *corev1.PersistentVolumeClaim, source *source, options map[string]string) (flex.Reply, error) {
 	if err := p.refusedClones.check(claim.UID); err != nil {
 		return flex.Reply{}, err
 	}
@@ -57,7 +81,7 @@ func (p *provisioner) clone(ctx context.Context, claim *corev1.PersistentVolumeC
 	if p.clones.Add(1) > cloneWorkers {
 		return flex.Reply{}, fmt.Errorf("%d other clones are being made in this pool, so this one waits its turn", cloneWorkers)
 	}
-	options["fromVolume"] = driverName(source)
+	options[source.option] = source.name
 	reply, err := p.callWith(ctx, "provision", options)
 	if reply.Code == flex.Invalid {
 		p.refusedClones.note(claim.UID, err)
@@ -65,12 +89,10 @@ func (p *provisioner) clone(ctx context.Context, claim *corev1.PersistentVolumeC
 	return reply, err
 }
 
-// driverName is what the driver calls a PV's volume.
+// driverName is what the driver calls the volume of one of Stowage's PVs.
 func driverName(pv *corev1.PersistentVolume) string {
-	if existing := pv.Spec.FlexVolume.Options["existing"]; existing != "" {
-		return "existing:" + existing
-	}
-	return pv.Name
+	s, _ := pvsource.Of(pv)
+	return s.Volume
 }
 
 // cloneAttempts is how often the driver is asked for a clone that it calls

@@ -38,6 +38,9 @@ type DaemonSet struct {
 	// PluginDir is on the node. If it is empty, it is found.
 	PluginDir string
 
+	// KubeletDir is the kubelet's root directory on the node, in which CSI drivers register. If it is empty, it is found.
+	KubeletDir string
+
 	Status status.Dir
 }
 
@@ -47,6 +50,9 @@ func (a *agent) addDaemonSetPools() error {
 		// Once, while the kubelet is sure to be running. Later it may be stopped, and the answer a guess.
 		found, _ := install.FindPluginDir(a.DaemonSet.Root) // each installation tells of a failure
 		a.DaemonSet.PluginDir = found.Path
+	}
+	if a.DaemonSet.KubeletDir == "" {
+		a.DaemonSet.KubeletDir = install.FindKubeletDir(a.DaemonSet.Root)
 	}
 	files := slices.Clone(a.DaemonSet.PoolFiles)
 	if dir := a.DaemonSet.PoolDir; dir != "" {
@@ -73,6 +79,7 @@ func (a *agent) addDaemonSetPools() error {
 		}
 		p := a.addPool(Driver{Provisioner: pool.Provisioner(name), FlexName: pool.Vendor + "/" + name, Root: a.DaemonSet.Root})
 		p.pool, p.nodes = &flex.Pool{Name: name, Reach: spec.Kind.Reach}, spec.Nodes
+		p.csi, p.attaches = spec.CSI, spec.CSI && spec.ControllerAttaches
 		p.installer = &installer{DaemonSet: a.DaemonSet, node: a.Node, name: name, file: file, kind: spec.Kind, loadErr: err}
 	}
 	return nil
@@ -99,7 +106,8 @@ func (a *agent) hasChanged(name string) bool {
 		return true
 	}
 	spec, err := pool.Load(p.installer.file)
-	return err == nil && spec.Name == name && (spec.Kind.Name != p.installer.kind.Name || !maps.Equal(spec.Nodes, p.nodes))
+	return err == nil && spec.Name == name && (spec.Kind.Name != p.installer.kind.Name || !maps.Equal(spec.Nodes, p.nodes) ||
+		spec.CSI != p.csi || p.csi && spec.ControllerAttaches != p.attaches)
 }
 
 // watchNode keeps this node's labels, and so learns whether there is an API server.
@@ -115,7 +123,7 @@ func (a *agent) watchNode(ctx context.Context) {
 		a.metrics.apiReachable.WithLabelValues().Set(asNumber(err == nil))
 		if err != nil {
 			err = fmt.Errorf("the agent cannot use the API server (%w). It still installs drivers and runs gc, so inline volumes and static PVs work; "+
-				"it cannot provision or delete claims' volumes, publish free space, or install a pool that has nodes", err)
+				"it cannot provision or delete claims' volumes, publish free space, serve CSI, or install a pool that has nodes", err)
 		}
 		a.setProblem("api", err, "give the node's pods the API server, as KubeEdge's metaServer does, and check the agent's rights")
 		if hasChoosyPool || err != nil {
@@ -140,6 +148,7 @@ func (a *agent) fetchNode(ctx context.Context) error {
 	if was := a.node.Swap(node); was == nil || !maps.Equal(was.Labels, node.Labels) {
 		for _, p := range a.pools {
 			p.recheck.send()
+			p.reregister.send()
 		}
 	}
 	return nil
@@ -147,7 +156,7 @@ func (a *agent) fetchNode(ctx context.Context) error {
 
 func labelText(l pool.Labels) string { return labels.Set(l).String() }
 
-// problems are those that concern no one pool, by the name of their check.
+// problems are those that no pool's driver can see, by their check and subject.
 type problems struct {
 	mutex   sync.Mutex
 	byCheck map[string]backends.Finding
@@ -155,17 +164,22 @@ type problems struct {
 
 // setProblem notes a problem for doctor, or with a nil err that it has passed.
 func (a *agent) setProblem(check string, err error, remedy string) {
+	a.setProblemOf(a.Node, check, err, remedy)
+}
+
+func (a *agent) setProblemOf(subject, check string, err error, remedy string) {
+	key := check + " " + subject
 	a.problems.mutex.Lock()
 	defer a.problems.mutex.Unlock()
 	defer a.statusChanged.send()
 	if err == nil {
-		delete(a.problems.byCheck, check)
+		delete(a.problems.byCheck, key)
 		return
 	}
-	if _, known := a.problems.byCheck[check]; !known {
+	if _, known := a.problems.byCheck[key]; !known {
 		a.warnNode("AgentDegraded", err.Error()+"; "+remedy)
 	}
-	a.problems.byCheck[check] = backends.Finding{Check: check, Subject: a.Node, Severity: backends.Warning, Problem: err.Error(), Remedy: remedy}
+	a.problems.byCheck[key] = backends.Finding{Check: check, Subject: subject, Severity: backends.Warning, Problem: err.Error(), Remedy: remedy}
 }
 
 func (a *agent) keepStatus(ctx context.Context) {
@@ -189,6 +203,6 @@ func (a *agent) status() status.Agent {
 	}
 	a.problems.mutex.Lock()
 	defer a.problems.mutex.Unlock()
-	s.Problems = slices.SortedFunc(maps.Values(a.problems.byCheck), func(x, y backends.Finding) int { return cmp.Compare(x.Check, y.Check) })
+	s.Problems = slices.SortedFunc(maps.Values(a.problems.byCheck), func(x, y backends.Finding) int { return cmp.Compare(x.Check+x.Subject, y.Check+y.Subject) })
 	return s
 }

@@ -28,8 +28,16 @@ func (p *provisioner) ShouldDelete(ctx context.Context, pv *corev1.PersistentVol
 	if pv.Status.Phase != corev1.VolumeReleased {
 		return false
 	}
-	_, err := p.describe(ctx, pv.Name)
+	_, err := p.describe(ctx, nameToDelete(pv))
 	return err == nil
+}
+
+// nameToDelete is not driverName, since the PV may be another FlexVolume driver's.
+func nameToDelete(pv *corev1.PersistentVolume) string {
+	if pv.Spec.CSI != nil {
+		return pv.Spec.CSI.VolumeHandle
+	}
+	return pv.Name
 }
 
 // Delete implements controller.Provisioner.
@@ -43,12 +51,14 @@ func (p *provisioner) Delete(ctx context.Context, cached *corev1.PersistentVolum
 		pv.Spec.PersistentVolumeReclaimPolicy != corev1.PersistentVolumeReclaimDelete {
 		return &controller.IgnoredError{Reason: "the PV has changed"}
 	}
-	if _, ours := pv.Annotations[identityAnnotation]; !ours || pv.Spec.FlexVolume == nil {
+	if _, ours := pv.Annotations[identityAnnotation]; !ours || pv.Spec.FlexVolume == nil && !p.isDriverOf(pv) {
 		return errors.New("no flex provisioner made this PV, so its storage is left alone; remove that by hand, and then the PV")
 	}
 
-	options := map[string]string{flex.NameKey: pv.Name}
-	maps.Copy(options, pv.Spec.FlexVolume.Options)
+	options := map[string]string{flex.NameKey: nameToDelete(pv)}
+	if pv.Spec.FlexVolume != nil {
+		maps.Copy(options, pv.Spec.FlexVolume.Options)
+	}
 	reply, err := p.callWith(ctx, "delete", options)
 	if reply.Code == flex.InUse {
 		return &controller.VolumeInUseError{Reason: reply.Message}

@@ -52,8 +52,8 @@ func (p *provisioner) dutyFor(v listedVolume) (d duty, isWanted bool) {
 		d.isBlocked = v.Claim != "" || engine.IsPV(v.Name)
 		return d, strings.Count(v.Name, "/") < 2
 	}
-	pv := p.caches.volume(v.Name)
-	if pv == nil || p.poolOfVolume(pv) != p || pv.Spec.ClaimRef == nil {
+	pv := p.volumeCalled(v.Name)
+	if pv == nil || pv.Spec.ClaimRef == nil {
 		return d, v.Claim == "" && strings.Count(v.Name, "/") < 2
 	}
 	d.claim = bindingOf(pv).claim

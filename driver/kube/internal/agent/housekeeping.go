@@ -98,12 +98,13 @@ func (p *provisioner) reportOrphans(ctx context.Context) error {
 }
 
 func (p *provisioner) isOrphan(v listedVolume) bool {
-	return p.caches.volume(v.Name) == nil && IsOrphan(v.Name, v.Claim, p.caches.claim(v.Claim))
+	return p.caches.volume(v.Name) == nil && IsOrphan(v.Name, v.Claim, p.caches.claim(v.Claim)) && p.volumeCalled(v.Name) == nil
 }
 
 // IsOrphan is for a volume with no PV. It is true of one that was made for a claim which no longer
 // waits for it. claim has that claim's name, and may be nil. An orphan may hold data, so it is only ever reported.
 func IsOrphan(name, claimName string, claim *corev1.PersistentVolumeClaim) bool {
-	isAwaited := claim != nil && claim.Spec.VolumeName == "" && strings.Contains(name, string(claim.UID))
+	// A claim that is being converted names its volume while that has no PV.
+	isAwaited := claim != nil && (claim.Spec.VolumeName == name || claim.Spec.VolumeName == "" && strings.Contains(name, string(claim.UID)))
 	return claimName != "" && !isAwaited
 }

@@ -34,13 +34,19 @@ type installer struct {
 // Installed returns the path on the node of a pool's driver, or nothing if the node has none.
 // root is where the node's root is mounted.
 func Installed(root, pluginDir, name string) string {
-	executable := filepath.Join(pool.DriverDir(pluginDir, name), name)
-	f, err := OpenOnNode(root, executable)
-	if err != nil {
-		return ""
+	for _, dir := range []string{pluginDir, pool.CSIOnlyDir} {
+		executable := filepath.Join(pool.DriverDir(dir, name), name)
+		if f, err := OpenOnNode(root, executable); err == nil {
+			f.Close()
+			return executable
+		}
 	}
-	f.Close()
-	return executable
+	return ""
+}
+
+// IsCSIOnly reports whether an installed driver is where the kubelet does not see it.
+func IsCSIOnly(executable string) bool {
+	return filepath.Dir(filepath.Dir(executable)) == pool.CSIOnlyDir
 }
 
 // OpenOnNode follows absolute links within the node's root, as the kubelet does, and not into the container's.

@@ -31,9 +31,9 @@ func ParameterName(key string) (string, error) {
 	case folded == csiPrefix+"fstype", folded == strings.ToLower(fsTypeKey):
 		return fsTypeKey, nil
 	case strings.HasPrefix(folded, csiPrefix) && strings.Contains(folded, "secret"):
-		return "", fmt.Errorf("%s is for CSI drivers; remove it, and put the pool's credentials in the Secret stowage-POOL", backends.Quote(key))
+		return "", fmt.Errorf("%s is for other CSI drivers; remove it, and put the pool's credentials in the Secret stowage-POOL", backends.Quote(key))
 	case strings.HasPrefix(folded, csiPrefix):
-		return "", fmt.Errorf("%s is for CSI drivers; remove it", backends.Quote(key))
+		return "", fmt.Errorf("%s is for other CSI drivers; remove it", backends.Quote(key))
 	case notCommon == nil, strings.HasPrefix(key, "kubernetes.io/"):
 		return "", fmt.Errorf("%s comes from each claim or pod, and cannot be a parameter of the StorageClass; remove it", backends.Quote(key))
 	}
@@ -67,19 +67,30 @@ func CheckClass(class *storagev1.StorageClass) error {
 }
 
 func optionsOf(class *storagev1.StorageClass) (map[string]string, error) {
-	if strings.Join(class.MountOptions, "") != "" {
-		return nil, errors.New("the kubelet would not start a pod on a FlexVolume with mountOptions; remove them from the StorageClass")
+	mountOptions := strings.Join(mountOptionsOf(class), ",")
+	if mountOptions != "" && !isCSI(class.Provisioner) {
+		return nil, errors.New("the kubelet would not start a pod on a FlexVolume with mountOptions; remove them from the StorageClass, or use the pool's CSI driver")
 	}
-	return translateParameters(class.Parameters)
+	options, err := translateParameters(class.Parameters)
+	if err == nil && mountOptions != "" {
+		options[flex.MountOptionsKey] = mountOptions // the driver checks them now, and not only when a pod starts
+	}
+	return options, err
+}
+
+func mountOptionsOf(class *storagev1.StorageClass) []string {
+	return slices.DeleteFunc(slices.Clone(class.MountOptions), func(option string) bool { return option == "" })
 }
 
 // checkClaim refuses what would otherwise be silently dropped. An empty field counts as unset, as it does for Kubernetes.
-func checkClaim(claim *corev1.PersistentVolumeClaim) error {
+func checkClaim(claim *corev1.PersistentVolumeClaim, class *storagev1.StorageClass) error {
 	switch spec := claim.Spec; {
+	case isBlock(spec.VolumeMode) && !isCSI(class.Provisioner):
+		return errors.New("a FlexVolume cannot be a block device; make the claim anew with a class of the pool's CSI driver")
 	case spec.Selector != nil && len(spec.Selector.MatchLabels)+len(spec.Selector.MatchExpressions) > 0:
 		return errors.New("a claim with a selector can only bind to a volume that exists; remove selector")
 	case spec.VolumeAttributesClassName != nil && *spec.VolumeAttributesClassName != "":
-		return errors.New("only CSI drivers have attribute classes; remove volumeAttributesClassName")
+		return errors.New("Stowage has no attribute classes; remove volumeAttributesClassName")
 	case spec.Resources.Requests.Storage().CmpInt64(backends.MaxSize) > 0:
 		return fmt.Errorf("%s is more than any volume can have, which is %s; make the claim anew with a smaller size", spec.Resources.Requests.Storage(), backends.FormatSize(backends.MaxSize))
 	}
@@ -108,7 +119,7 @@ func (p *provisioner) provisionOptions(o controller.ProvisionOptions) (map[strin
 		return options, nil
 	}
 	parameters, err := optionsOf(o.StorageClass)
-	if err = cmp.Or(checkClaim(o.PVC), err); err != nil {
+	if err = cmp.Or(checkClaim(o.PVC, o.StorageClass), err); err != nil {
 		return nil, err
 	}
 	maps.Copy(options, parameters)
@@ -116,6 +127,9 @@ func (p *provisioner) provisionOptions(o controller.ProvisionOptions) (map[strin
 	options[flex.ClaimKey] = o.PVC.Namespace + "/" + o.PVC.Name
 	options[flex.ManyNodesKey] = strconv.FormatBool(slices.Contains(modes, corev1.ReadWriteMany) || slices.Contains(modes, corev1.ReadOnlyMany))
 	options[flex.SinglePodKey] = strconv.FormatBool(slices.Contains(modes, corev1.ReadWriteOncePod))
+	if isBlock(o.PVC.Spec.VolumeMode) {
+		options[flex.VolumeModeKey] = flex.BlockMode
+	}
 	for key, value := range o.PVC.Labels {
 		options[flex.ClaimLabelPrefix+key] = value
 	}

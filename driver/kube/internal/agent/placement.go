@@ -33,8 +33,8 @@ func (p *provisioner) ShouldProvision(ctx context.Context, claim *corev1.Persist
 	// A clone is made where its source is, whichever node the scheduler selected.
 	// The scheduler then finds the claim bound, and places the pod by its PV.
 	source, err := p.sourceOf(ctx, claim)
-	if isPlaced(source) {
-		return source.Annotations[NodeAnnotation] == p.Node
+	if source.isPlaced() {
+		return source.node == p.Node
 	}
 	if err != nil && p.isFirstIn(retryPeriod, "no source "+string(claim.UID)) {
 		p.lookAgain(claim, retryPeriod) // its source may yet be made here
@@ -55,7 +55,7 @@ func (p *provisioner) report(claim *corev1.PersistentVolumeClaim, situation stri
 
 // selectForPod does the scheduler's part for a pod that sets nodeName, and so never meets the scheduler.
 func (p *provisioner) selectForPod(ctx context.Context, claim *corev1.PersistentVolumeClaim, class *storagev1.StorageClass) error {
-	if err := p.checkOpen(); err != nil || p.isRecent("declined "+string(claim.UID)) {
+	if err := p.checkOpenTo(class.Provisioner); err != nil || p.isRecent("declined "+string(claim.UID)) {
 		return err
 	}
 	node, err := p.ownNode(ctx)
@@ -75,7 +75,7 @@ func (p *provisioner) volunteer(ctx context.Context, claim *corev1.PersistentVol
 	class := p.caches.classOf(claim)
 	// Kubernetes first looks for a PV that exists, and names the provisioner only if it finds none.
 	isAsked := claim.Annotations[provisionerAnnotation] != "" || claim.Annotations[betaProvisionerAnnotation] != ""
-	if isOpen := p.checkOpen() == nil; class == nil || !isAsked || !isOpen || p.isRecent("declined "+string(claim.UID)) {
+	if class == nil || !isAsked || p.checkOpenTo(class.Provisioner) != nil || p.isRecent("declined "+string(claim.UID)) {
 		return nil
 	}
 	// Where no node has room, the elected agent says so. Outside the DaemonSet only the driver's refusal can.

@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -48,7 +49,7 @@ func (p *provisioner) lookAgain(claim *corev1.PersistentVolumeClaim, after time.
 
 func (p *provisioner) provision(ctx context.Context, o controller.ProvisionOptions) (*corev1.PersistentVolume, error) {
 	options, err := p.provisionOptions(o)
-	if err != nil {
+	if err = cmp.Or(p.checkCSI(o.StorageClass.Provisioner), err); err != nil {
 		return nil, err
 	}
 	source, err := p.sourceOf(ctx, o.PVC)
@@ -86,12 +87,12 @@ func (p *provisioner) provision(ctx context.Context, o controller.ProvisionOptio
 }
 
 // placeHere ties a PV to this node. It comes before the volume exists, so that a failure leaves nothing.
-func (p *provisioner) placeHere(ctx context.Context, o controller.ProvisionOptions, pv, source *corev1.PersistentVolume) error {
+func (p *provisioner) placeHere(ctx context.Context, o controller.ProvisionOptions, pv *corev1.PersistentVolume, source *source) error {
 	node, err := p.ownNode(ctx)
 	if err != nil {
 		return err
 	}
-	if err := p.checkOpen(); err != nil && isPlaced(source) {
+	if err := p.checkOpenTo(o.StorageClass.Provisioner); err != nil && source.isPlaced() {
 		return errors.New(p.advise("a clone is made on its source's node, but " + err.Error()))
 	} else if err != nil {
 		return handBack{err}
@@ -127,13 +128,13 @@ func (p *provisioner) placeShared(ctx context.Context, o controller.ProvisionOpt
 }
 
 // blame hands the claim back if the driver's failure is this node's, and not the claim's.
-func (p *provisioner) blame(ctx context.Context, o controller.ProvisionOptions, source *corev1.PersistentVolume, code flex.Code, err error) error {
+func (p *provisioner) blame(ctx context.Context, o controller.ProvisionOptions, source *source, code flex.Code, err error) error {
 	switch {
 	case !p.isNodeLocal() || ctx.Err() != nil:
 		return err
 	case source != nil:
 		// A static PV does not say which node has it, so its clone tries one after another.
-		if code != flex.NotFound || isPlaced(source) {
+		if code != flex.NotFound || source.isPlaced() {
 			return err
 		}
 	case code != flex.NoSpace && code != flex.Unavailable && code != flex.Internal:

@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -8,12 +9,13 @@ import (
 	"sync/atomic"
 	"time"
 
+	spec "github.com/container-storage-interface/spec/lib/go/csi"
 	corev1 "k8s.io/api/core/v1"
-	"k8s.io/client-go/util/workqueue"
 	"sigs.k8s.io/sig-storage-lib-external-provisioner/v13/controller"
 
 	"stowage/backends"
 	"stowage/driver/flex"
+	"stowage/driver/kube/internal/pvsource"
 	"stowage/driver/pool"
 )
 
@@ -38,13 +40,19 @@ type provisioner struct {
 	// installer is nil for a driver that was installed by other means.
 	installer *installer
 
+	// csi is set if the pool has a CSI driver, and attaches if Kubernetes asks that to attach each volume.
+	csi, attaches bool
+
+	// controlled are the objects of its CSI controllers.
+	controlled []*view
+
 	claims, volumes *view
 	leading         atomic.Bool
 	clones          atomic.Int32
 	refusedClones   refusals
 
 	// Each of these wakes one of the pool's loops.
-	recheck, tidy, rebind signal
+	recheck, tidy, rebind, reregister signal
 
 	mutex sync.Mutex
 	state state
@@ -68,6 +76,12 @@ type state struct {
 
 	// hasFault is set if the last run of doctor found one.
 	hasFault bool
+
+	// controller is the pool's CSI service, once the node has had its driver.
+	controller spec.ControllerServer
+
+	// registrationErr is why the kubelet does not have the CSI driver.
+	registrationErr error
 }
 
 // isPresent reports whether the node has the pool, or ought to.
@@ -81,7 +95,7 @@ func (s state) problem() error {
 }
 
 func (a *agent) addPool(d Driver) *provisioner {
-	p := &provisioner{agent: a, Driver: d, recheck: newSignal(), tidy: newSignal(), rebind: newSignal()}
+	p := &provisioner{agent: a, Driver: d, recheck: newSignal(), tidy: newSignal(), rebind: newSignal(), reregister: newSignal()}
 	p.state = state{chosen: d.Executable != "", executable: d.Executable}
 	a.pools = append(a.pools, p)
 	return p
@@ -123,14 +137,44 @@ func (p *provisioner) checkOpen() error {
 	return nil
 }
 
+// checkOpenTo is checkOpen for a node-local pool's provisioner, whose kind of PV this node's kubelet must be able to mount.
+func (p *provisioner) checkOpenTo(provisionerName string) error {
+	switch err, s := p.checkOpen(), p.now(); {
+	case err != nil || !p.isNodeLocal():
+		return err
+	case isCSI(provisionerName):
+		return cmp.Or(p.checkCSI(provisionerName), s.registrationErr)
+	case IsCSIOnly(s.executable):
+		return fmt.Errorf("node %s has no plugin directory for FlexVolume; use the class %s", p.Node, pool.CSIClass(p.pool.Name))
+	}
+	return nil
+}
+
+func (p *provisioner) checkCSI(provisionerName string) error {
+	if p.installer != nil && isCSI(provisionerName) && !p.csi {
+		return fmt.Errorf("pool %q has no CSI driver; give it `csi: true`, or use the class %s", p.pool.Name, p.Provisioner)
+	}
+	return nil
+}
+
+func isCSI(provisionerName string) bool {
+	s, _ := pvsource.OfProvisioner(provisionerName)
+	return s.CSI
+}
+
+// SupportsBlock implements controller.BlockProvisioner. A claim that cannot have a device then gets a reason that says what to do.
+func (p *provisioner) SupportsBlock(context.Context) bool { return p.csi }
+
 var errStarting = errors.New("the agent has not yet installed the pool")
 
 func (p *provisioner) newController(ctx context.Context) *controller.ProvisionController {
-	backOff := func() workqueue.TypedRateLimiter[string] {
-		return workqueue.NewTypedItemExponentialFailureRateLimiter[string](firstRetry, lastRetry)
+	var otherNames []string
+	if p.installer != nil {
+		otherNames = append(otherNames, pool.CSIDriver(p.pool.Name))
 	}
 	p.claims, p.volumes = p.newViews()
 	return controller.NewProvisionController(ctx, reportingClient{p.Client, p.agent}, p.Provisioner, p,
+		controller.AdditionalProvisionerNames(otherNames),
 		controller.ClaimsInformer(p.claims),
 		controller.VolumesInformer(p.volumes),
 		controller.ClassesInformer(p.caches.classes),
@@ -157,6 +201,9 @@ func (p *provisioner) replay() {
 		p.claims.replay()
 		p.volumes.replay()
 		p.rebind.send()
+		for _, v := range p.controlled {
+			v.replay()
+		}
 	}
 }
 

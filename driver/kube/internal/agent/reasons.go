@@ -2,19 +2,19 @@ package agent
 
 import (
 	"fmt"
-	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"stowage/backends"
+	"stowage/driver/kube/internal/pvsource"
 	"stowage/driver/pool"
 )
 
 // whyUnserved says why nobody acts for a provisioner on a node, or on any node if that is empty.
 func (s *survey) whyUnserved(provisionerName, node string) string {
-	name, isStowage := strings.CutPrefix(provisionerName, pool.Provisioner(""))
-	switch p := s.poolNamed(provisionerName); {
+	kind, isStowage := pvsource.OfProvisioner(provisionerName)
+	switch p, name := s.poolNamed(provisionerName), kind.Pool; {
 	case !isStowage:
 		return ""
 	case p == nil:
@@ -45,8 +45,11 @@ func (s *survey) whyUnbound(claim *corev1.PersistentVolumeClaim) string {
 	if reason := s.whyUnserved(s.provisionerOf(claim), ""); reason != "" || class == nil || p == nil || !p.isNodeLocal() {
 		return reason // Kubernetes itself tells of a missing class
 	}
-	if source, _ := p.sourceOf(s.ctx, claim); isPlaced(source) {
-		if reason := s.whyUnserved(p.Provisioner, source.Annotations[NodeAnnotation]); reason != "" {
+	if err := p.checkCSI(class.Provisioner); err != nil {
+		return err.Error()
+	}
+	if source, _ := p.sourceOf(s.ctx, claim); source.isPlaced() {
+		if reason := s.whyUnserved(p.Provisioner, source.node); reason != "" {
 			return "a clone is made on its source's node, but " + reason
 		}
 		if selected != "" || !waitsForScheduler(class) {
@@ -56,7 +59,7 @@ func (s *survey) whyUnbound(claim *corev1.PersistentVolumeClaim) string {
 	if selected != "" {
 		return s.freeFromDeadNode(p, claim)
 	}
-	room, err := s.roomIn(p.pool.Name)
+	room, err := s.roomIn(p.pool.Name, isCSI(class.Provisioner))
 	if err != nil {
 		return ""
 	}
@@ -65,6 +68,8 @@ func (s *survey) whyUnbound(claim *corev1.PersistentVolumeClaim) string {
 		most = max(most, largest)
 	}
 	switch request := requestOf(claim); {
+	case len(room) == 0 && p.csi && !isCSI(class.Provisioner):
+		return fmt.Sprintf("no node offers the pool %q%s through FlexVolume; if the nodes have no plugin directory, use the class %s; %s", p.pool.Name, p.needs(), pool.CSIClass(p.pool.Name), seeDoctor)
 	case len(room) == 0:
 		return fmt.Sprintf("no node offers the pool %q%s; %s", p.pool.Name, p.needs(), seeDoctor)
 	case request > most:

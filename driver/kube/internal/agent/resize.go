@@ -83,8 +83,6 @@ func correctStatus(s *corev1.PersistentVolumeClaimStatus, has int64, wanted reso
 		s.AllocatedResourceStatuses = map[corev1.ResourceName]corev1.ClaimResourceStatus{storage: corev1.PersistentVolumeClaimNodeResizePending}
 	default:
 		s.AllocatedResourceStatuses = nil
-		s.Conditions = slices.DeleteFunc(s.Conditions, func(c corev1.PersistentVolumeClaimCondition) bool {
-			return c.Type == corev1.PersistentVolumeClaimResizing || c.Type == corev1.PersistentVolumeClaimFileSystemResizePending || c.Type == corev1.PersistentVolumeClaimNodeResizeError
-		})
+		s.Conditions = slices.DeleteFunc(s.Conditions, isAboutGrowth)
 	}
 }

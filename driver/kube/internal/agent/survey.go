@@ -71,14 +71,17 @@ func (s *survey) hasNoLeader(p *provisioner) bool {
 	return s.leaderless[p]
 }
 
-// roomIn returns the largest volume that each node offers in a pool.
-func (s *survey) roomIn(poolName string) (map[string]int64, error) {
+// roomIn returns the largest volume that each node offers in a pool, through CSI or through FlexVolume.
+func (s *survey) roomIn(poolName string, throughCSI bool) (map[string]int64, error) {
 	capacities, err := s.capacities()
 	if err != nil {
 		return nil, err
 	}
 	room := map[string]int64{}
 	for _, c := range capacities.Items {
+		if class := cached[storagev1.StorageClass](s.caches.classes, c.StorageClassName); class != nil && isCSI(class.Provisioner) != throughCSI {
+			continue
+		}
 		size := c.MaximumVolumeSize
 		if size == nil {
 			size = c.Capacity // an older agent's

@@ -10,14 +10,16 @@ import (
 	"sigs.k8s.io/sig-storage-lib-external-provisioner/v13/controller"
 
 	"stowage/driver/flex"
+	"stowage/driver/kube/internal/pvsource"
 )
 
+// newVolume makes a PV of a FlexVolume driver or, for the class of a pool's CSI driver, of that.
 func newVolume(driver string, o controller.ProvisionOptions) *corev1.PersistentVolume {
 	policy := corev1.PersistentVolumeReclaimDelete
 	if o.StorageClass.ReclaimPolicy != nil {
 		policy = *o.StorageClass.ReclaimPolicy
 	}
-	return &corev1.PersistentVolume{
+	pv := &corev1.PersistentVolume{
 		ObjectMeta: metav1.ObjectMeta{Name: o.PVName, Annotations: map[string]string{CreatedByAnnotation: CreatedBy, identityAnnotation: ""}},
 		Spec: corev1.PersistentVolumeSpec{
 			PersistentVolumeReclaimPolicy: policy,
@@ -26,6 +28,14 @@ func newVolume(driver string, o controller.ProvisionOptions) *corev1.PersistentV
 			PersistentVolumeSource:        corev1.PersistentVolumeSource{FlexVolume: &corev1.FlexPersistentVolumeSource{Driver: driver}},
 		},
 	}
+	if s, _ := pvsource.OfProvisioner(o.StorageClass.Provisioner); s.CSI {
+		s.Volume = o.PVName
+		pv.Spec.PersistentVolumeSource, pv.Spec.VolumeMode = s.Spec(), o.PVC.Spec.VolumeMode
+		if !isBlock(pv.Spec.VolumeMode) {
+			pv.Spec.MountOptions = mountOptionsOf(o.StorageClass)
+		}
+	}
+	return pv
 }
 
 // fillIn puts on a PV what the driver said of its volume.
@@ -33,7 +43,11 @@ func fillIn(pv *corev1.PersistentVolume, v flex.Volume) {
 	if v.Size > 0 {
 		pv.Spec.Capacity[corev1.ResourceStorage] = *resource.NewQuantity(v.Size, resource.BinarySI)
 	}
-	pv.Spec.FlexVolume.FSType = v.FSType
+	if pv.Spec.CSI != nil {
+		pv.Spec.CSI.FSType = v.FSType
+	} else {
+		pv.Spec.FlexVolume.FSType = v.FSType
+	}
 	pv.Labels = map[string]string{}
 	maps.Copy(pv.Labels, v.Labels)
 	maps.Copy(pv.Labels, v.Topology)

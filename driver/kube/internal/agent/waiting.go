@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -12,8 +11,6 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/tools/cache"
 	"sigs.k8s.io/sig-storage-lib-external-provisioner/v13/util"
-
-	"stowage/driver/pool"
 )
 
 const (
@@ -50,7 +47,7 @@ func (a *agent) explain(ctx context.Context, boundToo bool) {
 		s.explainClaim(claim)
 	}
 	for _, pv := range allCached[corev1.PersistentVolume](a.caches.volumes) {
-		if strings.HasPrefix(pv.Annotations[ProvisionedByAnnotation], pool.Provisioner("")) {
+		if isStowages(pv.Annotations[ProvisionedByAnnotation]) {
 			s.explainVolume(pv, boundToo)
 		}
 	}

@@ -91,6 +91,7 @@ func (p *provisioner) announce(was, now state) {
 	if was.checked != now.checked || was.chosen != now.chosen || was.executable != now.executable || fmt.Sprint(was.problem()) != fmt.Sprint(now.problem()) {
 		p.statusChanged.send()
 		p.tidy.send()
+		p.reregister.send()
 		p.replay()
 	}
 }

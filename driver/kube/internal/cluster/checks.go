@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"strings"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -15,6 +14,7 @@ import (
 
 	"stowage/backends"
 	"stowage/driver/kube/internal/agent"
+	"stowage/driver/kube/internal/pvsource"
 	"stowage/driver/kube/internal/report"
 	"stowage/driver/pool"
 )
@@ -46,13 +46,16 @@ func (c *Cluster) examineClasses(ctx context.Context, d *Diagnosis) error {
 		return err
 	}
 	for _, class := range classes.Items {
-		name, isOurs := strings.CutPrefix(class.Provisioner, pool.Provisioner(""))
+		kind, isOurs := pvsource.OfProvisioner(class.Provisioner)
+		name := kind.Pool
 		if !isOurs || !c.looksAtPool(name) {
 			continue
 		}
 		if !c.hasPool(name) {
 			d.add("", name, backends.Fault, "class", class.Name, "no agent serves its pool, so its claims wait, and its released volumes stay",
 				"install Stowage again with that pool, or run `kubectl stowage uninstall --pool "+name+"`")
+		} else if kind.CSI && !c.csiPools()[name].CSI {
+			d.add("", name, backends.Fault, "class", class.Name, "its pool has no CSI driver, so its claims wait", "give the pool `csi: true`, or delete the class")
 		} else if err := agent.CheckClass(&class); err != nil {
 			d.add("", name, backends.Fault, "class", class.Name, "its claims are refused: "+err.Error(), "make the class anew")
 		}
@@ -128,8 +131,8 @@ func (c *Cluster) examineClaims(ctx context.Context, d *Diagnosis) error {
 	}
 	poolOfClass := map[string]string{}
 	for _, class := range classes.Items {
-		if name, isOurs := strings.CutPrefix(class.Provisioner, pool.Provisioner("")); isOurs && c.looksAtPool(name) {
-			poolOfClass[class.Name] = name
+		if kind, isOurs := pvsource.OfProvisioner(class.Provisioner); isOurs && c.looksAtPool(kind.Pool) {
+			poolOfClass[class.Name] = kind.Pool
 		}
 	}
 	for _, key := range slices.Sorted(maps.Keys(o.claims)) {

@@ -6,7 +6,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -59,9 +58,12 @@ func poolsOf(s status.Agent) (pools []Pool) {
 		pools = append(pools, Pool{Name: p.Name, Served: true, Chosen: p.Chosen, InstallError: p.InstallError})
 	}
 	var entries []string
-	if dir, err := agent.OpenOnNode(s.Root, s.PluginDir); err == nil { // it is made by the first installation
-		defer dir.Close()
-		entries, _ = dir.Readdirnames(0)
+	for _, path := range []string{s.PluginDir, pool.CSIOnlyDir} {
+		if dir, err := agent.OpenOnNode(s.Root, path); err == nil { // it is made by the first installation
+			names, _ := dir.Readdirnames(0)
+			entries = append(entries, names...)
+			dir.Close()
+		}
 	}
 	for _, entry := range entries {
 		if name, isDriver := strings.CutPrefix(entry, pool.Vendor+"~"); isDriver && !slices.ContainsFunc(pools, func(p Pool) bool { return p.Name == name }) {
@@ -69,7 +71,8 @@ func poolsOf(s status.Agent) (pools []Pool) {
 		}
 	}
 	for i := range pools {
-		pools[i].Installed = agent.Installed(s.Root, s.PluginDir, pools[i].Name) != ""
+		executable := agent.Installed(s.Root, s.PluginDir, pools[i].Name)
+		pools[i].Installed, pools[i].CSIOnly = executable != "", agent.IsCSIOnly(executable)
 	}
 	slices.SortFunc(pools, func(a, b Pool) int { return cmp.Compare(a.Name, b.Name) })
 	return pools
@@ -83,7 +86,7 @@ type driver struct {
 }
 
 func ask[Answer any](ctx context.Context, d driver, args ...string) (Answer, error) {
-	executable := filepath.Join(pool.DriverDir(d.PluginDir, d.Name), d.Name)
+	executable := agent.Installed(d.Root, d.PluginDir, d.Name)
 	return agent.Ask[Answer](agent.Command(ctx, d.Root, executable, args...))
 }
 

@@ -37,6 +37,9 @@ type Pool struct {
 	Name      string `json:"name"`
 	Installed bool   `json:"installed"`
 
+	// CSIOnly is set where the node has no plugin directory, so its kubelet cannot mount the pool's FlexVolumes.
+	CSIOnly bool `json:"csiOnly,omitempty"`
+
 	// Served is false for a driver that is on the node, though the agent has no such pool.
 	Served bool `json:"served"`
 

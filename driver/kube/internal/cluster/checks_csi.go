@@ -1,0 +1,128 @@
+package cluster
+
+import (
+	"cmp"
+	"context"
+	"maps"
+	"path"
+	"slices"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/dynamic"
+
+	"stowage/backends"
+	"stowage/driver/kube/internal/pvsource"
+	"stowage/driver/kube/internal/snapshotapi"
+	"stowage/driver/pool"
+)
+
+// csiPools returns those that this command looks at, and that have a CSI driver. The agents tell of a bad file.
+func (c *Cluster) csiPools() map[string]pool.Pool {
+	pools := map[string]pool.Pool{}
+	for name, text := range c.pools {
+		if spec, err := pool.Parse([]byte(text)); err == nil && spec.CSI && c.looksAtPool(name) {
+			pools[name] = spec
+		}
+	}
+	return pools
+}
+
+// examineCSI finds CSI PVs that no driver serves, and a driver whose object does not fit its pool.
+func (c *Cluster) examineCSI(ctx context.Context, d *Diagnosis) error {
+	pools := c.csiPools()
+	volumes, err := c.volumes(ctx)
+	if err != nil {
+		return err
+	}
+	for i := range volumes {
+		if s, _ := pvsource.Of(&volumes[i]); s.CSI && c.hasPool(s.Pool) && !pools[s.Pool].CSI {
+			d.add("", s.Pool, backends.Fault, "csi", volumes[i].Name, "it is a CSI volume, and its pool has no CSI driver, so its pods can neither start nor stop",
+				"give the pool `csi: true` again; `kubectl stowage convert CLAIM --to flex` then frees a claim of it")
+		}
+	}
+	if len(pools) == 0 {
+		return nil
+	}
+	drivers, err := c.Client.StorageV1().CSIDrivers().List(ctx, metav1.ListOptions{})
+	if err != nil {
+		return err
+	}
+	for _, name := range slices.Sorted(maps.Keys(pools)) {
+		driver := pool.CSIDriver(name)
+		if !slices.ContainsFunc(drivers.Items, func(o storagev1.CSIDriver) bool {
+			return o.Name == driver && o.Spec.AttachRequired != nil && *o.Spec.AttachRequired == pools[name].ControllerAttaches
+		}) {
+			d.add("", name, backends.Fault, "csi", driver, "its CSIDriver is missing, or differs from the pool on whether volumes are attached, so its pods will not start",
+				"delete that object if it is there, and install Stowage again")
+		}
+	}
+	return c.examineSnapshots(ctx, d, pools)
+}
+
+// examineSnapshots finds what would keep a VolumeSnapshot in a node-local pool waiting. A cluster that has no such resource has no fault.
+func (c *Cluster) examineSnapshots(ctx context.Context, d *Diagnosis, pools map[string]pool.Pool) error {
+	const longWait = 10 * time.Second
+	maps.DeleteFunc(pools, func(_ string, p pool.Pool) bool { return p.Kind.Reach != backends.OwnNode })
+	if len(pools) == 0 {
+		return nil
+	}
+	client, err := dynamic.NewForConfig(c.Config)
+	if err != nil {
+		return err
+	}
+	contents, err := client.Resource(snapshotapi.Contents).List(ctx, metav1.ListOptions{})
+	if apierrors.IsNotFound(err) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	for i := range contents.Items {
+		content, err := snapshotapi.Decode[snapshotapi.Content](&contents.Items[i])
+		if err != nil {
+			return err
+		}
+		s, _ := pvsource.OfProvisioner(content.Spec.Driver)
+		add := func(problem, remedy string) {
+			d.add("", s.Pool, backends.Warning, "snapshots", content.Spec.Snapshot.Namespace+"/"+content.Spec.Snapshot.Name, problem, remedy)
+		}
+		switch node := content.Node(); {
+		case !pools[s.Pool].CSI || node != "" && c.agents[node] != nil:
+		case node != "":
+			add("its node "+node+" has left the cluster, or has no agent", "bring that back or, to give up the snapshot, remove the finalizer of VolumeSnapshotContent "+content.Name)
+		case content.Spec.Source.VolumeHandle != "":
+			add("the snapshot controller did not say which node is to take it", "run that with "+snapshotapi.DistributedFlag+", and make the VolumeSnapshot anew")
+		case time.Since(content.CreationTimestamp.Time) > longWait:
+			add("no node has the snapshot that VolumeSnapshotContent "+content.Name+" names", "make that anew, with a nameInPool from `kubectl stowage snapshot ls -A -o json`")
+		}
+	}
+	return c.examineSnapshotController(ctx, d)
+}
+
+// examineSnapshotController knows it by its image. A managed cluster may run it out of sight, and then only its contents show its mode.
+func (c *Cluster) examineSnapshotController(ctx context.Context, d *Diagnosis) error {
+	deployments, err := c.Client.AppsV1().Deployments(metav1.NamespaceAll).List(ctx, metav1.ListOptions{})
+	if err != nil {
+		return err
+	}
+	for _, deployment := range deployments.Items {
+		if slices.ContainsFunc(deployment.Spec.Template.Spec.Containers, isCentralSnapshotController) {
+			d.add("", "", backends.Warning, "snapshots", deployment.Namespace+"/"+deployment.Name, "the snapshot controller is not in distributed mode, so no VolumeSnapshot is taken in a node-local pool",
+				"give it "+snapshotapi.DistributedFlag+", and the right to get, list and watch nodes")
+		}
+	}
+	return nil
+}
+
+func isCentralSnapshotController(container corev1.Container) bool {
+	isDistributed := slices.ContainsFunc(slices.Concat(container.Command, container.Args), func(arg string) bool {
+		flag, value, _ := strings.Cut(arg, "=")
+		isOn, _ := backends.ParseBool(cmp.Or(value, "true"))
+		return strings.TrimLeft(flag, "-") == strings.TrimLeft(snapshotapi.DistributedFlag, "-") && isOn == "true"
+	})
+	return strings.Contains(path.Base(container.Image), "snapshot-controller") && !isDistributed
+}
