@@ -113,7 +113,7 @@ e2e: e2e-programs e2e-packages
 
 soak: SOAK = 1
 soak: e2e-programs soak-nodes
-	go test $(AS_ROOT) -tags e2e,soak -timeout 3h -parallel 4 -run 'Model|AtEveryStep|PowerLoss|AnyTree' $(TESTFLAGS) ./tests/kernel ./tests/e2e/storage
+	go test $(AS_ROOT) -tags e2e,soak -timeout 3h -parallel 4 -run 'Model|AtEveryStep|PowerLoss|AnyTree|NBDInAGuest' $(TESTFLAGS) ./tests/kernel ./tests/e2e/storage
 	go test $(AS_ROOT) -tags e2e,soak -timeout 1h -parallel 4 $(TESTFLAGS) ./tests/e2e/moving
 
 soak-programs: lite
