@@ -33,6 +33,9 @@ type Original struct {
 	// and returns ErrInvalid if the rest could not be done in this time.
 	HoldLimit time.Duration
 
+	// Check, if set, is for a slow capture to call now and then. It fails once Hold is bound to.
+	Check func() error
+
 	// Unused returns nothing.
 	//
 	// Deprecated: a damaged filesystem is wrong about which blocks it uses.

@@ -139,13 +139,18 @@ func (c cloner) reserveFor(ctx context.Context, chunks []backends.Extent) error 
 	return c.reserve(ctx, c.image, chunks...)
 }
 
-// paced reports progress, and gives up as soon as it is clear that the deadline will be missed.
+// paced reports progress, and gives up as soon as it is clear that the copy will fail, or miss the deadline.
 func (c cloner) paced(ctx context.Context) func(done, total int64) error {
 	const trialShare = 10 // the rate is judged after one part in so many of the time
 	start := time.Now()
 	deadline, hasDeadline := ctx.Deadline()
 	return func(done, total int64) error {
 		c.from.Progress(done, total)
+		if c.from.Check != nil {
+			if err := c.from.Check(); err != nil {
+				return err
+			}
+		}
 		taken, allowed := time.Since(start), deadline.Sub(start)
 		needed := time.Duration(float64(taken) * float64(total) / float64(done))
 		if hasDeadline && taken > allowed/trialShare && needed > allowed {

@@ -60,7 +60,7 @@ func (h *held) requireSameMode(r Request) error {
 
 // stageDevice is stage for a raw block volume. It writes nothing to the device.
 func (s *staged) stageDevice(ctx context.Context) error {
-	if err := host.ProbeDevice(ctx, s.device.Name()); err != nil {
+	if err := host.ProbeDevice(s.device.Name()); err != nil {
 		return backends.ErrUnavailable.Errorf("volume %q has failed: %w; see dmesg, and stop all of its pods, after which it mounts afresh", s.volume.Labels.Name, err)
 	}
 	s.isMounted = true
@@ -161,17 +161,24 @@ func (h *held) resizeHolder() error {
 
 // withDeviceOriginal is withOriginal for a raw block volume, whose writers nothing can make wait.
 func (s *staged) withDeviceOriginal(op func(backends.Original) error) error {
-	return op(backends.Original{Volume: s.volume, Hold: func(capture func() error) error {
+	wasWritten := func() bool { return false }
+	check := func() error {
+		if !wasWritten() {
+			return nil
+		}
+		return backends.ErrInUse.Errorf("%w: the writers of the raw block volume %q cannot be made to wait; stop them for the copy, or keep the pool on storage that copies in an instant, such as a filesystem with reflinks",
+			backends.ErrWritten, s.volume.Labels.Name)
+	}
+	return op(backends.Original{Volume: s.volume, Check: check, Hold: func(capture func() error) error {
 		if err := s.device.Sync(); err != nil {
 			return err
 		}
-		wasWritten := host.WatchWrites(s.device.Name())
-		err := capture()
-		host.Checkpoint("device-captured")
-		if err != nil || !wasWritten() {
+		wasWritten = host.WatchWrites(s.device.Name())
+		if err := capture(); err != nil {
 			return err
 		}
-		return backends.ErrInUse.Errorf("%w: the writers of the raw block volume %q cannot be made to wait; stop them for the copy, or keep the pool on storage that copies in an instant, such as a filesystem with reflinks", backends.ErrWritten, s.volume.Labels.Name)
+		host.Checkpoint("device-captured")
+		return check()
 	}})
 }
 

@@ -1,7 +1,6 @@
 package host
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -51,25 +50,23 @@ func DeviceSize(path string) (size int64, err error) {
 	return size * sector, err
 }
 
-// ProbeDevice reads the start of a device, past the cache. Its client may be dead, or may never answer.
-func ProbeDevice(ctx context.Context, path string) error {
-	return patiently(ctx, func() error {
-		f, err := os.OpenFile(path, os.O_RDONLY|unix.O_DIRECT, 0)
-		if err != nil {
-			return err
-		}
-		defer f.Close()
-		// Direct I/O needs memory that is aligned, as a mapping is.
-		page, err := unix.Mmap(-1, 0, os.Getpagesize(), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_ANON|unix.MAP_PRIVATE)
-		if err != nil {
-			return os.NewSyscallError("mmap", err)
-		}
-		defer unix.Munmap(page) //nolint:errcheck // it fails only for memory that is not mapped
-		if _, err = f.Read(page); errors.Is(err, io.EOF) {
-			return fmt.Errorf("%s has lost its storage", path)
-		}
+// ProbeDevice reads the start of a device, past its cache. It waits for as long as the device does.
+func ProbeDevice(path string) error {
+	f, err := os.OpenFile(path, os.O_RDONLY|unix.O_DIRECT, 0)
+	if err != nil {
 		return err
-	})
+	}
+	defer f.Close()
+	// Direct I/O needs memory that is aligned, as a mapping is.
+	page, err := unix.Mmap(-1, 0, os.Getpagesize(), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_ANON|unix.MAP_PRIVATE)
+	if err != nil {
+		return os.NewSyscallError("mmap", err)
+	}
+	defer unix.Munmap(page) //nolint:errcheck // it fails only for memory that is not mapped
+	if _, err = f.Read(page); errors.Is(err, io.EOF) {
+		return fmt.Errorf("%s has lost its storage", path)
+	}
+	return err
 }
 
 // WatchWrites returns a function that reports whether anything may have been written to a device since.

@@ -137,7 +137,7 @@ func (h Holder) Check(ctx context.Context, path string) error {
 	if !nodes.has(number) {
 		return errors.New("its loop device has been detached, so this node may lead to another device")
 	}
-	return ProbeDevice(ctx, h.Path)
+	return patiently(ctx, func() error { return ProbeDevice(h.Path) })
 }
 
 // DeviceAt returns the number of the block device whose node is at path.

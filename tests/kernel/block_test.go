@@ -206,7 +206,7 @@ func TestACopyOfARawBlockVolumeIsOfOneInstant(t *testing.T) {
 			path := d.seedBlock()
 			d.Text("snapshot", "create", "data", "quiet")
 
-			// The call stops with the data captured, or part of it, and a write comes before it goes on.
+			// The call stops with the data captured, and a write comes before it goes on.
 			hasReflinks := mkfs == "mkfs.xfs"
 			var reply strings.Builder
 			copying := d.WithFault("stop:device-captured").Command("snapshot", "create", "data", "busy", "-ojson")
@@ -231,6 +231,30 @@ func TestACopyOfARawBlockVolumeIsOfOneInstant(t *testing.T) {
 			d.Unmount(path, d.Path("undone"))
 		})
 	}
+}
+
+func TestASlowCopyOfARawBlockVolumeEndsAtTheFirstWrite(t *testing.T) {
+	d := newDriver(t, imagePool)
+	d.onDisk("100M", "mkfs.ext4")
+	path := d.seedBlock()
+	run(t, "dd", "if=/dev/urandom", "of="+path, "bs=1M", "count=16")
+	copying := d.WithFault("stop:copying").Command("snapshot", "create", "data", "monday")
+	require.NoError(t, copying.Start())
+	chunks := 0
+	for ; ; chunks++ {
+		var status unix.WaitStatus
+		_, err := unix.Wait4(copying.Process.Pid, &status, unix.WUNTRACED, nil)
+		require.NoError(t, err)
+		if !status.Stopped() {
+			require.Equal(t, 1, status.ExitStatus())
+			break
+		}
+		run(t, "dd", "if=/dev/zero", "of="+path, "count=1", "conv=fsync")
+		require.NoError(t, copying.Process.Signal(unix.SIGCONT))
+	}
+	require.Positive(t, chunks)
+	require.Less(t, chunks, 16)
+	d.Unmount(path)
 }
 
 func TestShutdownReleasesARawBlockVolumeAndSparesDev(t *testing.T) {
