@@ -64,6 +64,7 @@ func (s *Server) NodeUnstageVolume(ctx context.Context, r *spec.NodeUnstageVolum
 // NodePublishVolume is the verb mount. That finds the volume by itself, and not by
 // the staging path, so a staging mount that has gone never gives a pod an empty directory.
 func (s *Server) NodePublishVolume(ctx context.Context, r *spec.NodePublishVolumeRequest) (*spec.NodePublishVolumeResponse, error) {
+	// Not by the access mode, as for a FlexVolume: the kubelet sends only a PV's first, and another may allow writing.
 	o, err := s.mountOptions(r, r.GetReadonly())
 	if err := cmp.Or(checkPath("the target path", r.GetTargetPath()), err); err != nil {
 		return nil, err
