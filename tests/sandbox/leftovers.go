@@ -3,6 +3,7 @@ package sandbox
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"os/exec"
 	"os/signal"
@@ -53,9 +54,35 @@ func LoopsOnTop(devices []string) (loops []string) {
 	return loops
 }
 
+// heldImages returns the loop devices that have another on top, and whose files are below dir. It
+// goes by inode, since the kernel knows a file in a node's /var/lib only by its path within that mount.
+func heldImages(dir string) (devices []string) {
+	all, _ := filepath.Glob("/dev/loop[0-9]*")
+	for _, holder := range LoopsOnTop(all) {
+		backing, _ := os.ReadFile("/sys/block/" + filepath.Base(holder) + "/loop/backing_file")
+		device := "/dev/" + filepath.Base(strings.TrimSpace(string(backing)))
+		f, err := os.Open(device)
+		if err != nil {
+			continue
+		}
+		status, err := unix.IoctlLoopGetStatus64(int(f.Fd()))
+		if f.Close(); err != nil {
+			continue
+		}
+		_ = filepath.WalkDir(dir, func(path string, _ fs.DirEntry, _ error) error {
+			var stat unix.Stat_t
+			if filepath.Base(path) == "image" && unix.Lstat(path, &stat) == nil && stat.Dev == status.Device && stat.Ino == status.Inode {
+				devices = append(devices, device)
+			}
+			return nil
+		})
+	}
+	return devices
+}
+
 // freeLoopDevices is for tests that failed: no namespace holds a loop device.
 func freeLoopDevices(scratch string) (err error) {
-	devices := LoopDevices(filepath.Base(scratch))
+	devices := append(LoopDevices(filepath.Base(scratch)), heldImages(scratch)...)
 	for _, device := range append(devices, LoopsOnTop(devices)...) {
 		if f, openErr := os.Open(device); openErr == nil {
 			err = errors.Join(err, unix.IoctlSetInt(int(f.Fd()), unix.LOOP_CLR_FD, 0), f.Close())
