@@ -25,7 +25,8 @@ import (
 var installedPools = map[string]string{
 	"local":  imagePool,
 	"small":  imagePool + "root: /var/lib/small",
-	"fenced": imagePool + "attach: controller",
+	"fenced": imagePool + "attach: controller\ncsi: true",
+	"dual":   imagePool + "csi: true",
 }
 
 var (
@@ -48,8 +49,8 @@ func newInstallation(t testing.TB, namespace string) installation {
 		portworx = servers.NewOpenstorage(t, c.Nodes[0].Enter()...)
 		ceph := servers.GetCeph(t)
 		installedPools["px"] = "backend: portworx\nsettings: {endpoint: " + c.Nodes[0].IP + ", tokenFile: token}"
-		installedPools["ceph"] = ceph.Pool("mapper: fuse, keyFile: key")
-		installedPools["gluster"] = servers.GetGluster(t).Pool("volume: gv0")
+		installedPools["ceph"] = ceph.Pool("mapper: fuse, keyFile: key") + "\ncsi: true"
+		installedPools["gluster"] = servers.GetGluster(t).Pool("volume: gv0") + "\ncsi: true"
 		i.Kubectl("create", "namespace", "stowage")
 		i.System().Kubectl("create", "secret", "generic", "stowage-px", "--from-file=token="+portworx.TokenFile)
 		i.System().Kubectl("create", "secret", "generic", "stowage-ceph", "--from-file=key="+ceph.KeyFile)

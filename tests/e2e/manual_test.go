@@ -20,6 +20,7 @@ import (
 func TestTheAPIServerAcceptsTheManualsObjects(t *testing.T) {
 	t.Parallel()
 	i := newInstallation(t, "manual")
+	i.StartSnapshotController(t)
 	objects := manual.Examples(t, "yaml", "apiVersion: ")
 
 	dir := sandbox.Dir(t)

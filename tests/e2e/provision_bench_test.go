@@ -36,8 +36,8 @@ func decode[Object any](b testing.TB, manifest string) *Object {
 	return object
 }
 
-// toReady times from creating the objects until all the pods are ready.
-func (s stopwatch) toReady(count int, withClaims bool) time.Duration {
+// toReady times from creating the objects until all the pods are ready. With no class, they have an emptyDir.
+func (s stopwatch) toReady(count int, class string) time.Duration {
 	ctx, pods := s.T.Context(), s.client.CoreV1().Pods(s.Name)
 	changes, err := pods.Watch(ctx, metav1.ListOptions{ResourceVersion: "0", TimeoutSeconds: new(int64(300))})
 	require.NoError(s.T, err)
@@ -48,9 +48,9 @@ func (s stopwatch) toReady(count int, withClaims bool) time.Duration {
 	start := time.Now()
 	for n := range count {
 		p := pod{Name: fmt.Sprint("p", n), Volume: "emptyDir: {}"}
-		if withClaims {
+		if class != "" {
 			p.Volume = cluster.Claimed(p.Name)
-			claim := decode[corev1.PersistentVolumeClaim](s.T, cluster.Claim(p.Name, "stowage-local", "128Mi", ""))
+			claim := decode[corev1.PersistentVolumeClaim](s.T, cluster.Claim(p.Name, class, "128Mi", ""))
 			_, err := s.client.CoreV1().PersistentVolumeClaims(s.Name).Create(ctx, claim, metav1.CreateOptions{})
 			require.NoError(s.T, err)
 		}
@@ -72,15 +72,15 @@ func (s stopwatch) toReady(count int, withClaims bool) time.Duration {
 }
 
 // compare alternates the two kinds of pod, and reports the ratio of their medians.
-func (s stopwatch) compare(b *testing.B, count, rounds int) {
+func (s stopwatch) compare(b *testing.B, class, unit string, count, rounds int) {
 	var plain, claimed []time.Duration
 	for range rounds {
-		plain, claimed = append(plain, s.toReady(count, false)), append(claimed, s.toReady(count, true))
+		plain, claimed = append(plain, s.toReady(count, "")), append(claimed, s.toReady(count, class))
 	}
-	b.Logf("%d at once: emptyDir %v, claims %v", count, plain, claimed)
+	b.Logf("%d at once: emptyDir %v, %s %v", count, plain, unit, claimed)
 	slices.Sort(plain)
 	slices.Sort(claimed)
-	b.ReportMetric(float64(claimed[rounds/2])/float64(plain[rounds/2]), fmt.Sprintf("x-emptyDir/%d-claims", count))
+	b.ReportMetric(float64(claimed[rounds/2])/float64(plain[rounds/2]), fmt.Sprintf("x-emptyDir/%d-%s", count, unit))
 }
 
 // memory reports the larger of the agents' resident sets, in MB, by a field of /proc/PID/status.
@@ -133,9 +133,17 @@ func BenchmarkProvisioning(b *testing.B) {
 	config.QPS = -1
 	s.client = kubernetes.NewForConfigOrDie(config)
 
-	s.compare(b, 1, 45) // where in the kubelet's cycle a pod starts changes its time by up to a second
-	s.compare(b, 30, 5)
+	s.compare(b, "stowage-local", "claims", 1, 45) // where in the kubelet's cycle a pod starts changes its time by up to a second
+	s.compare(b, "stowage-local", "claims", 30, 5)
 	s.memory(b, "VmRSS", "MB/after-those")
+
+	s.StartSnapshotController(b)
+	s.apply(map[string]string{"local": imagePool + "csi: true"})
+	s.AwaitAgents()
+	s.compare(b, "stowage-local-csi", "CSI-claims", 1, 25)
+	s.compare(b, "stowage-local-csi", "CSI-claims", 30, 1)
+	s.memory(b, "VmRSS", "MB/after-those-with-CSI")
+	s.install()
 
 	s.addOthers(5000)
 	s.memory(b, "VmHWM", "peak-MB/as-5000-others-arrive")

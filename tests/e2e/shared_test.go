@@ -88,20 +88,22 @@ func TestAPortworxClaimServesAPod(t *testing.T) {
 
 func TestPodsKeepTheirFUSEClientsWhenTheAgentsAndKubeletsRestart(t *testing.T) {
 	i := newInstallation(t, "restarts")
-	pools := []string{"gluster", "ceph"}
-	for _, pool := range pools {
-		i.Apply(cluster.Claim(pool, "stowage-"+pool, "16Mi", ""))
-		i.Run(pod{Name: pool, Node: "node1", Volume: cluster.Claimed(pool)})
+	// Through CSI it is the agent that starts the clients. They are on the other node, so that they share none with the kubelet's.
+	var pods []pod
+	for class, node := range map[string]string{"gluster": "node1", "ceph": "node1", "gluster-csi": "node2", "ceph-csi": "node2"} {
+		i.Apply(cluster.Claim(class, "stowage-"+class, "16Mi", ""))
+		pods = append(pods, pod{Name: class, Node: node, Volume: cluster.Claimed(class)})
 	}
+	i.Run(pods...)
 	i.System().Delete("pods", "--all")
 	i.AwaitAgents()
 	i.Nodes[0].Kubelet.Kill(t)
 	i.Nodes[0].Kubelet.Start(t)
 	i.Nodes[0].AwaitReady(t)
-	for _, pool := range pools {
-		i.AwaitOutput("^alive$", "exec", pool, "--", "sh", "-ec", "echo alive >/data/file; sync /data/file; cat /data/file")
-		pv := i.Bound(pool)
-		i.Delete("pod/"+pool, "pvc/"+pool)
-		i.AwaitGone("pv/" + pv)
+	for _, p := range pods {
+		i.AwaitOutput("^alive$", "exec", p.Name, "--", "sh", "-ec", "echo alive >/data/file; sync /data/file; cat /data/file")
 	}
+	i.Delete("pods,pvc", "--all")
+	i.awaitNoVolumes("gluster")
+	i.awaitNoVolumes("ceph")
 }

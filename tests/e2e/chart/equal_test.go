@@ -39,7 +39,7 @@ func takePools(t *testing.T, o objects) map[string][]any {
 	for file, text := range decode[corev1.ConfigMap](t, o["ConfigMap/stowage-pools"]).Data {
 		p, err := pool.Parse([]byte(text))
 		require.NoError(t, err, text)
-		pools[file] = []any{p.Name, p.Kind.Name, p.Root, p.Settings, p.Inline, p.Timeout, p.Nodes, p.ControllerAttaches}
+		pools[file] = []any{p.Name, p.Kind.Name, p.Root, p.Settings, p.Inline, p.Timeout, p.Nodes, p.ControllerAttaches, p.CSI}
 	}
 	delete(o["ConfigMap/stowage-pools"], "data")
 	delete(field[map[string]any](t, o["DaemonSet/stowage"], "spec", "template", "metadata", "annotations"), "stowage/pools")
@@ -119,6 +119,39 @@ prometheusRule: {enabled: true, labels: {"on": "1"}}
 		require.Equal(t, "007", field[string](t, o[id], "metadata", "namespace"), id)
 	}
 	require.Equal(t, "prometheus", field[string](t, o["PodMonitor/stowage"], "metadata", "labels", "release"))
+}
+
+func TestAPoolWithCSIGetsItsObjectsAndOnlyTheRightsThatItNeeds(t *testing.T) {
+	resources := func(o objects) (all []string) {
+		for _, rule := range decode[rbacv1.ClusterRole](t, o["ClusterRole/stowage"]).Rules {
+			all = append(all, rule.Resources...)
+		}
+		return all
+	}
+	off := both(t, []string{"{name: fast, backend: image, csi: false}"}, "snapshotClasses: true", "--snapshot-classes")
+	require.Equal(t, both(t, []string{"{name: fast, backend: image}"}, "", ""), off)
+	require.NotContains(t, resources(off), "volumesnapshotcontents")
+
+	pools := []string{"{name: fast, backend: image, csi: true}", "{name: fenced, backend: image, attach: controller}"}
+	o := both(t, pools, "defaultClass: fast-csi\nkubeletDir: /k", "--default-class fast-csi --kubelet-dir /k")
+	class := decode[storagev1.StorageClass](t, o["StorageClass/stowage-fast-csi"])
+	require.Equal(t, "fast.stowage true", class.Provisioner+" "+class.Annotations["storageclass.kubernetes.io/is-default-class"])
+	require.False(t, *decode[storagev1.CSIDriver](t, o["CSIDriver/fast.stowage"]).Spec.AttachRequired)
+	require.Len(t, agent(t, o).Spec.Containers, 1)
+	require.Contains(t, agent(t, o).Spec.Containers[0].Args, "--kubelet-dir=/k")
+	require.Contains(t, resources(o), "volumesnapshotcontents")
+	require.NotContains(t, resources(o), "volumeattachments")
+	require.NotContains(t, o, "VolumeSnapshotClass/stowage-fast-csi")
+
+	const withCRD = "--api-versions=snapshot.storage.k8s.io/v1/VolumeSnapshotClass"
+	require.Contains(t, chartObjects(t, withPools("", pools), withCRD), "VolumeSnapshotClass/stowage-fast-csi")
+	require.NotContains(t, chartObjects(t, withPools("snapshotClasses: false", pools), withCRD), "VolumeSnapshotClass/stowage-fast-csi")
+
+	o = both(t, []string{`{name: "1", backend: image, attach: controller, csi: true}`, "{name: ceph, backend: rbd, settings: {monitors: a.example}, csi: true}"}, "snapshotClasses: true", "--snapshot-classes")
+	require.True(t, *decode[storagev1.CSIDriver](t, o["CSIDriver/1.stowage"]).Spec.AttachRequired)
+	require.False(t, *decode[storagev1.CSIDriver](t, o["CSIDriver/ceph.stowage"]).Spec.StorageCapacity)
+	require.Contains(t, resources(o), "volumeattachments")
+	require.Equal(t, "ceph.stowage", o["VolumeSnapshotClass/stowage-ceph-csi"]["driver"])
 }
 
 func TestAgentsCanTolerateNothing(t *testing.T) {

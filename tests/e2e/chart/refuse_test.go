@@ -19,6 +19,8 @@ func TestBothWaysRefuseABadPool(t *testing.T) {
 	for cause, pools := range map[string][]string{
 		"give each pool its own name":  {"{name: a, backend: image}", "{name: a, backend: dir}"},
 		`"imag" is not one of .*image`: {"{name: a, backend: imag}"},
+		"the class stowage-a-csi":      {"{name: a, backend: image, csi: true}", "{name: a-csi, backend: dir}"},
+		"csi":                          {"{name: a, backend: image, csi: perhaps}"},
 		"needs monitors":               {"{name: a, backend: rbd}"},
 		"keepFree":                     {"{name: a, backend: image, settings: {keepFre: 1Gi}}"},
 		"fsType":                       {"{name: a, backend: image, settings: {fsType: xfs}}"},
@@ -57,6 +59,7 @@ func TestTheChartRefusesABadValue(t *testing.T) {
 		"pools: []":                                         "/pools",
 		"port: 65536":                                       "/port",
 		"reclaimPolicy: Recycle":                            "/reclaimPolicy",
+		"kubeletDir: kubelet":                               "/kubeletDir",
 		"pluginDir: plugins":                                "/pluginDir",
 		"nodeSelector: {ssd: yes}":                          "/nodeSelector/ssd.*want string",
 		"tolerations: [{effect: NoSchedule}]":               "/tolerations/0.*key",
