@@ -249,7 +249,7 @@ func (p *provisioner) isDriverOf(pv *corev1.PersistentVolume) bool {
 
 // volumeCalled returns the PV of a volume by the driver's name for it, or nil. Only a CSI PV can have another name.
 func (p *provisioner) volumeCalled(name string) *corev1.PersistentVolume {
-	if pv := p.caches.volume(name); pv != nil && p.poolOfVolume(pv) == p {
+	if pv := p.caches.volume(name); pv != nil && p.poolOfVolume(pv) == p && (pv.Spec.CSI == nil || pv.Spec.CSI.VolumeHandle == name) {
 		return pv
 	}
 	for _, pv := range allCached[corev1.PersistentVolume](p.caches.volumes) {

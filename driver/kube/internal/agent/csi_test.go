@@ -119,6 +119,19 @@ func TestWithCSIOffItsVolumesAreDeletedButNotMade(t *testing.T) {
 	require.Equal(t, []string{`delete {"kubernetes.io/pvOrVolumeName":"data.p"}`}, f.calls())
 }
 
+func TestACSIVolumeIsBackedUpByItsHandleUnlessItIsADevice(t *testing.T) {
+	claim, pv := boundCSI("8Mi", "node1")
+	f, _ := withCSI(t, backends.OwnNode, claim, pv)
+	for v, want := range map[listedVolume]bool{
+		{Name: "data.p", Claim: "shop/data"}:                      true,
+		{Name: "data.p", Claim: "shop/data", VolumeMode: "Block"}: false,
+		{Name: pv.Name, Claim: "shop/gone"}:                       false,
+	} {
+		_, isWanted := f.dutyFor(v)
+		require.Equal(t, want, isWanted, v)
+	}
+}
+
 func TestAGrowthRaisesThePVOnlyOnceTheStorageHasGrown(t *testing.T) {
 	for want, s := range map[string]*service{
 		"10Mi 8Mi NodeResizePending":         {},

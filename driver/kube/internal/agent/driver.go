@@ -74,10 +74,11 @@ func (p *provisioner) callWith(ctx context.Context, verb string, options map[str
 
 // listedVolume is a row of the driver's ls.
 type listedVolume struct {
-	Name      string `json:"name"`
-	Size      int64  `json:"size"`
-	Claim     string `json:"claim"`
-	SinglePod bool   `json:"singlePod"`
+	Name       string `json:"name"`
+	Size       int64  `json:"size"`
+	Claim      string `json:"claim"`
+	SinglePod  bool   `json:"singlePod"`
+	VolumeMode string `json:"volumeMode"`
 }
 
 func (p *provisioner) list(ctx context.Context) ([]listedVolume, error) {

@@ -10,6 +10,7 @@ import (
 
 	"stowage/backends"
 	"stowage/driver/engine"
+	"stowage/driver/flex"
 	"stowage/driver/pool"
 )
 
@@ -45,9 +46,12 @@ func (v heldVolume) fallsTo(reach backends.Reach, isLeader, hasSnapshots bool) b
 	}
 }
 
-// dutyFor leaves out ephemeral volumes, those of claims that have opted out, and those whose claims are gone.
+// dutyFor leaves out raw devices, which have no files, ephemeral volumes, those of claims that have opted out, and those whose claims are gone.
 func (p *provisioner) dutyFor(v listedVolume) (d duty, isWanted bool) {
 	d = duty{volume: v.Name, claim: v.Claim}
+	if v.VolumeMode == flex.BlockMode {
+		return d, false
+	}
 	if p.Client == nil || !p.caches.synced() {
 		d.isBlocked = v.Claim != "" || engine.IsPV(v.Name)
 		return d, strings.Count(v.Name, "/") < 2

@@ -96,7 +96,7 @@ func (c *Cluster) examineSnapshots(ctx context.Context, d *Diagnosis, pools map[
 			add("its node "+node+" has left the cluster, or has no agent", "bring that back or, to give up the snapshot, remove the finalizer of VolumeSnapshotContent "+content.Name)
 		case content.Spec.Source.VolumeHandle != "":
 			add("the snapshot controller did not say which node is to take it", "run that with "+snapshotapi.DistributedFlag+", and make the VolumeSnapshot anew")
-		case time.Since(content.CreationTimestamp.Time) > longWait:
+		case content.IsProtected() && time.Since(content.CreationTimestamp.Time) > longWait:
 			add("no node has the snapshot that VolumeSnapshotContent "+content.Name+" names", "make that anew, with a nameInPool from `kubectl stowage snapshot ls -A -o json`")
 		}
 	}
