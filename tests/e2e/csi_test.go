@@ -143,7 +143,7 @@ func TestDoctorFindsASnapshotControllerThatIsNotDistributed(t *testing.T) {
 	// This is the content that such a controller makes.
 	i.Apply(fmt.Sprintf(controller, "--enable-distributed-snapshotting"), cluster.Claim("data", i.Class("csi-at-once", "dual.stowage", ""), "8Mi", ""))
 	i.Apply(fmt.Sprintf(`{apiVersion: snapshot.storage.k8s.io/v1, kind: VolumeSnapshotContent, metadata: {name: nowhere}, spec: {driver: dual.stowage,
-  deletionPolicy: Delete, source: {volumeHandle: %s}, volumeSnapshotRef: {namespace: %s, name: nowhere}}}`, i.Bound("data"), i.Name))
+  deletionPolicy: Delete, source: {volumeHandle: %s}, volumeSnapshotRef: {namespace: %s, name: nowhere, uid: made-by-hand}}}`, i.Bound("data"), i.Name))
 	i.AwaitOutput("run it with --enable-distributed-snapshotting", "get", "volumesnapshotcontent/nowhere", "-o=jsonpath={.status.error.message}")
 	diagnosis := diagnose()
 	require.Contains(t, diagnosis, "csi-doctor/nowhere: the snapshot controller did not say which node")
