@@ -35,7 +35,7 @@ UNIT_TESTS    = $(call list_tests,-v)
 build: $(BIN)/stowage $(BIN)/stowage-kube
 lite: $(BIN)/stowage-lite
 test-programs: $(BIN)/stowage $(BIN)/stowage-lite $(BIN)/stowage-faults
-e2e-programs: test-programs build $(BIN)/stowage-kube-faults
+e2e-programs: test-programs build $(BIN)/stowage-kube-faults $(BIN)/snapshot-controller
 	go build -C tests/osdserver -o $(abspath $(BIN))/osdserver .
 	go test -c -vet=off -tags guest -o $(BIN)/finder.test ./backends/internal/finder
 	install -m 644 "$$(go list -f '{{.Dir}}' google.golang.org/api/compute/v1)/compute-api.json" $(BIN)
@@ -65,6 +65,10 @@ $(BIN)/stowage-kube: always
 
 $(BIN)/stowage-kube-faults: always
 	$(call compile,./driver/kube,lite$(comma)faults)
+
+$(BIN)/snapshot-controller: always
+	$(call compile,./tests/internal/cluster/snapshotcontroller)
+	cat "$$(go list -m -f '{{.Dir}}' github.com/kubernetes-csi/external-snapshotter/client/v8)"/config/crd/snapshot.*.yaml >$(BIN)/snapshot-crds.yaml
 
 $(BIN)/completion: always
 	mkdir -p $@
@@ -109,8 +113,9 @@ e2e: e2e-programs e2e-packages
 
 soak: SOAK = 1
 soak: e2e-programs soak-nodes
-	go test $(AS_ROOT) -tags e2e,soak -timeout 3h -parallel 4 -run 'Model|AtEveryStep|PowerLoss|AnyTree|AtItsLimits' $(TESTFLAGS) ./tests/kernel ./tests/e2e/storage
+	go test $(AS_ROOT) -tags e2e,soak -timeout 3h -parallel 4 -run 'Model|AtEveryStep|PowerLoss|AnyTree|AtItsLimits|NBDInAGuest' $(TESTFLAGS) ./tests/kernel ./tests/e2e/storage
 	go test $(AS_ROOT) -tags e2e,soak -timeout 1h -parallel 4 $(TESTFLAGS) ./tests/e2e/moving
+	go test $(AS_ROOT) -tags e2e,soak -timeout 1h -run KillingTheAgent $(TESTFLAGS) ./tests/e2e
 
 soak-programs: lite
 	$(MAKE) lite GOARCH=arm64 BIN=$(BIN)/arm64

@@ -21,7 +21,7 @@ const sysBlock = "/sys/block"
 var _ backends.Reserver = backend{}
 
 // refuseDiscards stops fstrim from punching the reservation out of the image.
-func (l loop) refuseDiscards() error {
+func refuseDiscards(l host.Loop) error {
 	setting := filepath.Join(sysBlock, filepath.Base(l.Name()), "queue/discard_max_bytes")
 	// A write stalls the device's queue, even one that changes nothing.
 	if limit, err := os.ReadFile(setting); err != nil || strings.TrimSpace(string(limit)) == "0" {

@@ -40,6 +40,12 @@ type Capabilities struct {
 type Pool struct {
 	Name  string         `json:"name"`
 	Reach backends.Reach `json:"reach"`
+
+	// These say whether its volumes are devices, can be copied and can grow, and whether df knows its space.
+	Block     bool `json:"block,omitempty"`
+	Snapshots bool `json:"snapshots,omitempty"`
+	Grows     bool `json:"grows,omitempty"`
+	Measures  bool `json:"measures,omitempty"`
 }
 
 // Volume is what provision made, for the PersistentVolume that will stand for it.
@@ -49,6 +55,9 @@ type Volume struct {
 	Reach       backends.Reach    `json:"reach"`
 	Labels      map[string]string `json:"labels,omitempty"`
 	Annotations map[string]string `json:"annotations,omitempty"`
+
+	// VolumeMode is BlockMode, or empty for a filesystem.
+	VolumeMode string `json:"volumeMode,omitempty"`
 
 	// Topology holds the labels that a node needs to reach the volume, such as its zone.
 	Topology map[string]string `json:"topology,omitempty"`

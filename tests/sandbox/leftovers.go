@@ -3,10 +3,12 @@ package sandbox
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"os/exec"
 	"os/signal"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -39,9 +41,49 @@ func LoopDevices(dir string) (devices []string) {
 	return devices
 }
 
+// LoopsOnTop returns the loop devices whose files are some of these, as a raw block volume's holder is.
+func LoopsOnTop(devices []string) (loops []string) {
+	files, _ := filepath.Glob("/sys/block/loop*/loop/backing_file")
+	for _, file := range files {
+		backing, _ := os.ReadFile(file)
+		// Seen from another root, the path has more at its start.
+		if slices.Contains(devices, "/dev/"+filepath.Base(strings.TrimSpace(string(backing)))) {
+			loops = append(loops, "/dev/"+strings.Split(file, "/")[3])
+		}
+	}
+	return loops
+}
+
+// heldImages returns the loop devices that have another on top, and whose files are below dir. It
+// goes by inode, since the kernel knows a file in a node's /var/lib only by its path within that mount.
+func heldImages(dir string) (devices []string) {
+	all, _ := filepath.Glob("/dev/loop[0-9]*")
+	for _, holder := range LoopsOnTop(all) {
+		backing, _ := os.ReadFile("/sys/block/" + filepath.Base(holder) + "/loop/backing_file")
+		device := "/dev/" + filepath.Base(strings.TrimSpace(string(backing)))
+		f, err := os.Open(device)
+		if err != nil {
+			continue
+		}
+		status, err := unix.IoctlLoopGetStatus64(int(f.Fd()))
+		if f.Close(); err != nil {
+			continue
+		}
+		_ = filepath.WalkDir(dir, func(path string, _ fs.DirEntry, _ error) error {
+			var stat unix.Stat_t
+			if filepath.Base(path) == "image" && unix.Lstat(path, &stat) == nil && stat.Dev == status.Device && stat.Ino == status.Inode {
+				devices = append(devices, device)
+			}
+			return nil
+		})
+	}
+	return devices
+}
+
 // freeLoopDevices is for tests that failed: no namespace holds a loop device.
 func freeLoopDevices(scratch string) (err error) {
-	for _, device := range LoopDevices(filepath.Base(scratch)) {
+	devices := append(LoopDevices(filepath.Base(scratch)), heldImages(scratch)...)
+	for _, device := range append(devices, LoopsOnTop(devices)...) {
 		if f, openErr := os.Open(device); openErr == nil {
 			err = errors.Join(err, unix.IoctlSetInt(int(f.Fd()), unix.LOOP_CLR_FD, 0), f.Close())
 		}

@@ -1,4 +1,4 @@
-package image
+package host
 
 import (
 	"errors"
@@ -13,7 +13,7 @@ import (
 // A container's /dev is a copy of the node's, made when it started. The kernel
 // neither adds nor removes files there, so Stowage does that for its own devices.
 
-func sysDir(device string) string { return filepath.Join(sysBlock, filepath.Base(device)) }
+func sysDir(device string) string { return filepath.Join("/sys/block", filepath.Base(device)) }
 
 // openDevice opens a device that the kernel has, and makes its file if need be.
 func openDevice(path string) (*os.File, error) {
