@@ -17,9 +17,11 @@ const (
 	// maxDepth is below the 16 parents that the kernel's client can follow.
 	maxDepth = 12
 
-	// The kernel's client maps no image that has, or whose parent has, more than 510
-	// snapshots, and each clone keeps one in the trash. From flattenAt on, a new clone is flattened, which
-	// frees its snapshot. From refuseAt on, none is made, which leaves room for those that other nodes are making.
+	// maxSnapshots is the most that the kernel's client can read, of an image or of its parent.
+	maxSnapshots = 510
+
+	// Each clone keeps a snapshot in its parent's trash. From flattenAt on, a new clone is flattened,
+	// which frees that. From refuseAt on, none is made, which leaves room for those that other nodes are making.
 	flattenAt, refuseAt = 450, 500
 )
 
@@ -80,9 +82,14 @@ func (i image) snapshotsForKernel(ctx context.Context) (int, error) {
 	}
 	snapshots, err := decode[[]struct{}](i.rbd(ctx, "snap", "list", "--all", "--format=json", i.name))
 	if len(snapshots) >= refuseAt {
-		err = backends.ErrConflict.Errorf("image %s has %d snapshots, and the kernel cannot map one with more than 510; remove some of those that `rbd snap ls --all %s` shows, or some of its copies", i.name, len(snapshots), i.spec())
+		err = i.tooManySnapshots(len(snapshots))
 	}
 	return len(snapshots), err
+}
+
+func (i image) tooManySnapshots(count int) error {
+	return backends.ErrConflict.Errorf("image %s has %d snapshots, and the kernel cannot map one with more than %d; remove some of its copies, or of the snapshots that `rbd snap ls --all %s` shows, or set mapper to nbd",
+		i.name, count, maxSnapshots, i.spec())
 }
 
 // limitDepth relies on a clone starting with its parent's metadata. A snapshot

@@ -56,8 +56,8 @@ func (i image) record(ctx context.Context, node string) (nodestate.State, error)
 		if err != nil {
 			return state, err
 		}
-		if info.Mirroring.State == "enabled" && !info.Mirroring.Primary {
-			return state, backends.ErrConflict.Errorf("image %s is a mirror's copy, which changes under its readers; use the primary, or fail over with `rbd mirror image promote`", i.name)
+		if err := i.checkMappable(info); err != nil {
+			return state, err
 		}
 		state = nodestate.State{Name: i.name, ID: info.ID, Via: i.Settings["mapper"]}
 	}
@@ -65,6 +65,16 @@ func (i image) record(ctx context.Context, node string) (nodestate.State, error)
 		state.AttachedTo = node
 	}
 	return state, i.states.Write(i.key, state)
+}
+
+func (i image) checkMappable(info imageInfo) error {
+	switch {
+	case info.Mirroring.State == "enabled" && !info.Mirroring.Primary:
+		return backends.ErrConflict.Errorf("image %s is a mirror's copy, which changes under its readers; use the primary, or fail over with `rbd mirror image promote`", i.name)
+	case i.mapsInKernel() && info.Snapshots > maxSnapshots:
+		return i.tooManySnapshots(info.Snapshots) // the kernel would not fail, but hang
+	}
+	return nil
 }
 
 // checkNobodyElse is for a fence that was free. A device of ours then dates from

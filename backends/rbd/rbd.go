@@ -34,6 +34,9 @@ type imageInfo struct {
 	ID   string `json:"id"`
 	Size int64  `json:"size"`
 
+	// Snapshots includes those in the trash.
+	Snapshots int `json:"snapshot_count"`
+
 	Mirroring struct {
 		State   string `json:"state"`
 		Primary bool   `json:"primary"`

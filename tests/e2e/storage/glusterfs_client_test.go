@@ -74,7 +74,9 @@ func TestAPoolCanLeaveFSGroupToTheKubeletButNotForExistingStorage(t *testing.T) 
 	const fsGroup = "kubernetes.io/mounterArgs.FsGroup"
 	d.OK("provision", named("data.pv", "size", "8Mi"))
 	d.Unmount(d.Mount("m", fromPod("shop", "data.pv", fsGroup, "3000")))
-	old := func(more ...string) string { return fromPod("shop", "old.pv", append(more, "existing", "gv0/recursive")...) }
+	old := func(more ...string) string {
+		return fromPod("shop", "old.pv", append(more, "existing", "gv0/recursive")...)
+	}
 	require.Contains(t, d.Fails("Denied", "mount", d.Path("m"), old(fsGroup, "3000")), "supplementalGroups")
 	d.Unmount(d.Mount("m", old(fsGroup, "3000", "readOnly", "true")))
 	d.Unmount(d.Mount("m", old()))

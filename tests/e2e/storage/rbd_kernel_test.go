@@ -12,7 +12,7 @@ import (
 	"stowage/tests/internal/servers"
 )
 
-// These tests map nothing, and so need no guest. TestTheKernelsClientAtItsLimits shows that the limits are the kernel's.
+// These tests map nothing, and so need no guest. TestTheKernelsClientAtItsLimits has one.
 
 func TestAFeatureThatTheKernelLacksIsRefusedAtProvision(t *testing.T) {
 	t.Parallel()
@@ -56,6 +56,10 @@ func TestCopiesLeaveAnImageFewEnoughSnapshotsForTheKernel(t *testing.T) {
 	ceph.AddSnapshots(t, "snapshots", image, 50)
 	require.Contains(t, d.Fails("Conflict", "provision", named("more", "fromVolume", "data")), "rbd snap ls --all")
 	require.Equal(t, "500", count())
+
+	// RBD_MAX_SNAP_COUNT in drivers/block/rbd.c is 510. With one more, Linux 6.1 hangs in the map.
+	ceph.AddSnapshots(t, "snapshots", image, 11)
+	require.Contains(t, d.Fails("Conflict", "mount", d.Path("m"), named("data")), "511 snapshots")
 }
 
 func TestMapOptionsAreOnlyThoseThatKeepTheDataSafe(t *testing.T) {
