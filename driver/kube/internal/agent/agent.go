@@ -172,6 +172,13 @@ func (a *agent) becomeReady(ctx context.Context) {
 		return !isStarting && (a.Client == nil || a.caches.synced())
 	})
 	resident.ReleaseStartUpPages(unix.MADV_PAGEOUT)
+	// The start-up probe runs this program too, and reads those pages back in. So they are given back once
+	// more when it has ended, and from then on the kernel reads only the page that is needed, without its neighbours.
+	const afterProbes = 10 * time.Second
+	time.AfterFunc(afterProbes, func() {
+		resident.ReleaseStartUpPages(unix.MADV_RANDOM)
+		resident.ReleaseStartUpPages(unix.MADV_PAGEOUT)
+	})
 	a.ready.Store(true)
 	a.statusChanged.send()
 }
