@@ -61,7 +61,7 @@ func (b backend) examineDiscards() []backends.Finding {
 func (b backend) Reserve(ctx context.Context, key string) error {
 	var stat unix.Stat_t
 	if b.thin || unix.Lstat(b.Path(key, imageFile), &stat) != nil || stat.Blocks*statBlockSize >= stat.Size {
-		return nil //nolint:nilerr // doctor tells of an image that is missing
+		return nil // doctor tells of an image that is missing
 	}
 	image, _, err := b.openWhole(key, os.O_RDWR)
 	if err != nil {

@@ -9,7 +9,7 @@ import (
 	"stowage/backends"
 )
 
-// StandardInput, in place of a verb's JSON, has the driver read that from there.
+// StandardInput takes the place of a verb's JSON, and has the driver read that from there.
 // Any process on the node can read a call's arguments, and so the secrets in them.
 const StandardInput = "-"
 

@@ -57,7 +57,9 @@ func (i installation) simulate() simulated {
 func (s simulated) fillIn(planned string) string {
 	for standIn, pool := range map[string]string{"photon.invalid": s.photon.Pool, "flocker.invalid": s.flocker.Pool} {
 		if strings.Contains(planned, standIn) {
-			return planned[:strings.Index(planned, "settings:")] + pool[strings.Index(pool, "settings:"):]
+			head, _, _ := strings.Cut(planned, "settings:")
+			_, settings, _ := strings.Cut(pool, "settings:")
+			return head + "settings:" + settings
 		}
 	}
 	return planned

@@ -33,7 +33,7 @@ func TestDataSurvivesCopiesAndGrowth(t *testing.T) {
 				poolText = cephPool(t)
 			}
 			r := newRig(t, name, poolText, "")
-			v := r.create("data", c.capability, nil)
+			v := r.create("data", c.capability)
 			v.startPod("a")
 			r.must(v.write("a", "monday"))
 			r.must(v.snapshot("monday"))
@@ -69,7 +69,7 @@ func TestDataSurvivesCopiesAndGrowth(t *testing.T) {
 				v.startPod("a")
 			}
 			r.must(v.growAt("a", larger))
-			require.InDelta(t, larger, v.stats("a").GetUsage()[0].GetTotal(), 80*mib)
+			require.InDelta(t, larger, v.stats().GetUsage()[0].GetTotal(), 80*mib)
 			require.Equal(t, "tuesday", v.read("a"))
 			v.stopPod("a")
 			r.must(v.remove())
@@ -83,7 +83,7 @@ func TestAVolumeIsTheSameThroughFlexVolume(t *testing.T) {
 	t.Parallel()
 	for _, poolText := range []string{imagePool, dirPool} {
 		r := newRig(t, "both", poolText, "")
-		v := r.create("pvc-1", filesystem("", "noatime"), nil)
+		v := r.create("pvc-1", filesystem("", "noatime"))
 		require.Equal(t, "pvc-1.both", v.id)
 		dir := r.Mount("flex", harness.FromPod("shop", v.id))
 		r.Write(dir, "through flex")
@@ -138,7 +138,7 @@ func TestExistingStorageIsMountedAndNeverDeleted(t *testing.T) {
 func TestAPodGetsItsDataThoughTheStagingMountHasGone(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, "gone", imagePool, "")
-	v := r.create("data", filesystem(""), nil)
+	v := r.create("data", filesystem(""))
 	v.startPod("a")
 	r.must(v.write("a", "precious"))
 	r.refused(codes.FailedPrecondition, v.unstage())
@@ -158,26 +158,26 @@ func TestAFailedFilesystemIsReported(t *testing.T) {
 	t.Parallel()
 	sandbox.Need(t, "xfs_io")
 	r := newRig(t, "failing", imagePool, "")
-	v := r.create("data", filesystem(""), nil)
+	v := r.create("data", filesystem(""))
 	v.startPod("a")
 	problems := func() []*spec.VolumeHealth_VolumeHealthEntry {
 		health, err := r.NodeGetVolumeHealth(r.ctx, &spec.NodeGetVolumeHealthRequest{VolumeId: v.id, VolumePublishPath: v.target("a")})
 		r.must(err)
 		return health.GetVolumeHealth().GetHealthStatuses()
 	}
-	before := v.stats("a").GetUsage()
+	before := v.stats().GetUsage()
 	harness.Run(t, "dd", "if=/dev/zero", "of="+v.dataPath("a"), "bs=1M", "count=4", "conv=fsync")
-	after := v.stats("a").GetUsage()
+	after := v.stats().GetUsage()
 	require.InDelta(t, 4*mib, after[0].GetUsed()-before[0].GetUsed(), mib/4)
 	require.InDelta(t, 4*mib, before[0].GetAvailable()-after[0].GetAvailable(), mib/4)
 	require.Equal(t, before[1].GetUsed()+1, after[1].GetUsed())
 	require.Empty(t, problems())
-	require.False(t, isAbnormal(t, v.stats("a")))
+	require.False(t, isAbnormal(t, v.stats()))
 
 	harness.Run(t, "xfs_io", "-x", "-c", "shutdown", v.target("a"))
 	require.Len(t, problems(), 1)
 	require.Equal(t, spec.VolumeHealthErrorType_INACCESSIBLE, problems()[0].GetStatus())
-	require.True(t, isAbnormal(t, v.stats("a")))
+	require.True(t, isAbnormal(t, v.stats()))
 	v.stopPod("a")
 }
 

@@ -69,8 +69,8 @@ func TestAnyNameGivesAVolumeThatCanBeListed(t *testing.T) {
 	r := newRig(t, "names", dirPool, "")
 	var ids []string
 	for _, name := range []string{"data", "data.names", "--help", "données / 1", "données / 2", ".", strings.Repeat("n", 128)} {
-		id := r.create(name, filesystem(""), nil).id
-		require.Equal(t, id, r.create(name, filesystem(""), nil).id)
+		id := r.create(name, filesystem("")).id
+		require.Equal(t, id, r.create(name, filesystem("")).id)
 		require.LessOrEqual(t, len(id), 128)
 		ids = append(ids, id)
 	}
@@ -104,7 +104,7 @@ func TestAPoolHasRoomOnlyForWhatItCanMake(t *testing.T) {
 	require.Zero(t, room(device(), node))
 	r.refused(codes.InvalidArgument, errorOf(r.CreateVolume(r.ctx, creation("raw", device(), nil))))
 
-	v := r.create("data", filesystem(""), nil)
+	v := r.create("data", filesystem(""))
 	r.refused(codes.Unimplemented, v.snapshot("copy"))
 	verdict, err := r.ValidateVolumeCapabilities(r.ctx, &spec.ValidateVolumeCapabilitiesRequest{VolumeId: v.id, VolumeCapabilities: []*spec.VolumeCapability{device()}})
 	r.must(err)

@@ -111,10 +111,10 @@ func TestAKillInAnyCallLosesAndLeaksNothing(t *testing.T) {
 				if capability.GetBlock() != nil && name == "NodeStageVolume" {
 					continue // it runs no driver
 				}
-				v := r.create("data", capability, nil)
+				v := r.create("data", capability)
 				if name == "NodeExpandVolume" && !v.isDevice() {
 					r.must(v.remove())
-					v = r.create("data", filesystem("xfs"), nil) // not every host lets a mounted ext4 grow
+					v = r.create("data", filesystem("xfs")) // not every host lets a mounted ext4 grow
 				}
 				v.startPod("a")
 				r.must(v.write("a", "precious"))
@@ -164,7 +164,7 @@ func TestPodsKeepTheirMountsAndAnAbandonedOneIsUndone(t *testing.T) {
 		t.Run(mode, func(t *testing.T) {
 			t.Parallel()
 			r := newRig(t, "abandoned", c.pool(t), killer)
-			v := r.create("data", c.capability, nil)
+			v := r.create("data", c.capability)
 			v.startPod("running")
 			for _, moment := range []string{"recorded", "opened", "after"} {
 				r.killAt(moment, func() error { return v.publish("deleted") })
@@ -219,7 +219,7 @@ func (r *rig) awaitDriver() (awaitEnd func()) {
 func TestAWaitingMountEndsWithItsCallerOrItsServer(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, "waiting", imagePool+"timeout: 10m\n", recordPid)
-	v := r.create("data", filesystem(""), nil)
+	v := r.create("data", filesystem(""))
 	for _, killsServer := range []bool{false, true} {
 		v.whileLocked(func() {
 			ctx, cancel := context.WithCancel(r.ctx)
@@ -243,7 +243,7 @@ func TestAWaitingMountEndsWithItsCallerOrItsServer(t *testing.T) {
 func TestACopyOutlastsItsCaller(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, "patient", imagePool, recordPid)
-	v := r.create("data", filesystem(""), nil)
+	v := r.create("data", filesystem(""))
 	var awaitEnd func()
 	v.whileLocked(func() {
 		ctx, cancel := context.WithCancel(r.ctx)

@@ -119,9 +119,9 @@ type volume struct {
 	secrets    map[string]string
 }
 
-func (r *rig) create(name string, c *spec.VolumeCapability, source *spec.VolumeContentSource) volume {
+func (r *rig) create(name string, c *spec.VolumeCapability) volume {
 	r.T.Helper()
-	made, err := r.CreateVolume(r.ctx, creation(name, c, source))
+	made, err := r.CreateVolume(r.ctx, creation(name, c, nil))
 	r.must(err)
 	return volume{rig: r, id: made.GetVolume().GetVolumeId(), capability: c}
 }
@@ -189,9 +189,10 @@ func (v volume) growAt(pod string, bytes int64) error {
 	}))
 }
 
-func (v volume) stats(pod string) *spec.NodeGetVolumeStatsResponse {
+// stats asks at the mount of the pod "a".
+func (v volume) stats() *spec.NodeGetVolumeStatsResponse {
 	v.T.Helper()
-	stats, err := v.NodeGetVolumeStats(v.ctx, &spec.NodeGetVolumeStatsRequest{VolumeId: v.id, VolumePath: v.target(pod)})
+	stats, err := v.NodeGetVolumeStats(v.ctx, &spec.NodeGetVolumeStatsRequest{VolumeId: v.id, VolumePath: v.target("a")})
 	v.must(err)
 	return stats
 }

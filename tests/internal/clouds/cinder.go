@@ -33,7 +33,7 @@ const (
 	cinderProject = "0123456789abcdef0123456789abcdef"
 	cinderAddress = "127.0.0.1:8776"
 
-	// UnluckySize, in GiB, is one to which Cinder's driver fails to grow a volume.
+	// UnluckySize is the size in GiB to which Cinder's driver fails to grow a volume.
 	UnluckySize = 13
 
 	cinderConfig = `[DEFAULT]

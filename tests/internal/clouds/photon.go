@@ -150,8 +150,11 @@ func newPhoton(t testing.TB, machines *Machines, prefix string) *Photon {
 	return p
 }
 
-// PhotonUser signs in with PhotonPassword.
-const PhotonUser, PhotonPassword = "kube@photon.example", "a&b=c d"
+// The account that can sign in to Photon.
+const (
+	PhotonUser     = "kube@photon.example"
+	PhotonPassword = "a&b=c d"
+)
 
 // signIn is Lightwave, as the SDK's lightwave/oidcclient.go calls it. The published server's
 // AuthTokenHandler takes only a token for the resource server rs_esxcloud.

@@ -45,7 +45,7 @@ func (s *standIn) DeleteVirtualDiskTask(ctx *simulator.Context, _ *types.DeleteV
 	return &methods.DeleteVirtualDisk_TaskBody{Res: &types.DeleteVirtualDisk_TaskResponse{Returnval: s.run(ctx)}}
 }
 
-//nolint:revive,staticcheck // the simulator finds the method by the API's spelling
+//nolint:revive // the simulator finds the method by the API's spelling
 func (s *standIn) QueryVirtualDiskUuid(*simulator.Context, *types.QueryVirtualDiskUuid) soap.HasFault {
 	uuid, _ := s.result.(string)
 	return &methods.QueryVirtualDiskUuidBody{Res: &types.QueryVirtualDiskUuidResponse{Returnval: uuid}}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"testing"
 	"time"
 
@@ -32,7 +33,7 @@ type service struct {
 }
 
 func (s *service) note(words ...any) error {
-	s.asked = append(s.asked, fmt.Sprint(words))
+	s.asked = append(s.asked, "["+strings.TrimSpace(fmt.Sprintln(words...))+"]")
 	return s.err
 }
 

@@ -97,7 +97,7 @@ func checkClaim(claim *corev1.PersistentVolumeClaim, class *storagev1.StorageCla
 	case spec.Selector != nil && len(spec.Selector.MatchLabels)+len(spec.Selector.MatchExpressions) > 0:
 		return errors.New("a claim with a selector can only bind to a volume that exists; remove selector")
 	case spec.VolumeAttributesClassName != nil && *spec.VolumeAttributesClassName != "":
-		return errors.New("Stowage has no attribute classes; remove volumeAttributesClassName")
+		return errors.New("attribute classes are not supported; remove volumeAttributesClassName")
 	case spec.Resources.Requests.Storage().CmpInt64(backends.MaxSize) > 0:
 		return fmt.Errorf("%s is more than any volume can have, which is %s; make the claim anew with a smaller size", spec.Resources.Requests.Storage(), backends.FormatSize(backends.MaxSize))
 	}

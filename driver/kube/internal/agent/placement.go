@@ -76,7 +76,7 @@ func (p *provisioner) volunteer(ctx context.Context, claim *corev1.PersistentVol
 	// Kubernetes first looks for a PV that exists, and names the provisioner only if it finds none.
 	isAsked := claim.Annotations[provisionerAnnotation] != "" || claim.Annotations[betaProvisionerAnnotation] != ""
 	if class == nil || !isAsked || p.checkOpenTo(class.Provisioner) != nil || p.isRecent("declined "+string(claim.UID)) {
-		return nil
+		return nil //nolint:nilerr // a node that is closed to the class leaves the claim to the others
 	}
 	// Where no node has room, the elected agent says so. Outside the DaemonSet only the driver's refusal can.
 	if p.DaemonSet != nil && requestOf(claim) > p.now().space.Largest {
