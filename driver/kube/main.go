@@ -46,7 +46,7 @@ func newApp(name string) *cli.App {
 			&cli.StringFlag{Name: "master", Usage: "the API server's `URL`, in place of the configuration's"},
 		},
 		Commands: append(clusterCommands(),
-			snapshotCommand(), backupCommand(), restoreCommand(), exportCommand(), moveCommand(), evacuateCommand(),
+			snapshotCommand(), backupCommand(), restoreCommand(), exportCommand(), moveCommand(), evacuateCommand(), convertCommand(),
 			manifestsCommand(), volumesCommand(), classCommand(), adoptCommand(), provisionerCommand(), csiCommand(),
 			nodeCommand(), readyCommand(), reportCommand(), driverCommand(), tunnelCommand(), &cli.Command{
 				Name: "version", Usage: "Show the version",

@@ -20,7 +20,7 @@ func TestAStatefulSetIsEvacuatedWhileItWrites(t *testing.T) {
 	r.awaitWrites("db-1", old)
 	r.Kubectl("label", "pvc", "--all", "team=a")
 	r.Kubectl("annotate", "pvc", "--all", "note=kept")
-	r.stowage("snapshot", "create", "data-db-0", "monday", "-n", r.Name)
+	r.stowage("snapshot", "create", "data-db-0", "monday")
 	inline := harness.FromPod(r.Name, "scratch", "size", "8Mi")
 	old.Driver(t, "fast").OK("mount", "/run/scratch", inline)
 	old.Driver(t, "fast").OK("unmount", "/run/scratch")
@@ -56,6 +56,7 @@ func TestAStatefulSetIsEvacuatedWhileItWrites(t *testing.T) {
 			r.requireWhole(claim, pod)
 			r.requireOnly(claim, next)
 		}
+		r.requireSettled("wal-"+pod, "csi")
 	}
 	require.Contains(t, r.stowage("evacuate", old.Name), "There is no claim to move")
 

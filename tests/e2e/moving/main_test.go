@@ -1,6 +1,6 @@
 //go:build e2e
 
-// Package moving tests move and evacuate. It has a cluster of its own, since it empties nodes and kills agents.
+// Package moving tests move, evacuate and convert. It has a cluster of its own, since it empties nodes and kills agents.
 package moving
 
 import (
@@ -10,6 +10,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -45,7 +46,7 @@ func newRig(t *testing.T, namespace string) rig {
 
 func (r rig) install(morePools ...string) {
 	args := []string{"manifests"}
-	for _, text := range append(morePools, "name: fast\nbackend: image\nsettings: {keepFree: 0}", "name: bulk\nbackend: dir") {
+	for _, text := range append(morePools, "name: fast\nbackend: image\ncsi: true\nsettings: {keepFree: 0}", "name: bulk\nbackend: dir") {
 		file := filepath.Join(sandbox.Dir(r.T), "pool.yaml")
 		require.NoError(r.T, os.WriteFile(file, []byte(text), 0o644))
 		args = append(args, "--pool="+file)
@@ -58,7 +59,7 @@ func (r rig) install(morePools ...string) {
 
 // command runs in the rig's namespace, with time for nodes that share a busy machine.
 func (r rig) command(fault string, args ...string) *exec.Cmd {
-	if args[0] == "move" {
+	if slices.Contains([]string{"move", "convert", "snapshot", "restore", "export"}, args[0]) {
 		args = append(args[:len(args):len(args)], "-n", r.Name)
 	}
 	cmd := r.Command(harness.Program("stowage-kube-faults"), append(args[:len(args):len(args)], "--timeout=2m")...)
@@ -153,8 +154,8 @@ func (r rig) requireOnly(claim string, node *cluster.Node) {
 	require.Equal(r.T, "Bound", r.Get("pvc/"+claim, "{.status.phase}{.metadata.annotations.stowage/move}"))
 	require.Equal(r.T, node.Name+" Bound Delete",
 		r.Get("pv/"+pv, "{.metadata.annotations.stowage/node} {.status.phase} {.spec.persistentVolumeReclaimPolicy}{.metadata.annotations.stowage/move}"))
-	all := r.Kubectl("get", "pv", `-o=jsonpath={range .items[*]}{.spec.claimRef.namespace}/{.spec.claimRef.name} {.spec.flexVolume.driver}{"\n"}{end}`)
-	require.Equal(r.T, 1, strings.Count(all, r.Name+"/"+claim+" stowage/"), all)
+	all := r.Kubectl("get", "pv", `-o=jsonpath={range .items[*]}{.spec.claimRef.namespace}/{.spec.claimRef.name} {.spec.flexVolume.driver}{.spec.csi.driver}{"\n"}{end}`)
+	require.Len(r.T, regexp.MustCompile(r.Name+"/"+claim+" .*stowage").FindAllString(all, -1), 1, all)
 	var volumes []string
 	for _, n := range r.Nodes {
 		for _, pool := range []string{"fast", "bulk"} {

@@ -91,10 +91,7 @@ func (r rig) startWriter(name string) (its, other *cluster.Node) {
 func (r rig) awaitWriter(claim, key string) (its, other *cluster.Node) {
 	its, _ = r.driverOf(r.Bound(claim))
 	r.awaitWrites(key, its)
-	if its == r.Nodes[0] {
-		return its, r.Nodes[1]
-	}
-	return its, r.Nodes[0]
+	return its, r.otherThan(its)
 }
 
 func TestAStatefulSetThatDeletesClaimsIsNotScaled(t *testing.T) {

@@ -36,11 +36,15 @@ func (r rig) deployment(name string) string {
 		name, r.writer(name, "metadata.labels['app']", "{name: data, "+cluster.Claimed(name)+"}", "data"))
 }
 
-// statefulSet is named db, and has a claim's template for each of the names.
+// statefulSet is named db, and has a claim's template for each of the names. That named wal is served through CSI.
 func (r rig) statefulSet(spec string, templates ...string) string {
 	var claims []string
 	for _, name := range templates {
-		claims = append(claims, `{metadata: {name: `+name+`}, spec: {storageClassName: stowage-fast, accessModes: [ReadWriteOnce], resources: {requests: {storage: 16Mi}}}}`)
+		class := "stowage-fast"
+		if name == "wal" {
+			class += "-csi"
+		}
+		claims = append(claims, `{metadata: {name: `+name+`}, spec: {storageClassName: `+class+`, accessModes: [ReadWriteOnce], resources: {requests: {storage: 16Mi}}}}`)
 	}
 	return fmt.Sprintf(`{apiVersion: apps/v1, kind: StatefulSet, metadata: {name: db}, spec: {%s, %s, volumeClaimTemplates: [%s]}}`,
 		spec, r.writer("db", "metadata.name", "", templates...), strings.Join(claims, ", "))

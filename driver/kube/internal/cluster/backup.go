@@ -33,7 +33,7 @@ func (c *Cluster) BackUp(ctx context.Context, namespace, claim string, live bool
 	if err != nil {
 		return created, err
 	}
-	return call[backup.Created](ctx, c, h.node, h.pool.Name, "backup", "create", "-o=json", "--live="+strconv.FormatBool(live), "--claim="+claimOf(pv), "--", pv.Name)
+	return call[backup.Created](ctx, c, h.node, h.pool.Name, "backup", "create", "-o=json", "--live="+strconv.FormatBool(live), "--claim="+claimOf(pv), "--", h.volume.Name)
 }
 
 // BackupList is the report of backup ls.

@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -39,7 +40,7 @@ func (u *uninstall) check(ctx context.Context) ([]answer, error) {
 			u.Kept = append(u.Kept, strings.TrimSuffix(fmt.Sprintf("the data of %s (%s) in pool %s, on %s", v.Name, strings.TrimSpace(string(v.Kind)+" "+v.Claim), v.Pool, v.Node), ", on "))
 		}
 	}
-	return answers, u.checkPods(ctx)
+	return answers, cmp.Or(u.checkPods(ctx), u.checkVolumeSnapshots(ctx))
 }
 
 func (u *uninstall) checkNode(a answer) {

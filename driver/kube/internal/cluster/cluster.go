@@ -20,6 +20,7 @@ import (
 	"k8s.io/client-go/rest"
 
 	"stowage/driver/kube/internal/agent"
+	"stowage/driver/kube/internal/pvsource"
 	"stowage/driver/kube/internal/swap"
 	"stowage/driver/pool"
 )
@@ -152,11 +153,8 @@ func (c *Cluster) looksAtNode(name string) bool { return c.Node == "" || c.Node 
 
 // poolOf returns the pool of one of Stowage's PVs, if it is one that this command looks at.
 func (c *Cluster) poolOf(pv *corev1.PersistentVolume) (name string, ok bool) {
-	if pv.Spec.FlexVolume == nil {
-		return "", false
-	}
-	name, ok = strings.CutPrefix(pv.Spec.FlexVolume.Driver, pool.Vendor+"/")
-	return name, ok && c.looksAtPool(name)
+	source, ok := pvsource.Of(pv)
+	return source.Pool, ok && c.looksAtPool(source.Pool)
 }
 
 func (c *Cluster) volumes(ctx context.Context) ([]corev1.PersistentVolume, error) {
@@ -168,6 +166,17 @@ func (c *Cluster) volumes(ctx context.Context) ([]corev1.PersistentVolume, error
 		_, ok := c.poolOf(&pv)
 		return !ok
 	}), nil
+}
+
+// volumeNamed returns the PV of a pool's volume, or nil.
+func (c *Cluster) volumeNamed(ctx context.Context, poolName, name string) (*corev1.PersistentVolume, error) {
+	volumes, err := c.volumes(ctx)
+	for i := range volumes {
+		if source, _ := pvsource.Of(&volumes[i]); source.Pool == poolName && source.Volume == name {
+			return &volumes[i], nil
+		}
+	}
+	return nil, err
 }
 
 func claimOf(pv *corev1.PersistentVolume) string {

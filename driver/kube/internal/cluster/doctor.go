@@ -45,7 +45,8 @@ func (c *Cluster) Examine(ctx context.Context, fix bool) (Diagnosis, error) {
 	for _, a := range answers {
 		c.examineNode(&d, a)
 	}
-	if err := cmp.Or(c.examineAgents(ctx, &d), c.examineClasses(ctx, &d), c.examineCSI(ctx, &d), c.examineVolumes(ctx, &d, answers), c.examineClaims(ctx, &d), c.examineMoves(ctx, &d)); err != nil {
+	if err := cmp.Or(c.examineAgents(ctx, &d), c.examineClasses(ctx, &d), c.examineCSI(ctx, &d), c.examineVolumes(ctx, &d, answers),
+		c.examineClaims(ctx, &d), c.examineMoves(ctx, &d), c.examineConversions(ctx, &d)); err != nil {
 		return d, err
 	}
 	if !slices.ContainsFunc(d.Findings, func(f Finding) bool { return f.Pool != "" }) {

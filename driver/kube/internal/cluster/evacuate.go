@@ -58,7 +58,7 @@ func (c *Cluster) claimsOn(ctx context.Context, s *moveSurvey, node string, r *M
 		if isHere := isOurs && c.nodeOfVolume(pv) == node || dirOf(pv) != "" && slices.Equal(s.nodesOf(pv), []string{node}); !isHere {
 			continue
 		}
-		hasPV[pv.Name] = true
+		hasPV[nameInDriver(pv)] = true
 		claim, err := swap.ClaimOf(ctx, c.Client, pv)
 		switch {
 		case err != nil:

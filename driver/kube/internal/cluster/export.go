@@ -43,7 +43,7 @@ func (c *Cluster) Export(ctx context.Context, namespace, claim, file string, liv
 	ctx, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
 	// With the tar on standard output, the report is on standard error, after anything that was logged.
-	printed, err := c.runDriver(ctx, h.node, h.pool.Name, append(args, "--", pv.Name, "-"), stopAtFailure{out, stop})
+	printed, err := c.runDriver(ctx, h.node, h.pool.Name, append(args, "--", h.volume.Name, "-"), stopAtFailure{out, stop})
 	if ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	}

@@ -86,7 +86,7 @@ func (c *Cluster) objects(ctx context.Context) (objects, error) {
 	volumes, err := c.volumes(ctx)
 	for i := range volumes {
 		name, _ := c.poolOf(&volumes[i])
-		o.volumes[name+"/"+volumes[i].Name] = &volumes[i]
+		o.volumes[name+"/"+nameInDriver(&volumes[i])] = &volumes[i]
 	}
 	return o, err
 }
@@ -184,7 +184,7 @@ func (c *Cluster) unlisted(listed []VolumeRow, answered map[string]bool, before,
 			continue
 		}
 		name, _ := c.poolOf(pv)
-		row := VolumeRow{Node: node, Pool: name, Name: pv.Name, Kind: Unknown, Size: pv.Spec.Capacity.Storage().Value(), Claim: claimOf(pv)}
+		row := VolumeRow{Node: node, Pool: name, Name: nameInDriver(pv), Kind: Unknown, Size: pv.Spec.Capacity.Storage().Value(), Claim: claimOf(pv)}
 		if answered[node+"/"+name] {
 			row.Kind = Missing
 		}

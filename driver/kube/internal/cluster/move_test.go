@@ -125,10 +125,17 @@ func TestAMoveIsRefusedBeforeAnythingChanges(t *testing.T) {
 		"neither Stowage's":                  func(w *moveWorld) { w.pv.Spec.FlexVolume.Driver = "acme/disk" },
 		"existing storage":                   func(w *moveWorld) { w.pv.Spec.FlexVolume.Options = map[string]string{"existing": "x"} },
 		"cannot be read":                     func(w *moveWorld) { w.pv.Annotations[moveKey] = `{"version": 2}` },
-		"no node that was asked has":         func(w *moveWorld) { w.answers[0].Pools[0].Volumes = nil },
-		`no class "slow"`:                    func(w *moveWorld) { w.options.ToClass = "slow" },
-		"no agent serves pool gone":          func(w *moveWorld) { w.class.Provisioner = "stowage-gone" },
-		"mountOptions":                       func(w *moveWorld) { w.class.MountOptions = []string{"noatime"} },
+		"being converted":                    func(w *moveWorld) { w.pv.Annotations[convertKey] = "{}" },
+		"no FlexVolume driver for pool fast": func(w *moveWorld) { w.answers[1].Pools[0].CSIOnly = true },
+		"not served through CSI": func(w *moveWorld) {
+			w.class.Provisioner, w.pv.Spec.StorageClassName, w.options.ToClass = "fast.stowage", "old", "fast"
+		},
+		"no node that was asked has": func(w *moveWorld) { w.answers[0].Pools[0].Volumes = nil },
+		`no class "slow"`:            func(w *moveWorld) { w.options.ToClass = "slow" },
+		"no agent serves pool gone":  func(w *moveWorld) { w.class.Provisioner = "stowage-gone" },
+		"mountOptions": func(w *moveWorld) {
+			w.class.MountOptions, w.pv.Spec.StorageClassName, w.options.ToClass = []string{"noatime"}, "old", "fast"
+		},
 		"one node at a time":                 func(w *moveWorld) { w.claim.Spec.AccessModes = append(w.claim.Spec.AccessModes, corev1.ReadWriteMany) },
 		`no node "d"`:                        func(w *moveWorld) { w.options.ToNode = "d" },
 		"silent":                             func(w *moveWorld) { w.answers[1].err = errors.New("silent") },

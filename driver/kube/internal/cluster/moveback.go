@@ -50,30 +50,20 @@ func (m *move) release(ctx context.Context) error {
 	if err := m.rebind(ctx); err != nil {
 		return err
 	}
-	if err := m.awaitClaim(ctx, corev1.ClaimBound); errors.Is(err, errClaimGone) {
+	if err := m.awaitRebound(ctx, m.Claim); errors.Is(err, errClaimGone) {
 		m.result.note("the claim was deleted during the move, so PV %s is retained, with its data", m.source.Name)
 		return nil
 	} else if err != nil {
 		return err
 	}
-	if err := m.annotateClaim(ctx, "null"); err != nil {
-		return err
-	}
-	errNotBound := errors.New("not yet bound")
-	ctx, cancel := context.WithTimeout(ctx, swap.Patience)
-	defer cancel()
-	return swap.Poll(ctx, "PV "+m.source.Name+" to be bound", func() (bool, error) {
-		err := m.update(ctx, func(pv *corev1.PersistentVolume, r *moveRecord) error {
+	return onceBound(ctx, m.source.Name, func(ctx context.Context) error {
+		return m.update(ctx, func(pv *corev1.PersistentVolume, r *moveRecord) error {
 			if pv.Status.Phase != corev1.VolumeBound {
 				return errNotBound
 			}
 			pv.Spec.PersistentVolumeReclaimPolicy, r.OldPolicy = r.OldPolicy, ""
 			return nil
 		})
-		if errors.Is(err, errNotBound) {
-			return false, nil
-		}
-		return true, err
 	})
 }
 

@@ -3,12 +3,9 @@ package cluster
 import (
 	"cmp"
 	"context"
-	"errors"
-	"fmt"
 	"slices"
 
 	authorizationv1 "k8s.io/api/authorization/v1"
-	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"stowage/driver/flex"
@@ -47,14 +44,7 @@ func (m *move) tryHold(ctx context.Context) error {
 	if err := r.putOn(pv); err != nil {
 		return err
 	}
-	pv, err = m.Client.CoreV1().PersistentVolumes().Update(ctx, pv, metav1.UpdateOptions{DryRun: []string{metav1.DryRunAll}})
-	if err == nil && (pv.Spec.PersistentVolumeReclaimPolicy != corev1.PersistentVolumeReclaimRetain || !r.holds(pv) || pv.Annotations[moveKey] == "") {
-		err = errors.New("a mutating admission rule undoes it")
-	}
-	if err != nil {
-		return fmt.Errorf("holding PV %s would be refused: %w", m.source.Name, err)
-	}
-	return nil
+	return m.tryHolding(ctx, pv, moveKey)
 }
 
 func (m *move) tryStop(ctx context.Context) error {

@@ -5,17 +5,12 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"strings"
-	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/watch"
 
 	"stowage/driver/host"
-	"stowage/driver/kube/internal/report"
-	"stowage/driver/kube/internal/swap"
 )
 
 // stopWriters returns once nothing can write to the source.
@@ -43,14 +38,12 @@ func (m *move) stopWriters(ctx context.Context) (err error) {
 	if err := m.awaitPods(ctx); err != nil {
 		return err
 	}
-	err = m.awaitUnmounted(ctx)
+	// The kubelet does not remove its staging mount while the copy has the volume mounted.
+	err = m.awaitUnmounted(ctx, m.From, func(dir string) bool { return !m.From.isJobs(dir) && !isStaging(dir) }, m.say)
 	host.Checkpoint("move-stopped")
 	return err
 }
 
-// hold keeps pods from starting on the source, by giving its claimRef the uid of no claim. Before each mount the kubelet reads
-// the PV from the API server and refuses that. Kubernetes then marks the claim Lost, which the scheduler refuses too.
-// Unlike deleting the claim, this can be taken back under a running pod.
 func (m *move) hold(ctx context.Context) error {
 	err := m.update(ctx, func(pv *corev1.PersistentVolume, r *moveRecord) error {
 		if err := m.checkSource(pv); err != nil {
@@ -62,48 +55,21 @@ func (m *move) hold(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return m.awaitClaim(ctx, corev1.ClaimLost)
+	return m.awaitClaim(ctx, m.Claim, corev1.ClaimLost)
 }
 
-// putHoldOn retains the PV in the same write, since Kubernetes will call it released.
 func (r *moveRecord) putHoldOn(pv *corev1.PersistentVolume) {
 	r.OldPolicy = pv.Spec.PersistentVolumeReclaimPolicy
 	if r.OldPolicy == corev1.PersistentVolumeReclaimRetain {
 		r.NewPolicy = r.OldPolicy
 	}
-	pv.Spec.PersistentVolumeReclaimPolicy, pv.Spec.ClaimRef.UID = corev1.PersistentVolumeReclaimRetain, r.Hold
+	putHold(pv, r.Hold)
 }
 
 func (m *move) liftHold(pv *corev1.PersistentVolume) {
 	if m.holds(pv) {
 		pv.Spec.ClaimRef.UID = m.Claim.UID
 	}
-}
-
-// awaitClaim changes the claim until it has the phase, or Kubernetes would look at it again only at its next round.
-func (m *move) awaitClaim(ctx context.Context, phase corev1.PersistentVolumeClaimPhase) error {
-	ctx, cancel := context.WithTimeout(ctx, swap.Patience)
-	defer cancel()
-	// Each change can make the controller's own write fail, so it gets longer for each attempt.
-	pause, next := 50*time.Millisecond, time.Now()
-	return swap.Poll(ctx, fmt.Sprintf("claim %s to be %s", m.Claim.Name, phase), func() (bool, error) {
-		claim, err := m.Client.CoreV1().PersistentVolumeClaims(m.Claim.Namespace).Get(ctx, m.Claim.Name, metav1.GetOptions{})
-		if err != nil || claim.Spec.VolumeName != m.source.Name {
-			return false, cmp.Or(swap.IgnoreNotFound(err), errClaimGone)
-		}
-		if claim.Status.Phase == phase || time.Now().Before(next) {
-			return claim.Status.Phase == phase, nil
-		}
-		pause, next = 2*pause, time.Now().Add(pause)
-		return false, m.annotateClaim(ctx, fmt.Sprintf(`"held by kubectl stowage at %s"`, time.Now().UTC().Format(time.RFC3339Nano)))
-	})
-}
-
-// annotateClaim takes JSON.
-func (m *move) annotateClaim(ctx context.Context, value string) error {
-	patch := fmt.Appendf(nil, `{"metadata": {"annotations": {%q: %s}}}`, moveKey, value)
-	_, err := m.Client.CoreV1().PersistentVolumeClaims(m.Claim.Namespace).Patch(ctx, m.Claim.Name, types.MergePatchType, patch, metav1.PatchOptions{})
-	return swap.IgnoreNotFound(err)
 }
 
 // awaitPods waits for every pod that has a node. One that has none cannot get one now.
@@ -157,46 +123,4 @@ func (m *move) awaitPodChange(ctx context.Context, since string, names []string)
 		}
 	}
 	return ctx.Err()
-}
-
-// awaitUnmounted asks the drivers, since a pod that was deleted by force runs on for a while after its object has gone.
-func (m *move) awaitUnmounted(ctx context.Context) error {
-	const pause = 100 * time.Millisecond
-	if m.From.Dir != "" {
-		return nil
-	}
-	holders := *m.Cluster
-	if holders.Pool = m.From.Pool; !m.From.Shared {
-		holders.Node = m.From.Node
-	}
-	for said := ""; ; time.Sleep(pause) {
-		answers, err := holders.askAll(ctx, report.Mounts)
-		if failures := failuresIn(answers); err != nil || len(failures) > 0 {
-			return cmp.Or(err, fmt.Errorf("cannot tell whether its volume is still mounted: %w", Listing{Failures: failures}.Err()))
-		}
-		mount := mountOf(m.From, answers)
-		if mount == "" {
-			return nil
-		}
-		if mount != said {
-			said = mount
-			m.say("waiting for %s to be unmounted", mount)
-		}
-	}
-}
-
-// mountOf returns one of a volume's mounts, other than the read-only ones of the driver's own copies.
-func mountOf(l Location, answers []answer) string {
-	for _, a := range answers {
-		for _, p := range a.Pools {
-			for _, v := range p.Volumes {
-				for _, mount := range v.Mounts {
-					if v.Name == l.Volume && !strings.Contains(mount.Dir, "/"+l.Pool+"/jobs/") {
-						return mount.Dir + " on " + a.name
-					}
-				}
-			}
-		}
-	}
-	return ""
 }

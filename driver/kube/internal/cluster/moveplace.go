@@ -133,6 +133,8 @@ func (s *moveSurvey) checkRoom(node *corev1.Node, moves []*move) error {
 			return fmt.Errorf("it lacks pool %s, or that pool's labels", m.To.Pool)
 		case !row.TakesVolumes:
 			return fmt.Errorf("its pool %s takes no volumes: %s", p.Name, cmp.Or(row.Problem, "see `kubectl stowage doctor`"))
+		case !isCSI(m.class) && !servesFlex(p):
+			return fmt.Errorf("its kubelet has no FlexVolume driver for pool %s; name a CSI class with `kubectl stowage move --to-class`", p.Name)
 		case !agent.ClassAllows(m.class, node):
 			return fmt.Errorf("it is outside the allowedTopologies of class %s; name another with `kubectl stowage move --to-class`", m.Class)
 		case !m.To.Shared && node.Labels[corev1.LabelHostname] == "":

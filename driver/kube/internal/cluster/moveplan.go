@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"path"
 	"slices"
-	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -15,7 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/uuid"
 
 	"stowage/backends"
-	"stowage/driver/kube/internal/agent"
+	"stowage/driver/kube/internal/pvsource"
 	"stowage/driver/kube/internal/report"
 	"stowage/driver/kube/internal/swap"
 	"stowage/driver/pool"
@@ -98,6 +97,9 @@ func (m *move) findClaim(ctx context.Context) error {
 	if r, err := recordOf(m.source); err != nil || r != nil {
 		return cmp.Or(err, errBeingMoved)
 	}
+	if metav1.HasAnnotation(m.source.ObjectMeta, convertKey) {
+		return errors.New("it is being converted; wait for that to end or, if it was killed, run `kubectl stowage convert` again")
+	}
 	if m.checkSource(m.source) != nil {
 		return fmt.Errorf("its PV %s is being deleted, or is not bound to it", m.source.Name)
 	}
@@ -122,18 +124,19 @@ func (m *move) findData(s *moveSurvey) error {
 	if _, isOurs := m.poolOf(m.source); !isOurs {
 		return fmt.Errorf("its PV %s is neither Stowage's, nor hostPath or local", m.source.Name)
 	}
-	if options := m.source.Spec.FlexVolume.Options; options["existing"] != "" || options["readOnly"] == "true" {
+	source, _ := pvsource.Of(m.source)
+	if source.Existing() != "" || source.Options["readOnly"] == "true" {
 		return errors.New("it is existing storage or read-only, which a new volume would not be; copy it with export and import")
 	}
 	h, err := m.holderOf(m.source, s.answers)
 	if err != nil {
 		return err
 	}
-	m.From = Location{Node: h.node, Pool: h.pool.Name, Volume: m.source.Name, Shared: h.pool.Reach != backends.OwnNode}
+	m.From = Location{Node: h.node, Pool: h.pool.Name, Volume: source.Volume, Shared: h.pool.Reach != backends.OwnNode}
 	// The volume of a PV that was written by hand is its author's to remove.
-	m.RemovesSource = m.source.Annotations[agent.ProvisionedByAnnotation] == pool.Provisioner(m.From.Pool)
+	m.RemovesSource = isProvisionedIn(m.source, m.From.Pool)
 	for _, snapshot := range h.pool.Snapshots {
-		if snapshot.Volume == m.source.Name {
+		if snapshot.Volume == source.Volume {
 			m.result.note("snapshot %q stays in %s, where it can be restored as a new claim, but not rolled back to", snapshotRow(h.node, h.pool, snapshot).Name, m.From.String())
 		}
 	}
@@ -180,13 +183,20 @@ func (m *move) findClass(ctx context.Context) (err error) {
 	if swap.IgnoreNotFound(err) != nil {
 		return err
 	}
-	if err != nil || !strings.HasPrefix(m.class.Provisioner, pool.Provisioner("")) {
+	var to pvsource.Source
+	if err == nil {
+		m.class = keepingFrontEnd(m.class, m.source)
+		to, _ = pvsource.OfProvisioner(m.class.Provisioner)
+	}
+	if m.To.Pool = to.Pool; m.To.Pool == "" {
 		return fmt.Errorf("there is no class %s of Stowage's; name one with `kubectl stowage move --to-class`", backends.Quote(m.Class))
 	}
-	m.To.Pool = strings.TrimPrefix(m.class.Provisioner, pool.Provisioner(""))
 	spec, err := pool.Parse([]byte(m.pools[m.To.Pool]))
 	if err != nil || !m.hasPool(m.To.Pool) {
 		return fmt.Errorf("no agent serves pool %s, which class %s names", m.To.Pool, m.Class)
+	}
+	if to.CSI && !spec.CSI {
+		return fmt.Errorf("pool %s, which class %s names, is not served through CSI; add `csi: true` to it", m.To.Pool, m.Class)
 	}
 	m.To.Shared, m.nodeLabels = spec.Kind.Reach != backends.OwnNode, spec.Nodes
 	if m.To.Shared && m.options.ToNode != "" {

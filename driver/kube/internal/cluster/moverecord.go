@@ -80,7 +80,7 @@ type moveRecord struct {
 }
 
 func (r *moveRecord) holds(source *corev1.PersistentVolume) bool {
-	return source.Spec.ClaimRef != nil && source.Spec.ClaimRef.UID == r.Hold
+	return refersTo(source, r.Hold)
 }
 
 // recordOf returns nil for a PV that is not being moved.

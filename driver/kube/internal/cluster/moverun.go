@@ -15,6 +15,7 @@ import (
 	"stowage/driver/host"
 	"stowage/driver/internal/commandline"
 	"stowage/driver/kube/internal/agent"
+	"stowage/driver/kube/internal/pvsource"
 	"stowage/driver/kube/internal/swap"
 )
 
@@ -96,8 +97,8 @@ func (m *move) provisionOptions() (map[string]string, error) {
 	if m.To.Shared {
 		options[flex.ZoneKey] = m.zone
 	}
-	if m.Class == m.source.Spec.StorageClassName && m.source.Spec.FlexVolume != nil {
-		agent.KeepFilesystem(options, m.source.Spec.FlexVolume.FSType)
+	if source, isOurs := pvsource.Of(m.source); isOurs && m.Class == m.source.Spec.StorageClassName {
+		agent.KeepFilesystem(options, source.FSType)
 	}
 	return options, nil
 }
@@ -144,7 +145,7 @@ func (m *move) begin(ctx context.Context) error {
 		return errMoveInterrupted
 	}
 	_, err := m.updateVolume(context.WithoutCancel(ctx), m.source.Name, func(pv *corev1.PersistentVolume) error {
-		if metav1.HasAnnotation(pv.ObjectMeta, moveKey) {
+		if isBeingChanged(pv) {
 			return errBeingMoved
 		}
 		return cmp.Or(m.checkSource(pv), m.putOn(pv))
@@ -154,7 +155,7 @@ func (m *move) begin(ctx context.Context) error {
 
 // checkSource refuses a PV that is no longer what the plan was made for.
 func (m *move) checkSource(pv *corev1.PersistentVolume) error {
-	if pv.DeletionTimestamp != nil || pv.Spec.ClaimRef == nil || pv.Spec.ClaimRef.UID != m.Claim.UID || !pv.Spec.Capacity.Storage().Equal(*m.source.Spec.Capacity.Storage()) {
+	if pv.DeletionTimestamp != nil || !refersTo(pv, m.Claim.UID) || !pv.Spec.Capacity.Storage().Equal(*m.source.Spec.Capacity.Storage()) {
 		return fmt.Errorf("PV %s has been deleted, rebound or resized meanwhile", pv.Name)
 	}
 	return nil
@@ -209,8 +210,6 @@ func (m *move) commit(ctx context.Context) error {
 	host.Checkpoint("move-committed")
 	return err
 }
-
-var errClaimGone = errors.New("the claim has been deleted meanwhile")
 
 // readClaim brings m.Claim up to date, so that what was changed during the copy is kept.
 func (m *move) readClaim(ctx context.Context) error {

@@ -195,11 +195,16 @@ func isRefusedAs(code flex.Code, err error) bool {
 
 // removeData tries for a while, since an agent may be restarting, or a killed run's driver still ending.
 func (m *move) removeData(ctx context.Context, l Location) error {
-	const pause = 250 * time.Millisecond
+	// The kubelet has been unable to unstage the source during the copy, and may wait this long before it tries again.
+	const pause, unstagingTime = 250 * time.Millisecond, 2*time.Minute + 2*time.Second
 	options := fmt.Sprintf(`{%q: %q}`, flex.NameKey, l.Volume)
 	for c, end := m.Cluster, time.Now().Add(m.Timeout); ; time.Sleep(pause) {
 		_, err := call[flex.Reply](ctx, c, l.Node, l.Pool, "delete", options)
-		if err == nil || isFinal(err) && !isRefusedAs(flex.InUse, err) || time.Now().After(end) {
+		limit, isInUse := end, isRefusedAs(flex.InUse, err)
+		if isInUse && l == m.From {
+			limit = end.Add(unstagingTime)
+		}
+		if err == nil || isFinal(err) && !isInUse || time.Now().After(limit) {
 			return err
 		}
 		if fresh := (&Cluster{Client: m.Client, Config: m.Config}); fresh.Find(ctx) == nil {

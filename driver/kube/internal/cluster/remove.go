@@ -5,15 +5,19 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"strings"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/client-go/dynamic"
 
 	"stowage/driver/kube/internal/agent"
+	"stowage/driver/kube/internal/pvsource"
+	"stowage/driver/kube/internal/snapshotapi"
 	"stowage/driver/kube/internal/swap"
 	"stowage/driver/pool"
 )
@@ -37,6 +41,17 @@ type object struct {
 	delete     func(context.Context, string, metav1.DeleteOptions) error
 }
 
+// deleteCustom returns the Delete of a custom resource.
+func (u *uninstall) deleteCustom(resource schema.GroupVersionResource, namespace string) func(context.Context, string, metav1.DeleteOptions) error {
+	return func(ctx context.Context, name string, o metav1.DeleteOptions) error {
+		client, err := dynamic.NewForConfig(u.Config)
+		if err != nil {
+			return err
+		}
+		return client.Resource(resource).Namespace(namespace).Delete(ctx, name, o)
+	}
+}
+
 func (u *uninstall) remove(ctx context.Context, objects ...object) error {
 	for _, o := range objects {
 		switch err := o.delete(ctx, o.name, metav1.DeleteOptions{DryRun: u.dryRun()}); {
@@ -51,8 +66,8 @@ func (u *uninstall) remove(ctx context.Context, objects ...object) error {
 
 // isOurs reports whether a provisioner's name is that of a pool which is to go.
 func (u *uninstall) isOurs(provisioner string) bool {
-	name, ok := strings.CutPrefix(provisioner, pool.Provisioner(""))
-	return ok && u.looksAtPool(name)
+	made, ok := pvsource.OfProvisioner(provisioner)
+	return ok && u.looksAtPool(made.Pool)
 }
 
 // removeClasses takes the user's own classes too, since their claims would wait for ever.
@@ -66,6 +81,15 @@ func (u *uninstall) removeClasses(ctx context.Context) error {
 	for _, class := range classes.Items {
 		if u.isOurs(class.Provisioner) {
 			objects = append(objects, object{"StorageClass", class.Name, client.Delete})
+		}
+	}
+	snapshotClasses, err := u.listCustom(ctx, snapshotapi.Classes)
+	if err != nil {
+		return err
+	}
+	for _, class := range snapshotClasses {
+		if driver, _, _ := unstructured.NestedString(class.Object, "driver"); u.isOurs(driver) {
+			objects = append(objects, object{"VolumeSnapshotClass", class.GetName(), u.deleteCustom(snapshotapi.Classes, "")})
 		}
 	}
 	return u.remove(ctx, objects...)
@@ -156,19 +180,11 @@ func (u *uninstall) removeShared(ctx context.Context) error {
 		return nil
 	}
 	core, rbac, admission := u.Client.CoreV1(), u.Client.RbacV1(), u.Client.AdmissionregistrationV1()
-	monitoring := func(resource string) func(context.Context, string, metav1.DeleteOptions) error {
-		return func(ctx context.Context, name string, o metav1.DeleteOptions) error {
-			request := core.RESTClient().Delete().AbsPath("/apis/monitoring.coreos.com/v1/namespaces", u.namespace, resource, name)
-			for _, mode := range o.DryRun {
-				request.Param("dryRun", mode)
-			}
-			return request.SetHeader("Accept", "application/json").Do(ctx).Error()
-		}
-	}
+	monitoring := schema.GroupVersion{Group: "monitoring.coreos.com", Version: "v1"}
 	const noInline = pool.Vendor + "-no-inline"
 	if err := u.remove(ctx,
-		object{"PodMonitor", pool.Vendor, monitoring("podmonitors")},
-		object{"PrometheusRule", pool.Vendor, monitoring("prometheusrules")},
+		object{"PodMonitor", pool.Vendor, u.deleteCustom(monitoring.WithResource("podmonitors"), u.namespace)},
+		object{"PrometheusRule", pool.Vendor, u.deleteCustom(monitoring.WithResource("prometheusrules"), u.namespace)},
 		object{"ValidatingAdmissionPolicyBinding", noInline, admission.ValidatingAdmissionPolicyBindings().Delete},
 		object{"ValidatingAdmissionPolicy", noInline, admission.ValidatingAdmissionPolicies().Delete},
 		object{"ConfigMap", poolsConfigMap, core.ConfigMaps(u.namespace).Delete},

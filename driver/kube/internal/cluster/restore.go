@@ -25,6 +25,8 @@ import (
 	"stowage/driver/host"
 	"stowage/driver/internal/commandline"
 	"stowage/driver/kube/internal/agent"
+	"stowage/driver/kube/internal/pvsource"
+	"stowage/driver/kube/internal/swap"
 	"stowage/driver/pool"
 )
 
@@ -44,8 +46,9 @@ type restoreSource struct {
 	// via is the node that makes the volume, and node is empty unless that ties the volume to it.
 	pool, via, node string
 	size            int64
+	isBlock         bool
 
-	// formerVolume names the PV, if it is still there, whose class and access modes the claim gets.
+	// formerVolume names the volume whose PV, if it is still there, gives the claim its class, front end and access modes.
 	formerVolume string
 
 	// provision makes the volume, given the options that any claim has. It can be repeated.
@@ -87,7 +90,7 @@ func (c *Cluster) RestoreSnapshot(ctx context.Context, namespace, claim, class, 
 	if err != nil {
 		return Restored{}, err
 	}
-	from := restoreSource{id: fmt.Sprintf("snapshot %s/%s of %s", owner, name, s.Taken.Format(time.RFC3339)), pool: s.Pool, via: s.via, node: s.Node, size: s.Size}
+	from := restoreSource{id: fmt.Sprintf("snapshot %s/%s of %s", owner, name, s.Taken.Format(time.RFC3339)), pool: s.Pool, via: s.via, node: s.Node, size: s.Size, isBlock: s.VolumeMode == flex.BlockMode}
 	if s.Claim != "" {
 		from.formerVolume = s.Volume
 	}
@@ -160,48 +163,65 @@ func (c *Cluster) labelsFor(ctx context.Context, from restoreSource) (map[string
 }
 
 func (c *Cluster) createClaim(ctx context.Context, namespace, name, class string, from restoreSource) (*corev1.PersistentVolumeClaim, error) {
-	modes := []corev1.PersistentVolumeAccessMode{corev1.ReadWriteOnce}
-	if from.formerVolume != "" {
-		former, err := c.Client.CoreV1().PersistentVolumes().Get(ctx, from.formerVolume, metav1.GetOptions{})
-		if err == nil {
-			modes, class = former.Spec.AccessModes, cmp.Or(class, former.Spec.StorageClassName)
-		} else if !apierrors.IsNotFound(err) {
-			return nil, err
-		}
+	former, err := c.volumeNamed(ctx, from.pool, from.formerVolume)
+	if err != nil {
+		return nil, err
 	}
-	class = cmp.Or(class, pool.Provisioner(from.pool)) // the installation's class has its provisioner's name
-	if _, err := c.classFor(ctx, class, from.pool); err != nil {
+	modes, volumeMode, ownClass := []corev1.PersistentVolumeAccessMode{corev1.ReadWriteOnce}, corev1.PersistentVolumeFilesystem, pool.Provisioner(from.pool)
+	if from.isBlock {
+		volumeMode, ownClass = corev1.PersistentVolumeBlock, pool.CSIClass(from.pool)
+	}
+	if former != nil {
+		modes, class = former.Spec.AccessModes, cmp.Or(class, former.Spec.StorageClassName)
+	}
+	class = cmp.Or(class, ownClass)
+	if _, err := c.classFor(ctx, class, from); err != nil {
 		return nil, err
 	}
 	return c.Client.CoreV1().PersistentVolumeClaims(namespace).Create(ctx, &corev1.PersistentVolumeClaim{
 		ObjectMeta: metav1.ObjectMeta{Name: name, Annotations: map[string]string{sourceAnnotation: from.id, viaAnnotation: from.via}},
 		Spec: corev1.PersistentVolumeClaimSpec{
-			AccessModes: modes, StorageClassName: &class, VolumeName: fmt.Sprintf("pvc-%s.%s", uuid.NewUUID(), from.pool),
+			AccessModes: modes, VolumeMode: &volumeMode, StorageClassName: &class, VolumeName: fmt.Sprintf("pvc-%s.%s", uuid.NewUUID(), from.pool),
 			Resources: corev1.VolumeResourceRequirements{Requests: corev1.ResourceList{corev1.ResourceStorage: *resource.NewQuantity(from.size, resource.BinarySI)}},
 		},
 	}, metav1.CreateOptions{})
 }
 
-func (c *Cluster) classFor(ctx context.Context, name, poolName string) (*storagev1.StorageClass, error) {
+func (c *Cluster) classFor(ctx context.Context, name string, from restoreSource) (*storagev1.StorageClass, error) {
+	noClass := fmt.Errorf("pool %s, which has the data, has no class %q; name one of its classes with --class", from.pool, name)
 	class, err := c.Client.StorageV1().StorageClasses().Get(ctx, name, metav1.GetOptions{})
-	if apierrors.IsNotFound(err) || err == nil && class.Provisioner != pool.Provisioner(poolName) {
-		return nil, fmt.Errorf("pool %s, which has the data, has no class %q; name one of its classes with --class", poolName, name)
+	if err != nil {
+		return nil, cmp.Or(swap.IgnoreNotFound(err), noClass)
+	}
+	if made, _ := pvsource.OfProvisioner(class.Provisioner); made.Pool != from.pool {
+		return nil, noClass
+	}
+	former, err := c.volumeNamed(ctx, from.pool, from.formerVolume)
+	if former != nil {
+		class = keepingFrontEnd(class, former)
+	}
+	if from.isBlock && !isCSI(class) {
+		return nil, fmt.Errorf("the snapshot is of a raw block volume, which FlexVolume cannot serve; name a CSI class with --class, such as %s", pool.CSIClass(from.pool))
 	}
 	return class, err
 }
 
 func (c *Cluster) createVolume(ctx context.Context, claim *corev1.PersistentVolumeClaim, from restoreSource, nodeLabels map[string]string) error {
-	class, err := c.classFor(ctx, *claim.Spec.StorageClassName, from.pool)
+	class, err := c.classFor(ctx, *claim.Spec.StorageClassName, from)
 	if err != nil {
 		return err
 	}
 	modes := claim.Spec.AccessModes
-	reply, err := from.provision(ctx, map[string]string{
+	options := map[string]string{
 		flex.NameKey:      claim.Spec.VolumeName,
 		flex.ClaimKey:     claim.Namespace + "/" + claim.Name,
 		flex.ManyNodesKey: strconv.FormatBool(slices.Contains(modes, corev1.ReadWriteMany) || slices.Contains(modes, corev1.ReadOnlyMany)),
 		flex.SinglePodKey: strconv.FormatBool(slices.Contains(modes, corev1.ReadWriteOncePod)),
-	})
+	}
+	if from.isBlock {
+		options[flex.VolumeModeKey] = flex.BlockMode
+	}
+	reply, err := from.provision(ctx, options)
 	if err != nil {
 		return err
 	}

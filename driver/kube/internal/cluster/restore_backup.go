@@ -18,6 +18,7 @@ import (
 	"stowage/driver/engine"
 	"stowage/driver/flex"
 	"stowage/driver/internal/backup"
+	"stowage/driver/kube/internal/pvsource"
 	"stowage/driver/kube/internal/report"
 	"stowage/driver/kube/internal/swap"
 	"stowage/driver/pool"
@@ -107,8 +108,8 @@ func (c *Cluster) narrowFor(ctx context.Context, r *BackupRestore) (in *Cluster,
 	if err != nil {
 		return nil, true, err
 	}
-	name, isOurs := strings.CutPrefix(class.Provisioner, pool.Provisioner(""))
-	if in.Pool = name; !isOurs || !c.looksAtPool(name) {
+	made, isOurs := pvsource.OfProvisioner(class.Provisioner)
+	if in.Pool = made.Pool; !isOurs || !c.looksAtPool(made.Pool) {
 		return nil, true, fmt.Errorf("class %s is not one of %s", r.Class, cmp.Or(c.Pool, "any pool of Stowage's"))
 	}
 	return in, true, nil

@@ -20,6 +20,7 @@ import (
 	"stowage/driver/flex"
 	"stowage/driver/internal/commandline"
 	"stowage/driver/kube/internal/agent"
+	"stowage/driver/kube/internal/pvsource"
 	"stowage/driver/kube/internal/report"
 )
 
@@ -69,35 +70,48 @@ func (c *Cluster) TakeSnapshot(ctx context.Context, namespace, claim, name strin
 	// The snapshot belongs to the claim in the volume's labels, and the agent may not yet have told the driver of this one.
 	if h.volume.Claim != claimOf(pv) {
 		singlePod := strconv.FormatBool(slices.Contains(pv.Spec.AccessModes, corev1.ReadWriteOncePod))
-		if _, err := call[flex.Reply](ctx, c, h.node, h.pool.Name, "bind", "-o=json", "--single-pod="+singlePod, "--", pv.Name, claimOf(pv)); err != nil {
+		if _, err := call[flex.Reply](ctx, c, h.node, h.pool.Name, "bind", "-o=json", "--single-pod="+singlePod, "--", h.volume.Name, claimOf(pv)); err != nil {
 			return o, err
 		}
 	}
-	taken, err := call[report.Snapshot](ctx, c, h.node, h.pool.Name, "snapshot", "create", "-o=json", "--", pv.Name, nameInPool(namespace, name))
+	taken, err := call[report.Snapshot](ctx, c, h.node, h.pool.Name, "snapshot", "create", "-o=json", "--", h.volume.Name, nameInPool(namespace, name))
 	return SnapshotOutcome{SnapshotRow: snapshotRow(h.node, h.pool, taken), text: fmt.Sprintf("took snapshot %q of claim %s", name, claimOf(pv))}, err
 }
 
-func (c *Cluster) boundVolume(ctx context.Context, namespace, name string) (*corev1.PersistentVolume, error) {
+// boundClaim returns a claim and its PV, which is in a pool that this command looks at.
+func (c *Cluster) boundClaim(ctx context.Context, namespace, name string) (*corev1.PersistentVolumeClaim, *corev1.PersistentVolume, error) {
 	claim, err := c.Client.CoreV1().PersistentVolumeClaims(namespace).Get(ctx, name, metav1.GetOptions{})
 	if apierrors.IsNotFound(err) {
-		return nil, fmt.Errorf("namespace %s has no claim %s; name another with -n", namespace, backends.Quote(name))
+		return nil, nil, fmt.Errorf("namespace %s has no claim %s; name another with -n", namespace, backends.Quote(name))
 	} else if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	notBound := fmt.Errorf("claim %s/%s has no volume yet; start a pod on it", namespace, name)
 	if claim.Spec.VolumeName == "" {
-		return nil, notBound
+		return nil, nil, notBound
 	}
 	pv, err := c.Client.CoreV1().PersistentVolumes().Get(ctx, claim.Spec.VolumeName, metav1.GetOptions{})
 	if err != nil {
-		return nil, fmt.Errorf("looking up the volume of claim %s/%s: %w", namespace, name, err)
+		return nil, nil, fmt.Errorf("looking up the volume of claim %s/%s: %w", namespace, name, err)
 	}
 	switch _, isOurs := c.poolOf(pv); {
-	case pv.Spec.ClaimRef == nil || pv.Spec.ClaimRef.UID != claim.UID:
-		return nil, notBound
+	case !refersTo(pv, claim.UID) && isBeingChanged(pv):
+		return nil, nil, fmt.Errorf("claim %s/%s is being moved or converted; `kubectl stowage doctor` says how to finish that", namespace, name)
+	case !refersTo(pv, claim.UID):
+		return nil, nil, notBound
 	case !isOurs:
-		return nil, fmt.Errorf("claim %s/%s is not in %s", namespace, name, cmp.Or(c.Pool, "any pool of Stowage's"))
-	case pv.Spec.FlexVolume.Options["existing"] != "":
+		return nil, nil, fmt.Errorf("claim %s/%s is not in %s", namespace, name, cmp.Or(c.Pool, "any pool of Stowage's"))
+	}
+	return claim, pv, nil
+}
+
+// boundVolume returns the PV of a claim whose volume can be copied.
+func (c *Cluster) boundVolume(ctx context.Context, namespace, name string) (*corev1.PersistentVolume, error) {
+	_, pv, err := c.boundClaim(ctx, namespace, name)
+	if err != nil {
+		return nil, err
+	}
+	if source, _ := pvsource.Of(pv); source.Existing() != "" {
 		return nil, fmt.Errorf("claim %s/%s is of existing storage, which has no name in its pool; copy its files from a pod", namespace, name)
 	}
 	return pv, nil
@@ -109,7 +123,7 @@ func (c *Cluster) holderOf(pv *corev1.PersistentVolume, answers []answer) (holde
 	var holders []holder
 	for _, a := range answers {
 		for _, p := range a.Pools {
-			i := slices.IndexFunc(p.Volumes, func(v report.Volume) bool { return v.Name == pv.Name })
+			i := slices.IndexFunc(p.Volumes, func(v report.Volume) bool { return v.Name == nameInDriver(pv) })
 			if i >= 0 && p.Name == poolName && a.name == cmp.Or(pv.Annotations[agent.NodeAnnotation], a.name) {
 				holders = append(holders, holder{a.name, p, p.Volumes[i]})
 			}
@@ -117,7 +131,7 @@ func (c *Cluster) holderOf(pv *corev1.PersistentVolume, answers []answer) (holde
 	}
 	switch {
 	case len(holders) == 0:
-		return holder{}, errors.Join(fmt.Errorf("no node that was asked has volume %s of claim %s", pv.Name, claimOf(pv)), Listing{Failures: failuresIn(answers)}.Err())
+		return holder{}, errors.Join(fmt.Errorf("no node that was asked has volume %s of claim %s", nameInDriver(pv), claimOf(pv)), Listing{Failures: failuresIn(answers)}.Err())
 	case len(holders) > 1 && holders[0].pool.Reach == backends.OwnNode:
 		return holder{}, fmt.Errorf("nodes %s and %s both have a volume %s; say which is the claim's with --node", holders[0].node, holders[1].node, pv.Name)
 	}
@@ -127,6 +141,9 @@ func (c *Cluster) holderOf(pv *corev1.PersistentVolume, answers []answer) (holde
 // RemoveSnapshot removes one of a namespace's.
 func (c *Cluster) RemoveSnapshot(ctx context.Context, namespace, name string) (o SnapshotOutcome, err error) {
 	if o.SnapshotRow, err = c.findSnapshot(ctx, namespace, name); err != nil {
+		return o, err
+	}
+	if err := c.checkNoVolumeSnapshot(ctx, o.SnapshotRow); err != nil {
 		return o, err
 	}
 	_, err = call[flex.Reply](ctx, c, o.via, o.Pool, "snapshot", "rm", "-o=json", "--", o.NameInPool)
@@ -142,11 +159,11 @@ func (c *Cluster) RollBack(ctx context.Context, namespace, name string) (o Snaps
 	subject := "inline volume " + o.Volume
 	if o.Claim != "" {
 		// The volume may have passed to another namespace since.
-		pv, err := c.Client.CoreV1().PersistentVolumes().Get(ctx, o.Volume, metav1.GetOptions{})
-		if err != nil && !apierrors.IsNotFound(err) {
+		pv, err := c.volumeNamed(ctx, o.Pool, o.Volume)
+		if err != nil {
 			return o, err
 		}
-		if err != nil || pv.Status.Phase != corev1.VolumeBound || !strings.HasPrefix(claimOf(pv), namespace+"/") {
+		if pv == nil || pv.Status.Phase != corev1.VolumeBound || !strings.HasPrefix(claimOf(pv), namespace+"/") {
 			return o, fmt.Errorf("no claim in namespace %[1]s has the volume of snapshot %[2]q now; make a new one with `kubectl stowage restore CLAIM --snapshot %[2]s -n %[1]s`", namespace, name)
 		}
 		subject = "claim " + claimOf(pv)

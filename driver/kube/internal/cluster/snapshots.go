@@ -32,6 +32,9 @@ type SnapshotRow struct {
 	Size  int64     `json:"size"`
 	Taken time.Time `json:"taken"`
 
+	// VolumeMode is Block, or empty for a filesystem.
+	VolumeMode string `json:"volumeMode,omitempty"`
+
 	// via is a node whose driver has shown it.
 	via string
 }
@@ -48,7 +51,7 @@ func namespaceOf(s report.Snapshot) string {
 }
 
 func snapshotRow(node string, p report.Pool, s report.Snapshot) SnapshotRow {
-	row := SnapshotRow{Namespace: namespaceOf(s), Volume: s.Volume, Pool: p.Name, NameInPool: s.Name, Size: s.Size, Taken: s.Taken, via: node}
+	row := SnapshotRow{Namespace: namespaceOf(s), Volume: s.Volume, Pool: p.Name, NameInPool: s.Name, Size: s.Size, Taken: s.Taken, VolumeMode: s.VolumeMode, via: node}
 	row.Name = row.shortName(s.Name)
 	_, row.Claim, _ = strings.Cut(s.Claim, "/")
 	if p.Reach == backends.OwnNode {

@@ -90,6 +90,9 @@ type Snapshot struct {
 	Size   int64     `json:"size"`
 	Taken  time.Time `json:"taken"`
 	Claim  string    `json:"claim,omitempty"`
+
+	// VolumeMode is Block, or empty for a filesystem.
+	VolumeMode string `json:"volumeMode,omitempty"`
 }
 
 // Finding is one of the driver's doctor.

@@ -127,8 +127,7 @@ func (s Swap) tryNewVolume(ctx context.Context) error {
 		}
 	}
 	if !usable {
-		pv := s.newVolume()
-		if err := cmp.Or(refused("creating volume", pv.Name, ignoreExists(s.dryWriter().createVolume(ctx, pv))), s.checkOwners(ctx, "volume "+pv.Name, pv)); err != nil {
+		if err := s.tryCreatingVolume(ctx); err != nil {
 			return err
 		}
 	}
@@ -142,6 +141,11 @@ func (s Swap) tryNewVolume(ctx context.Context) error {
 		subject = there.Name
 	}
 	return refused("restoring the reclaim policy of volume", s.To.Name, IgnoreNotFound(s.dryWriter().setPolicy(ctx, subject, policy)))
+}
+
+func (s Swap) tryCreatingVolume(ctx context.Context) error {
+	pv := s.newVolume()
+	return cmp.Or(refused("creating volume", pv.Name, ignoreExists(s.dryWriter().createVolume(ctx, pv))), s.checkOwners(ctx, "volume "+pv.Name, pv))
 }
 
 func (s Swap) tryOldVolume(ctx context.Context) error {

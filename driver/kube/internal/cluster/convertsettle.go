@@ -1,0 +1,247 @@
+package cluster
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"stowage/backends"
+	"stowage/driver/host"
+	"stowage/driver/kube/internal/swap"
+	"stowage/driver/pool"
+)
+
+const (
+	// convertKey is the annotation that has a PV's mark, and the label that finds such a PV, or a saved one.
+	convertKey = pool.Vendor + "/convert"
+
+	markVersion = 1
+
+	// savedKey is the entry of a ConfigMap that has the new PV.
+	savedKey = "volume.json"
+)
+
+// conversionMark is on a PV from the hold until it has its policy back, whether it is then the old PV or the new.
+type conversionMark struct {
+	Version int       `json:"version"`
+	To      FrontEnd  `json:"to"`
+	Claim   types.UID `json:"claim"`
+
+	// Hold is one run's own. Any run may lift it, and the old PV is deleted only while it lasts, so no run waits for another.
+	Hold types.UID `json:"hold"`
+
+	Policy corev1.PersistentVolumeReclaimPolicy `json:"policy"`
+}
+
+func (m conversionMark) putOn(pv *corev1.PersistentVolume) error {
+	text, err := json.Marshal(m)
+	metav1.SetMetaDataAnnotation(&pv.ObjectMeta, convertKey, string(text))
+	metav1.SetMetaDataLabel(&pv.ObjectMeta, convertKey, "")
+	return err
+}
+
+func markOf(pv *corev1.PersistentVolume) (m conversionMark, err error) {
+	if err := json.Unmarshal([]byte(pv.Annotations[convertKey]), &m); err != nil || m.Version != markVersion {
+		return m, fmt.Errorf("the annotation %s of PV %s cannot be read; use the kubectl-stowage that began that conversion", convertKey, pv.Name)
+	}
+	return m, nil
+}
+
+// save keeps the new PV, which has the old one's uid until it is made, for the time when there is neither. It goes
+// in the agents' namespace and not on the claim, whose owner could otherwise have any PV made.
+func (v *conversion) save(ctx context.Context, s swap.InPlace, dryRun []string) error {
+	text, err := json.Marshal(s.To)
+	if err != nil {
+		return err
+	}
+	saved := &corev1.ConfigMap{
+		ObjectMeta: metav1.ObjectMeta{Name: pool.Vendor + "-convert-" + string(v.mark.Hold), Labels: map[string]string{convertKey: ""}},
+		Data:       map[string]string{savedKey: string(text)},
+	}
+	client := v.Client.CoreV1().ConfigMaps(v.namespace)
+	if _, err = client.Create(ctx, saved, metav1.CreateOptions{DryRun: dryRun}); apierrors.IsAlreadyExists(err) {
+		_, err = client.Update(ctx, saved, metav1.UpdateOptions{DryRun: dryRun})
+	}
+	return err
+}
+
+// unfinishedConversion is a PV with a mark. One that is only saved has the name of its ConfigMap.
+type unfinishedConversion struct {
+	conversionMark
+	volume  *corev1.PersistentVolume
+	savedIn string
+
+	// err is set if the mark cannot be read.
+	err error
+}
+
+// beingConverted returns the saved PVs, and then the real ones.
+func (c *Cluster) beingConverted(ctx context.Context) (all []unfinishedConversion, err error) {
+	saved, err := c.Client.CoreV1().ConfigMaps(c.namespace).List(ctx, metav1.ListOptions{LabelSelector: convertKey})
+	if err != nil {
+		return nil, err
+	}
+	for _, file := range saved.Items {
+		u := unfinishedConversion{volume: &corev1.PersistentVolume{}, savedIn: file.Name}
+		if err := json.Unmarshal([]byte(file.Data[savedKey]), u.volume); err != nil {
+			u.err = fmt.Errorf("ConfigMap %s/%s has no PV that can be read: %w", file.Namespace, file.Name, err)
+		} else {
+			u.conversionMark, u.err = markOf(u.volume)
+		}
+		all = append(all, u)
+	}
+	marked, err := c.Client.CoreV1().PersistentVolumes().List(ctx, metav1.ListOptions{LabelSelector: convertKey})
+	if err != nil {
+		return nil, err
+	}
+	for i := range marked.Items {
+		u := unfinishedConversion{volume: &marked.Items[i]}
+		u.conversionMark, u.err = markOf(u.volume)
+		all = append(all, u)
+	}
+	return all, nil
+}
+
+// unfinished returns those of this run's claim.
+func (v *conversion) unfinished(ctx context.Context) ([]unfinishedConversion, error) {
+	all, err := v.beingConverted(ctx)
+	all = slices.DeleteFunc(all, func(u unfinishedConversion) bool { return claimOf(u.volume) != v.Namespace+"/"+v.Claim })
+	for _, u := range all {
+		err = errors.Join(err, u.err)
+	}
+	return all, err
+}
+
+// settle ends the claim's conversion, whichever step it has reached and even after Ctrl-C. It goes by the cluster's
+// state alone: forward if the old PV has been deleted, and otherwise back.
+func (v *conversion) settle(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), settleTime)
+	defer cancel()
+	for {
+		left, err := v.unfinished(ctx)
+		switch {
+		case err != nil:
+		case len(left) == 0:
+			return nil
+		case left[0].savedIn != "":
+			err = v.settleSaved(ctx, left[0])
+		default:
+			err = v.release(ctx, left[0])
+		}
+		// Then another run has got further, and the state is read again.
+		if err != nil && !errors.Is(err, errVolumeChanged) {
+			return fmt.Errorf("%w; the conversion is unfinished, and the same command carries on", err)
+		}
+	}
+}
+
+var errVolumeChanged = errors.New("the PV has been deleted or replaced")
+
+// change is updateVolume for u's PV and no successor.
+func (v *conversion) change(ctx context.Context, u unfinishedConversion, change func(*corev1.PersistentVolume) error) error {
+	_, err := v.updateVolume(ctx, u.volume.Name, func(pv *corev1.PersistentVolume) error {
+		if pv.UID != u.volume.UID {
+			return errVolumeChanged
+		}
+		return change(pv)
+	})
+	if apierrors.IsNotFound(err) {
+		return errVolumeChanged
+	}
+	return err
+}
+
+func (u unfinishedConversion) liftHold(pv *corev1.PersistentVolume) {
+	if refersTo(pv, u.Hold) {
+		pv.Spec.ClaimRef.UID = u.Claim
+	}
+}
+
+// settleSaved removes the ConfigMap once it cannot be needed: when the new PV is made, or the hold is lifted in time.
+func (v *conversion) settleSaved(ctx context.Context, u unfinishedConversion) error {
+	ctx, cancel := context.WithTimeout(ctx, swap.Patience)
+	defer cancel()
+	err := v.change(ctx, u, func(pv *corev1.PersistentVolume) error {
+		if pv.DeletionTimestamp != nil {
+			return errVolumeChanged
+		}
+		u.liftHold(pv)
+		return nil
+	})
+	if errors.Is(err, errVolumeChanged) {
+		err = swap.InPlace{Client: v.Client, Old: u.volume.UID, To: u.volume}.Create(ctx)
+		host.Checkpoint("convert-created")
+	}
+	if err != nil {
+		return err
+	}
+	return swap.IgnoreNotFound(v.Client.CoreV1().ConfigMaps(v.namespace).Delete(ctx, u.savedIn, metav1.DeleteOptions{}))
+}
+
+// release binds the claim to its PV again, and then gives that its policy back.
+func (v *conversion) release(ctx context.Context, u unfinishedConversion) error {
+	if err := v.change(ctx, u, func(pv *corev1.PersistentVolume) error {
+		// Its run has saved the new PV, perhaps since the ConfigMaps were listed.
+		if pv.DeletionTimestamp != nil && refersTo(pv, u.Hold) {
+			return errConversionTakenOver
+		}
+		u.liftHold(pv)
+		return nil
+	}); err != nil {
+		return err
+	}
+	claim, err := v.Client.CoreV1().PersistentVolumeClaims(v.Namespace).Get(ctx, v.Claim, metav1.GetOptions{})
+	if apierrors.IsNotFound(err) || err == nil && claim.UID != u.Claim {
+		err = errClaimGone
+	} else if err == nil {
+		err = v.awaitRebound(ctx, claim)
+	}
+	isClaimGone := errors.Is(err, errClaimGone)
+	if isClaimGone {
+		v.say("it was deleted during the conversion, so PV %s is retained, with its data", u.volume.Name)
+	} else if err != nil {
+		return err
+	}
+	host.Checkpoint("convert-bound")
+	return onceBound(ctx, u.volume.Name, func(ctx context.Context) error {
+		return v.change(ctx, u, func(pv *corev1.PersistentVolume) error {
+			switch {
+			case pv.Annotations[convertKey] != u.volume.Annotations[convertKey]:
+				return errVolumeChanged
+			case isClaimGone:
+			case pv.Status.Phase != corev1.VolumeBound:
+				return errNotBound
+			default:
+				pv.Spec.PersistentVolumeReclaimPolicy = u.Policy
+			}
+			delete(pv.Annotations, convertKey)
+			delete(pv.Labels, convertKey)
+			return nil
+		})
+	})
+}
+
+// examineConversions names each that has not ended. One takes seconds, and keeps the claim's pods from starting meanwhile.
+func (c *Cluster) examineConversions(ctx context.Context, d *Diagnosis) error {
+	all, err := c.beingConverted(ctx)
+	named := map[string]bool{}
+	for _, u := range all {
+		claim := claimOf(u.volume)
+		switch _, isLookedAt := c.poolOf(u.volume); {
+		case u.err != nil:
+			d.add("", "", backends.Fault, "conversions", claim, u.err.Error(), "finish the conversion with the version that began it")
+		case isLookedAt && !named[claim] && u.volume.Spec.ClaimRef != nil:
+			named[claim] = true
+			d.add("", "", backends.Fault, "conversions", claim, fmt.Sprintf("its conversion to %s is unfinished, and its pods may be unable to start", u.To),
+				fmt.Sprintf("unless it is still running, run `kubectl stowage convert %s -n %s --to %s` again", u.volume.Spec.ClaimRef.Name, u.volume.Spec.ClaimRef.Namespace, u.To))
+		}
+	}
+	return err
+}
