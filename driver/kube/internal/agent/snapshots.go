@@ -165,7 +165,7 @@ func (a *agent) patchContent(ctx context.Context, c *snapshotapi.Content, patch 
 // write the name of a content into a VolumeSnapshot, so the content must name that one in turn.
 func (p *provisioner) snapshotSource(ctx context.Context, namespace, name string) (*source, error) {
 	if !p.csi {
-		return nil, fmt.Errorf("only a pool with `csi: true` has VolumeSnapshots, and pool %q does not; see `kubectl stowage restore`", p.pool.Name)
+		return nil, fmt.Errorf("only a pool with `csi: true` has VolumeSnapshots, and pool %q does not; remove dataSource, and see `kubectl stowage restore`", p.pool.Name)
 	}
 	snapshot, err := snapshotapi.Get[snapshotapi.Snapshot](ctx, p.Dynamic.Resource(snapshotapi.Snapshots).Namespace(namespace), name)
 	if err != nil {
