@@ -30,7 +30,7 @@ list_tests    = $(shell go list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.Impor
 ROOT_TESTS    = $(call list_tests,)
 UNIT_TESTS    = $(call list_tests,-v)
 
-.PHONY: build lite install dist image push demo check api test test-programs e2e e2e-programs e2e-packages soak soak-programs soak-nodes soak-deps conformance bench bench-programs e2e-deps lint fuzz clean always
+.PHONY: build lite install dist image push demo check api test test-programs e2e e2e-programs e2e-packages k8s-e2e k8s-e2e-programs soak soak-programs soak-nodes soak-deps conformance bench bench-programs e2e-deps lint fuzz clean always
 
 build: $(BIN)/stowage $(BIN)/stowage-kube
 lite: $(BIN)/stowage-lite
@@ -111,6 +111,14 @@ api:
 e2e: e2e-programs e2e-packages
 	go test $(AS_ROOT) -tags e2e -timeout 40m -parallel 4 $(TESTFLAGS) ./tests/e2e/...
 
+# Without optimisation, Kubernetes' suite compiles in a fraction of the time.
+k8s-e2e-programs: e2e-programs
+	go test -C tests/k8ssuite -c -vet=off -gcflags='all=-N -l -dwarf=false' -ldflags='-s -w' -o $(abspath $(BIN))/k8ssuite.test .
+	go build -C tests/k8ssuite -gcflags='all=-N -l -dwarf=false' -o $(abspath $(BIN))/ginkgo github.com/onsi/ginkgo/v2/ginkgo
+
+k8s-e2e: k8s-e2e-programs
+	go test $(AS_ROOT) -tags e2e,soak -timeout 6h -v ./tests/e2e/external $(TESTFLAGS)
+
 soak: SOAK = 1
 soak: e2e-programs soak-nodes
 	go test $(AS_ROOT) -tags e2e,soak -timeout 3h -parallel 4 -run 'Model|AtEveryStep|PowerLoss|AnyTree|NBDInAGuest' $(TESTFLAGS) ./tests/kernel ./tests/e2e/storage
@@ -151,6 +159,7 @@ lint:
 	go vet -tags e2e,soak,faults,account,guest ./...
 	golangci-lint run
 	cd tests/osdserver && golangci-lint run --fast-only # the other linters would analyse a second Kubernetes
+	cd tests/k8ssuite && golangci-lint fmt --diff # and any linter would download a third
 	cd tests/osdserver/losetup && golangci-lint run
 	shellcheck .ci/run $(shell git ls-files '*.sh')
 
