@@ -45,7 +45,7 @@ func TestADatabaseUnderLoadOutlivesItsNode(t *testing.T) {
 	shop.Kubectl("create", "namespace", "stowage")
 	follow(shop, example(t, "printf "))
 	poolText := strings.NewReplacer("https://s3.example", "http://"+s3Address, "every: 6h", "every: 20s").Replace(example(t, "name: safe"))
-	install(shop, poolText+"settings: {keepFree: 0}\n")
+	install(shop, poolText+"csi: true\nsettings: {keepFree: 0}\n")
 	shop.Apply(cluster.Claim("orders", "stowage-safe", "64Mi", ""))
 	shop.Apply(withSQLite("orders", lost.Name, "orders", fmt.Sprintf(`%[1]s '%[2]s'; touch /data/ready; while :; do echo '%[3]s'; sleep 0.02; done | %[1]s`, sqlite, schema, transfer)))
 	shop.AwaitRunning("orders")
@@ -105,9 +105,13 @@ func TestADatabaseUnderLoadOutlivesItsNode(t *testing.T) {
 	require.NoError(t, errors.Join(interrupted.Process.Signal(unix.SIGINT), interrupted.Process.Signal(unix.SIGCONT)))
 	require.Error(t, interrupted.Wait())
 	bank.AwaitGone("pvc/audit")
-	_, err = in(bank, "restore", "audit", "--backup=shop/orders", "--size=96Mi")
+	_, err = in(bank, "restore", "audit", "--backup=shop/orders", "--size=96Mi", "--class=stowage-safe-csi")
 	require.NoError(t, err)
 	require.Equal(t, "Bound 96Mi", bank.Get("pvc/audit", "{.status.phase} {.status.capacity.storage}"))
+	require.Equal(t, "safe.stowage", bank.Get("pv/"+bank.Bound("audit"), "{.spec.csi.driver}"))
+	output, err = in(bank, "backup", "create", "audit")
+	require.NoError(t, err)
+	require.Contains(t, output, "of claim bank/audit")
 
 	bank.Kubectl("annotate", "pvc/audit", "stowage/backup=false")
 	harness.Await(t, func() error {

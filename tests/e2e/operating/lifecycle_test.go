@@ -33,17 +33,17 @@ func (o operator) requireNothingInstalled() {
 
 func TestInstallUpgradeAndUninstallWithHelm(t *testing.T) {
 	o := newOperator(t, "life")
-	good, moved := pool("good", "life", image), pool("moved", "life", image)
+	good, moved := pool("good", "life", image), pool("moved", "life", image+", csi: true")
 	o.helm("install", "pools: ["+good+", "+moved+"]\ndefaultClass: good")
 	o.Apply(`{apiVersion: v1, kind: PersistentVolumeClaim, metadata: {name: db}, spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 8Mi}}}}`)
 	db := writer
 	db.Name, db.Volume = "db", cluster.Claimed("db")
 	o.Run(db)
 	pv := o.Bound("db")
-	o.start("other", "stowage-moved", "8Mi", pod{Node: "node1"})
+	o.start("other", "stowage-moved-csi", "8Mi", pod{Node: "node1"})
 
 	// The root of a pool that has a volume on the first node changes.
-	o.helm("upgrade", "pools: ["+good+", "+pool("moved", "elsewhere", image)+"]\ndefaultClass: good")
+	o.helm("upgrade", "pools: ["+good+", "+pool("moved", "elsewhere", image+", csi: true")+"]\ndefaultClass: good")
 	o.requireUndisturbed("db")
 	o.AwaitEvent("node1", `pool "moved" takes no new volumes on this node: .* its root was /var/lib/life`)
 	o.awaitOffers("stowage-moved", "node2")
@@ -59,7 +59,10 @@ func TestInstallUpgradeAndUninstallWithHelm(t *testing.T) {
 	require.Contains(t, o.stowage("uninstall", "--dry-run"), "would remove the driver of pool good on node node2")
 	require.Equal(t, "Delete", o.Get("pv/"+pv, "{.spec.persistentVolumeReclaimPolicy}"))
 
+	o.StartSnapshotController(t)
+	o.Apply(`{apiVersion: snapshot.storage.k8s.io/v1, kind: VolumeSnapshotClass, metadata: {name: own}, driver: moved.stowage, deletionPolicy: Delete}`)
 	output = o.stowage("uninstall")
+	require.Empty(t, o.Kubectl("get", "volumesnapshotclasses", "-o=name"))
 	require.Contains(t, output, "kept the data of "+pv+" (claim life/db) in pool good, on node1")
 	o.requireNothingInstalled()
 	_, err = o.tryHelm("uninstall", "stowage")
