@@ -28,7 +28,9 @@ func TestEveryCallEndsThoughThePoolsDiskIsFrozen(t *testing.T) {
 		d.Seed()
 		d.OK("provision", named("idle", "size", "4Mi"))
 		dir := d.Mount("m", named("data"))
-		brief := d.withTimeout("1s")
+		// A call leaves its stuck worker behind, which shares this lock until it has made its last write and exited.
+		workers := d.Path("workers")
+		brief := d.withTimeout("1s").Under("/usr/bin/flock", "--shared", workers)
 		thaw := freeze(t, d.Root)
 
 		d.OK("init")
@@ -46,6 +48,7 @@ func TestEveryCallEndsThoughThePoolsDiskIsFrozen(t *testing.T) {
 		calls.Wait()
 
 		thaw()
+		run(t, "flock", workers, "true")
 		d.Unmount(dir)
 		harness.Await(t, func() error { return d.Command("gc").Run() })
 		d.RequireSeed()
