@@ -25,6 +25,9 @@ func TestPoolsOfEveryFormatVersionOpenWhole(t *testing.T) {
 				if d.Pool == "images" {
 					requireStoredImages(t, pool)
 				}
+				if d.Pool == "images" && filepath.Base(archive) != "pools-v1.tar.gz" {
+					requireStoredRawVolume(t, pool)
+				}
 				pool.Text("gc")
 				pool.RequireNoLeftovers()
 			}
@@ -54,4 +57,11 @@ func requireStoredImages(t *testing.T, d driver) {
 		require.Equal(t, content, d.Read(dir))
 		d.Unmount(dir)
 	}
+}
+
+func requireStoredRawVolume(t *testing.T, d driver) {
+	d.Fails("Conflict", "mount", d.Path("m"), named("raw"))
+	device := d.Mount("raw", named("raw", "volumeMode", "Block"))
+	require.Equal(t, "raw\n", run(t, "head", "-c4", device))
+	d.Unmount(device)
 }

@@ -30,6 +30,12 @@ pool=images STOWAGE_POOL=$PWD/images.yaml
 fill xfs '"size": "300Mi", "fsType": "xfs"'
 "$driver" snapshot create owned monday
 
+# A raw block volume stays mounted until the archive is written, so that its record and its holder's mark are in it.
+"$driver" provision '{"name": "raw", "size": "4Mi", "volumeMode": "Block"}'
+"$driver" mount /var/lib/raw '{"name": "raw", "volumeMode": "Block"}'
+trap '"$driver" unmount /var/lib/raw' EXIT
+echo raw | dd of=/var/lib/raw conv=fsync status=none
+
 for image in stowage/images/volumes/*/image; do
 	fallocate --dig-holes "$image"
 done
