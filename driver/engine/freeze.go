@@ -53,7 +53,7 @@ func (s *staged) whileFrozen(ctx context.Context, op func() error) error {
 
 // thawAbandoned is for a copy that was killed together with its guard. It comes
 // before any unmount, after which nothing could reach the filesystem to thaw it.
-func (h *held) thawAbandoned() error {
+func (h *held) thawAbandoned(ctx context.Context) error {
 	if !h.hasMark(frozenMark) {
 		return nil
 	}
@@ -64,7 +64,7 @@ func (h *held) thawAbandoned() error {
 	}
 	for _, dir := range dirs {
 		if mounted, _ := host.IsMountPoint(dir); mounted {
-			err = errors.Join(err, host.Thaw(dir))
+			err = errors.Join(err, h.thaw(ctx, dir))
 		}
 	}
 	if err != nil {
@@ -75,7 +75,7 @@ func (h *held) thawAbandoned() error {
 
 // thawIfAbandoned thaws the volume through its mount at dir, unless a pod has it
 // elsewhere. A backup hook that froze it has then gone with its pod.
-func (h *held) thawIfAbandoned(dir string) {
+func (h *held) thawIfAbandoned(ctx context.Context, dir string) {
 	if mounted, _ := host.IsMountPoint(dir); !mounted || !h.pool.Kind.Block {
 		return // it would be the node's own filesystem
 	}
@@ -83,7 +83,12 @@ func (h *held) thawIfAbandoned(dir string) {
 	if err != nil || slices.ContainsFunc(uses, func(u use) bool { return u.Block || u.mounted && !u.Staged && !u.Job && u.id != targetID(dir) }) {
 		return
 	}
-	if err := host.Thaw(dir); err != nil {
+	if err := h.thaw(ctx, dir); err != nil {
 		log.Printf("%s may be frozen: %v", h.key, err)
 	}
+}
+
+// thaw waits for the filesystem's lock, which the kernel holds while it writes the volume out.
+func (h *held) thaw(ctx context.Context, dir string) error {
+	return h.unsticking(ctx, func() error { return host.Thaw(dir) })
 }

@@ -64,7 +64,7 @@ func (e *Engine) locked(ctx context.Context, key string, op func(context.Context
 		}
 		defer dropLock(ctx, lock)
 		h := &held{Engine: e, key: key}
-		if err := h.thawAbandoned(); err != nil {
+		if err := h.thawAbandoned(ctx); err != nil {
 			log.Printf("%s may be frozen: %v", key, err)
 		}
 		return op(host.Inherit(ctx, lock), h)

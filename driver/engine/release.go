@@ -150,7 +150,7 @@ func (e *Engine) Unmount(ctx context.Context, dir string) error {
 		if err := h.checkUnstage(id); err != nil {
 			return err
 		}
-		h.thawIfAbandoned(dir) // once it is unmounted, nothing could
+		h.thawIfAbandoned(ctx, dir) // once it is unmounted, nothing could
 		if err := h.unmount(ctx, dir); err != nil {
 			return err
 		}

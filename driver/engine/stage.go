@@ -113,7 +113,7 @@ func (s *staged) checkHealth(ctx context.Context, readOnly bool) error {
 	if !s.isShared {
 		return nil
 	}
-	if s.thawIfAbandoned(s.dir); readOnly {
+	if s.thawIfAbandoned(ctx, s.dir); readOnly {
 		return nil
 	}
 	frozen, err := blockfs.IsFrozen(ctx, s.dir)

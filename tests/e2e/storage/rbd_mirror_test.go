@@ -3,10 +3,12 @@
 package storage
 
 import (
+	"fmt"
 	"os/exec"
 	"testing"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"stowage/tests/internal/harness"
 	"stowage/tests/internal/servers"
@@ -38,6 +40,17 @@ func TestAMirroredImageMountsAndATakeoverSparesItsMirror(t *testing.T) {
 	blocklist := ceph.Admin(t, "ceph osd blocklist ls")
 	require.NotEmpty(t, blocklist)
 	require.NotContains(t, blocklist, mirror)
+
+	// A client that is cut off may hang. A flush then holds the filesystem's lock, and even a thaw waits for that.
+	require.NoError(t, unix.Kill(fuseDaemon(a, "rbd-fuse"), unix.SIGSTOP))
+	flush := exec.Command("sync", "--file-system", onA)
+	require.NoError(t, flush.Start())
+	harness.Await(t, func() error {
+		_, err := harness.Try(exec.Command("grep", "^State:.D", fmt.Sprintf("/proc/%d/status", flush.Process.Pid)))
+		return err
+	})
+	require.NotEqual(t, "Unavailable", a.Call("unmount", onA).Code) // InUse, if the flush has yet to exit
+	_ = flush.Wait()                                                // it has failed
 	a.Unmount(onA)
 	b.Unmount(b.Mount("m", old))
 	require.Contains(t, watchers(), mirror)
