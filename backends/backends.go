@@ -34,7 +34,7 @@ type Backend interface {
 	// Relabel replaces the volume's labels, atomically and durably. It keeps
 	// those that only a newer Stowage knows. See also [LabelUpdater].
 	//
-	// Some storage seals them at creation. It reports every volume as Mounted,
+	// Some storage cannot change them after creation. It reports every volume as Mounted,
 	// so that none is there for a namespace to claim, and Setup as it observes it.
 	// Its Relabel ignores those two, and is ErrInvalid for any other change.
 	Relabel(ctx context.Context, key string, l Labels) error
@@ -114,15 +114,15 @@ type AttachmentChecker interface {
 	IsAttachedTo(ctx context.Context, v Volume, node string) (bool, error)
 }
 
-// Borrower is storage with volumes that Stowage did not create. The engine
+// PreProvisioned is storage with volumes that Stowage did not create. The engine
 // opens and grows those, but never formats, relabels or deletes one.
-type Borrower interface {
+type PreProvisioned interface {
 	// Borrow is Lookup by the storage's own name for a volume, which it must
 	// check. The result has that name as Existing, the given key, and no labels.
 	Borrow(ctx context.Context, key, existing string) (Volume, error)
 }
 
-// Aliaser is a Borrower that attaches from afar. Detaching is then told only a
+// Aliaser is a PreProvisioned that attaches from afar. Detaching is then told only a
 // PV's name, on a machine with no state, so the storage must remember the rest.
 type Aliaser interface {
 	// Alias notes on a borrowed volume the key of the PV that stands for it.
@@ -143,8 +143,8 @@ type Fencer interface {
 	Unstick(ctx context.Context, key string) error
 }
 
-// Meter is storage that can tell how full it is.
-type Meter interface {
+// UsageReporter is storage that can tell how full it is.
+type UsageReporter interface {
 	// Space measures the pool.
 	Space(ctx context.Context) (Space, error)
 
@@ -152,8 +152,8 @@ type Meter interface {
 	Used(ctx context.Context, v Volume) (int64, error)
 }
 
-// InodeMeter is block storage that can count the inodes of a volume that is not open.
-type InodeMeter interface {
+// InodeReporter is block storage that can count the inodes of a volume that is not open.
+type InodeReporter interface {
 	// Inodes has a Total of zero for a filesystem with no fixed number.
 	Inodes(ctx context.Context, v Volume) (Inodes, error)
 }
@@ -164,8 +164,8 @@ type Inodes struct {
 	Used  int64 `json:"used"`
 }
 
-// Sweeper is storage in which a killed call leaves debris.
-type Sweeper interface {
+// Cleaner is storage in which a killed call leaves debris.
+type Cleaner interface {
 	// Debris returns the keys that may have some.
 	Debris(ctx context.Context) ([]string, error)
 

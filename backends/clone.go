@@ -16,11 +16,11 @@ type Cloner interface {
 	// Clone is Create for a volume that starts with another's content, and is
 	// independent of it from then on: either may be deleted first. s has its
 	// labels in full, and a size no less than the original's.
-	Clone(ctx context.Context, from Original, s Spec) (Volume, error)
+	Clone(ctx context.Context, from CloneSource, s Spec) (Volume, error)
 }
 
-// Original is a volume that is being copied. The engine holds its lock.
-type Original struct {
+// CloneSource is a volume that is being copied. The engine holds its lock.
+type CloneSource struct {
 	Volume
 
 	// Hold runs capture once this node has written what it had cached. If the

@@ -2,14 +2,14 @@ package backends
 
 import "context"
 
-// Examiner is storage that needs something of the node, which `stowage doctor` checks.
-type Examiner interface {
+// NodeChecker is storage that needs something of the node, which `stowage doctor` checks.
+type NodeChecker interface {
 	// ExamineNode asks no server.
 	ExamineNode(ctx context.Context) []Finding
 }
 
-// VolumeExaminer is storage whose volumes can go wrong in ways of their own.
-type VolumeExaminer interface {
+// VolumeChecker is storage whose volumes can go wrong in ways of their own.
+type VolumeChecker interface {
 	// ExamineVolume is called under the volume's lock, as are its findings' Fix.
 	ExamineVolume(ctx context.Context, v Volume) []Finding
 }

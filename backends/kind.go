@@ -7,12 +7,12 @@ type Kind struct {
 	Name    string
 	Summary string
 	Options Options
-	Reach   Reach
+	Reach   AccessScope
 
 	// Block is true if volumes are devices, which carry a filesystem or are raw block volumes.
 	Block bool
 
-	// EnforcesSize is true if writes stop at a volume's size. See also [Rationer].
+	// EnforcesSize is true if writes stop at a volume's size. See also [QuotaEnforcer].
 	EnforcesSize bool
 
 	// FixedSize is true for a backend that is no [Grower]. Its StorageClass must
@@ -21,7 +21,7 @@ type Kind struct {
 
 	// InlineByDefault lets pods create volumes in a pool that has no inline
 	// block. It is safe only where the size is enforced and the space is the
-	// node's own. Such a backend must be a Meter.
+	// node's own. Such a backend must be a UsageReporter.
 	InlineByDefault bool
 
 	// AttachesRemotely is true if Attach works from another machine than the
@@ -47,9 +47,9 @@ type Kind struct {
 	New func(Config) (Backend, error)
 }
 
-// Rationer is storage that enforces sizes only where the pool and the node let
+// QuotaEnforcer is storage that enforces sizes only where the pool and the node let
 // it. It overrides [Kind.EnforcesSize].
-type Rationer interface {
+type QuotaEnforcer interface {
 	// EnforcesSize answers for one volume or, given no key, for new ones. For
 	// that it needs no privilege and no network, since init asks.
 	EnforcesSize(key string) bool
@@ -62,14 +62,14 @@ func InstanceOf(name string) string {
 	return lowerASCII(label)
 }
 
-// Reach says which nodes can use a volume.
-type Reach string
+// AccessScope says which nodes can use a volume.
+type AccessScope string
 
-// The reaches.
+// The access scopes.
 const (
-	OwnNode   Reach = "own-node"   // only the node that created it
-	OneNode   Reach = "one-node"   // any node, one at a time
-	ManyNodes Reach = "many-nodes" // any number at once
+	OwnNode   AccessScope = "own-node"   // only the node that created it
+	OneNode   AccessScope = "one-node"   // any node, one at a time
+	ManyNodes AccessScope = "many-nodes" // any number at once
 )
 
 // Config is a pool as its backend sees it.

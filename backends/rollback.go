@@ -2,7 +2,7 @@ package backends
 
 import "context"
 
-// Reverter is a [Cloner] and a [Sweeper] that can put a volume back to one of its snapshots.
+// Reverter is a [Cloner] and a [Cleaner] that can put a volume back to one of its snapshots.
 // The engine calls LastUse, Draft and Swap in that order, and then sweeps the draft's key, whatever has happened.
 type Reverter interface {
 	// LastUse returns text that differs once the volume has been mounted writable, or replaced.

@@ -101,7 +101,7 @@ type Labels struct {
 	// Lineage is random, and passes to copies. It tells a volume that can be rolled back from an earlier one with its name.
 	Lineage string `json:"lineage,omitempty"`
 
-	Setup Setup `json:"setup,omitempty"`
+	Setup InitState `json:"setup,omitempty"`
 
 	// Unfinished is the ID of the call that is filling the volume, or reading it as
 	// a temporary copy. No other call lists or uses it.
@@ -144,16 +144,16 @@ func (l Labels) CheckVolumeMode(wantsBlock bool) error {
 	return nil
 }
 
-// Setup is how far a new volume is from its first use.
-type Setup string
+// InitState is how far a new volume is from its first use.
+type InitState string
 
 // A volume passes through these in order, and goes back only with a rollback. Create returns it Blank or Formatted.
 // A raw block volume is Ready from the start, or Blank until its first mount.
 const (
-	Blank      Setup = "blank"      // a device that we have never written to
-	Formatting Setup = "formatting" // our mkfs has begun, and may have been cut short
-	Formatted  Setup = "formatted"  // its top directory has yet to be prepared
-	Ready      Setup = ""
+	Blank      InitState = "blank"      // a device that we have never written to
+	Formatting InitState = "formatting" // our mkfs has begun, and may have been cut short
+	Formatted  InitState = "formatted"  // its top directory has yet to be prepared
+	Ready      InitState = ""
 )
 
 // Satisfies returns ErrConflict unless the volume is all that s asks for.

@@ -8,7 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"stowage/backends"
-	"stowage/backends/internal/sealed"
+	"stowage/backends/internal/immutable"
 )
 
 // contractCases call the backend directly.
@@ -24,7 +24,7 @@ func contractCases() []testCase {
 		{name: "open and close can be repeated", run: repeatedOpen},
 		{name: "grow can be repeated and never shrinks", applies: has[backends.Grower], run: growth},
 		{name: "one node at a time has an attached volume", applies: has[backends.Attacher], run: attachment},
-		{name: "the pool's space is measured", applies: has[backends.Meter], run: space},
+		{name: "the pool's space is measured", applies: has[backends.UsageReporter], run: space},
 	}
 }
 
@@ -77,15 +77,15 @@ func labels(f *fixture) {
 	want.FSType, want.FSID, want.Setup, want.Mounted = v.Labels.FSType, v.Labels.FSID, v.Labels.Setup, v.Labels.Mounted
 	require.Equal(f, want, f.lookup(v.Key).Labels)
 	if f.pool.Kind.Options.Has(backends.ModeOption) {
-		require.Contains(f, []backends.Setup{backends.Blank, backends.Formatted}, want.Setup, "its mode is still to be applied")
+		require.Contains(f, []backends.InitState{backends.Blank, backends.Formatted}, want.Setup, "its mode is still to be applied")
 	}
 	require.Equal(f, f.pool.Kind.Options.Has(backends.FSTypeOption), want.FSType != "")
 
 	want.Owner, want.Claim, want.Setup, want.Mounted, want.Growing = "bank", "", backends.Ready, true, true
 	err = f.backend.Relabel(f.Context(), v.Key, want)
-	isSealed := errors.Is(err, sealed.ErrLabels)
-	require.Equal(f, isSealed, v.Labels.Mounted, "a new volume is there to be claimed, unless the claim could not be kept")
-	if isSealed {
+	isImmutable := errors.Is(err, immutable.ErrLabels)
+	require.Equal(f, isImmutable, v.Labels.Mounted, "a new volume is there to be claimed, unless the claim could not be kept")
+	if isImmutable {
 		want, err = v.Labels, f.backend.Relabel(f.Context(), v.Key, v.Labels)
 	}
 	require.NoError(f, err)
@@ -205,7 +205,7 @@ func attachment(f *fixture) {
 }
 
 func space(f *fixture) {
-	meter, _ := f.backend.(backends.Meter)
+	meter, _ := f.backend.(backends.UsageReporter)
 	space, err := meter.Space(f.Context())
 	require.NoError(f, err)
 	require.Greater(f, space.Free, f.size)

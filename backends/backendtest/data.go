@@ -33,7 +33,7 @@ func dataCases() []testCase {
 		{name: "a mounted volume is not deleted", run: deleteWhileMounted},
 		{name: "growth keeps the data", applies: has[backends.Grower], run: growthWithData},
 		{name: "writes stop at the size", applies: enforcesSize, run: sizeLimit},
-		{name: "use is measured", applies: has[backends.Meter], run: usage},
+		{name: "use is measured", applies: has[backends.UsageReporter], run: usage},
 	}
 }
 
@@ -143,7 +143,7 @@ func staleLabels(f *fixture) {
 	dir := f.mountNew("data")
 	data := f.write(dir)
 	f.unmount(dir)
-	setups := []backends.Setup{backends.Formatting}
+	setups := []backends.InitState{backends.Formatting}
 	if stale.Labels.Setup == backends.Blank {
 		setups = append(setups, backends.Blank)
 	}

@@ -22,7 +22,7 @@ func fileCases() []testCase {
 }
 
 func filling(f *fixture) {
-	sealsLabels := f.create("probe").Labels.Mounted
+	labelsAreImmutable := f.create("probe").Labels.Mounted
 	require.NoError(f, f.engine.Delete(f.Context(), "probe"))
 	request, errGivenUp := engine.Request{Name: "data", Size: f.size}, errors.New("given up")
 	_, err := f.engine.Fill(f.Context(), request, func(_ context.Context, dir string) error {
@@ -33,10 +33,10 @@ func filling(f *fixture) {
 		require.ErrorIs(f, f.engine.Mount(f.Context(), filepath.Join(f.mounts, "early"), request), backends.ErrInUse)
 		return errGivenUp
 	})
-	require.ErrorIs(f, err, map[bool]error{true: backends.ErrInvalid, false: errGivenUp}[sealsLabels])
+	require.ErrorIs(f, err, map[bool]error{true: backends.ErrInvalid, false: errGivenUp}[labelsAreImmutable])
 	_, err = f.backend.Lookup(f.Context(), f.spec("data").Key)
 	require.ErrorIs(f, err, backends.ErrNotFound)
-	if sealsLabels {
+	if labelsAreImmutable {
 		return
 	}
 	var data []byte

@@ -13,9 +13,9 @@ import (
 	"strings"
 
 	"stowage/backends"
+	"stowage/backends/internal/immutable"
 	"stowage/backends/internal/nodestate"
 	"stowage/backends/internal/remote"
-	"stowage/backends/internal/sealed"
 	"stowage/driver/host"
 )
 
@@ -42,7 +42,7 @@ func labelsField(n int) string { return "stowage-" + strconv.Itoa(n) }
 
 func metadataOf(s backends.Spec) (map[string]string, error) {
 	s.Labels.Setup = backends.Ready // the agent leaves it empty, and anybody's to write
-	text, err := host.EncodeLabels(sealed.Labels(s.Labels))
+	text, err := host.EncodeLabels(immutable.Labels(s.Labels))
 	metadata := map[string]string{nameField: s.Key}
 	for n, part := range slices.Collect(slices.Chunk([]rune(text), maxValue)) {
 		metadata[labelsField(n)] = string(part)
@@ -113,7 +113,7 @@ func (b backend) Relabel(ctx context.Context, key string, l backends.Labels) err
 	if err != nil {
 		return err
 	}
-	return sealed.Relabel(v.Labels, l)
+	return immutable.Relabel(v.Labels, l)
 }
 
 func (b backend) Create(ctx context.Context, s backends.Spec) (v backends.Volume, err error) {

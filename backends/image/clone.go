@@ -16,12 +16,12 @@ import (
 // Clone shares the original's blocks where the pool's filesystem can, and
 // otherwise copies all that have been written. It does not ask the volume's
 // own filesystem which it uses, since a damaged one would be wrong.
-func (b backend) Clone(ctx context.Context, from backends.Original, s backends.Spec) (backends.Volume, error) {
+func (b backend) Clone(ctx context.Context, from backends.CloneSource, s backends.Spec) (backends.Volume, error) {
 	return b.Add(ctx, s, func(dir string, e *catalog.Entry) error { return b.copyTo(ctx, dir, from, s, e) })
 }
 
 // copyTo makes the image of a draft, and completes its entry.
-func (b backend) copyTo(ctx context.Context, dir string, from backends.Original, s backends.Spec, e *catalog.Entry) error {
+func (b backend) copyTo(ctx context.Context, dir string, from backends.CloneSource, s backends.Spec, e *catalog.Entry) error {
 	original, entry, err := b.openWhole(from.Key, os.O_RDONLY)
 	if err != nil {
 		return err
@@ -64,7 +64,7 @@ func (b backend) copyTo(ctx context.Context, dir string, from backends.Original,
 
 type cloner struct {
 	backend
-	from            backends.Original
+	from            backends.CloneSource
 	spec            backends.Spec
 	original, image *os.File
 

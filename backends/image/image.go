@@ -51,8 +51,8 @@ func Kind() backends.Kind {
 }
 
 var (
-	_ backends.LabelUpdater = backend{}
-	_ backends.InodeMeter   = backend{}
+	_ backends.LabelUpdater  = backend{}
+	_ backends.InodeReporter = backend{}
 )
 
 type backend struct {

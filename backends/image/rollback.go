@@ -52,7 +52,7 @@ func (b backend) Draft(ctx context.Context, r backends.Rollback, progress func(d
 	if err := os.Mkdir(dir, 0o700); err != nil {
 		return err
 	}
-	from := backends.Original{Volume: r.Snapshot, Progress: progress, Hold: func(capture func() error) error { return capture() }}
+	from := backends.CloneSource{Volume: r.Snapshot, Progress: progress, Hold: func(capture func() error) error { return capture() }}
 	return b.copyTo(ctx, dir, from, backends.Spec{Key: r.DraftKey, Size: r.Volume.Size}, new(catalog.Entry))
 }
 

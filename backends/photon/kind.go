@@ -11,7 +11,7 @@ import (
 func Kind() backends.Kind {
 	kind := clouddisk.Service{
 		Name: "photon", Summary: "A Photon Controller persistent disk",
-		Sealed: true, Unit: backends.GiB, Connect: connect,
+		Immutable: true, Unit: backends.GiB, Connect: connect,
 		Options: backends.Options{
 			{Name: "endpoint", Scope: backends.PoolScope, Locates: true, Required: true, Parse: remote.ParseURL, Help: "The API's URL, which ends in /v1 for a server from March 2017 or later"},
 			{Name: "project", Scope: backends.PoolScope, Locates: true, Required: true, Parse: backends.Word("-"), Help: "The id of the nodes' project"},

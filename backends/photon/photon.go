@@ -55,7 +55,7 @@ func (d disk) common() clouddisk.Disk {
 	switch {
 	case d.State == "DETACHED", d.State == "ATTACHED" && len(d.VMs) > 0:
 	case d.State == "ERROR" && d.Datastore == "": // it gets one when its creation succeeds
-		result.State = clouddisk.Stillborn
+		result.State = clouddisk.CreateFailed
 	case d.State == "ERROR":
 		result.State = clouddisk.Broken
 	case d.State == "CREATING", d.State == "DELETED", d.State == "ATTACHED":
@@ -114,7 +114,7 @@ func (c cloud) named(ctx context.Context, name string) ([]disk, error) {
 // made, and one whose task has expired is older than any that has one.
 func (c cloud) birth(ctx context.Context, d disk) (int64, error) {
 	switch t, err := c.creation(ctx, d); {
-	case errors.Is(err, errGone), d.common().State == clouddisk.Stillborn:
+	case errors.Is(err, errGone), d.common().State == clouddisk.CreateFailed:
 		return math.MaxInt64, nil
 	case t.ID == "" && d.State == "CREATING":
 		return math.MaxInt64 - 1, err // its task is about to be queued

@@ -15,7 +15,7 @@ import (
 
 // Clone leaves consistency to the server, which has the filesystem. A writable
 // clone cannot be given labels as it is made, so setting them is the commit.
-func (b backend) Clone(ctx context.Context, from backends.Original, s backends.Spec) (backends.Volume, error) {
+func (b backend) Clone(ctx context.Context, from backends.CloneSource, s backends.Spec) (backends.Volume, error) {
 	if v, err := b.Lookup(ctx, s.Key); err == nil {
 		return v, v.Satisfies(s)
 	} else if !errors.Is(err, backends.ErrNotFound) {

@@ -28,7 +28,7 @@ const (
 
 // Clone goes through a snapshot that it removes at once. With the second clone
 // format Ceph keeps that, and a parent that is deleted, until no clone needs them.
-func (b backend) Clone(ctx context.Context, from backends.Original, s backends.Spec) (backends.Volume, error) {
+func (b backend) Clone(ctx context.Context, from backends.CloneSource, s backends.Spec) (backends.Volume, error) {
 	if s.Labels.Unfinished != "" {
 		return b.clone(ctx, from, s, refuseAt) // a job's copy is soon removed, with its snapshot
 	}
@@ -36,7 +36,7 @@ func (b backend) Clone(ctx context.Context, from backends.Original, s backends.S
 }
 
 // clone flattens the copy of an image that has so many snapshots.
-func (b backend) clone(ctx context.Context, from backends.Original, s backends.Spec, tooMany int) (backends.Volume, error) {
+func (b backend) clone(ctx context.Context, from backends.CloneSource, s backends.Spec, tooMany int) (backends.Volume, error) {
 	return b.add(ctx, s, pending{Parent: b.imageOf(from.Volume).name}, func(draft image) error {
 		if err := draft.cloneFrom(ctx, from, s, tooMany); err != nil {
 			return err
@@ -46,7 +46,7 @@ func (b backend) clone(ctx context.Context, from backends.Original, s backends.S
 }
 
 // cloneFrom makes a draft, which has its parent's labels.
-func (i image) cloneFrom(ctx context.Context, from backends.Original, s backends.Spec, tooMany int) error {
+func (i image) cloneFrom(ctx context.Context, from backends.CloneSource, s backends.Spec, tooMany int) error {
 	parent := i.imageOf(from.Volume)
 	snapshots, err := parent.snapshotsForKernel(ctx)
 	if err != nil {

@@ -92,7 +92,7 @@ func (b backend) Draft(ctx context.Context, r backends.Rollback, progress func(d
 	if err := b.notePending(r.DraftKey, pending{Parent: r.Snapshot.Key}); err != nil {
 		return err
 	}
-	from := backends.Original{Volume: r.Snapshot, Progress: progress, Hold: func(capture func() error) error { return capture() }}
+	from := backends.CloneSource{Volume: r.Snapshot, Progress: progress, Hold: func(capture func() error) error { return capture() }}
 	return draft.cloneFrom(ctx, from, backends.Spec{Size: r.Volume.Size}, flattenAt)
 }
 
@@ -162,7 +162,7 @@ func (i image) retire(ctx context.Context, v backends.Volume, kept backends.Spec
 		return err
 	}
 	// There is no time to flatten it under the lock, and no need: the image gets no more snapshots.
-	if _, err := i.clone(ctx, backends.Original{Volume: v, Hold: func(capture func() error) error { return capture() }}, kept, refuseAt); err != nil {
+	if _, err := i.clone(ctx, backends.CloneSource{Volume: v, Hold: func(capture func() error) error { return capture() }}, kept, refuseAt); err != nil {
 		return err
 	}
 	// This node may have been taken for dead meanwhile.

@@ -40,11 +40,11 @@ func showVersion(*cli.Context) (report, error) {
 }
 
 type backend struct {
-	Name         string           `json:"name"`
-	Summary      string           `json:"summary"`
-	Reach        backends.Reach   `json:"reach"`
-	SizeEnforced bool             `json:"sizeEnforced"`
-	Options      backends.Options `json:"options"`
+	Name         string               `json:"name"`
+	Summary      string               `json:"summary"`
+	Reach        backends.AccessScope `json:"reach"`
+	SizeEnforced bool                 `json:"sizeEnforced"`
+	Options      backends.Options     `json:"options"`
 }
 
 type backendList []backend
@@ -76,13 +76,13 @@ func listBackends(*cli.Context) (report, error) {
 }
 
 type poolReport struct {
-	Name    string         `json:"name"`
-	Backend string         `json:"backend"`
-	Reach   backends.Reach `json:"reach"`
-	Dir     string         `json:"dir"`
-	File    string         `json:"file,omitempty"`
-	Total   *int64         `json:"total,omitempty"`
-	Free    *int64         `json:"free,omitempty"`
+	Name    string               `json:"name"`
+	Backend string               `json:"backend"`
+	Reach   backends.AccessScope `json:"reach"`
+	Dir     string               `json:"dir"`
+	File    string               `json:"file,omitempty"`
+	Total   *int64               `json:"total,omitempty"`
+	Free    *int64               `json:"free,omitempty"`
 
 	// Largest is the size of the largest volume that provision would accept.
 	Largest *int64 `json:"largest,omitempty"`

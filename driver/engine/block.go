@@ -160,7 +160,7 @@ func (h *held) resizeHolder() error {
 }
 
 // withDeviceOriginal is withOriginal for a raw block volume, whose writers nothing can make wait.
-func (s *staged) withDeviceOriginal(op func(backends.Original) error) error {
+func (s *staged) withDeviceOriginal(op func(backends.CloneSource) error) error {
 	wasWritten := func() bool { return false }
 	check := func() error {
 		if !wasWritten() {
@@ -169,7 +169,7 @@ func (s *staged) withDeviceOriginal(op func(backends.Original) error) error {
 		return backends.ErrInUse.Errorf("%w: the writers of the raw block volume %q cannot be made to wait; stop them for the copy, or keep the pool on storage that copies in an instant, such as a filesystem with reflinks",
 			backends.ErrWritten, s.volume.Labels.Name)
 	}
-	return op(backends.Original{Volume: s.volume, Check: check, Hold: func(capture func() error) error {
+	return op(backends.CloneSource{Volume: s.volume, Check: check, Hold: func(capture func() error) error {
 		if err := s.device.Sync(); err != nil {
 			return err
 		}

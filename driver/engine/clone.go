@@ -52,7 +52,7 @@ func (h *held) clone(ctx context.Context, s backends.Spec, progress func(done, t
 			if err != nil {
 				return err
 			}
-			return source.withOriginal(ctx, original, func(from backends.Original) error {
+			return source.withOriginal(ctx, original, func(from backends.CloneSource) error {
 				spec, err := inherit(s, from.Volume, h.pool.Kind.Block)
 				if err != nil {
 					return err
@@ -76,7 +76,7 @@ func (h *held) clone(ctx context.Context, s backends.Spec, progress func(done, t
 var errSourceChanged = errors.New("another node changed the source while it was being copied")
 
 // unlessRelabelled returns a Hold that fails if the labels which the copy inherits no longer describe what was captured.
-func (h *held) unlessRelabelled(ctx context.Context, from backends.Original) func(capture func() error) error {
+func (h *held) unlessRelabelled(ctx context.Context, from backends.CloneSource) func(capture func() error) error {
 	return func(capture func() error) error {
 		holdErr := from.Hold(capture)
 		if holdErr != nil && !errors.Is(holdErr, backends.ErrWritten) || h.pool.Kind.Reach == backends.OwnNode || from.Existing != "" {
@@ -124,7 +124,7 @@ func inherit(s backends.Spec, original backends.Volume, isDevice bool) (backends
 // withOriginal readies a volume to be copied, and writes nothing to it. Storage
 // with no device sees to consistency itself, and a device that another node has is
 // copied as a power cut would leave it.
-func (h *held) withOriginal(ctx context.Context, v backends.Volume, op func(backends.Original) error) error {
+func (h *held) withOriginal(ctx context.Context, v backends.Volume, op func(backends.CloneSource) error) error {
 	remaining, err := h.release(ctx)
 	if err != nil {
 		return err
@@ -132,7 +132,7 @@ func (h *held) withOriginal(ctx context.Context, v backends.Volume, op func(back
 	// Even with no records, a node-local volume may be mounted in a container, or by hand.
 	isIdleHere := len(remaining) == 0 && h.pool.Kind.Reach != backends.OwnNode
 	if !h.pool.Kind.Block || isIdleHere || isSnapshot(v.Labels.Name) {
-		return op(backends.Original{Volume: v, Hold: func(capture func() error) error { return afterFlush(remaining, capture) }})
+		return op(backends.CloneSource{Volume: v, Hold: func(capture func() error) error { return afterFlush(remaining, capture) }})
 	}
 	return h.withOpen(ctx, v, func(ctx context.Context, s *staged) error {
 		if s.volume.Labels.IsBlock() {
@@ -149,13 +149,13 @@ func (h *held) withOriginal(ctx context.Context, v backends.Volume, op func(back
 		if err := claim.Sync(); err != nil {
 			return err
 		}
-		return op(backends.Original{Volume: s.volume, Hold: func(capture func() error) error { return capture() }})
+		return op(backends.CloneSource{Volume: s.volume, Hold: func(capture func() error) error { return capture() }})
 	})
 }
 
 // withMountedOriginal joins the volume's other mounts, so as to freeze it.
-func (s *staged) withMountedOriginal(ctx context.Context, op func(backends.Original) error) error {
-	from := backends.Original{Volume: s.volume, HoldLimit: s.freezeLimit(), Hold: func(capture func() error) error { return s.whileFrozen(ctx, capture) }}
+func (s *staged) withMountedOriginal(ctx context.Context, op func(backends.CloneSource) error) error {
+	from := backends.CloneSource{Volume: s.volume, HoldLimit: s.freezeLimit(), Hold: func(capture func() error) error { return s.whileFrozen(ctx, capture) }}
 	s.isShared = true
 	if err := cmp.Or(s.checkCopyCanEnd(), s.checkFilesystem()); err != nil {
 		return err

@@ -109,7 +109,7 @@ func (s *staged) format(ctx context.Context, readOnly bool) (err error) {
 	if err := host.Format(ctx, disk, l.FSType); err != nil {
 		return err
 	}
-	// Storage whose labels are sealed would now look at the disk, and call it ready.
+	// Storage whose labels are immutable would now look at the disk, and call it ready.
 	err = s.setLabels(ctx, func(l *backends.Labels) { l.Setup = backends.Formatted })
 	s.volume.Labels.Setup = backends.Formatted
 	return err

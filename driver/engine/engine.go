@@ -78,7 +78,7 @@ func (e *Engine) lookup(ctx context.Context, name string) (backends.Volume, erro
 
 func (e *Engine) find(ctx context.Context, name string) (backends.Volume, error) {
 	if existing, ok := strings.CutPrefix(name, borrowedPrefix); ok {
-		borrower, ok := e.backend.(backends.Borrower)
+		borrower, ok := e.backend.(backends.PreProvisioned)
 		if !ok {
 			return backends.Volume{}, backends.ErrInvalid.Errorf("the backend %s serves only volumes that it made; remove the option existing", e.pool.Kind.Name)
 		}

@@ -37,7 +37,7 @@ func (e *Engine) Examine(ctx context.Context, fix bool) []backends.Finding {
 			host.NeedTools(backends.Fault, "mkfs.ext4", "e2fsck", "resize2fs", "blkid"), host.NeedModule(backends.Fault, "ext4"),
 			host.NeedTools(backends.Warning, "mkfs.xfs", "xfs_growfs"), host.NeedModule(backends.Warning, "xfs"))
 	}
-	if examiner, ok := e.backend.(backends.Examiner); ok {
+	if examiner, ok := e.backend.(backends.NodeChecker); ok {
 		findings = append(findings, examiner.ExamineNode(ctx)...)
 	}
 	if _, err := e.checkDisk(ctx); err != nil {
@@ -187,7 +187,7 @@ func (h *held) examineRecords(ctx context.Context, found traces, mounts map[stri
 }
 
 func (e *Engine) examineDebris(ctx context.Context) (findings []backends.Finding) {
-	sweeper, ok := e.backend.(backends.Sweeper)
+	sweeper, ok := e.backend.(backends.Cleaner)
 	if !ok {
 		return nil
 	}

@@ -125,7 +125,7 @@ func (h *held) examineVolume(ctx context.Context, v backends.Volume) (findings [
 		return h.examineUnfinished(v)
 	}
 	findings = backends.Trouble("volumes", v.Labels.Name, checkSetup(v.Labels), "install the newer Stowage again")
-	if examiner, ok := h.backend.(backends.VolumeExaminer); ok {
+	if examiner, ok := h.backend.(backends.VolumeChecker); ok {
 		findings = append(findings, examiner.ExamineVolume(ctx, v)...)
 	}
 	if isSnapshot(v.Labels.Name) {

@@ -81,7 +81,7 @@ func (j job) create(ctx context.Context, h *held, r Request) (backends.Volume, e
 	s := h.spec(r.Name, r)
 	s.Labels.Unfinished = j.id
 	v, err := h.create(ctx, s)
-	if err == nil && v.Labels.Mounted { // as only storage that seals its labels says of a new volume
+	if err == nil && v.Labels.Mounted { // as only storage with immutable labels says of a new volume
 		return v, backends.ErrInvalid.Errorf("the backend %s cannot change a volume's labels, and so cannot hide one until it is whole; provision and mount a volume, and unpack into it with tar", h.pool.Kind.Name)
 	}
 	return v, err

@@ -30,7 +30,7 @@ type disk struct {
 	dir     string
 }
 
-func newDisk(t *testing.T, setup backends.Setup, content []byte) disk {
+func newDisk(t *testing.T, setup backends.InitState, content []byte) disk {
 	p, err := pool.Parse([]byte("name: raw\nbackend: image\nsettings: {keepFree: 0}\nroot: " + sandbox.Dir(t)))
 	require.NoError(t, err)
 	d := disk{T: t, dir: sandbox.Dir(t)}
@@ -59,7 +59,7 @@ func zeroesWith(offset int64, text string) []byte {
 
 func TestADiskIsFormattedOnlyOnEvidence(t *testing.T) {
 	for name, c := range map[string]struct {
-		setup     backends.Setup
+		setup     backends.InitState
 		content   []byte
 		readOnly  bool
 		formatted bool

@@ -45,7 +45,7 @@ func (e *Engine) GC(ctx context.Context) (cleaned []string, err error) {
 }
 
 func (e *Engine) findDebris(ctx context.Context) (map[string]traces, error) {
-	sweeper, ok := e.backend.(backends.Sweeper)
+	sweeper, ok := e.backend.(backends.Cleaner)
 	if !ok {
 		return nil, nil
 	}

@@ -80,7 +80,7 @@ func (h *held) cancelReservation() error {
 
 // inlineTotalLimit is zero if there is none.
 func (h *held) inlineTotalLimit(ctx context.Context) (int64, error) {
-	meter, ok := h.backend.(backends.Meter)
+	meter, ok := h.backend.(backends.UsageReporter)
 	if h.pool.Inline.MaxTotal > 0 || !ok {
 		return h.pool.Inline.MaxTotal, nil
 	}

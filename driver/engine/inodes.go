@@ -22,7 +22,7 @@ func (e *Engine) inodes(ctx context.Context, v backends.Volume) *backends.Inodes
 			return inodes
 		}
 	}
-	if meter, ok := e.backend.(backends.InodeMeter); ok {
+	if meter, ok := e.backend.(backends.InodeReporter); ok {
 		if inodes, err := meter.Inodes(ctx, v); err == nil && inodes.Total > 0 {
 			return &inodes
 		}

@@ -130,7 +130,7 @@ func (e *Engine) used(ctx context.Context, s Status) *int64 {
 			}
 		}
 	}
-	if meter, ok := e.backend.(backends.Meter); ok {
+	if meter, ok := e.backend.(backends.UsageReporter); ok {
 		if used, err := meter.Used(ctx, s.Volume); err == nil {
 			return &used
 		}

@@ -8,7 +8,7 @@ import (
 )
 
 // setupOrder is the order in which a volume passes through its states.
-var setupOrder = []backends.Setup{backends.Blank, backends.Formatting, backends.Formatted, backends.Ready}
+var setupOrder = []backends.InitState{backends.Blank, backends.Formatting, backends.Formatted, backends.Ready}
 
 // checkSetup refuses a state that only a newer Stowage knows, and in which the volume may not be fit to use.
 func checkSetup(l backends.Labels) error {

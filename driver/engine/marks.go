@@ -75,7 +75,7 @@ func (h *held) sweepAbandoned(ctx context.Context) error {
 }
 
 func (h *held) sweep(ctx context.Context) error {
-	if sweeper, ok := h.backend.(backends.Sweeper); ok {
+	if sweeper, ok := h.backend.(backends.Cleaner); ok {
 		return sweeper.Sweep(ctx, h.key)
 	}
 	return nil

@@ -139,7 +139,7 @@ func (c *copier) copy(ctx context.Context, h *held, cloner backends.Cloner, mayW
 	if err != nil {
 		return v, err
 	}
-	from := backends.Original{
+	from := backends.CloneSource{
 		Volume: c.source, HoldLimit: c.freezeLimit(), Progress: c.Progress,
 		Hold:   func(capture func() error) error { return c.hold(ctx, capture) },
 		Unused: func() ([]backends.Extent, error) { return nil, nil }, // a released backend may call it
@@ -166,7 +166,7 @@ func (c *copier) hold(ctx context.Context, capture func() error) error {
 		if err := c.checkSource(ctx); err != nil {
 			return err
 		}
-		return source.withOriginal(ctx, c.source, func(from backends.Original) error {
+		return source.withOriginal(ctx, c.source, func(from backends.CloneSource) error {
 			return source.unlessRelabelled(ctx, from)(func() error { return refuseIfFull(capture()) })
 		})
 	})
@@ -190,7 +190,7 @@ func (h *held) watchIfIdle(ctx context.Context, v backends.Volume) (*os.File, er
 		}
 	}
 	isIdle := false
-	err := h.withOriginal(ctx, v, func(from backends.Original) error {
+	err := h.withOriginal(ctx, v, func(from backends.CloneSource) error {
 		isIdle = from.HoldLimit == 0
 		return nil
 	})

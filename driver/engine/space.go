@@ -17,7 +17,7 @@ import (
 // Space measures the pool. It returns nil if the backend cannot. A node-local
 // pool whose disk takes no writes has nothing free.
 func (e *Engine) Space(ctx context.Context) (*backends.Space, error) {
-	meter, ok := e.backend.(backends.Meter)
+	meter, ok := e.backend.(backends.UsageReporter)
 	if _, err := e.checkDisk(ctx); err != nil || !ok {
 		return nil, err
 	}

@@ -38,8 +38,8 @@ type Capabilities struct {
 
 // Pool is what the driver serves.
 type Pool struct {
-	Name  string         `json:"name"`
-	Reach backends.Reach `json:"reach"`
+	Name  string               `json:"name"`
+	Reach backends.AccessScope `json:"reach"`
 
 	// These say whether its volumes are devices, can be copied and can grow, and whether df knows its space.
 	Block     bool `json:"block,omitempty"`
@@ -50,11 +50,11 @@ type Pool struct {
 
 // Volume is what provision made, for the PersistentVolume that will stand for it.
 type Volume struct {
-	Size        int64             `json:"size"`
-	FSType      string            `json:"fsType,omitempty"`
-	Reach       backends.Reach    `json:"reach"`
-	Labels      map[string]string `json:"labels,omitempty"`
-	Annotations map[string]string `json:"annotations,omitempty"`
+	Size        int64                `json:"size"`
+	FSType      string               `json:"fsType,omitempty"`
+	Reach       backends.AccessScope `json:"reach"`
+	Labels      map[string]string    `json:"labels,omitempty"`
+	Annotations map[string]string    `json:"annotations,omitempty"`
 
 	// VolumeMode is BlockMode, or empty for a filesystem.
 	VolumeMode string `json:"volumeMode,omitempty"`

@@ -106,7 +106,7 @@ func (v Verb) prepare(p pool.Pool, args []string) (*call, error) {
 func enforcesSize(ctx context.Context, p pool.Pool) bool {
 	const patience = 500 * time.Millisecond
 	backend, _ := p.Backend(nil)
-	if _, asks := backend.(backends.Rationer); !asks {
+	if _, asks := backend.(backends.QuotaEnforcer); !asks {
 		return p.Kind.EnforcesSize
 	}
 	brief, cancel := context.WithTimeout(ctx, patience)
@@ -124,7 +124,7 @@ func describePool(p pool.Pool) *Pool {
 	backend, _ := p.Backend(nil) // finding the pool has made one already
 	_, described.Snapshots = backend.(backends.Cloner)
 	_, described.Grows = backend.(backends.Grower)
-	_, described.Measures = backend.(backends.Meter)
+	_, described.Measures = backend.(backends.UsageReporter)
 	return described
 }
 

@@ -49,7 +49,7 @@ func WhileFrozen(ctx context.Context, dir string, op func() error) error {
 		Path: "/proc/self/exe", Args: []string{guardName, limit.String()}, Dir: "/", Stderr: &complaint,
 		ExtraFiles: append([]*os.File{top}, inherited(ctx)...), SysProcAttr: &syscall.SysProcAttr{Setsid: true},
 	}
-	leash, inErr := guard.StdinPipe()
+	releasePipe, inErr := guard.StdinPipe()
 	frozen, outErr := guard.StdoutPipe()
 	if err := errors.Join(inErr, outErr); err != nil {
 		return err
@@ -61,7 +61,7 @@ func WhileFrozen(ctx context.Context, dir string, op func() error) error {
 		Checkpoint("frozen")
 		err = op()
 	}
-	_ = leash.Close()
+	_ = releasePipe.Close()
 	switch exit := guard.Wait(); ExitStatus(exit) {
 	case 0:
 		return err

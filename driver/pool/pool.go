@@ -91,7 +91,7 @@ func (i Inline) Admits(namespace string) bool {
 // key or, given none, at that of a new volume.
 func (p Pool) EnforcesSize(key string) bool {
 	backend, _ := p.Backend(nil)
-	if rationer, ok := backend.(backends.Rationer); ok {
+	if rationer, ok := backend.(backends.QuotaEnforcer); ok {
 		return rationer.EnforcesSize(key)
 	}
 	return p.Kind.EnforcesSize

@@ -182,13 +182,13 @@ func (c storageClient) Grow(ctx context.Context, v backends.Volume, size int64) 
 }
 
 // Clone makes a draft, and gives it its name only if the engine's Hold succeeds.
-func (c storageClient) Clone(ctx context.Context, from backends.Original, s backends.Spec) (v backends.Volume, err error) {
+func (c storageClient) Clone(ctx context.Context, from backends.CloneSource, s backends.Spec) (v backends.Volume, err error) {
 	draft := s
 	draft.Key = backends.Key("draft", string(rune('0'+c.node)))
 	err = from.Hold(func() error {
 		defer c.request("clone")()
 		// A server copies at one instant, which a filesystem that no pod is writing to allows too.
-		_, err := c.images.Clone(ctx, backends.Original{Volume: from.Volume, Progress: from.Progress, Hold: func(capture func() error) error { return capture() }}, draft)
+		_, err := c.images.Clone(ctx, backends.CloneSource{Volume: from.Volume, Progress: from.Progress, Hold: func(capture func() error) error { return capture() }}, draft)
 		return err
 	})
 	defer c.request("publish")()

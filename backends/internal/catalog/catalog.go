@@ -215,13 +215,13 @@ func (c Catalog) List(ctx context.Context) ([]backends.Volume, error) {
 	return volumes, errors.Join(errs...)
 }
 
-// Debris implements [backends.Sweeper].
+// Debris implements [backends.Cleaner].
 func (c Catalog) Debris(context.Context) ([]string, error) {
 	_, debris, err := c.scan()
 	return debris, err
 }
 
-// Sweep implements [backends.Sweeper].
+// Sweep implements [backends.Cleaner].
 func (c Catalog) Sweep(ctx context.Context, key string) error {
 	for _, dir := range []string{c.Dir, c.DebrisDir(key)} {
 		if err := host.CheckDir(dir); err != nil {

@@ -6,7 +6,7 @@ import (
 	"errors"
 
 	"stowage/backends"
-	"stowage/backends/internal/sealed"
+	"stowage/backends/internal/immutable"
 	"stowage/driver/host"
 )
 
@@ -31,19 +31,19 @@ func (s session) lookup(ctx context.Context) (backends.Volume, error) {
 	switch {
 	case err != nil:
 		return v, err
-	case s.isStillborn(d, v.Labels):
+	case s.createFailed(d, v.Labels):
 		return backends.Volume{}, backends.ErrNotFound.Errorf("the creation of disk %s failed", d.ID)
 	case d.State == Broken:
 		return v, backends.ErrUnavailable.Errorf("the service reports a fault in disk %s; it is untouched: %s", d.ID, cmp.Or(d.Remedy, "it needs the service's own tools"))
-	case s.sealed && d.Holder == thisInstance():
+	case s.immutable && d.Holder == thisInstance():
 		v.Labels.Setup, err = s.observeSetup(ctx, d)
 	}
 	return v, err
 }
 
-// isStillborn does not go by sealed labels, which say Blank for ever.
-func (s session) isStillborn(d Disk, l backends.Labels) bool {
-	return d.State == Stillborn || d.State == Broken && l.Setup == backends.Blank && !s.sealed
+// createFailed does not go by immutable labels, which say Blank for ever.
+func (s session) createFailed(d Disk, l backends.Labels) bool {
+	return d.State == CreateFailed || d.State == Broken && l.Setup == backends.Blank && !s.immutable
 }
 
 func (b backend) Lookup(ctx context.Context, key string) (backends.Volume, error) {
@@ -94,21 +94,21 @@ func (b backend) create(ctx context.Context, s session, spec backends.Spec) (err
 	}
 	// The UUID is chosen now, so that the disk proves itself even if a stale writer puts these labels back.
 	spec.Labels.Setup, spec.Labels.FSID = backends.Blank, host.NewFilesystemID()
-	if s.sealed {
-		spec.Labels = sealed.Labels(spec.Labels)
+	if s.immutable {
+		spec.Labels = immutable.Labels(spec.Labels)
 	}
 	text, err := host.EncodeLabels(spec.Labels)
 	if err != nil {
 		return err
 	}
-	if err := s.remove(ctx, s.isStillborn); err != nil {
+	if err := s.remove(ctx, s.createFailed); err != nil {
 		return err
 	}
 	switch err = s.Create(ctx, spec, withLabels(nil, text)); {
 	case err == nil:
 		host.Checkpoint("volume-drafted")
 	case !errors.Is(err, ErrRaced):
-		_ = s.remove(ctx, s.isStillborn) // failing that, the next attempt does it
+		_ = s.remove(ctx, s.createFailed) // failing that, the next attempt does it
 	}
 	return err
 }

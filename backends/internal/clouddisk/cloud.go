@@ -42,7 +42,7 @@ type Cloud interface {
 	Close(ctx context.Context)
 }
 
-// Editor is a Cloud that can change a disk. All are, unless their Service is Sealed.
+// Editor is a Cloud that can change a disk. All are, unless their Service is Immutable.
 type Editor interface {
 	SetTags(ctx context.Context, d Disk, tags map[string]string) error
 	Resize(ctx context.Context, d Disk, size int64) error
@@ -94,7 +94,7 @@ const (
 	Settled  State = iota
 	Changing       // being created, attached, detached, resized or deleted
 	Broken
-	Stillborn // its creation failed, by the service's own account, so it has never held data
+	CreateFailed // its creation failed, by the service's own account, so it has never held data
 
 	// Blocked can last long, as a backup does. The disk can be used where it is attached,
 	// but not be attached, detached, grown or deleted.
@@ -122,8 +122,8 @@ type Service struct {
 	Options       backends.Options
 	Zoned         bool
 
-	// Sealed is true if a disk's tags and size are for ever those that it was made with.
-	Sealed bool
+	// Immutable is true if a disk's tags and size are for ever those that it was made with.
+	Immutable bool
 
 	// Unit is what sizes are rounded up to.
 	Unit int64
@@ -149,8 +149,8 @@ func (s Service) Kind() backends.Kind {
 	}
 	if s.Connect != nil {
 		kind.New = func(c backends.Config) (backends.Backend, error) {
-			if s.Sealed {
-				return sealedBackend{backend{s, newConfig(c)}}, nil
+			if s.Immutable {
+				return immutableBackend{backend{s, newConfig(c)}}, nil
 			}
 			return editableBackend{backend{s, newConfig(c)}}, nil
 		}

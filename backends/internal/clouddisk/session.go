@@ -14,7 +14,7 @@ import (
 type session struct {
 	Cloud
 	key, existing string
-	sealed        bool
+	immutable     bool
 }
 
 // with repeats op while it is raced, and once more, in a new session, if it is refused:
@@ -26,7 +26,7 @@ func with[Result any](ctx context.Context, b backend, v backends.Volume, op func
 			break
 		}
 		err = whileRaced(ctx, func() (err error) {
-			result, err = op(session{cloud, v.Key, v.Existing, b.service.Sealed})
+			result, err = op(session{cloud, v.Key, v.Existing, b.service.Immutable})
 			return err
 		})
 		cloud.Close(ctx)

@@ -99,7 +99,7 @@ func nodeMode(s site) {
 	a.Write(dir, "precious")
 	require.Contains(s, b.Fails("InUse", "mount", b.Path("m"), named("data")), "node1")
 	b.Fails("InUse", "delete", named("data"))
-	if grow := []string{"expandfs", named("data"), "", dir, "2Gi", "1Gi"}; s.Sealed {
+	if grow := []string{"expandfs", named("data"), "", dir, "2Gi", "1Gi"}; s.Immutable {
 		require.Contains(s, a.Fails("Invalid", grow...), "cannot grow")
 	} else {
 		a.OK(grow...)
@@ -155,7 +155,7 @@ func existingDisk(s site) {
 	require.Contains(s, d.Fails("Conflict", "mount", d.Path("m"), options), "never reformatted")
 	harness.Run(s, "mkfs.ext4", "-q", "-d", filepath.Dir(d.WriteFile("content/file", "old")), file)
 
-	if s.Sealed {
+	if s.Immutable {
 		require.Contains(s, s.on("control", "").Fails("Invalid", "attach", options, "node1"), "attach: node")
 		d = s.on("node1", "attach: node")
 	} else {
@@ -163,7 +163,7 @@ func existingDisk(s site) {
 	}
 	require.Equal(s, "old", d.Read(d.Mount("m", options)))
 	d.Unmount(d.Path("m"))
-	require.Equal(s, !s.Sealed, s.Plugged() == 1, "what a controller has attached stays")
+	require.Equal(s, !s.Immutable, s.Plugged() == 1, "what a controller has attached stays")
 	s.on("control", "").OK("detach", "static.pv", "node1")
 	d.Fails("Denied", "delete", options)
 	d.Fails("Invalid", "mount", d.Path("m"), fromPod("shop", "static.pv", "existing", "../*"))

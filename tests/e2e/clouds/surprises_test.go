@@ -55,7 +55,7 @@ func brokenPage(s site) {
 	s.Inject(clouds.Faults{BreakPage: true})
 	defer s.Inject(clouds.Faults{})
 	require.Error(s, d.Command("ls").Run())
-	if !s.Sealed {
+	if !s.Immutable {
 		d.Fails("Unavailable", "detach", "static.pv", "node1") // its disk could be on a later page
 	}
 }
@@ -135,7 +135,7 @@ func secondHolder(s site) {
 func lateChanges(s site) {
 	control := s.attached()
 	for _, args := range [][]string{{"detach", "data", "node1"}, {"expandvolume", named("data"), "", "2Gi", "1Gi"}, {"delete", named("data")}} {
-		if s.Sealed && args[0] == "expandvolume" {
+		if s.Immutable && args[0] == "expandvolume" {
 			continue
 		}
 		before := control.Describe("data")

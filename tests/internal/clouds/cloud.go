@@ -47,8 +47,8 @@ type Cloud struct {
 	// Pool is a pool.yaml without its name, and Secret the text that proves who we are.
 	Pool, Secret string
 
-	// Sealed is true if disks can be neither grown nor tagged again.
-	Sealed bool
+	// Immutable is true if disks can be neither grown nor tagged again.
+	Immutable bool
 
 	// Disks counts those whose names start so.
 	Disks func(prefix string) int

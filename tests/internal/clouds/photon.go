@@ -116,7 +116,7 @@ func newPhoton(t testing.TB, machines *Machines, prefix string) *Photon {
 		return c.writeFile(t, "token", c.Secret+"\n")
 	}
 	c.Pool = fmt.Sprintf("backend: photon\nsettings: {endpoint: '%s', project: %s, defaultFlavor: standard, caFile: %s, tokenFile: %s}\n", c.url, photonProject, c.caFile, renew())
-	c.Sealed, c.AddDisk, c.DestroyMachine = true, p.addDisk, p.destroyMachine
+	c.Immutable, c.AddDisk, c.DestroyMachine = true, p.addDisk, p.destroyMachine
 	c.Paged = true
 	c.SetStatus = func(prefix, status string) {
 		each(c, p.disks, func(d *photonDisk) bool { return strings.HasPrefix(d.Name, prefix) }, func(d *photonDisk) {

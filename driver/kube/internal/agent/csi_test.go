@@ -51,7 +51,7 @@ func (s *service) ControllerUnpublishVolume(_ context.Context, r *spec.Controlle
 	return &spec.ControllerUnpublishVolumeResponse{}, s.note("detach", r.GetVolumeId(), r.GetNodeId())
 }
 
-func withCSI(t *testing.T, reach backends.Reach, objects ...runtime.Object) (fixture, *service) {
+func withCSI(t *testing.T, reach backends.AccessScope, objects ...runtime.Object) (fixture, *service) {
 	class := &storagev1.StorageClass{ObjectMeta: metav1.ObjectMeta{Name: "csi"}, Provisioner: "p.stowage"}
 	f, s := newFixture(t, reach, succeeding, append(objects, class)...), &service{}
 	f.csi, f.class = true, class.DeepCopy()
@@ -156,7 +156,7 @@ func TestAGrowthRaisesThePVOnlyOnceTheStorageHasGrown(t *testing.T) {
 }
 
 func TestOnlyOneAgentGrowsAVolume(t *testing.T) {
-	for reach, node := range map[backends.Reach]string{backends.OwnNode: "node2", backends.OneNode: ""} {
+	for reach, node := range map[backends.AccessScope]string{backends.OwnNode: "node2", backends.OneNode: ""} {
 		claim, pv := boundCSI("16Mi", node)
 		f, s := withCSI(t, reach, claim, pv)
 		require.NoError(t, f.grow(t.Context(), claim))

@@ -35,7 +35,7 @@ type heldVolume struct {
 
 // fallsTo reports whether this is the one node to back up the volume. Only the node that has
 // a device mounted can freeze it. To read an idle one with no snapshot would take it from its next pod.
-func (v heldVolume) fallsTo(reach backends.Reach, isLeader, hasSnapshots bool) bool {
+func (v heldVolume) fallsTo(reach backends.AccessScope, isLeader, hasSnapshots bool) bool {
 	switch reach {
 	case backends.OwnNode:
 		return true

@@ -34,7 +34,7 @@ type fixture struct {
 }
 
 // newFixture gives the driver a script, which ends by printing its reply.
-func newFixture(t *testing.T, reach backends.Reach, script string, objects ...runtime.Object) fixture {
+func newFixture(t *testing.T, reach backends.AccessScope, script string, objects ...runtime.Object) fixture {
 	program := filepath.Join(t.TempDir(), "driver")
 	require.NoError(t, os.WriteFile(program, []byte("#!/bin/sh\necho \"$*\" >>\"$0.calls\"\n"+script), 0o755))
 	f := fixture{t: t, events: record.NewFakeRecorder(100)}

@@ -23,7 +23,7 @@ func requiredLabels(pv *corev1.PersistentVolume) map[string]string {
 }
 
 func TestAPVIsTiedToWhereItsVolumeCanBeReached(t *testing.T) {
-	for reach, want := range map[backends.Reach]map[string]string{backends.OwnNode: {corev1.LabelHostname: "host1"}, backends.OneNode: {"disk": "nvme"}} {
+	for reach, want := range map[backends.AccessScope]map[string]string{backends.OwnNode: {corev1.LabelHostname: "host1"}, backends.OneNode: {"disk": "nvme"}} {
 		f := newFixture(t, reach, succeeding)
 		f.nodes = pool.Labels{"disk": "nvme"}
 		pv, _, err := f.provisionClaim(newClaim("data", "10M"))

@@ -50,11 +50,11 @@ type Pool struct {
 	InstallError string `json:"installError,omitempty"`
 	Error        string `json:"error,omitempty"`
 
-	Reach     backends.Reach `json:"reach,omitempty"`
-	Disk      Disk           `json:"disk"`
-	Volumes   []Volume       `json:"volumes,omitempty"`
-	Snapshots []Snapshot     `json:"snapshots,omitempty"`
-	Findings  []Finding      `json:"findings,omitempty"`
+	Reach     backends.AccessScope `json:"reach,omitempty"`
+	Disk      Disk                 `json:"disk"`
+	Volumes   []Volume             `json:"volumes,omitempty"`
+	Snapshots []Snapshot           `json:"snapshots,omitempty"`
+	Findings  []Finding            `json:"findings,omitempty"`
 }
 
 // Disk is the driver's df.

@@ -8,16 +8,16 @@ import (
 
 	"stowage/backends"
 	"stowage/backends/internal/finder"
-	"stowage/backends/internal/sealed"
+	"stowage/backends/internal/immutable"
 	"stowage/driver/host"
 )
 
-// sealedBackend is the backend of a cloud that cannot change a disk. Its tags
+// immutableBackend is the backend of a cloud that cannot change a disk. Its tags
 // name the filesystem that the disk is to have, and only the disk can tell
 // whether it has it yet.
-type sealedBackend struct{ backend }
+type immutableBackend struct{ backend }
 
-func (b sealedBackend) Relabel(ctx context.Context, key string, l backends.Labels) error {
+func (b immutableBackend) Relabel(ctx context.Context, key string, l backends.Labels) error {
 	return b.do(ctx, backends.Volume{Key: key}, func(s session) error {
 		d, err := s.disk(ctx)
 		if err != nil {
@@ -27,13 +27,13 @@ func (b sealedBackend) Relabel(ctx context.Context, key string, l backends.Label
 		if err != nil {
 			return err
 		}
-		return sealed.Relabel(has, l)
+		return immutable.Relabel(has, l)
 	})
 }
 
 // Attach refuses what the controller manager could never detach, since it
 // would then give only the name of a PV, of which the disk can have no note.
-func (b sealedBackend) Attach(ctx context.Context, v backends.Volume, node string) (string, error) {
+func (b immutableBackend) Attach(ctx context.Context, v backends.Volume, node string) (string, error) {
 	if v.Existing != "" && b.config.ControllerAttaches {
 		return "", backends.ErrInvalid.Errorf("a controller cannot attach existing %s disks; use a pool with `attach: node` for this PersistentVolume", b.service.Name)
 	}
@@ -43,7 +43,7 @@ func (b sealedBackend) Attach(ctx context.Context, v backends.Volume, node strin
 // observeSetup looks at a disk that this instance holds. Formatting has the
 // engine make the filesystem with the UUID in the tags. Ready never leads to
 // mkfs, and neither does Blank, which the engine refuses for a volume that counts as mounted.
-func (s session) observeSetup(ctx context.Context, d Disk) (backends.Setup, error) {
+func (s session) observeSetup(ctx context.Context, d Disk) (backends.InitState, error) {
 	address, err := s.Address(ctx, d)
 	if err != nil {
 		return backends.Blank, err

@@ -1,6 +1,6 @@
-// Package sealed is for storage that cannot change a volume's labels once it has
+// Package immutable is for storage that cannot change a volume's labels once it has
 // made the volume. See Relabel in [backends.Backend].
-package sealed
+package immutable
 
 import "stowage/backends"
 
