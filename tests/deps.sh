@@ -10,6 +10,7 @@ packages=(
 	ceph-mon ceph-osd ceph-common rbd-fuse rbd-nbd rbd-mirror glusterfs-server glusterfs-client
 	python3-cinder qemu-system-x86 kmod cpio debootstrap rpm zsh fio jq sqlite3 time strace
 	libarchive-tools zstd xz-utils bzip2 rsync
+	lvm2 thin-provisioning-tools nfs-common nfs-kernel-server nfs-ganesha nfs-ganesha-vfs samba cifs-utils ceph-mds ceph-fuse
 )
 
 if ! dpkg --status "${packages[@]}" >/dev/null 2>&1; then
