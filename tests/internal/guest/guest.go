@@ -121,7 +121,11 @@ func (m machine) boot(t testing.TB, init, kernelFlags string, modules, qemuFlags
 	require.NoError(t, os.WriteFile(filepath.Join(root, "init"), []byte(loadModules+init), 0o755))
 	harness.Run(t, append([]string{"env", "-C", root, "sh", "-ec", buildInitrd, m.kernel, m.busybox, "virtio_pci", "crc32c_generic", "ext4"}, modules...)...)
 
-	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Minute)
+	limit := 20 * time.Minute
+	if harness.Soaking() {
+		limit = 12 * time.Hour
+	}
+	ctx, cancel := context.WithTimeout(t.Context(), limit)
 	t.Cleanup(cancel)
 	return exec.CommandContext(ctx, m.qemu[0], slices.Concat(m.qemu[1:], []string{
 		"-accel", "tcg", "-m", "1536", "-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot", "-nic", "user,model=virtio-net-pci",
