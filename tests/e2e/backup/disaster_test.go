@@ -32,7 +32,8 @@ const (
 )
 
 func TestADatabaseUnderLoadOutlivesItsNode(t *testing.T) {
-	sandbox.Need(t, "sqlite3", harness.Tool("backup/bin/restic"))
+	t.Parallel() // so that it waits for the tutorial, which needs both nodes
+	sandbox.Need(t, "sqlite3")
 	startS3(t)
 	c := cluster.Get(t)
 	shop, bank := c.Namespace(t, "shop"), c.Namespace(t, "bank")

@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"sync"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -50,21 +51,30 @@ func example(t *testing.T, start string) string {
 func follow(ns cluster.Namespace, script string) string {
 	ns.T.Helper()
 	// The nodes share a busy machine.
-	shell := ns.Command("sh", "-ec", regexp.MustCompile(`(?m)^kubectl stowage .*`).ReplaceAllString(script, "$0 --timeout=1m"))
+	shell := ns.Command("sh", "-ec", regexp.MustCompile(`(?m)^kubectl stowage [^|\n]*$`).ReplaceAllString(script, "$0 --timeout=1m"))
 	shell.Dir, shell.Env = sandbox.Dir(ns.T), append(shell.Env, "KEY_ID="+keyID, "SECRET_KEY="+secretKey)
 	output, err := harness.Try(shell)
 	require.NoError(ns.T, err)
 	return output
 }
 
-// install gives the agents an image with restic in it. The nodes have none of their own.
+var importing sync.Once
+
+// importImage gives the nodes an image with restic in it. They have no restic of their own.
+func importImage(ns cluster.Namespace) {
+	sandbox.Need(ns.T, harness.Tool("backup/bin/restic"))
+	importing.Do(func() {
+		image := filepath.Join(sandbox.Dir(ns.T), "stowage.tar")
+		harness.Run(ns.T, harness.Program("image"), "-bin", harness.Program(""), "-restic", harness.Tool("backup/bin/restic"), "-o", image)
+		for _, node := range ns.Nodes {
+			node.Import(ns.T, image)
+		}
+	})
+}
+
 func install(ns cluster.Namespace, poolText string) {
-	dir := sandbox.Dir(ns.T)
-	image, poolFile := filepath.Join(dir, "stowage.tar"), filepath.Join(dir, "pool.yaml")
-	harness.Run(ns.T, harness.Program("image"), "-bin", harness.Program(""), "-restic", harness.Tool("backup/bin/restic"), "-o", image)
-	for _, node := range ns.Nodes {
-		node.Import(ns.T, image)
-	}
+	importImage(ns)
+	poolFile := filepath.Join(sandbox.Dir(ns.T), "pool.yaml")
 	require.NoError(ns.T, os.WriteFile(poolFile, []byte(poolText), 0o644))
 	manifests, err := ns.Stowage("manifests", "--pool="+poolFile)
 	require.NoError(ns.T, err)
