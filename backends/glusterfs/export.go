@@ -1,49 +1,40 @@
 package glusterfs
 
 import (
-	"context"
-	"errors"
 	"path/filepath"
-	"slices"
+	"strings"
 
 	"stowage/backends"
+	"stowage/backends/internal/sharedfs"
 )
 
-// export is what one client mounts: a share, or a directory of it.
-type export struct{ share, subdir string }
+var shareName = backends.Word("-_.")
 
-// name is that of the client's mount point and log. No share's has a plus sign.
-func (e export) name() string {
-	if e.subdir == "" {
-		return e.share
+// exportOf returns a share, or a directory of it. No share's name has a plus sign.
+func exportOf(share, subdir string) sharedfs.Export {
+	e := sharedfs.Export{Name: share, Title: "the GlusterFS volume " + filepath.Join(share, subdir), Share: share, Subdir: subdir}
+	if subdir != "" {
+		e.Name += "+" + backends.Key(share, subdir)
 	}
-	return e.share + "+" + backends.Key(e.share, e.subdir)
+	return e
 }
 
-// throughAnyExport calls connect with the exports that hold a directory, and its path
-// below each, until one works. With auth.allow a server can admit a node to the top of a
-// share or to a directory, and neither implies the other. The top comes first, since volumes share its client.
-func (b backend) throughAnyExport(ctx context.Context, key, share, path string, connect func(e export, below string) error) error {
+func (f filesystem) Home(string) (sharedfs.Place, error) {
+	if f.Settings["volume"] == "" {
+		return sharedfs.Place{}, backends.ErrInvalid.Errorf("this pool has no setting volume, so %w; add one to pool.yaml", sharedfs.ErrNoHome)
+	}
+	return sharedfs.Place{Export: exportOf(f.Settings["volume"], "")}, nil
+}
+
+// Locate takes SHARE or SHARE/PATH. With auth.allow a server can admit a node to the top of a share or
+// to a directory, and neither implies the other. The top comes first, since volumes share its client.
+func (filesystem) Locate(_, existing string) ([]sharedfs.Place, error) {
+	share, path, _ := strings.Cut(existing, "/")
+	if _, err := shareName(share); err != nil || path != "" && !filepath.IsLocal(path) {
+		return nil, backends.ErrInvalid.Errorf("existing must be a GlusterFS volume, or VOLUME/DIRECTORY, not %s", backends.Quote(existing))
+	}
 	if path = filepath.Clean(path); path == "." {
-		return connect(export{share: share}, path)
+		return []sharedfs.Place{{Export: exportOf(share, "")}}, nil
 	}
-	exports := []export{{share: share}, {share, path}}
-	if state, _, _ := b.states.Read(key); state.Name == exports[1].name() {
-		slices.Reverse(exports) // an open volume keeps its client
-	}
-	var failures []error
-	for _, e := range exports {
-		below := path
-		if e.subdir != "" {
-			below = "."
-		}
-		err := connect(e, below)
-		if err == nil {
-			return nil
-		}
-		if failures = append(failures, err); ctx.Err() != nil {
-			break
-		}
-	}
-	return errors.Join(failures...)
+	return []sharedfs.Place{{Export: exportOf(share, ""), Dir: path}, {Export: exportOf(share, path)}}, nil
 }

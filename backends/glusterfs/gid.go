@@ -11,6 +11,7 @@ import (
 
 	"stowage/backends"
 	"stowage/backends/internal/catalog"
+	"stowage/backends/internal/sharedfs"
 	"stowage/driver/host"
 )
 
@@ -31,8 +32,8 @@ func gidRangeOf(options backends.Values) (gidRange, error) {
 
 // takeGID gives the lowest free group to the volume that is being made in dir.
 // Of two nodes that try for one, only one can make its link.
-func (s store) takeGID(dir, key string, r gidRange) (int, error) {
-	gids := filepath.Join(s.dir, "gids")
+func takeGID(s sharedfs.Store, dir, key string, r gidRange) (int, error) {
+	gids := filepath.Join(s.PoolDir, "gids")
 	if err := host.MakeDir(gids); err != nil {
 		return 0, err
 	}
@@ -61,12 +62,12 @@ func (s store) takeGID(dir, key string, r gidRange) (int, error) {
 }
 
 // releaseGID frees the group of the debris in dir.
-func (s store) releaseGID(dir string) error {
+func releaseGID(s sharedfs.Store, dir string) error {
 	gid, err := os.Readlink(filepath.Join(dir, gidNote))
 	if err != nil {
 		return host.IgnoreMissing(err)
 	}
-	link := filepath.Join(s.dir, "gids", filepath.Base(gid))
+	link := filepath.Join(s.PoolDir, "gids", filepath.Base(gid))
 	if owner, err := os.Readlink(link); err != nil || owner != catalog.KeyOf(dir) {
 		return host.IgnoreMissing(err)
 	}

@@ -5,7 +5,6 @@ import (
 
 	"stowage/backends"
 	"stowage/backends/internal/clientoption"
-	"stowage/backends/internal/nodestate"
 )
 
 // Kind describes the backend.
@@ -49,9 +48,7 @@ func Kind() backends.Kind {
 			backends.Refused("volumetype", "a claim is as durable as the pool's GlusterFS volume; name one of that type in the setting volume, and remove the parameter", "none"),
 			backends.Refused("volumeoptions", "a claim shares the pool's GlusterFS volume; run `gluster volume set` on that, and remove the parameter"),
 		},
-		New: func(c backends.Config) (backends.Backend, error) {
-			return backend{Config: c, states: nodestate.New(c, "", "")}, nil
-		},
+		New: newBackend,
 	}
 }
 

@@ -20,10 +20,12 @@ const (
 	defaultSoftLimit = math.MaxUint64
 )
 
-func (b backend) EnforcesSize(string) bool { return b.Settings["quota"] == "true" }
+func (b backend) EnforcesSize(string) bool { return b.fs.hasQuotas() }
 
-func (b backend) setQuota(dir string, size int64) error {
-	if !b.EnforcesSize("") {
+func (f filesystem) hasQuotas() bool { return f.Settings["quota"] == "true" }
+
+func (f filesystem) Limit(dir string, size int64) error {
+	if !f.hasQuotas() {
 		return nil
 	}
 	limit := binary.BigEndian.AppendUint64(binary.BigEndian.AppendUint64(nil, uint64(size)), defaultSoftLimit)
@@ -33,7 +35,7 @@ func (b backend) setQuota(dir string, size int64) error {
 		_, err = unix.Getxattr(dir, usageAttribute, make([]byte, 64))
 	}
 	if err != nil {
-		return backends.ErrUnavailable.Errorf("cannot set a quota (%w); run `gluster volume quota %s enable` on a server, or set quota: false in the pool", err, b.Settings["volume"])
+		return backends.ErrUnavailable.Errorf("cannot set a quota (%w); run `gluster volume quota %s enable` on a server, or set quota: false in the pool", err, f.Settings["volume"])
 	}
 	return nil
 }

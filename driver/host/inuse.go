@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strings"
 
 	"github.com/moby/sys/mountinfo"
@@ -51,13 +52,21 @@ func CheckUnmounted(path string) error {
 }
 
 // CheckShareUnmounted is CheckUnmounted for a directory of a network filesystem,
-// given by its path within that. It looks at all FUSE clients, since each has a device of its own.
+// given by its path within that, or by the end of that path. It looks at all clients, since each may have a device of its own.
 func CheckShareUnmounted(path string) error {
 	mounts, err := mountinfo.GetMounts(nil)
 	if err != nil {
 		return fmt.Errorf("reading the mount table: %w", err)
 	}
-	return checkNamespaces(mounts, func(m *mountinfo.Info) bool { return strings.HasPrefix(m.FSType, "fuse") && Contains(path, m.Root) })
+	return checkNamespaces(mounts, func(m *mountinfo.Info) bool {
+		// NFS gives "/" as the root of every mount, and has the directory in the source.
+		return isShareClient(m.FSType) && (strings.Contains(m.Root+"/", path+"/") || strings.Contains(m.Source+"/", path+"/"))
+	})
+}
+
+// isShareClient is true of the kernel's network filesystems, and of FUSE, which may be one.
+func isShareClient(fsType string) bool {
+	return strings.HasPrefix(fsType, "fuse") || slices.Contains([]string{"nfs", "nfs4", "cifs", "smb3", "ceph"}, fsType)
 }
 
 // checkNamespaces returns ErrInUse for a matching mount in this process's table, or in any other.
