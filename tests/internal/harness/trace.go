@@ -45,8 +45,14 @@ func (c systemCall) changesSomething() bool {
 // It reports false if the call ended first. It may be used from any goroutine.
 func (d Driver) KillAfter(changes int, args ...string) (killed bool) {
 	d.T.Helper()
+	return d.InjectKill(changes, args...).At != ""
+}
+
+// InjectKill is KillAfter for a test that needs the reply of a call that ended first.
+func (d Driver) InjectKill(changes int, args ...string) (result Injection) {
+	d.T.Helper()
 	isChanging := map[int]bool{}
-	status, _ := d.trace(args, func(thread int, call systemCall) bool {
+	status, output := d.trace(args, func(thread int, call systemCall) bool {
 		if !call.isEntry() && isChanging[thread] && int64(call.values[0]) >= 0 {
 			if changes--; changes == 0 {
 				_ = unix.Kill(thread, unix.SIGKILL)
@@ -55,7 +61,11 @@ func (d Driver) KillAfter(changes int, args ...string) (killed bool) {
 		isChanging[thread] = call.isEntry() && call.changesSomething()
 		return true
 	})
-	return status.Signaled()
+	if status.Signaled() {
+		result.At = status.Signal().String()
+	}
+	result.Succeeded, result.Output = status.ExitStatus() == 0, string(output)
+	return result
 }
 
 // trace runs a call, and shows atCall each system call of the driver's supervisor and
