@@ -187,6 +187,14 @@ type Space struct {
 	// Largest is the size of the largest volume that a pool which overcommits
 	// would make now. In any other pool it is zero, and Free is the limit.
 	Largest int64
+
+	// Storage names where a node-local pool takes its space from, unless that is the
+	// filesystem of its directory. Pools with the same Storage draw on the same free space.
+	Storage string
+
+	// ThinData and ThinMetadata are the shares, from 0 to 1, that are in use of a thin pool's
+	// two areas. Its volumes fail when either is full. For other storage both are zero.
+	ThinData, ThinMetadata float64
 }
 
 // Source is an open volume. Either Dir or Device is set.

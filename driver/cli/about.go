@@ -91,6 +91,10 @@ type poolReport struct {
 	Device  string `json:"device,omitempty"`
 	Problem string `json:"problem,omitempty"`
 
+	// ThinData and ThinMetadata are the shares of a thin pool that are in use, from 0 to 1.
+	ThinData     float64 `json:"thinData,omitempty"`
+	ThinMetadata float64 `json:"thinMetadata,omitempty"`
+
 	// Snapshots is set if the backend has them.
 	Snapshots bool `json:"snapshots"`
 }
@@ -113,11 +117,12 @@ func describePool(ctx context.Context, t target) (report, error) {
 	}
 	if space != nil {
 		r.Total, r.Free, r.Largest = &space.Total, &space.Free, new(max(space.Free, space.Largest))
+		r.Device, r.ThinData, r.ThinMetadata = space.Storage, space.ThinData, space.ThinMetadata
 	}
 	if r.Reach != backends.OwnNode {
 		return r, nil
 	}
 	disk, err := t.engine.Disk()
-	r.Device, r.Problem = disk.Device, disk.Problem
+	r.Device, r.Problem = cmp.Or(r.Device, disk.Device), disk.Problem
 	return r, err
 }

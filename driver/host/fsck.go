@@ -31,8 +31,8 @@ func repairExt4(ctx context.Context, device, mode string) error {
 	// The status is a mask. These bits say that errors were found and mended, or left.
 	const mended, left = 1 | 2, 4
 	_, err := Command{
-		Name: "e2fsck", Args: []string{"-f", mode, device}, mustFinish: true,
-		Stdin: []byte(leaveLostAndFound), env: []string{"E2FSCK_CONFIG=/proc/self/fd/0", wholeSuperblock},
+		Name: "e2fsck", Args: []string{"-f", mode, device}, MustFinish: true,
+		Stdin: []byte(leaveLostAndFound), Env: []string{"E2FSCK_CONFIG=/proc/self/fd/0", wholeSuperblock},
 	}.Run(ctx)
 	switch status := ExitStatus(err); {
 	case status < 0:

@@ -128,7 +128,7 @@ func ResizeExt4(ctx context.Context, device *os.File, begin func(Superblock) err
 		return err
 	}
 	// Without -f, resize2fs insists on a check that has written its date to the superblock.
-	resize := Command{Name: "resize2fs", Args: []string{"-f", device.Name(), strconv.FormatInt(size/1024, 10) + "K"}, env: []string{wholeSuperblock}}
+	resize := Command{Name: "resize2fs", Args: []string{"-f", device.Name(), strconv.FormatInt(size/1024, 10) + "K"}, Env: []string{wholeSuperblock}}
 	if _, err := resize.Run(ctx); err != nil {
 		return err
 	}

@@ -36,6 +36,7 @@ var packageOf = map[string]string{
 	"mkfs.xfs":   "xfsprogs",
 	"xfs_growfs": "xfsprogs",
 	"losetup":    "util-linux",
+	"lvm":        "lvm2",
 	"ceph":       "ceph-common",
 	"rados":      "ceph-common",
 	"rbd":        "ceph-common",
@@ -66,12 +67,12 @@ type Command struct {
 	// Stdin is how a tool gets a secret, which its arguments would show to all.
 	Stdin []byte
 
-	// env is added to the tool's environment.
-	env []string
+	// Env is added to the tool's environment.
+	Env []string
 
-	// mustFinish is for tools that rewrite a filesystem in place, and would
-	// damage it if killed. At the deadline they are left to run on.
-	mustFinish bool
+	// MustFinish is for tools that would do damage if they were killed, as one does that
+	// rewrites a filesystem in place. At the deadline they are left to run on.
+	MustFinish bool
 }
 
 // Run returns the tool's standard output. If the tool fails, the error has what
@@ -94,14 +95,14 @@ func (c Command) Run(ctx context.Context) ([]byte, error) {
 	// The tool may be a script, whose children would otherwise keep the lock.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 	cmd.Cancel = func() error { return unix.Kill(-cmd.Process.Pid, unix.SIGKILL) }
-	if c.mustFinish {
+	if c.MustFinish {
 		cmd.Cancel = nil
 	}
 	exited, err := start(cmd)
 	if err != nil {
 		return nil, err
 	}
-	if c.mustFinish {
+	if c.MustFinish {
 		_ = leaveCgroups(cmd.Process.Pid) // failing that, only a restart of the kubelet cuts it short
 	}
 	select {
@@ -153,7 +154,7 @@ func (c Command) prepare(ctx context.Context) (*exec.Cmd, error) {
 		return nil, err
 	}
 	cmd := exec.CommandContext(ctx, path, c.Args...)
-	cmd.Env = slices.Concat(os.Environ(), []string{"LC_ALL=C", "PATH=" + SearchPath()}, c.env)
+	cmd.Env = slices.Concat(os.Environ(), []string{"LC_ALL=C", "PATH=" + SearchPath()}, c.Env)
 	return cmd, nil
 }
 
