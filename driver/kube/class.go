@@ -156,7 +156,7 @@ func setLabel(class *storagev1.StorageClass, text string) error {
 
 // checkParameter accepts what any backend takes, since the pool is not at hand.
 func checkParameter(key, value string) error {
-	if agent.AsksNothing(key, value) {
+	if agent.IsNoOpParameter(key, value) {
 		return nil
 	}
 	key, err := agent.ParameterName(key)

@@ -73,7 +73,7 @@ func Command(ctx context.Context, root, program string, args ...string) *exec.Cm
 }
 
 // Ask runs a command that prints JSON, and decodes that, even if it fails.
-func Ask[Answer any](cmd *exec.Cmd) (Answer, error) { return agent.Ask[Answer](cmd) }
+func Ask[Answer any](cmd *exec.Cmd) (Answer, error) { return agent.RunJSON[Answer](cmd) }
 
 // CheckParameter refuses, in a StorageClass for Stowage, a key that is the
 // claim's or the pod's to set. The driver checks the others.

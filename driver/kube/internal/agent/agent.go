@@ -1,10 +1,3 @@
-// Package agent is the long-running part of Stowage. It makes and removes
-// PersistentVolumes and, in the DaemonSet, installs each pool's driver on its
-// node, and serves the CSI driver of a pool that has one. It reaches storage
-// only by executing a driver.
-//
-// Each pool has its own workers and its own loops, so that one which fails or
-// hangs holds up no other. They share the caches of the cluster's objects.
 package agent
 
 import (
@@ -27,26 +20,26 @@ import (
 	"stowage/driver/pool"
 )
 
-// Config is what a process serves: Drivers that are installed already, or the pools of a DaemonSet.
+// Config says what a process serves: either Drivers that are already installed, or the pools of a DaemonSet.
 type Config struct {
-	// Client is nil on a node that gives its pods no API server. NoClient then says why.
+	// Client is nil on a node whose pods have no access to the API server. NoClient then holds the reason.
 	Client   kubernetes.Interface
 	NoClient error
 
-	// Dynamic is for the snapshot API. Only a DaemonSet that has a Client needs it.
+	// Dynamic is the client for the VolumeSnapshot API. It is needed only if both DaemonSet and Client are set.
 	Dynamic dynamic.Interface
 
 	Drivers   []Driver
 	DaemonSet *DaemonSet
 
-	// Node is the one that this process runs on. Only node-local pools need it.
+	// Node is the name of the node that this process runs on. Only node-local pools need it.
 	Node string
 
-	// Namespace holds the leases and the published free space.
+	// Namespace holds the Leases and the CSIStorageCapacity objects.
 	Namespace string
 
-	// Lease names the election for Drivers that are not node-local. If it is
-	// empty, this process must be their only provisioner.
+	// Lease names the Lease that elects a provisioner for those Drivers that are not node-local. If it is empty there
+	// is no election, and this process must be their only provisioner.
 	Lease string
 
 	// Listen, if set, is the address for health checks and metrics.
@@ -64,10 +57,10 @@ type agent struct {
 	// recorder is nil if Client is.
 	recorder record.EventRecorder
 
-	// node is nil until the API server has first answered.
+	// node is the latest copy of this process's Node. It is nil until the API server has first answered.
 	node atomic.Pointer[corev1.Node]
 
-	// recent holds what is not to be said or tried again for a while.
+	// recent is a set of expiring keys. It rate-limits repeated events and retries.
 	recent *utilcache.Expiring
 
 	ready         atomic.Bool
@@ -76,12 +69,13 @@ type agent struct {
 
 func newAgent(c Config) *agent {
 	a := &agent{Config: c, metrics: newMetrics(), recent: utilcache.NewExpiring(), statusChanged: newSignal()}
-	a.capacity.changed, a.capacity.published = newSignal(), map[string]offer{}
+	a.capacity.changed, a.capacity.published = newSignal(), map[string]classCapacity{}
 	a.problems.byCheck = map[string]backends.Finding{}
 	return a
 }
 
-// Run serves until ctx ends, or until a DaemonSet's pools have changed and its container should start afresh.
+// Run serves the pools until ctx ends. In a DaemonSet it also returns when the pools' configuration has changed, so
+// that the container restarts with the new one.
 func Run(ctx context.Context, c Config) error {
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
@@ -95,30 +89,30 @@ func Run(ctx context.Context, c Config) error {
 	if err := a.serveHTTP(ctx); err != nil {
 		return err
 	}
-	var leaving sync.WaitGroup
+	var shutdown sync.WaitGroup
 	if a.Client != nil {
-		a.joinCluster(ctx, &leaving)
+		a.startControllers(ctx, &shutdown)
 	}
 	if a.DaemonSet != nil {
-		go a.watchNode(ctx)
-		go a.keepStatus(ctx)
+		go a.pollNode(ctx)
+		go a.writeStatusLoop(ctx)
 		go a.watchPoolDir(ctx, stop)
 	}
 	for _, p := range a.pools {
 		if p.isStowage() {
-			go p.watch(ctx)
-			go p.keepHouse(ctx)
+			go p.monitor(ctx)
+			go p.runHousekeeping(ctx)
 		}
 		if p.csi {
-			leaving.Go(func() { p.serveCSI(ctx) })
+			shutdown.Go(func() { p.serveCSI(ctx) })
 		}
 	}
 	a.becomeReady(ctx)
 	if a.DaemonSet != nil {
-		go a.keepBackups(ctx)
+		go a.runBackups(ctx)
 	}
 	<-ctx.Done()
-	leaving.Wait() // for the leases to be handed back, and the sockets removed
+	shutdown.Wait() // until the leases are released and the CSI sockets removed
 	return nil
 }
 
@@ -135,8 +129,8 @@ func (a *agent) addPools(ctx context.Context) error {
 	return a.addDaemonSetPools()
 }
 
-// joinCluster starts all that needs the API server. None of it waits for an answer here.
-func (a *agent) joinCluster(ctx context.Context, elections *sync.WaitGroup) {
+// startControllers starts everything that needs the API server. It does not block if the server is unreachable.
+func (a *agent) startControllers(ctx context.Context, elections *sync.WaitGroup) {
 	a.caches = a.newCaches()
 	for _, p := range a.pools {
 		go p.newController(ctx).Run(ctx)
@@ -150,30 +144,32 @@ func (a *agent) joinCluster(ctx context.Context, elections *sync.WaitGroup) {
 	a.caches.start(ctx)
 	for _, p := range a.pools {
 		if p.isStowage() {
-			go p.keepBindings(ctx)
+			go p.reconcileBoundVolumes(ctx)
 		}
 	}
-	a.holdElections(ctx, elections)
-	go a.publishSpace(ctx)
+	a.startElections(ctx, elections)
+	go a.publishCapacity(ctx)
 }
 
-// becomeReady waits for each pool's first attempt, and for the caches. In the DaemonSet
-// it does not wait long: a stuck pool or an absent API server must not stop a rollout.
+// becomeReady marks the agent ready once every pool has had its first installation attempt and the informers have
+// synced. In the DaemonSet the wait has a timeout, because a stuck pool or an unreachable API server must not stall a
+// rollout.
 func (a *agent) becomeReady(ctx context.Context) {
-	const patience = 15 * time.Second
+	const timeout = 15 * time.Second
 	waiting := ctx
 	if a.DaemonSet != nil {
 		var cancel context.CancelFunc
-		waiting, cancel = context.WithTimeout(ctx, patience)
+		waiting, cancel = context.WithTimeout(ctx, timeout)
 		defer cancel()
 	}
 	cache.WaitForCacheSync(waiting.Done(), func() bool {
-		isStarting := slices.ContainsFunc(a.pools, func(p *provisioner) bool { return p.installer != nil && !p.now().checked })
+		isStarting := slices.ContainsFunc(a.pools, func(p *provisioner) bool { return p.installer != nil && !p.currentState().checked })
 		return !isStarting && (a.Client == nil || a.caches.synced())
 	})
 	resident.ReleaseStartUpPages(unix.MADV_PAGEOUT)
-	// The start-up probe runs this program too, and reads those pages back in. So they are given back once
-	// more when it has ended, and from then on the kernel reads only the page that is needed, without its neighbours.
+	// The startup probe executes this same binary, which pages its start-up code back in. So release those pages again
+	// once the probes have ended. MADV_RANDOM turns off readahead, so that a later page fault brings in only the page
+	// that is needed.
 	const afterProbes = 10 * time.Second
 	time.AfterFunc(afterProbes, func() {
 		resident.ReleaseStartUpPages(unix.MADV_RANDOM)
@@ -183,8 +179,8 @@ func (a *agent) becomeReady(ctx context.Context) {
 	a.statusChanged.send()
 }
 
-// poolNamed knows a DaemonSet's pool by the name of its CSI driver too. That holds even
-// once CSI has been turned off, so that the PVs which remain are still backed up and deleted.
+// poolNamed returns the pool that has the given provisioner name, or nil. A DaemonSet's pool also matches its CSI
+// driver's name, even after CSI has been turned off, so that its remaining CSI PVs are still backed up and deleted.
 func (a *agent) poolNamed(provisionerName string) *provisioner {
 	for _, p := range a.pools {
 		if p.Provisioner == provisionerName || p.installer != nil && pool.CSIDriver(p.pool.Name) == provisionerName {
@@ -194,8 +190,8 @@ func (a *agent) poolNamed(provisionerName string) *provisioner {
 	return nil
 }
 
-// isFirstIn reports whether key has not been seen for a period, and starts a new one if so.
-func (a *agent) isFirstIn(period time.Duration, key string) bool {
+// oncePer reports true at most once per period for each key.
+func (a *agent) oncePer(period time.Duration, key string) bool {
 	if a.isRecent(key) {
 		return false
 	}
@@ -203,7 +199,8 @@ func (a *agent) isFirstIn(period time.Duration, key string) bool {
 	return true
 }
 
-// hasLasted reports whether key has been seen for this long, with no break as long as a minute.
+// hasLasted reports whether the condition named by key has been observed for duration. Each call counts as an
+// observation, and a minute without one restarts the clock.
 func (a *agent) hasLasted(duration time.Duration, key string) bool {
 	value, _ := a.recent.Get(key)
 	since, isKnown := value.(time.Time)

@@ -15,14 +15,15 @@ import (
 )
 
 const (
-	// attachedFinalizer keeps a VolumeAttachment whose volume may be attached.
+	// attachedFinalizer blocks the deletion of a VolumeAttachment while its volume may be attached.
 	attachedFinalizer = pool.Vendor + "/attached"
 
-	// volumeAnnotation names that volume, since a retained PV can be deleted before it is detached.
+	// volumeAnnotation stores the volume handle on a VolumeAttachment, because a retained PV can be deleted before its
+	// volume is detached.
 	volumeAnnotation = pool.Vendor + "/volume"
 )
 
-func (p *provisioner) needOfAttachment(a *storagev1.VolumeAttachment) string {
+func (p *provisioner) pendingAttachmentWork(a *storagev1.VolumeAttachment) string {
 	switch {
 	case a.Spec.Attacher != pool.CSIDriver(p.pool.Name):
 	case a.DeletionTimestamp == nil && !a.Status.Attached:
@@ -33,10 +34,11 @@ func (p *provisioner) needOfAttachment(a *storagev1.VolumeAttachment) string {
 	return ""
 }
 
-// syncAttachment serves a pool with `attach: controller`. Kubernetes shows the error in the status as an event on the pod.
+// syncAttachment attaches or detaches a volume of a pool with `attach: controller`, as external-attacher would. It
+// writes a failure into the status, which Kubernetes shows as an event on the pod.
 func (p *provisioner) syncAttachment(ctx context.Context, a *storagev1.VolumeAttachment) error {
-	controller := p.now().controller
-	if controller == nil || !p.actsFor(a.Spec.NodeName) {
+	controller := p.currentState().controller
+	if controller == nil || !p.isResponsibleFor(a.Spec.NodeName) {
 		return nil
 	}
 	act, errorField := p.attach, "attachError"
@@ -46,7 +48,7 @@ func (p *provisioner) syncAttachment(ctx context.Context, a *storagev1.VolumeAtt
 	err := act(ctx, controller, a)
 	if err != nil && ctx.Err() == nil {
 		failure := storagev1.VolumeError{Time: metav1.Now(), Message: p.messageOf(err)}
-		_ = p.patchAttachment(ctx, a, fields{"status": fields{errorField: failure}}, "status") // the next attempt says it again
+		_ = p.patchAttachment(ctx, a, fields{"status": fields{errorField: failure}}, "status") // the next attempt writes it again
 	}
 	return err
 }
@@ -59,7 +61,8 @@ func (p *provisioner) attach(ctx context.Context, controller spec.ControllerServ
 	if pv == nil || pv.Spec.CSI == nil || p.poolOfVolume(pv) != p {
 		return fmt.Errorf("%s is not a CSI volume that pool %q can give to node %s", *a.Spec.Source.PersistentVolumeName, p.pool.Name, a.Spec.NodeName)
 	}
-	// The API server refuses a new finalizer once deletion has begun, so nothing is attached that would not be detached.
+	// Add the finalizer before attaching. The API server refuses a new finalizer once deletion has begun, so every
+	// volume that is attached will also be detached.
 	err := p.patchAttachment(ctx, a, fields{"metadata": fields{
 		"uid": a.UID, "finalizers": []string{attachedFinalizer}, "annotations": fields{volumeAnnotation: pv.Spec.CSI.VolumeHandle},
 	}})

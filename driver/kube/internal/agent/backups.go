@@ -19,21 +19,22 @@ import (
 	"stowage/driver/pool"
 )
 
-// backupTimeout is a backstop, so that one which hangs does not end a node's backups for good.
+// backupTimeout limits one backup or prune. They run one at a time, so one that hung would otherwise block all of the
+// node's later backups.
 const backupTimeout = 24 * time.Hour
 
-// poolBackups is one pool's part of the node's backups.
+// poolBackups holds the backup schedule of one pool on this node.
 type poolBackups struct {
 	*provisioner
 	schedule
-	duties []duty
+	targets []backupTarget
 
-	// surveyed and listed are when the driver was last asked for the volumes, and for the backups.
-	surveyed, listed time.Time
+	// volumesListed and backupsListed are when the driver was last asked for its volumes and for its backups.
+	volumesListed, backupsListed time.Time
 }
 
-// keepBackups runs the backups and the retention of all pools, one call at a time.
-func (a *agent) keepBackups(ctx context.Context) {
+// runBackups runs the scheduled backups and prunes of all pools, one at a time, until ctx ends.
+func (a *agent) runBackups(ctx context.Context) {
 	var pools []*poolBackups
 	for _, p := range a.pools {
 		if p.installer != nil {
@@ -41,18 +42,18 @@ func (a *agent) keepBackups(ctx context.Context) {
 		}
 	}
 	for ctx.Err() == nil {
-		// Whatever has waited longest goes first, so none is starved on a node that cannot keep up.
+		// Run the task with the earliest due time, so that none is starved on a node that cannot keep up.
 		next, run := time.Now().Add(retryPeriod), func() {}
 		for _, b := range pools {
-			if !b.look(ctx) {
+			if !b.refresh(ctx) {
 				continue
 			}
-			for _, d := range b.duties {
+			for _, d := range b.targets {
 				if due := b.due(d.volume); !d.isBlocked && due.Before(next) {
 					next, run = due, func() { b.backUp(ctx, d.volume) }
 				}
 			}
-			if due := b.pruneDue(); (b.isNodeLocal() && len(b.duties) > 0 || b.leading.Load()) && due.Before(next) {
+			if due := b.pruneDue(); (b.isNodeLocal() && len(b.targets) > 0 || b.leading.Load()) && due.Before(next) {
 				next, run = due, func() { b.prune(ctx) }
 			}
 		}
@@ -62,98 +63,102 @@ func (a *agent) keepBackups(ctx context.Context) {
 	}
 }
 
-// look brings the pool's settings and duties up to date, and reports whether it has a schedule here.
-func (b *poolBackups) look(ctx context.Context) bool {
+// refresh reloads the pool's backup settings and, if they are stale, its targets. It reports whether the pool has
+// scheduled backups on this node.
+func (b *poolBackups) refresh(ctx context.Context) bool {
 	spec, err := pool.Load(b.installer.file)
 	if err == nil && spec.Backup != nil {
 		b.every = spec.Backup.Every
 	} else if err == nil {
 		b.every = 0
 	}
-	if b.every == 0 || b.now().executable == "" {
-		b.setDuties(nil)
+	if b.every == 0 || b.currentState().executable == "" {
+		b.setTargets(nil)
 		b.metrics.backupInterval.DeleteLabelValues(b.pool.Name)
 		return false
 	}
 	b.metrics.backupInterval.WithLabelValues(b.pool.Name).Set(b.every.Seconds())
-	if time.Since(b.surveyed) > min(b.every, housekeepingPeriod) {
-		b.survey(ctx)
+	if time.Since(b.volumesListed) > min(b.every, housekeepingPeriod) {
+		b.refreshTargets(ctx)
 	}
 	return true
 }
 
-// survey keeps what it knew if the driver does not answer, so that the alert still has its metrics.
-func (b *poolBackups) survey(ctx context.Context) {
-	b.surveyed = time.Now()
-	volumes, err := ask[[]heldVolume](ctx, b.provisioner, "ls", "--quick", "-o=json")
+// refreshTargets works out which volumes this node should back up. If the driver does not answer it keeps the previous
+// targets, so that the metrics behind the backup alert do not disappear.
+func (b *poolBackups) refreshTargets(ctx context.Context) {
+	b.volumesListed = time.Now()
+	volumes, err := runDriver[[]volumeUsage](ctx, b.provisioner, "ls", "--quick", "-o=json")
 	if err != nil && len(volumes) == 0 {
 		return // housekeeping reports it
 	}
 	hasSnapshots := false
 	if b.pool.Reach == backends.OneNode && b.leading.Load() {
-		df, _ := ask[struct{ Snapshots bool }](ctx, b.provisioner, "df", "-o=json") // in doubt, no disk is attached
+		df, _ := runDriver[struct{ Snapshots bool }](ctx, b.provisioner, "df", "-o=json") // after an error, assume none, so that no idle disk is attached
 		hasSnapshots = df.Snapshots
 	}
-	var duties []duty
+	var targets []backupTarget
 	for _, v := range volumes {
-		if d, isWanted := b.dutyFor(v.listedVolume); isWanted && v.fallsTo(b.pool.Reach, b.leading.Load(), hasSnapshots) {
-			duties = append(duties, d)
+		if d, isWanted := b.targetFor(v.listedVolume); isWanted && v.isBackedUpHere(b.pool.Reach, b.leading.Load(), hasSnapshots) {
+			targets = append(targets, d)
 		}
 	}
-	// A volume that is new here may have been backed up by another node, by hand, or before a restart.
-	isStale := time.Since(b.listed) > time.Hour || slices.ContainsFunc(duties, func(d duty) bool { return !slices.Contains(b.duties, d) })
-	if b.setDuties(duties); len(duties) > 0 && isStale {
-		b.learnLast(ctx)
+	// Read the repository again when there is a new target. It may have been backed up by another node, by hand, or
+	// before this agent restarted.
+	isStale := time.Since(b.backupsListed) > time.Hour || slices.ContainsFunc(targets, func(d backupTarget) bool { return !slices.Contains(b.targets, d) })
+	if b.setTargets(targets); len(targets) > 0 && isStale {
+		b.loadLastBackups(ctx)
 	}
 }
 
-func (b *poolBackups) setDuties(duties []duty) {
+func (b *poolBackups) setTargets(targets []backupTarget) {
 	var volumes []string
-	for _, d := range duties {
+	for _, d := range targets {
 		volumes = append(volumes, d.volume)
 	}
 	b.track(volumes, time.Now())
-	for _, d := range duties {
-		b.show(d)
+	for _, d := range targets {
+		b.setLastBackupMetric(d)
 	}
-	for _, was := range b.duties {
-		if !slices.ContainsFunc(duties, func(d duty) bool { return d.volume == was.volume && d.claim == was.claim }) {
+	for _, was := range b.targets {
+		if !slices.ContainsFunc(targets, func(d backupTarget) bool { return d.volume == was.volume && d.claim == was.claim }) {
 			b.metrics.lastBackup.Delete(b.labelsOf(was))
 		}
 	}
-	b.duties = duties
+	b.targets = targets
 }
 
-func (b *poolBackups) labelsOf(d duty) prometheus.Labels {
+func (b *poolBackups) labelsOf(d backupTarget) prometheus.Labels {
 	return prometheus.Labels{"pool": b.pool.Name, "volume": d.volume, "claim": d.claim}
 }
 
-func (b *poolBackups) show(d duty) {
+func (b *poolBackups) setLastBackupMetric(d backupTarget) {
 	b.metrics.lastBackup.With(b.labelsOf(d)).Set(float64(max(b.last[d.volume].Unix(), 0)))
 }
 
-// learnLast says nothing of a failure, which the next backup meets too.
-func (b *poolBackups) learnLast(ctx context.Context) {
+// loadLastBackups reads the time of each volume's latest backup from the repository. It does not report a failure,
+// because the next backup meets the same one and reports it.
+func (b *poolBackups) loadLastBackups(ctx context.Context) {
 	found, err := runBackup[[]backup.Backup](ctx, b.provisioner, callTimeout, "ls")
 	if err == nil {
-		b.listed = time.Now()
+		b.backupsListed = time.Now()
 	}
 	for _, f := range found {
 		if f.Pool == b.pool.Name && cmp.Or(f.Node, b.Node) == b.Node && f.Taken.After(b.last[f.Volume]) && f.Taken.Before(time.Now()) {
 			b.last[f.Volume] = f.Taken
 		}
 	}
-	b.setDuties(b.duties)
+	b.setTargets(b.targets)
 }
 
 func (b *poolBackups) backUp(ctx context.Context, volume string) {
-	// Its claim may just have opted out, or its pod have moved.
-	b.survey(ctx)
-	i := slices.IndexFunc(b.duties, func(d duty) bool { return d.volume == volume && !d.isBlocked })
+	// Refresh first: the volume's claim may just have opted out, or its pod may have moved to another node.
+	b.refreshTargets(ctx)
+	i := slices.IndexFunc(b.targets, func(d backupTarget) bool { return d.volume == volume && !d.isBlocked })
 	if i < 0 || b.due(volume).After(time.Now()) {
 		return
 	}
-	d := b.duties[i]
+	d := b.targets[i]
 	args := []string{fmt.Sprint("--live=", d.isLive), "--scheduled"}
 	if d.claim != "" {
 		args = append(args, "--claim="+d.claim)
@@ -162,14 +167,14 @@ func (b *poolBackups) backUp(ctx context.Context, volume string) {
 	if err == nil {
 		klog.Infof("Made backup %s of volume %s in pool %s", created.ShortID(), volume, b.pool.Name)
 		b.last[volume] = created.Taken
-		b.show(d)
+		b.setLastBackupMetric(d)
 		return
 	}
 	if b.failed(volume, time.Now()); ctx.Err() != nil {
 		return
 	}
 	b.metrics.backupFailures.WithLabelValues(b.pool.Name, "create").Inc()
-	message := b.advise(fmt.Sprintf("volume %s of pool %q was not backed up: %v", volume, b.pool.Name, err))
+	message := b.forKubectl(fmt.Sprintf("volume %s of pool %q was not backed up: %v", volume, b.pool.Name, err))
 	if b.Client != nil {
 		if claim := b.caches.claim(d.claim); claim != nil {
 			b.warn(claimReference(claim), claim.UID, "BackupFailed", message)
@@ -181,15 +186,15 @@ func (b *poolBackups) backUp(ctx context.Context, volume string) {
 
 func (b *poolBackups) prune(ctx context.Context) {
 	reply, err := runBackup[flex.Reply](ctx, b.provisioner, backupTimeout, "prune")
-	// Before the first backup there is no repository.
+	// NotFound is not a failure: the repository does not exist before the first backup.
 	if b.pruned = time.Now(); err != nil && ctx.Err() == nil && reply.Code != flex.NotFound {
 		b.metrics.backupFailures.WithLabelValues(b.pool.Name, "prune").Inc()
-		b.warnNode("BackupPruneFailed", b.advise(fmt.Sprintf("the old backups of pool %q were not removed: %v", b.pool.Name, err)))
+		b.warnNode("BackupPruneFailed", b.forKubectl(fmt.Sprintf("the old backups of pool %q were not removed: %v", b.pool.Name, err)))
 	}
 }
 
-// runBackup runs one of the driver's backup commands on the installed pool. It uses the
-// image's full build, so that the kubelet's calls can go on using the lite one, which has none.
+// runBackup runs one of the driver's backup commands on the installed pool. It executes the image's full build, so that
+// the driver installed for the kubelet can remain the lite build, which has no backup commands.
 func runBackup[Answer any](ctx context.Context, p *provisioner, limit time.Duration, command string, args ...string) (answer Answer, err error) {
 	program, err := os.Open(filepath.Join(p.DaemonSet.Programs, "stowage"))
 	if err != nil {
@@ -198,10 +203,10 @@ func runBackup[Answer any](ctx context.Context, p *provisioner, limit time.Durat
 	defer program.Close()
 	ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("it was stopped after %s", limit))
 	defer cancel()
-	installed := filepath.Join(filepath.Dir(p.now().executable), pool.FileName)
+	installed := filepath.Join(filepath.Dir(p.currentState().executable), pool.FileName)
 	cmd := Command(ctx, p.Root, "/proc/self/fd/3", append([]string{"--pool=" + installed, "backup", command, "-o=json"}, args...)...)
 	cmd.ExtraFiles = []*os.File{program}
-	if answer, err = Ask[Answer](cmd); err != nil {
+	if answer, err = RunJSON[Answer](cmd); err != nil {
 		err = errors.Join(context.Cause(ctx), err)
 	}
 	return answer, err

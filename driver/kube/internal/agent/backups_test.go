@@ -41,21 +41,21 @@ func TestEachVolumeHasItsOwnMomentInThePeriod(t *testing.T) {
 }
 
 func TestOneNodeBacksUpASharedVolume(t *testing.T) {
-	mounted, elsewhere, idle := heldVolume{AttachedTo: "a", Mounts: make([]json.RawMessage, 1)}, heldVolume{AttachedTo: "a"}, heldVolume{}
-	require.True(t, mounted.fallsTo(backends.OneNode, false, false))
-	require.False(t, elsewhere.fallsTo(backends.OneNode, true, true))
-	require.True(t, idle.fallsTo(backends.OneNode, true, true))
-	require.False(t, idle.fallsTo(backends.OneNode, true, false))
-	require.False(t, idle.fallsTo(backends.OneNode, false, true))
-	require.False(t, mounted.fallsTo(backends.ManyNodes, false, false))
-	require.True(t, idle.fallsTo(backends.ManyNodes, true, false))
+	mounted, elsewhere, idle := volumeUsage{AttachedTo: "a", Mounts: make([]json.RawMessage, 1)}, volumeUsage{AttachedTo: "a"}, volumeUsage{}
+	require.True(t, mounted.isBackedUpHere(backends.OneNode, false, false))
+	require.False(t, elsewhere.isBackedUpHere(backends.OneNode, true, true))
+	require.True(t, idle.isBackedUpHere(backends.OneNode, true, true))
+	require.False(t, idle.isBackedUpHere(backends.OneNode, true, false))
+	require.False(t, idle.isBackedUpHere(backends.OneNode, false, true))
+	require.False(t, mounted.isBackedUpHere(backends.ManyNodes, false, false))
+	require.True(t, idle.isBackedUpHere(backends.ManyNodes, true, false))
 }
 
 func TestWhichVolumesAreBackedUp(t *testing.T) {
 	var objects []runtime.Object
-	for name, wish := range map[string]string{"plain": "", "out": "False", "live": "live", "slip": "flase", "released": ""} {
+	for name, setting := range map[string]string{"plain": "", "out": "False", "live": "live", "slip": "flase", "released": ""} {
 		claim := newClaim(name, "1Mi")
-		claim.Spec.VolumeName, claim.Annotations = name+".p", map[string]string{backupAnnotation: wish}
+		claim.Spec.VolumeName, claim.Annotations = name+".p", map[string]string{backupAnnotation: setting}
 		pv := &corev1.PersistentVolume{ObjectMeta: metav1.ObjectMeta{Name: name + ".p", Annotations: map[string]string{ProvisionedByAnnotation: "stowage-p"}}}
 		pv.Spec.ClaimRef = claimReference(claim)
 		if objects = append(objects, pv); name != "released" {
@@ -65,15 +65,15 @@ func TestWhichVolumesAreBackedUp(t *testing.T) {
 	f := newFixture(t, backends.OwnNode, `echo '[{"name": "plain.p", "claim": "former/owner"}, {"name": "out.p"}, {"name": "live.p"}, {"name": "slip.p"}, {"name": "released.p"},
 		{"name": "orphan.p", "claim": "shop/orphan"}, {"name": "app/state"}, {"name": "app/scratch/uid"}]'`, objects...)
 	b := &poolBackups{provisioner: f.provisioner, schedule: newSchedule("")}
-	b.survey(t.Context())
-	require.Equal(t, []duty{
+	b.refreshTargets(t.Context())
+	require.Equal(t, []backupTarget{
 		{volume: "plain.p", claim: "shop/plain"}, {volume: "live.p", claim: "shop/live", isLive: true}, {volume: "slip.p", claim: "shop/slip"}, {volume: "app/state"},
-	}, b.duties)
+	}, b.targets)
 	require.Contains(t, <-f.events.Events, "BackupAnnotationIgnored")
 
 	f.Client = nil
-	b.survey(t.Context())
-	for _, d := range b.duties {
+	b.refreshTargets(t.Context())
+	for _, d := range b.targets {
 		require.Equal(t, d.volume != "app/state", d.isBlocked, d.volume)
 	}
 }
@@ -101,7 +101,7 @@ func TestAFailedBackupOrPruneIsReportedAndIsNoSuccess(t *testing.T) {
 
 	driverSays(`echo '[{"pool": "p", "node": "node1", "volume": "app/state", "taken": "2001-01-01T00:00:00Z"},
 		{"pool": "p", "node": "node2", "volume": "app/state", "taken": "2002-01-01T00:00:00Z"}]'`)
-	b.survey(t.Context())
+	b.refreshTargets(t.Context())
 	require.Equal(t, 2001, b.last["app/state"].Year(), "another node's volume of that name does not count")
 }
 

@@ -13,30 +13,31 @@ import (
 	"stowage/driver/flex"
 )
 
-// binding is what a volume's labels say of its claim.
+// binding is what a volume's labels record about its claim: the claim's NAMESPACE/NAME, and whether it is
+// ReadWriteOncePod.
 type binding struct {
 	claim     string
 	singlePod bool
 }
 
-// keepBindings follows the pool's bound PVs. It tells the driver when one gets
-// another claim, and corrects the sizes of one whose growth has failed.
-func (p *provisioner) keepBindings(ctx context.Context) {
+// reconcileBoundVolumes is the loop over the pool's bound PVs. It tells the driver when a PV is bound to a different
+// claim, and corrects the sizes of a PV and claim whose expansion has failed.
+func (p *provisioner) reconcileBoundVolumes(ctx context.Context) {
 	if !cache.WaitForCacheSync(ctx.Done(), p.caches.synced) {
 		return
 	}
-	// What has been dealt with: each PV's binding, and the version of its claim.
-	told, checked := map[types.UID]binding{}, map[types.UID]string{}
+	// These skip repeated work. They hold each PV's recorded binding, and each checked claim's resourceVersion.
+	recorded, checked := map[types.UID]binding{}, map[types.UID]string{}
 	for ctx.Err() == nil {
 		sleep(ctx, housekeepingPeriod, p.rebind)
 		sleep(ctx, settleTime, nil)
-		if s := p.now(); s.executable == "" || s.diskErr != nil || !p.isNodeLocal() && !p.leading.Load() {
+		if s := p.currentState(); s.executable == "" || s.diskErr != nil || !p.isNodeLocal() && !p.leading.Load() {
 			continue
 		}
 		bound := slices.DeleteFunc(allCached[corev1.PersistentVolume](p.caches.volumes), func(pv *corev1.PersistentVolume) bool {
 			return p.poolOfVolume(pv) != p || pv.Status.Phase != corev1.VolumeBound || pv.Spec.ClaimRef == nil || !p.isDriverOf(pv)
 		})
-		told, checked = p.tellBindings(ctx, bound, told), p.checkSizes(ctx, bound, checked)
+		recorded, checked = p.syncBindings(ctx, bound, recorded), p.checkSizes(ctx, bound, checked)
 	}
 }
 
@@ -44,8 +45,9 @@ func bindingOf(pv *corev1.PersistentVolume) binding {
 	return binding{pv.Spec.ClaimRef.Namespace + "/" + pv.Spec.ClaimRef.Name, slices.Contains(pv.Spec.AccessModes, corev1.ReadWriteOncePod)}
 }
 
-// tellBindings returns the bindings that the driver now has. It asks the driver nothing unless one has changed.
-func (p *provisioner) tellBindings(ctx context.Context, bound []*corev1.PersistentVolume, before map[types.UID]binding) map[types.UID]binding {
+// syncBindings makes each volume's labels name its PV's claim, and returns the bindings that are now recorded. It does
+// not call the driver unless one differs from before.
+func (p *provisioner) syncBindings(ctx context.Context, bound []*corev1.PersistentVolume, before map[types.UID]binding) map[types.UID]binding {
 	if !slices.ContainsFunc(bound, func(pv *corev1.PersistentVolume) bool { return before[pv.UID] != bindingOf(pv) }) {
 		return before
 	}
@@ -57,37 +59,39 @@ func (p *provisioner) tellBindings(ctx context.Context, bound []*corev1.Persiste
 	for _, v := range volumes {
 		stored[v.Name] = binding{v.Claim, v.SinglePod}
 	}
-	told := map[types.UID]binding{}
+	recorded := map[types.UID]binding{}
 	for _, pv := range bound {
 		want := bindingOf(pv)
-		// A PV that was written by hand may be of another node's volume.
-		// And a volume that was made by hand gets no claim without need, or it would count as an orphan once its PV is gone.
-		if has, isHere := stored[driverName(pv)]; isHere && has != want && (has.claim != "" || want.singlePod) {
-			reply, err := p.call(ctx, "bind", "-o=json", "--single-pod="+strconv.FormatBool(want.singlePod), "--", driverName(pv), want.claim)
+		// Skip a volume that is not here: a static PV may refer to another node's. Also leave a volume that was created
+		// by hand without a claim, unless ReadWriteOncePod needs one. With a claim, it would be reported as an orphan
+		// once its PV is gone.
+		if has, isHere := stored[volumeHandle(pv)]; isHere && has != want && (has.claim != "" || want.singlePod) {
+			reply, err := p.call(ctx, "bind", "-o=json", "--single-pod="+strconv.FormatBool(want.singlePod), "--", volumeHandle(pv), want.claim)
 			if err != nil {
-				p.warn(pv, pv.UID, "BindingNotRecorded", p.advise(err.Error()))
+				p.warn(pv, pv.UID, "BindingNotRecorded", p.forKubectl(err.Error()))
 			}
-			if err != nil && reply.Code != flex.Invalid { // some storage can never change a label
+			if err != nil && reply.Code != flex.Invalid { // Invalid is final: some storage has immutable labels
 				continue
 			}
 		}
-		told[pv.UID] = want
+		recorded[pv.UID] = want
 	}
-	return told
+	return recorded
 }
 
-// checkSizes returns the versions of the resized claims that it has found right.
+// checkSizes runs correctSizes for each FlexVolume claim that has been resized and has changed since before. It returns
+// the resourceVersions of the claims that are now correct.
 func (p *provisioner) checkSizes(ctx context.Context, bound []*corev1.PersistentVolume, before map[types.UID]string) map[types.UID]string {
 	checked := map[types.UID]string{}
 	for _, pv := range bound {
 		claim := p.caches.claim(bindingOf(pv).claim)
-		if claim == nil || pv.Spec.CSI != nil || claim.Status.AllocatedResources == nil || p.isNodeLocal() && !isPlaced(pv) {
+		if claim == nil || pv.Spec.CSI != nil || claim.Status.AllocatedResources == nil || p.isNodeLocal() && !hasNode(pv) {
 			continue
 		}
 		if before[claim.UID] != claim.ResourceVersion {
 			if err := p.correctSizes(ctx, pv.Name); err != nil {
-				if !apierrors.IsConflict(err) { // the change that it met wakes this loop again
-					p.warn(claim, claim.UID, "VolumeResizeFailed", p.advise("its size cannot be checked against its volume's: "+err.Error()))
+				if !apierrors.IsConflict(err) { // the conflicting update wakes this loop again
+					p.warn(claim, claim.UID, "VolumeResizeFailed", p.forKubectl("its size cannot be checked against its volume's: "+err.Error()))
 				}
 				continue
 			}

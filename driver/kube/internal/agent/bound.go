@@ -10,19 +10,21 @@ import (
 	"k8s.io/client-go/tools/cache"
 )
 
-// The controller manager binds a claim in several steps, at 20 requests a second. The agent takes
-// two of them itself. Each has a precondition, and where one fails the controller manager takes it.
+// kube-controller-manager binds a claim with several API requests, and is limited to 20 requests a second. To speed up
+// binding, the agent makes two of them itself: the status updates of the PV and of the claim. Each has a
+// resourceVersion precondition, and if one fails the controller manager makes that update as usual.
 
 const bindCompletedAnnotation = "pv.kubernetes.io/bind-completed"
 
-// markVolumeBound is for a new PV. It spares a burst of claims one request in four.
+// markVolumeBound sets a new PV's phase to Bound. That saves the controller manager one of its four requests for each
+// claim.
 func (a *agent) markVolumeBound(ctx context.Context, pv *corev1.PersistentVolume) {
 	patch := fmt.Appendf(nil, `{"metadata": {"resourceVersion": %q}, "status": {"phase": %q}}`, pv.ResourceVersion, corev1.VolumeBound)
 	_, _ = a.Client.CoreV1().PersistentVolumes().Patch(ctx, pv.Name, types.MergePatchType, patch, metav1.PatchOptions{}, "status")
 }
 
-// markClaimsBound gives each claim its status as soon as the controller manager has bound it. The scheduler
-// does not wait for that status, and a kubelet that finds a claim without it tries again only after ten seconds.
+// markClaimsBound sets each claim's phase to Bound as soon as the controller manager has bound its spec. The scheduler
+// does not wait for the phase, and a kubelet that finds the claim still Pending retries only after ten seconds.
 func (p *provisioner) markClaimsBound(ctx context.Context) {
 	_, _ = p.claims.AddEventHandler(p.claims.filter(cache.ResourceEventHandlerFuncs{UpdateFunc: func(_, object any) { // it fails only once the informer has stopped
 		claim, _ := object.(*corev1.PersistentVolumeClaim)
@@ -34,7 +36,8 @@ func (p *provisioner) markClaimsBound(ctx context.Context) {
 	}}))
 }
 
-// withBoundStatus is nil unless the claim and the PV that was made for it here name each other, and only the status is left.
+// withBoundStatus returns a copy of the claim with its status set to Bound. It returns nil unless the claim and the PV
+// that this agent provisioned for it refer to each other, and only the status remains to be updated.
 func (p *provisioner) withBoundStatus(claim *corev1.PersistentVolumeClaim) *corev1.PersistentVolumeClaim {
 	if claim.Status.Phase != corev1.ClaimPending || claim.Annotations[bindCompletedAnnotation] == "" || claim.Spec.VolumeName != p.volumeName(claim) {
 		return nil

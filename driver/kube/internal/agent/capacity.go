@@ -21,36 +21,38 @@ import (
 	"stowage/driver/pool"
 )
 
-// withholdTime is long enough for the scheduler to try a pod again, which it does within ten seconds.
+// withholdTime is how long withhold lowers the published capacity. It outlasts the scheduler's retry of a pod, which
+// comes within ten seconds.
 const withholdTime = 15 * time.Second
 
-// publisher keeps a CSIStorageCapacity for each class of each node-local pool that takes
-// volumes here. The scheduler heeds those whether or not there is a CSI driver.
+// publisher maintains a CSIStorageCapacity for each StorageClass of each node-local pool that accepts new volumes on
+// this node. The scheduler uses those objects even for a class that has no CSI driver.
 type publisher struct {
 	changed signal
 
 	mutex     sync.Mutex
-	published map[string]offer // by class
+	published map[string]classCapacity // by class
 }
 
-// offer is what the scheduler is told of one class on this node.
-type offer struct {
+// classCapacity is the capacity that is published for one StorageClass on this node.
+type classCapacity struct {
 	pool string
 
-	// share is the pool's part of its filesystem's free space, so that pools on one disk add up
-	// to that disk. The scheduler goes by largest, the most that one new volume can have.
+	// share is the filesystem's free space divided among the pools on it, so that they add up to the disk. largest is
+	// the maximum size of one new volume, and is the figure that the scheduler uses.
 	share, largest int64
 }
 
-func (a *agent) publishSpace(ctx context.Context) {
+func (a *agent) publishCapacity(ctx context.Context) {
 	if !cache.WaitForCacheSync(ctx.Done(), a.caches.synced) {
 		return
 	}
 	if a.DaemonSet != nil {
-		a.inheritOffers(ctx)
+		a.loadPublished(ctx)
 	}
 	for refreshed := time.Now(); ctx.Err() == nil; {
-		// Somebody may have removed the objects, or relabelled the node.
+		// Republish now and then even if nothing has changed: the objects may have been deleted, or the node
+		// relabelled.
 		refresh := time.Since(refreshed) >= measurePeriod
 		if refresh {
 			refreshed = time.Now()
@@ -68,58 +70,60 @@ func (a *agent) publishSpace(ctx context.Context) {
 	}
 }
 
-// inheritOffers notes what an earlier agent published for this node, so that the space of a pool that has gone is withdrawn.
-func (a *agent) inheritOffers(ctx context.Context) {
+// loadPublished records the objects that a previous agent published for this node, so that publish deletes those of
+// pools that no longer exist.
+func (a *agent) loadPublished(ctx context.Context) {
 	all, err := a.Client.StorageV1().CSIStorageCapacities(a.Namespace).List(ctx, metav1.ListOptions{LabelSelector: pool.Label, ResourceVersion: "0"})
 	if err != nil {
-		return // an older role does not allow it
+		return // an older release's role does not allow the list
 	}
 	a.capacity.mutex.Lock()
 	defer a.capacity.mutex.Unlock()
 	for _, c := range all.Items {
 		if _, known := a.capacity.published[c.StorageClassName]; !known && c.Name == backends.Key(a.Node, c.StorageClassName) {
-			a.capacity.published[c.StorageClassName] = offer{}
+			a.capacity.published[c.StorageClassName] = classCapacity{}
 		}
 	}
 }
 
-// offers returns what should be published, by class, and the classes of pools that have yet to be measured.
-func (a *agent) offers() (offers map[string]offer, undecided []string) {
-	open, sharers := map[*provisioner]poolSpace{}, map[string]int64{}
+// desiredCapacities returns what should be published, by class. It also returns the classes whose pools have not been
+// measured yet, and whose objects must therefore be left alone.
+func (a *agent) desiredCapacities() (desired map[string]classCapacity, unmeasured []string) {
+	open, poolsOnDevice := map[*provisioner]poolSpace{}, map[string]int64{}
 	for _, p := range a.pools {
-		if s := p.now(); p.isNodeLocal() && s.checked && p.checkOpen() == nil {
+		if s := p.currentState(); p.isNodeLocal() && s.checked && p.checkAvailable() == nil {
 			open[p] = s.space
-			sharers[s.space.Device]++
+			poolsOnDevice[s.space.Device]++
 		}
 	}
-	offers = map[string]offer{}
+	desired = map[string]classCapacity{}
 	for _, class := range allCached[storagev1.StorageClass](a.caches.classes) {
 		p := a.poolNamed(class.Provisioner)
 		space, isOpen := open[p]
-		if p != nil && !p.now().checked {
-			undecided = append(undecided, class.Name)
+		if p != nil && !p.currentState().checked {
+			unmeasured = append(unmeasured, class.Name)
 		}
-		if !isOpen || p.checkOpenTo(class.Provisioner) != nil {
+		if !isOpen || p.checkAvailableFor(class.Provisioner) != nil {
 			continue
 		}
 		if limit, isWithheld := a.recent.Get("withheld " + class.Name); isWithheld {
 			bytes, _ := limit.(int64)
 			space.Largest = min(space.Largest, bytes)
 		}
-		offers[class.Name] = offer{p.pool.Name, wholeMiB(space.Free / sharers[space.Device]), wholeMiB(space.Largest)}
+		desired[class.Name] = classCapacity{p.pool.Name, wholeMiB(space.Free / poolsOnDevice[space.Device]), wholeMiB(space.Largest)}
 	}
-	return offers, undecided
+	return desired, unmeasured
 }
 
 func wholeMiB(bytes int64) int64 { return bytes / backends.MiB * backends.MiB }
 
-// withhold hides this node, for a moment, from claims of a class that are this large. The scheduler
-// would otherwise choose it again for the claim that it has just handed back.
+// withhold briefly publishes a maximum volume size just below size for the class. Without that, the scheduler would
+// select this node again for a claim that the node has just rejected.
 func (a *agent) withhold(ctx context.Context, class string, size int64) {
 	a.recent.Set("withheld "+class, size-1, withholdTime)
 	time.AfterFunc(withholdTime+time.Second, a.capacity.changed.send)
 	if a.publish(ctx, false) != nil {
-		a.capacity.changed.send() // that loop reports the error
+		a.capacity.changed.send() // publishCapacity retries, and reports the error
 	}
 }
 
@@ -127,10 +131,10 @@ func (a *agent) publish(ctx context.Context, evenIfUnchanged bool) error {
 	a.capacity.mutex.Lock()
 	defer a.capacity.mutex.Unlock()
 	published := a.capacity.published
-	offers, undecided := a.offers()
+	desired, unmeasured := a.desiredCapacities()
 	ownNode := sync.OnceValues(func() (*corev1.Node, error) { return a.ownNode(ctx) })
 	var errs []error
-	for class, o := range offers {
+	for class, o := range desired {
 		if published[class] == o && !evenIfUnchanged {
 			continue
 		}
@@ -139,12 +143,12 @@ func (a *agent) publish(ctx context.Context, evenIfUnchanged bool) error {
 			return err
 		}
 		if err := a.apply(ctx, node, class, o); err != nil {
-			o, errs = offer{}, append(errs, err)
+			o, errs = classCapacity{}, append(errs, err)
 		}
 		published[class] = o
 	}
 	for class := range maps.Clone(published) {
-		if _, isOffered := offers[class]; isOffered || slices.Contains(undecided, class) {
+		if _, isDesired := desired[class]; isDesired || slices.Contains(unmeasured, class) {
 			continue
 		}
 		err := a.Client.StorageV1().CSIStorageCapacities(a.Namespace).Delete(ctx, backends.Key(a.Node, class), metav1.DeleteOptions{})
@@ -157,7 +161,7 @@ func (a *agent) publish(ctx context.Context, evenIfUnchanged bool) error {
 	return errors.Join(errs...)
 }
 
-func (a *agent) apply(ctx context.Context, node *corev1.Node, class string, o offer) error {
+func (a *agent) apply(ctx context.Context, node *corev1.Node, class string, o classCapacity) error {
 	capacity := storageapply.CSIStorageCapacity(backends.Key(a.Node, class), a.Namespace).
 		WithLabels(map[string]string{pool.Label: o.pool}).
 		WithOwnerReferences(metaapply.OwnerReference().WithAPIVersion("v1").WithKind("Node").WithName(node.Name).WithUID(node.UID)).
@@ -168,7 +172,8 @@ func (a *agent) apply(ctx context.Context, node *corev1.Node, class string, o of
 	capacities := a.Client.StorageV1().CSIStorageCapacities(a.Namespace)
 	_, err := capacities.Apply(ctx, capacity, metav1.ApplyOptions{FieldManager: pool.Vendor, Force: true})
 	if apierrors.IsInvalid(err) {
-		// The node's label has changed, and the topology cannot. The next round makes a new object.
+		// The node's hostname label has changed, but nodeTopology is immutable. Delete the object, and the next round
+		// creates it again.
 		return errors.Join(err, capacities.Delete(ctx, *capacity.Name, metav1.DeleteOptions{}))
 	}
 	return err

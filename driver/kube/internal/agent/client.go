@@ -11,8 +11,8 @@ import (
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 )
 
-// reportingClient is the library's. When a quota or an admission rule refuses its
-// write to a PV it only logs that, and tries again for ever. This makes an event of it.
+// reportingClient wraps the client that is given to the provisioner library, and turns a refused write to a PV into an
+// event. When a quota or an admission rule refuses one, the library only logs it and retries for ever.
 type reportingClient struct {
 	kubernetes.Interface
 	agent *agent

@@ -18,20 +18,20 @@ import (
 	"stowage/driver/kube/internal/snapshotapi"
 )
 
-// source is the volume or the snapshot that a new volume is a copy of.
-type source struct {
-	// option of provision takes name.
+// dataSource is the volume or snapshot that a new volume is cloned from.
+type dataSource struct {
+	// option is the provision verb's option that takes name: fromVolume or fromSnapshot.
 	option, name string
 
-	// node has it, in a node-local pool. It is empty for a PV that was written by hand.
+	// node is the node that holds the source, in a node-local pool. It is empty for a static PV.
 	node string
 }
 
-func (s *source) isPlaced() bool { return s != nil && s.node != "" }
+func (s *dataSource) hasNode() bool { return s != nil && s.node != "" }
 
-// sourceOf is nil for a claim that is to be empty. Only an object in the claim's own
-// namespace leads to a source, so its author can copy only what is theirs already.
-func (p *provisioner) sourceOf(ctx context.Context, claim *corev1.PersistentVolumeClaim) (*source, error) {
+// sourceOf resolves a claim's dataSource, and returns nil if it has none. The source must be in the claim's own
+// namespace, so that users can copy only data that they can already read.
+func (p *provisioner) sourceOf(ctx context.Context, claim *corev1.PersistentVolumeClaim) (*dataSource, error) {
 	ref := claim.Spec.DataSourceRef
 	if old := claim.Spec.DataSource; ref == nil && old != nil {
 		ref = &corev1.TypedObjectReference{APIGroup: old.APIGroup, Kind: old.Kind, Name: old.Name}
@@ -51,8 +51,9 @@ func (p *provisioner) sourceOf(ctx context.Context, claim *corev1.PersistentVolu
 	return nil, errors.New("only another claim in the same namespace can be a dataSource or, with CSI, a VolumeSnapshot there; name one, or remove dataSource")
 }
 
-// claimSource goes by the bond between a claim and its PV.
-func (p *provisioner) claimSource(ctx context.Context, namespace, name string) (*source, error) {
+// claimSource resolves a source claim to its volume. The claim and its PV must refer to each other, since anyone can
+// write a PV's name into a claim.
+func (p *provisioner) claimSource(ctx context.Context, namespace, name string) (*dataSource, error) {
 	claim, err := p.Client.CoreV1().PersistentVolumeClaims(namespace).Get(ctx, name, metav1.GetOptions{})
 	if err != nil {
 		return nil, fmt.Errorf("looking up the dataSource: %w", err)
@@ -70,10 +71,10 @@ func (p *provisioner) claimSource(ctx context.Context, namespace, name string) (
 	case !p.isDriverOf(pv):
 		return nil, fmt.Errorf("the dataSource, claim %s, is not in the pool %s; give the clone the same StorageClass", name, p.pool.Name)
 	}
-	return &source{option: "fromVolume", name: driverName(pv), node: pv.Annotations[NodeAnnotation]}, nil
+	return &dataSource{option: "fromVolume", name: volumeHandle(pv), node: pv.Annotations[NodeAnnotation]}, nil
 }
 
-func (p *provisioner) clone(ctx context.Context, claim *corev1.PersistentVolumeClaim, source *source, options map[string]string) (flex.Reply, error) {
+func (p *provisioner) clone(ctx context.Context, claim *corev1.PersistentVolumeClaim, source *dataSource, options map[string]string) (flex.Reply, error) {
 	if err := p.refusedClones.check(claim.UID); err != nil {
 		return flex.Reply{}, err
 	}
@@ -84,28 +85,29 @@ func (p *provisioner) clone(ctx context.Context, claim *corev1.PersistentVolumeC
 	options[source.option] = source.name
 	reply, err := p.callWith(ctx, "provision", options)
 	if reply.Code == flex.Invalid {
-		p.refusedClones.note(claim.UID, err)
+		p.refusedClones.add(claim.UID, err)
 	}
 	return reply, err
 }
 
-// driverName is what the driver calls the volume of one of Stowage's PVs.
-func driverName(pv *corev1.PersistentVolume) string {
+// volumeHandle returns the driver's name for the volume of a Stowage PV.
+func volumeHandle(pv *corev1.PersistentVolume) string {
 	s, _ := pvsource.Of(pv)
 	return s.Volume
 }
 
-// cloneAttempts is how often the driver is asked for a clone that it calls
-// impossible. Each attempt may read the source for a while, or freeze it.
+// cloneAttempts limits how often a clone is attempted when the driver refuses it as Invalid. Each attempt may read the
+// source for a while, or freeze it.
 const cloneAttempts = 3
 
-// refusals remembers those clones, until this process ends, as it does when a pool changes.
+// refusals records the driver's refusals of clones, by claim. They are forgotten when the process restarts, as it does
+// when a pool's configuration changes.
 type refusals struct {
 	mutex   sync.Mutex
 	byClaim map[types.UID][]error
 }
 
-func (r *refusals) note(claim types.UID, err error) {
+func (r *refusals) add(claim types.UID, err error) {
 	r.mutex.Lock()
 	defer r.mutex.Unlock()
 	if r.byClaim == nil {
@@ -114,7 +116,8 @@ func (r *refusals) note(claim types.UID, err error) {
 	r.byClaim[claim] = append(r.byClaim[claim], err)
 }
 
-// check repeats the last refusal of a claim that has had its attempts, so that the reason stays on the claim.
+// check returns the last refusal once a claim has used up its attempts, so that the reason keeps appearing in the
+// claim's events.
 func (r *refusals) check(claim types.UID) error {
 	r.mutex.Lock()
 	defer r.mutex.Unlock()

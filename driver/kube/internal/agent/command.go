@@ -16,28 +16,29 @@ import (
 )
 
 const (
-	lingerTime   = 5 * time.Second
-	maxComplaint = 500
+	waitDelay       = 5 * time.Second
+	maxQuotedOutput = 500
 )
 
-// Command prepares a run of a program, inside root if that is set.
+// Command returns the command to run a program, chrooted into root if that is not empty. Cancelling ctx sends SIGTERM.
 func Command(ctx context.Context, root, program string, args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(ctx, program, args...)
 	if root != "" {
 		cmd.Dir, cmd.SysProcAttr = "/", &syscall.SysProcAttr{Chroot: root}
 	}
 	cmd.Cancel = func() error { return cmd.Process.Signal(syscall.SIGTERM) }
-	cmd.WaitDelay = lingerTime
+	cmd.WaitDelay = waitDelay
 	return cmd
 }
 
-// Ask runs a command that prints JSON, and decodes that, even if it fails.
-func Ask[Answer any](cmd *exec.Cmd) (answer Answer, err error) {
+// RunJSON runs a command and decodes the JSON that it prints. If the command fails, the result still holds whatever
+// could be decoded.
+func RunJSON[Answer any](cmd *exec.Cmd) (answer Answer, err error) {
 	var stdout, stderr bytes.Buffer
 	cmd.Stdout, cmd.Stderr = &stdout, &stderr
 	runErr := cmd.Run()
 	if cmd.ProcessState != nil && cmd.ProcessState.Success() {
-		runErr = nil // even if it left a child that holds its output
+		runErr = nil // even if a child process still holds its output open
 	}
 	if err = cmp.Or(runErr, json.Unmarshal(stdout.Bytes(), &answer)); err == nil {
 		return answer, nil
@@ -46,6 +47,6 @@ func Ask[Answer any](cmd *exec.Cmd) (answer Answer, err error) {
 	if json.Unmarshal(stdout.Bytes(), &failure) == nil && failure.Message != "" {
 		return answer, errors.New(failure.Message)
 	}
-	said := strings.Join(strings.Fields(stderr.String()+" "+stdout.String()), " ")
-	return answer, fmt.Errorf("%w, having printed %q", err, said[:min(len(said), maxComplaint)])
+	output := strings.Join(strings.Fields(stderr.String()+" "+stdout.String()), " ")
+	return answer, fmt.Errorf("%w, having printed %q", err, output[:min(len(output), maxQuotedOutput)])
 }

@@ -21,33 +21,35 @@ import (
 	"stowage/driver/pool"
 )
 
-// maxSocketPath is Linux's limit, which the kubelet meets when it connects.
+// maxSocketPath is Linux's limit on the path of a Unix socket. It applies to the path by which the kubelet connects.
 const maxSocketPath = 107
 
-// startCSIControllers starts what the CSI sidecars would do. Each calls the pool's own Controller service, in this process.
+// startCSIControllers starts the equivalents of the external-resizer, external-snapshotter and external-attacher
+// sidecars. Each calls the pool's CSI Controller service directly, in this process.
 func (p *provisioner) startCSIControllers(ctx context.Context) {
-	control(ctx, p, p.caches.claims, growthOf, p.grow)
-	control(ctx, p, p.caches.contents, p.needOfContent, p.syncContent)
+	startController(ctx, p, p.caches.claims, pendingExpansion, p.syncExpansion)
+	startController(ctx, p, p.caches.contents, p.pendingContentWork, p.syncContent)
 	if p.attaches {
-		control(ctx, p, p.caches.attachments, p.needOfAttachment, p.syncAttachment)
+		startController(ctx, p, p.caches.attachments, p.pendingAttachmentWork, p.syncAttachment)
 	}
 }
 
-// serveCSI keeps the pool's CSI driver before the kubelet for as long as the node has the pool.
+// serveCSI keeps the pool's CSI driver registered with the kubelet for as long as the pool is installed on the node.
 func (p *provisioner) serveCSI(ctx context.Context) {
 	for ctx.Err() == nil {
-		if p.now().executable == "" || p.node.Load() == nil {
+		if p.currentState().executable == "" || p.node.Load() == nil {
 			sleep(ctx, retryPeriod, p.reregister)
 			continue
 		}
 		if err := p.serveKubelet(ctx); err != nil && ctx.Err() == nil {
-			p.noteRegistration(err)
+			p.setRegistrationErr(err)
 			sleep(ctx, retryPeriod, nil)
 		}
 	}
 }
 
-// serveKubelet returns nil when the driver is to be registered anew, or not at all.
+// serveKubelet serves the CSI socket. It returns nil when the driver must be registered again or withdrawn: the socket
+// has been removed, the topology has changed or the pool has been uninstalled.
 func (p *provisioner) serveKubelet(ctx context.Context) error {
 	topology := p.topology()
 	server, err := csi.New(ctx, csi.Config{Node: p.Node, Root: p.Root, Topology: topology, Command: p.command})
@@ -55,9 +57,9 @@ func (p *provisioner) serveKubelet(ctx context.Context) error {
 		return err
 	}
 	p.update(func(s *state) { s.controller = server })
-	p.replay()
+	p.resync()
 
-	// One socket has both the registration and the CSI services. The kubelet watches this directory for it.
+	// One socket serves both plugin registration and CSI. The kubelet's plugin watcher finds it in this directory.
 	dir, name := filepath.Join(p.DaemonSet.KubeletDir, "plugins_registry"), pool.CSIDriver(p.pool.Name)+".sock"
 	if path := filepath.Join(dir, name); len(path) > maxSocketPath {
 		return fmt.Errorf("the path of its socket, %s, is longer than the limit of %d; give the pool a shorter name", path, maxSocketPath)
@@ -74,9 +76,9 @@ func (p *provisioner) serveKubelet(ctx context.Context) error {
 	go func() {
 		const period = 10 * time.Second
 		for serving.Err() == nil {
-			// Just after a start there is no socket yet.
+			// A wake-up may come before Serve has created the socket, so only the periodic check acts on its absence.
 			woken := sleep(serving, period, p.reregister)
-			if _, err := os.Lstat(socket); err != nil && !woken || p.now().executable == "" || !maps.Equal(topology, p.topology()) {
+			if _, err := os.Lstat(socket); err != nil && !woken || p.currentState().executable == "" || !maps.Equal(topology, p.topology()) {
 				stop()
 			}
 		}
@@ -89,14 +91,15 @@ func (p *provisioner) serveKubelet(ctx context.Context) error {
 }
 
 func (p *provisioner) command(ctx context.Context, args ...string) (*exec.Cmd, error) {
-	executable := p.now().executable
+	executable := p.currentState().executable
 	if executable == "" {
 		return nil, fmt.Errorf("node %s no longer has the driver of pool %q", p.Node, p.pool.Name)
 	}
 	return Command(ctx, p.Root, executable, args...), nil
 }
 
-// topology repeats the node's own label, since the kubelet refuses a driver that gives it another value.
+// topology returns the driver's CSI topology. It copies the node's own label, because the kubelet refuses a driver that
+// reports a different value.
 func (p *provisioner) topology() map[string]string {
 	key := corev1.LabelTopologyZone
 	if p.isNodeLocal() {
@@ -110,8 +113,9 @@ func (p *provisioner) topology() map[string]string {
 	return nil
 }
 
-// noteRegistration records why the kubelet does not have the pool's CSI driver, or with a nil err that it has.
-func (p *provisioner) noteRegistration(err error) {
+// setRegistrationErr records why the pool's CSI driver is not registered with the kubelet. A nil err records that it
+// is.
+func (p *provisioner) setRegistrationErr(err error) {
 	driver := pool.CSIDriver(p.pool.Name)
 	err = wrap("the CSI driver "+driver+" is not registered with the kubelet, so its volumes cannot be mounted here", err)
 	p.update(func(s *state) { s.registrationErr = err })
@@ -119,7 +123,7 @@ func (p *provisioner) noteRegistration(err error) {
 	p.capacity.changed.send()
 }
 
-// registrar answers the kubelet when it finds the socket.
+// registrar implements the kubelet's plugin registration service.
 type registrar struct {
 	registration.UnimplementedRegistrationServer
 	pool *provisioner
@@ -129,17 +133,17 @@ func (r registrar) GetInfo(context.Context, *registration.InfoRequest) (*registr
 	return &registration.PluginInfo{Type: registration.CSIPlugin, Name: pool.CSIDriver(r.pool.pool.Name), SupportedVersions: []string{"1.0.0"}}, nil
 }
 
-// NotifyRegistrationStatus has nothing to retry, since the kubelet does that.
+// NotifyRegistrationStatus records the result. The kubelet itself retries a failed registration.
 func (r registrar) NotifyRegistrationStatus(_ context.Context, status *registration.RegistrationStatus) (*registration.RegistrationStatusResponse, error) {
 	var err error
 	if !status.GetPluginRegistered() {
 		err = errors.New(status.GetError())
 	}
-	r.pool.noteRegistration(err)
+	r.pool.setRegistrationErr(err)
 	return &registration.RegistrationStatusResponse{}, nil
 }
 
-// capabilityOf says how a CSI PV is used.
+// capabilityOf returns the CSI volume capability that matches a PV's access modes and volume mode.
 func capabilityOf(pv *corev1.PersistentVolume) *spec.VolumeCapability {
 	c := &spec.VolumeCapability{
 		AccessMode: &spec.VolumeCapability_AccessMode{Mode: spec.VolumeCapability_AccessMode_SINGLE_NODE_WRITER},
@@ -158,7 +162,7 @@ func isBlock(mode *corev1.PersistentVolumeMode) bool {
 	return mode != nil && *mode == corev1.PersistentVolumeBlock
 }
 
-// messageOf is the driver's own message, without gRPC's words around it.
+// messageOf returns the driver's message from a gRPC error, without gRPC's prefix.
 func (p *provisioner) messageOf(err error) string {
-	return p.advise(grpcstatus.Convert(err).Message())
+	return p.forKubectl(grpcstatus.Convert(err).Message())
 }

@@ -94,7 +94,7 @@ func TestANodeOffersOnlyWhatItsKubeletCanMount(t *testing.T) {
 		"csi": func(f fixture) {
 			f.update(func(s *state) { s.executable = pool.DriverDir(pool.CSIOnlyDir, "p") + "/p" })
 		},
-		"class": func(f fixture) { f.noteRegistration(errors.New("refused")) },
+		"class": func(f fixture) { f.setRegistrationErr(errors.New("refused")) },
 	} {
 		f, _ := withCSI(t, backends.OwnNode)
 		require.NoError(t, f.publish(t.Context(), false))
@@ -128,7 +128,7 @@ func TestACSIVolumeIsBackedUpByItsHandleUnlessItIsADevice(t *testing.T) {
 		{Name: "data.p", Claim: "shop/data", VolumeMode: "Block"}: false,
 		{Name: pv.Name, Claim: "shop/gone"}:                       false,
 	} {
-		_, isWanted := f.dutyFor(v)
+		_, isWanted := f.targetFor(v)
 		require.Equal(t, want, isWanted, v)
 	}
 }
@@ -143,7 +143,7 @@ func TestAGrowthRaisesThePVOnlyOnceTheStorageHasGrown(t *testing.T) {
 		claim, pv := boundCSI("10M", "node1")
 		f, _ := withCSI(t, backends.OwnNode, claim, pv)
 		f.update(func(now *state) { now.controller = s })
-		require.Equal(t, s.err, f.grow(t.Context(), f.caches.claim("shop/data")))
+		require.Equal(t, s.err, f.syncExpansion(t.Context(), f.caches.claim("shop/data")))
 		require.Equal(t, []string{"[expand data.p 10000000]"}, s.asked)
 
 		claim, err := f.client.CoreV1().PersistentVolumeClaims("shop").Get(t.Context(), "data", metav1.GetOptions{})
@@ -151,7 +151,7 @@ func TestAGrowthRaisesThePVOnlyOnceTheStorageHasGrown(t *testing.T) {
 		pv, err = f.client.CoreV1().PersistentVolumes().Get(t.Context(), "pv", metav1.GetOptions{})
 		require.NoError(t, err)
 		require.Equal(t, want, fmt.Sprintf("%s %s %s", pv.Spec.Capacity.Storage(), claim.Status.Capacity.Storage(), claim.Status.AllocatedResourceStatuses[corev1.ResourceStorage]))
-		require.Equal(t, s.err != nil, growthOf(claim) != "", "only a failure is left to do")
+		require.Equal(t, s.err != nil, pendingExpansion(claim) != "", "only a failure is left to do")
 	}
 }
 
@@ -159,7 +159,7 @@ func TestOnlyOneAgentGrowsAVolume(t *testing.T) {
 	for reach, node := range map[backends.AccessScope]string{backends.OwnNode: "node2", backends.OneNode: ""} {
 		claim, pv := boundCSI("16Mi", node)
 		f, s := withCSI(t, reach, claim, pv)
-		require.NoError(t, f.grow(t.Context(), claim))
+		require.NoError(t, f.syncExpansion(t.Context(), claim))
 		require.Empty(t, s.asked)
 	}
 }
@@ -194,7 +194,7 @@ func TestAFailureThatIsWrittenDownDoesNotHastenItsRetry(t *testing.T) {
 	claim, _ := boundCSI("16Mi", "node1")
 	f, _ := withCSI(t, backends.OwnNode, claim)
 	attempts := make(chan time.Time, 100)
-	control(t.Context(), f.provisioner, f.caches.claims, growthOf, func(ctx context.Context, claim *corev1.PersistentVolumeClaim) error {
+	startController(t.Context(), f.provisioner, f.caches.claims, pendingExpansion, func(ctx context.Context, claim *corev1.PersistentVolumeClaim) error {
 		attempts <- time.Now()
 		claim = claim.DeepCopy()
 		claim.Status.Conditions = []corev1.PersistentVolumeClaimCondition{{Message: time.Now().String()}}
@@ -202,5 +202,5 @@ func TestAFailureThatIsWrittenDownDoesNotHastenItsRetry(t *testing.T) {
 		return errors.Join(err, errors.New("failed"))
 	})
 	first, second := <-attempts, <-attempts
-	require.GreaterOrEqual(t, second.Sub(first), firstRetry)
+	require.GreaterOrEqual(t, second.Sub(first), minRetryDelay)
 }

@@ -23,32 +23,35 @@ import (
 	"stowage/install"
 )
 
-// DaemonSet is the set-up of an agent that installs its own drivers.
+// DaemonSet configures an agent that installs its own drivers.
 type DaemonSet struct {
-	// PoolFiles and each NAME.yaml in PoolDir are the pools.
+	// The pools are defined by PoolFiles, and by each NAME.yaml in PoolDir.
 	PoolFiles []string
 	PoolDir   string
 
-	// Programs is the directory of the drivers, and Credentials has a directory for each pool.
+	// Programs is the directory of the driver's binaries. Credentials has a subdirectory for each pool.
 	Programs, Credentials string
 
-	// Root is where the node's root is mounted.
+	// Root is where the node's root filesystem is mounted in the container.
 	Root string
 
-	// PluginDir is on the node. If it is empty, it is found.
+	// PluginDir is the kubelet's FlexVolume plugin directory on the node. If it is empty, it is detected.
 	PluginDir string
 
-	// KubeletDir is the kubelet's root directory on the node, in which CSI drivers register. If it is empty, it is found.
+	// KubeletDir is the kubelet's root directory on the node, in which CSI drivers register. If it is empty, it is
+	// detected.
 	KubeletDir string
 
 	Status status.Dir
 }
 
-// addDaemonSetPools takes a file that cannot be read for a pool with that problem.
+// addDaemonSetPools adds a pool for each pool file. A file that cannot be loaded still gets a pool, which reports that
+// error, so that the other pools keep working.
 func (a *agent) addDaemonSetPools() error {
 	if a.DaemonSet.PluginDir == "" {
-		// Once, while the kubelet is sure to be running. Later it may be stopped, and the answer a guess.
-		found, _ := install.FindPluginDir(a.DaemonSet.Root) // each installation tells of a failure
+		// Detect it once, at start-up, when the kubelet is certain to be running. If the kubelet were stopped later,
+		// detection could only guess.
+		found, _ := install.FindPluginDir(a.DaemonSet.Root) // each installation attempt reports a failure
 		a.DaemonSet.PluginDir = found.Path
 	}
 	if a.DaemonSet.KubeletDir == "" {
@@ -85,8 +88,8 @@ func (a *agent) addDaemonSetPools() error {
 	return nil
 }
 
-// watchPoolDir restarts the agent for a pool that has been added to the ConfigMap,
-// mended there or given other nodes, with no change to the DaemonSet.
+// watchPoolDir restarts the agent when a pool in the ConfigMap is added, repaired or changed in a way that hasChanged
+// detects. Such an edit does not change the DaemonSet, so Kubernetes would not restart the pod.
 func (a *agent) watchPoolDir(ctx context.Context, restart func()) {
 	const period = 10 * time.Second
 	for a.DaemonSet.PoolDir != "" && ctx.Err() == nil {
@@ -99,7 +102,8 @@ func (a *agent) watchPoolDir(ctx context.Context, restart func()) {
 	}
 }
 
-// hasChanged looks only at what the agent read at its start. The installer reads the rest each time.
+// hasChanged reports whether a pool is new, or differs in a setting that the agent reads only at start-up. The
+// installer reads the other settings on every run.
 func (a *agent) hasChanged(name string) bool {
 	p := a.poolNamed(pool.Provisioner(name))
 	if p == nil {
@@ -110,11 +114,11 @@ func (a *agent) hasChanged(name string) bool {
 		spec.CSI != p.csi || p.csi && spec.ControllerAttaches != p.attaches)
 }
 
-// watchNode keeps this node's labels, and so learns whether there is an API server.
-// It polls, since a watch would need the right to list every node.
-func (a *agent) watchNode(ctx context.Context) {
+// pollNode keeps the copy of this Node up to date, and reports whether the API server is reachable. It polls because a
+// watch would need permission to list every node.
+func (a *agent) pollNode(ctx context.Context) {
 	const forLabels, otherwise = 10 * time.Second, time.Minute
-	hasChoosyPool := slices.ContainsFunc(a.pools, func(p *provisioner) bool { return len(p.nodes) > 0 })
+	hasNodeSelector := slices.ContainsFunc(a.pools, func(p *provisioner) bool { return len(p.nodes) > 0 })
 	for ctx.Err() == nil {
 		err := a.fetchNode(ctx)
 		if ctx.Err() != nil {
@@ -126,7 +130,7 @@ func (a *agent) watchNode(ctx context.Context) {
 				"it cannot provision or delete claims' volumes, publish free space, serve CSI, or install a pool that has nodes", err)
 		}
 		a.setProblem("api", err, "give the node's pods the API server, as KubeEdge's metaServer does, and check the agent's rights")
-		if hasChoosyPool || err != nil {
+		if hasNodeSelector || err != nil {
 			sleep(ctx, forLabels, nil)
 		} else {
 			sleep(ctx, otherwise, nil)
@@ -135,11 +139,11 @@ func (a *agent) watchNode(ctx context.Context) {
 }
 
 func (a *agent) fetchNode(ctx context.Context) error {
-	const patience = 10 * time.Second
+	const timeout = 10 * time.Second
 	if a.Client == nil {
 		return a.NoClient
 	}
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	node, err := a.Client.CoreV1().Nodes().Get(ctx, a.Node, metav1.GetOptions{ResourceVersion: "0"})
 	if err != nil {
@@ -156,13 +160,13 @@ func (a *agent) fetchNode(ctx context.Context) error {
 
 func labelText(l pool.Labels) string { return labels.Set(l).String() }
 
-// problems are those that no pool's driver can see, by their check and subject.
+// problems holds the agent's own findings, which no pool's driver can detect. They are keyed by check and subject.
 type problems struct {
 	mutex   sync.Mutex
 	byCheck map[string]backends.Finding
 }
 
-// setProblem notes a problem for doctor, or with a nil err that it has passed.
+// setProblem records a finding about this node for `kubectl stowage doctor`. A nil err clears it.
 func (a *agent) setProblem(check string, err error, remedy string) {
 	a.setProblemOf(a.Node, check, err, remedy)
 }
@@ -182,9 +186,9 @@ func (a *agent) setProblemOf(subject, check string, err error, remedy string) {
 	a.problems.byCheck[key] = backends.Finding{Check: check, Subject: subject, Severity: backends.Warning, Problem: err.Error(), Remedy: remedy}
 }
 
-func (a *agent) keepStatus(ctx context.Context) {
+func (a *agent) writeStatusLoop(ctx context.Context) {
 	for ctx.Err() == nil {
-		if err := a.DaemonSet.Status.Write(a.status()); err != nil && a.isFirstIn(time.Hour, "status") {
+		if err := a.DaemonSet.Status.Write(a.status()); err != nil && a.oncePer(time.Hour, "status") {
 			klog.ErrorS(err, "Cannot write the status that `kubectl stowage` reads; apply this version's manifests")
 		}
 		sleep(ctx, time.Minute, a.statusChanged)
@@ -194,8 +198,8 @@ func (a *agent) keepStatus(ctx context.Context) {
 func (a *agent) status() status.Agent {
 	s := status.Agent{Node: a.Node, Version: commandline.Version, Ready: a.ready.Load(), Root: a.DaemonSet.Root, PluginDir: a.DaemonSet.PluginDir}
 	for _, p := range a.pools {
-		now := p.now()
-		row := status.Pool{Name: p.pool.Name, Chosen: now.chosen}
+		now := p.currentState()
+		row := status.Pool{Name: p.pool.Name, Chosen: now.selected}
 		if now.installErr != nil {
 			row.InstallError = now.installErr.Error()
 		}

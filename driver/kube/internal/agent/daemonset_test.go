@@ -27,7 +27,7 @@ func TestABadPoolFileStopsNoOtherAndIsNoticedOnceItIsMended(t *testing.T) {
 	a := newAgent(Config{DaemonSet: &DaemonSet{PoolDir: dir, PluginDir: "/plugins", Root: t.TempDir()}})
 	require.NoError(t, a.addPools(t.Context()))
 	require.True(t, a.poolNamed("stowage-good").isNodeLocal())
-	_, _, err := a.poolNamed("stowage-bad").installer.sync(t.Context(), chosen)
+	_, _, err := a.poolNamed("stowage-bad").installer.sync(t.Context(), nodeSelected)
 	require.ErrorContains(t, err, `"imag" is not one of`)
 	require.False(t, a.hasChanged("good") || a.hasChanged("bad"))
 

@@ -14,17 +14,18 @@ import (
 	"stowage/driver/flex"
 )
 
-// ShouldDelete implements controller.DeletionGuard.
+// ShouldDelete implements controller.DeletionGuard. It makes one agent responsible for each PV: the one on the volume's
+// node, or the leader of a shared pool.
 func (p *provisioner) ShouldDelete(ctx context.Context, pv *corev1.PersistentVolume) bool {
 	switch {
-	case p.poolOfVolume(pv) != p, p.installer != nil && !p.now().checked:
+	case p.poolOfVolume(pv) != p, p.installer != nil && !p.currentState().checked:
 		return false
 	case pv.Annotations[NodeAnnotation] != "":
 		return true
 	case !p.isNodeLocal():
 		return p.leading.Load()
 	}
-	// Another provisioner made it, and did not say where. Only the node that has it may answer.
+	// Another provisioner created this PV and did not record its node. Only the node that has the volume may delete it.
 	if pv.Status.Phase != corev1.VolumeReleased {
 		return false
 	}
@@ -32,7 +33,7 @@ func (p *provisioner) ShouldDelete(ctx context.Context, pv *corev1.PersistentVol
 	return err == nil
 }
 
-// nameToDelete is not driverName, since the PV may be another FlexVolume driver's.
+// nameToDelete returns the name of a PV's volume. Unlike volumeHandle, it also works for other FlexVolume drivers' PVs.
 func nameToDelete(pv *corev1.PersistentVolume) string {
 	if pv.Spec.CSI != nil {
 		return pv.Spec.CSI.VolumeHandle
@@ -42,7 +43,8 @@ func nameToDelete(pv *corev1.PersistentVolume) string {
 
 // Delete implements controller.Provisioner.
 func (p *provisioner) Delete(ctx context.Context, cached *corev1.PersistentVolume) error {
-	// The cache may be behind someone who has just saved the volume with Retain.
+	// Read the PV from the API server. The cache may not yet show that someone has just changed its reclaim policy to
+	// Retain.
 	pv, err := p.Client.CoreV1().PersistentVolumes().Get(ctx, cached.Name, metav1.GetOptions{})
 	if err != nil && !apierrors.IsNotFound(err) {
 		return fmt.Errorf("confirming that the volume is to go: %w", err)

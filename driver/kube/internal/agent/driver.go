@@ -12,7 +12,7 @@ import (
 	"stowage/driver/pool"
 )
 
-// callTimeout is a backstop. Stowage has a deadline of its own.
+// callTimeout limits a call of the driver. It is only a fallback, since Stowage enforces its own deadline.
 const callTimeout = 15 * time.Minute
 
 // Driver is a FlexVolume driver that can provision. The package provisioner documents its fields.
@@ -24,8 +24,8 @@ type Driver struct {
 	Upkeep      func(context.Context) error
 }
 
-// identify asks Stowage for its pool. Another driver is not asked, since the
-// provisioner that it was written for calls only provision and delete.
+// identify calls a Stowage driver's init to learn which pool it serves. Other drivers are not called, because they were
+// written for a provisioner that calls only provision and delete.
 func (p *provisioner) identify(ctx context.Context) error {
 	name, isStowage := strings.CutPrefix(p.FlexName, pool.Vendor+"/")
 	if !isStowage {
@@ -42,22 +42,23 @@ func (p *provisioner) identify(ctx context.Context) error {
 	return nil
 }
 
-func ask[Answer any](ctx context.Context, p *provisioner, args ...string) (answer Answer, err error) {
-	s := p.now()
+// runDriver runs the pool's installed driver with args, and decodes the JSON that it prints.
+func runDriver[Answer any](ctx context.Context, p *provisioner, args ...string) (answer Answer, err error) {
+	s := p.currentState()
 	if s.executable == "" {
-		return answer, fmt.Errorf("node %s has no driver %s: %w", p.Node, p.FlexName, cmp.Or(p.checkOpen(), errStarting))
+		return answer, fmt.Errorf("node %s has no driver %s: %w", p.Node, p.FlexName, cmp.Or(p.checkAvailable(), errStarting))
 	}
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
-	if answer, err = Ask[Answer](Command(ctx, p.Root, s.executable, args...)); err != nil {
+	if answer, err = RunJSON[Answer](Command(ctx, p.Root, s.executable, args...)); err != nil {
 		err = fmt.Errorf("%s %s failed: %w", p.FlexName, args[0], err)
 	}
 	return answer, err
 }
 
-// call runs a verb. With an error, the reply still has its code.
+// call runs a verb of the driver. If it returns an error, the reply still holds the error's code.
 func (p *provisioner) call(ctx context.Context, args ...string) (flex.Reply, error) {
-	reply, err := ask[flex.Reply](ctx, p, args...)
+	reply, err := runDriver[flex.Reply](ctx, p, args...)
 	if err == nil && reply.Status != flex.Success {
 		err = fmt.Errorf("%s %s failed: %s", p.FlexName, args[0], cmp.Or(reply.Message, fmt.Sprintf("its status is %q", reply.Status)))
 	}
@@ -75,7 +76,7 @@ func (p *provisioner) callWith(ctx context.Context, verb string, options map[str
 	return p.call(ctx, append([]string{verb, string(text)}, more...)...)
 }
 
-// listedVolume is a row of the driver's ls.
+// listedVolume is one volume in the output of the driver's ls.
 type listedVolume struct {
 	Name       string `json:"name"`
 	Size       int64  `json:"size"`
@@ -85,9 +86,9 @@ type listedVolume struct {
 }
 
 func (p *provisioner) list(ctx context.Context) ([]listedVolume, error) {
-	return ask[[]listedVolume](ctx, p, "ls", "--quick", "-o=json")
+	return runDriver[[]listedVolume](ctx, p, "ls", "--quick", "-o=json")
 }
 
 func (p *provisioner) describe(ctx context.Context, name string) (listedVolume, error) {
-	return ask[listedVolume](ctx, p, "describe", "-o=json", "--", name)
+	return runDriver[listedVolume](ctx, p, "describe", "-o=json", "--", name)
 }

@@ -17,36 +17,38 @@ import (
 	"stowage/driver/pool"
 )
 
-// holdElections chooses who provisions each shared pool, and who explains why claims wait.
-// In the DaemonSet each pool has its own lease, since a node may have one pool and not another.
-func (a *agent) holdElections(ctx context.Context, elections *sync.WaitGroup) {
+// startElections starts the leader elections: for the provisioner of each shared pool and, in the DaemonSet, for the
+// agent that runs reportStalled. In the DaemonSet each pool has its own Lease, because a node may have one pool but not
+// another.
+func (a *agent) startElections(ctx context.Context, elections *sync.WaitGroup) {
 	shared := slices.DeleteFunc(slices.Clone(a.pools), func(p *provisioner) bool { return !p.isShared() })
 	if a.DaemonSet == nil {
 		if len(shared) > 0 {
-			elections.Go(func() { a.stand(ctx, a.Lease, func(term context.Context) { lead(term, shared...) }) })
+			elections.Go(func() { a.campaign(ctx, a.Lease, func(term context.Context) { lead(term, shared...) }) })
 		}
 		return
 	}
 	for _, p := range shared {
-		elections.Go(func() { p.standWhileOpen(ctx) })
+		elections.Go(func() { p.campaignWhileAvailable(ctx) })
 	}
-	elections.Go(func() { a.stand(ctx, pool.Vendor, a.explainWaiting) })
+	elections.Go(func() { a.campaign(ctx, pool.Vendor, a.reportStalled) })
 }
 
+// lead marks this agent as the leader of the pools until term ends.
 func lead(term context.Context, pools ...*provisioner) {
 	for _, p := range pools {
 		p.leading.Store(true)
 		defer p.leading.Store(false)
-		p.replay()
-		p.tidy.send()
+		p.resync()
+		p.housekeepNow.send()
 	}
 	<-term.Done()
 }
 
-// standWhileOpen leaves a pool to the other nodes while this one cannot serve it.
-func (p *provisioner) standWhileOpen(ctx context.Context) {
+// campaignWhileAvailable takes part in the pool's election only while this node can serve the pool.
+func (p *provisioner) campaignWhileAvailable(ctx context.Context) {
 	await := func(ctx context.Context, open bool) {
-		for ctx.Err() == nil && (p.checkOpen() == nil) != open {
+		for ctx.Err() == nil && (p.checkAvailable() == nil) != open {
 			sleep(ctx, time.Second, nil)
 		}
 	}
@@ -56,22 +58,23 @@ func (p *provisioner) standWhileOpen(ctx context.Context) {
 			await(candidacy, false)
 			withdraw()
 		}()
-		p.stand(candidacy, p.Provisioner, func(term context.Context) {
-			go p.resignIfCutOff(term, withdraw)
+		p.campaign(candidacy, p.Provisioner, func(term context.Context) {
+			go p.resignIfUnreachable(term, withdraw)
 			lead(term, p)
 		})
-		if p.checkOpen() == nil {
-			sleep(ctx, retryPeriod, nil) // it has resigned, and the others need time to take the lease
+		if p.checkAvailable() == nil {
+			sleep(ctx, retryPeriod, nil) // this agent has resigned; give the others time to take the Lease
 		}
 	}
 }
 
-// resignIfCutOff tries the storage as a term begins, now and then, and after each call that fails.
-// Only the leader does, so that the servers are not asked by every node.
-func (p *provisioner) resignIfCutOff(term context.Context, resign func()) {
+// resignIfUnreachable gives up the leadership if this node cannot reach the pool's storage. It checks at the start of a
+// term, periodically, and after each failed call. Only the leader checks, so that the storage servers are not polled by
+// every node.
+func (p *provisioner) resignIfUnreachable(term context.Context, resign func()) {
 	for hasFailed := false; term.Err() == nil; hasFailed = sleep(term, housekeepingPeriod, p.callFailed) {
-		if err := p.checkReaches(term, hasFailed); err != nil && term.Err() == nil {
-			p.warnNode("PoolUnreachable", p.advise(fmt.Sprintf("this node cannot reach pool %q, and leaves it to another node: %v", p.pool.Name, err)))
+		if err := p.checkReachable(term, hasFailed); err != nil && term.Err() == nil {
+			p.warnNode("PoolUnreachable", p.forKubectl(fmt.Sprintf("this node cannot reach pool %q, and leaves it to another node: %v", p.pool.Name, err)))
 			resign()
 			return
 		}
@@ -79,19 +82,20 @@ func (p *provisioner) resignIfCutOff(term context.Context, resign func()) {
 	}
 }
 
-// checkReaches looks for a volume that is not there, which fails on a node that lacks the server or the tools.
-// Credentials count only once a call has failed, since a pool whose PVs bring their own needs none.
-func (p *provisioner) checkReaches(ctx context.Context, hasFailed bool) error {
-	reply, err := ask[flex.Reply](ctx, p, "describe", "-o=json", "--", "absent.stowage")
+// checkReachable looks up a volume that does not exist. That gives Unavailable on a node that cannot reach the server
+// or lacks the tools. A credentials error counts only after a real call has failed, because a pool whose PVs carry
+// their own Secrets needs no credentials.
+func (p *provisioner) checkReachable(ctx context.Context, hasFailed bool) error {
+	reply, err := runDriver[flex.Reply](ctx, p, "describe", "-o=json", "--", "absent.stowage")
 	if reply.Code == flex.Unavailable || hasFailed && (reply.Code == flex.Denied || reply.Code == flex.Internal) {
 		return err
 	}
 	return nil
 }
 
-// stand runs work whenever this process holds the lease, or at once if that is empty.
-// Two leaders would only repeat each other's calls, so losing it is no reason to exit.
-func (a *agent) stand(ctx context.Context, lease string, work func(term context.Context)) {
+// campaign runs work whenever this process holds the Lease, or at once if lease is empty. After losing the Lease it
+// campaigns again instead of exiting: the calls are idempotent, so two overlapping leaders do no harm.
+func (a *agent) campaign(ctx context.Context, lease string, work func(term context.Context)) {
 	if lease == "" {
 		work(ctx)
 		return

@@ -17,7 +17,7 @@ import (
 func (f fixture) elect() {
 	ctx, cancel := context.WithCancel(f.t.Context())
 	var standing sync.WaitGroup
-	standing.Go(func() { f.standWhileOpen(ctx) })
+	standing.Go(func() { f.campaignWhileAvailable(ctx) })
 	f.t.Cleanup(func() {
 		cancel()
 		standing.Wait()
@@ -48,7 +48,7 @@ func TestALeaderResignsOnlyIfItsStorageFailsIt(t *testing.T) {
 		{flex.NotFound, true, false}, // the failure was the claim's
 	} {
 		f := newFixture(t, backends.OneNode, failing(c.code))
-		require.Equal(t, c.does, f.checkReaches(t.Context(), c.hasFailed) != nil, c)
+		require.Equal(t, c.does, f.checkReachable(t.Context(), c.hasFailed) != nil, c)
 	}
 }
 

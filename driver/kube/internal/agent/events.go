@@ -16,14 +16,16 @@ import (
 )
 
 func newRecorder(ctx context.Context, client kubernetes.Interface, node string) record.EventRecorder {
-	// By default all events on one object share a small allowance, which one noisy pool would use up.
+	// Rate-limit events by object and reason. By default all of the Node's events share one small budget, which one
+	// noisy pool would use up.
 	byReason := record.CorrelatorOptions{SpamKeyFunc: func(e *corev1.Event) string { return string(e.InvolvedObject.UID) + e.Reason }}
 	events := record.NewBroadcaster(record.WithContext(ctx), record.WithCorrelatorOptions(byReason))
 	events.StartRecordingToSink(&typedcorev1.EventSinkImpl{Interface: client.CoreV1().Events("")})
 	return events.NewRecorder(scheme.Scheme, corev1.EventSource{Component: "stowage", Host: node})
 }
 
-// nodeReference names this node as the kubelet does, which is what `kubectl describe node` looks for.
+// nodeReference refers to this node with its name as its UID, as the kubelet does. `kubectl describe node` looks for
+// events in that form.
 func (a *agent) nodeReference() *corev1.ObjectReference {
 	return &corev1.ObjectReference{Kind: "Node", Name: a.Node, UID: types.UID(a.Node)}
 }
@@ -32,16 +34,17 @@ func (a *agent) warnNode(reason, message string) {
 	a.warn(a.nodeReference(), types.UID(a.Node), reason, message)
 }
 
-func (a *agent) tellNode(reason, message string) {
+func (a *agent) recordNodeEvent(reason, message string) {
 	klog.Info(message)
 	if a.recorder != nil {
 		a.recorder.Event(a.nodeReference(), corev1.EventTypeNormal, reason, message)
 	}
 }
 
-// warn logs a message and makes an event of it, but does not repeat one within a round of housekeeping.
+// warn logs a message and records it as a Warning event. It drops a repeat of the same message within one round of
+// housekeeping.
 func (a *agent) warn(object runtime.Object, uid types.UID, reason, message string) {
-	if !a.isFirstIn(housekeepingPeriod-settleTime, string(uid)+message) {
+	if !a.oncePer(housekeepingPeriod-settleTime, string(uid)+message) {
 		return
 	}
 	klog.Warning(message)
@@ -50,8 +53,9 @@ func (a *agent) warn(object runtime.Object, uid types.UID, reason, message strin
 	}
 }
 
-// advise makes the commands in a driver's message work from kubectl, where there is an agent's pod to run them in.
-func (p *provisioner) advise(message string) string {
+// forKubectl rewrites the stowage commands that a driver's message suggests as `kubectl stowage` commands. Those run in
+// an agent's pod, so outside the DaemonSet the message is left as it is.
+func (p *provisioner) forKubectl(message string) string {
 	if p.installer == nil {
 		return message
 	}

@@ -80,9 +80,9 @@ func (f fixture) calls() []string {
 func (f fixture) published() map[string]string {
 	all, err := f.client.StorageV1().CSIStorageCapacities(f.Namespace).List(f.t.Context(), metav1.ListOptions{})
 	require.NoError(f.t, err)
-	offers := map[string]string{}
+	desired := map[string]string{}
 	for _, c := range all.Items {
-		offers[c.StorageClassName] = c.Capacity.String() + " " + c.MaximumVolumeSize.String()
+		desired[c.StorageClassName] = c.Capacity.String() + " " + c.MaximumVolumeSize.String()
 	}
-	return offers
+	return desired
 }

@@ -11,8 +11,8 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 )
 
-// serveHTTP fails only for an address that could never work. One that is taken
-// is tried again, and nothing else waits for it.
+// serveHTTP serves health checks and metrics in the background. It fails only if the address is invalid. If the port is
+// in use it keeps retrying, and the rest of the agent runs meanwhile.
 func (a *agent) serveHTTP(ctx context.Context) error {
 	if a.Listen == "" {
 		return nil
@@ -22,7 +22,7 @@ func (a *agent) serveHTTP(ctx context.Context) error {
 	}
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(prometheus.Gatherers{prometheus.DefaultGatherer, a.metrics.registry}, promhttp.HandlerOpts{DisableCompression: true}))
-	// It does not depend on the API server, since a restart would not bring that back.
+	// Liveness does not depend on the API server, since restarting the agent would not bring that back.
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") })
 	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
 		if !a.ready.Load() {
@@ -46,7 +46,7 @@ func (a *agent) serveHTTP(ctx context.Context) error {
 	return nil
 }
 
-// wrap is nil for a nil err.
+// wrap adds context to err, and returns nil if err is nil.
 func wrap(what string, err error) error {
 	if err == nil {
 		return nil

@@ -17,22 +17,22 @@ import (
 	"stowage/install"
 )
 
-// installer runs the driver's own installer inside the node's root, where it
-// finds the kubelet and the pool's data.
+// installer installs one pool's driver. It runs `stowage install` chrooted into the node's root, where the kubelet and
+// the pool's data are visible.
 type installer struct {
 	*DaemonSet
 	node, name, file string
 	kind             backends.Kind
 
-	// loadErr is why the pool's file cannot be used.
+	// loadErr is the error from loading the pool's file, if any.
 	loadErr error
 
-	// program is the build that is installed, once it has been chosen.
+	// program is the path of the build to install. It is empty until chooseProgram has run.
 	program string
 }
 
-// Installed returns the path on the node of a pool's driver, or nothing if the node has none.
-// root is where the node's root is mounted.
+// Installed returns the path on the node of a pool's driver, or "" if it is not installed. root is where the node's
+// root filesystem is mounted.
 func Installed(root, pluginDir, name string) string {
 	for _, dir := range []string{pluginDir, pool.CSIOnlyDir} {
 		executable := filepath.Join(pool.DriverDir(dir, name), name)
@@ -44,12 +44,13 @@ func Installed(root, pluginDir, name string) string {
 	return ""
 }
 
-// IsCSIOnly reports whether an installed driver is where the kubelet does not see it.
+// IsCSIOnly reports whether a driver is installed outside the kubelet's plugin directory, and so can serve only CSI.
 func IsCSIOnly(executable string) bool {
 	return filepath.Dir(filepath.Dir(executable)) == pool.CSIOnlyDir
 }
 
-// OpenOnNode follows absolute links within the node's root, as the kubelet does, and not into the container's.
+// OpenOnNode opens a path on the node. It resolves absolute symlinks within the node's root, as the kubelet would, and
+// not within the container's.
 func OpenOnNode(root, path string) (*os.File, error) {
 	top, err := os.Open(root)
 	if err != nil {
@@ -61,30 +62,30 @@ func OpenOnNode(root, path string) (*os.File, error) {
 		if err == nil {
 			return os.NewFile(uintptr(fd), path), nil
 		}
-		if !errors.Is(err, unix.EAGAIN) { // which means that something was mounted or renamed meanwhile
+		if !errors.Is(err, unix.EAGAIN) { // EAGAIN means that a mount or rename raced with the lookup
 			return nil, &fs.PathError{Op: "open", Path: path, Err: err}
 		}
 	}
 }
 
-// choice is whether a node has a pool's labels.
-type choice int
+// selection says whether this node matches the labels in a pool's `nodes` setting.
+type selection int
 
 const (
-	unknown choice = iota // there is no API server to ask
-	chosen
-	passedOver
+	selectionUnknown selection = iota // the node's labels have not been fetched from the API server
+	nodeSelected
+	nodeNotSelected
 )
 
-// sync installs or upgrades the driver where the node is chosen, or has it already.
-// It returns the driver, which after a failure is the one that was there before.
-func (i *installer) sync(ctx context.Context, c choice) (executable string, isChosen bool, err error) {
+// sync installs or upgrades the driver if the node is selected for the pool, or already has the driver. It returns the
+// driver's path. After a failure that is the path of the previously installed driver, if any.
+func (i *installer) sync(ctx context.Context, c selection) (executable string, isSelected bool, err error) {
 	executable = Installed(i.Root, i.PluginDir, i.name)
 	if _, err := os.Stat(i.file); errors.Is(err, fs.ErrNotExist) && i.loadErr == nil {
-		return executable, false, nil // it has been taken out of the ConfigMap
+		return executable, false, nil // the pool has been removed from the ConfigMap
 	}
-	if i.loadErr != nil || c != chosen && executable == "" {
-		return executable, c == chosen, i.loadErr
+	if i.loadErr != nil || c != nodeSelected && executable == "" {
+		return executable, c == nodeSelected, i.loadErr
 	}
 	removed, err := i.Status.UnlessRemoved(ctx, i.name, func() error {
 		installed, err := i.run(ctx, c)
@@ -96,11 +97,12 @@ func (i *installer) sync(ctx context.Context, c choice) (executable string, isCh
 	if removed {
 		return "", false, nil
 	}
-	return executable, c == chosen, err
+	return executable, c == nodeSelected, err
 }
 
-// run passes the container's files as open descriptors, since they cannot be named from the node's root.
-func (i *installer) run(ctx context.Context, c choice) (executable string, err error) {
+// run executes `stowage install`. It passes the container's files as open descriptors, because they have no path inside
+// the chroot.
+func (i *installer) run(ctx context.Context, c selection) (executable string, err error) {
 	if err := i.chooseProgram(ctx); err != nil {
 		return "", err
 	}
@@ -115,8 +117,8 @@ func (i *installer) run(ctx context.Context, c choice) (executable string, err e
 			inputs, args = append(inputs, restic), append(args, "--restic=/proc/self/fd/"+strconv.Itoa(3+len(inputs)))
 		}
 	}
-	if c != unknown {
-		args = append(args, "--no-new-volumes="+strconv.FormatBool(c == passedOver))
+	if c != selectionUnknown {
+		args = append(args, "--no-new-volumes="+strconv.FormatBool(c == nodeNotSelected))
 	}
 	cmd := Command(ctx, i.Root, "/proc/self/fd/3", args...)
 	for _, input := range inputs {
@@ -127,7 +129,7 @@ func (i *installer) run(ctx context.Context, c choice) (executable string, err e
 		defer f.Close()
 		cmd.ExtraFiles = append(cmd.ExtraFiles, f)
 	}
-	result, err := Ask[struct {
+	result, err := RunJSON[struct {
 		Outcome   install.Outcome
 		PluginDir install.PluginDir
 	}](cmd)
@@ -140,13 +142,13 @@ func (i *installer) run(ctx context.Context, c choice) (executable string, err e
 	return filepath.Join(pool.DriverDir(result.PluginDir.Path, i.name), i.name), nil
 }
 
-// chooseProgram takes the smallest build that has the pool's backend.
+// chooseProgram selects the smallest build that includes the pool's backend.
 func (i *installer) chooseProgram(ctx context.Context) error {
 	if i.program != "" {
 		return nil
 	}
 	lite := filepath.Join(i.Programs, "stowage-lite")
-	build, err := Ask[struct{ Backends []string }](Command(ctx, "", lite, "version", "-o=json"))
+	build, err := RunJSON[struct{ Backends []string }](Command(ctx, "", lite, "version", "-o=json"))
 	if err != nil {
 		return err
 	}

@@ -19,7 +19,7 @@ type metricSet struct {
 	lastBackup, backupInterval *prometheus.GaugeVec
 	backupFailures             *prometheus.CounterVec
 
-	// apiReachable has no labels. As a vector it stays absent until it is known.
+	// apiReachable has no labels. It is a vector so that the series is absent until its value is known.
 	apiReachable *prometheus.GaugeVec
 }
 
@@ -53,8 +53,8 @@ func newMetrics() metricSet {
 	return m
 }
 
-// show gives a pool no series on a node that does not have it.
-func (m metricSet) show(p *flex.Pool, s state) {
+// setPool updates a pool's gauges, or removes them if this node does not have the pool.
+func (m metricSet) setPool(p *flex.Pool, s state) {
 	if !s.isPresent() {
 		m.forgetCounts(p.Name)
 		for _, gauge := range []*prometheus.GaugeVec{m.total, m.free, m.available, m.healthy} {

@@ -23,8 +23,8 @@ const (
 	fsTypeKey = "kubernetes.io/fsType"
 )
 
-// ParameterName returns the driver's name for a key of a StorageClass for Stowage.
-// It refuses one that is the claim's or the pod's to set. The driver checks the others.
+// ParameterName returns the driver's option for a parameter of a Stowage StorageClass. It refuses an option that comes
+// from the claim or the pod. The driver validates all others.
 func ParameterName(key string) (string, error) {
 	_, notCommon := flex.CommonOptions().Find(key)
 	switch folded := strings.ToLower(key); {
@@ -42,17 +42,19 @@ func ParameterName(key string) (string, error) {
 	return key, nil
 }
 
-// AsksNothing is true of ephemeral: "false", which a class for the in-tree Portworx plugin may have.
-func AsksNothing(key, value string) bool {
+// IsNoOpParameter reports whether a parameter can be ignored. The only one is ephemeral: "false", which a class for the
+// in-tree Portworx plugin may have.
+func IsNoOpParameter(key, value string) bool {
 	return strings.EqualFold(key, "ephemeral") && strings.EqualFold(value, "false")
 }
 
-// translateParameters takes an empty value for none, as charts print one for each that is unset.
+// translateParameters turns a StorageClass's parameters into the driver's options. An empty value counts as unset,
+// because Helm charts often print one for each unset parameter.
 func translateParameters(parameters map[string]string) (map[string]string, error) {
 	options := map[string]string{}
 	for _, key := range slices.Sorted(maps.Keys(parameters)) {
 		value := parameters[key]
-		if value == "" || AsksNothing(key, value) {
+		if value == "" || IsNoOpParameter(key, value) {
 			continue
 		}
 		name, err := ParameterName(key)
@@ -80,7 +82,7 @@ func optionsOf(class *storagev1.StorageClass) (map[string]string, error) {
 	}
 	options, err := translateParameters(class.Parameters)
 	if err == nil && mountOptions != "" {
-		options[flex.MountOptionsKey] = mountOptions // the driver checks them now, and not only when a pod starts
+		options[flex.MountOptionsKey] = mountOptions // so that the driver validates them now, before any pod starts
 	}
 	return options, err
 }
@@ -89,7 +91,8 @@ func mountOptionsOf(class *storagev1.StorageClass) []string {
 	return slices.DeleteFunc(slices.Clone(class.MountOptions), func(option string) bool { return option == "" })
 }
 
-// checkClaim refuses what would otherwise be silently dropped. An empty field counts as unset, as it does for Kubernetes.
+// checkClaim refuses a claim that has fields which provisioning would otherwise silently ignore. An empty field counts
+// as unset, as it does for Kubernetes.
 func checkClaim(claim *corev1.PersistentVolumeClaim, class *storagev1.StorageClass) error {
 	switch spec := claim.Spec; {
 	case isBlock(spec.VolumeMode) && !isCSI(class.Provisioner):
@@ -107,12 +110,13 @@ func checkClaim(claim *corev1.PersistentVolumeClaim, class *storagev1.StorageCla
 func requestOf(claim *corev1.PersistentVolumeClaim) int64 {
 	request := claim.Spec.Resources.Requests.Storage()
 	if request.CmpInt64(backends.MaxSize) > 0 {
-		return backends.MaxSize + 1 // Value could overflow
+		return backends.MaxSize + 1 // Quantity.Value could overflow
 	}
 	return request.Value()
 }
 
-// provisionOptions is the JSON of the driver's provision. Another driver gets the class's parameters as they are.
+// provisionOptions returns the options for the driver's provision verb. A driver other than Stowage gets the class's
+// parameters unchanged.
 func (p *provisioner) provisionOptions(o controller.ProvisionOptions) (map[string]string, error) {
 	bytes := o.PVC.Spec.Resources.Requests.Storage().Value()
 	options := map[string]string{
@@ -140,7 +144,8 @@ func (p *provisioner) provisionOptions(o controller.ProvisionOptions) (map[strin
 	for key, value := range o.PVC.Labels {
 		options[flex.ClaimLabelPrefix+key] = value
 	}
-	// Only Portworx reads any, and all of them together may not fit in an argument.
+	// Pass only the annotations that the portworx backend reads. All of a claim's annotations might not fit in one
+	// command-line argument.
 	for key, value := range o.PVC.Annotations {
 		if strings.HasPrefix(key, "px/") || strings.HasPrefix(key, "openstorage.io/") {
 			options[flex.ClaimAnnotationPrefix+key] = value

@@ -12,50 +12,51 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 )
 
-// ShouldProvision implements controller.Qualifier: each claim is the business
-// of one process, the selected node's or the leader.
+// ShouldProvision implements controller.Qualifier. It makes one agent responsible for each claim: the one on the
+// selected node, or the leader of a shared pool.
 func (p *provisioner) ShouldProvision(ctx context.Context, claim *corev1.PersistentVolumeClaim) bool {
-	// The library would count a claim whose PV is made already as a failure.
+	// Skip a claim whose PV already exists, which the library would count as a failure.
 	isMade := p.caches.volume(p.volumeName(claim)) != nil || p.isRecent("made "+string(claim.UID))
-	if p.poolOfClaim(claim) != p || isMade || errors.Is(p.checkOpen(), errStarting) {
+	if p.poolOfClaim(claim) != p || isMade || errors.Is(p.checkAvailable(), errStarting) {
 		return false
 	}
 	selected := claim.Annotations[selectedNodeAnnotation]
 	if class := p.caches.classOf(claim); selected == "" && class != nil && waitsForScheduler(class) {
-		if p.isWantedHere(claim) {
-			p.report(claim, "its pod names node "+p.Node, p.selectForPod(ctx, claim, class))
+		if p.hasPendingPodHere(claim) {
+			p.reportSelectionError(claim, "its pod names node "+p.Node, p.selectForPod(ctx, claim, class))
 		}
 		return false
 	}
 	if p.isShared() {
 		return p.leading.Load()
 	}
-	// A clone is made where its source is, whichever node the scheduler selected.
-	// The scheduler then finds the claim bound, and places the pod by its PV.
+	// A clone is created on its source's node, whichever node the scheduler selected. The scheduler then finds the
+	// claim bound, and places the pod by the PV's node affinity.
 	source, err := p.sourceOf(ctx, claim)
-	if source.isPlaced() {
+	if source.hasNode() {
 		return source.node == p.Node
 	}
-	if err != nil && p.isFirstIn(retryPeriod, "no source "+string(claim.UID)) {
-		p.lookAgain(claim, retryPeriod) // its source may yet be made here
+	if err != nil && p.oncePer(retryPeriod, "no source "+string(claim.UID)) {
+		p.requeueAfter(claim, retryPeriod) // the source may still be provisioned on this node
 	}
 	if selected == "" {
-		p.report(claim, "node "+p.Node+" cannot take it", p.volunteer(ctx, claim))
+		p.reportSelectionError(claim, "node "+p.Node+" cannot take it", p.selectForImmediate(ctx, claim))
 	}
 	return selected == p.Node
 }
 
-// report puts on a claim why this node could not select itself, and tries again later.
-func (p *provisioner) report(claim *corev1.PersistentVolumeClaim, situation string, err error) {
+// reportSelectionError records an event on a claim if this node could not select itself for it, and retries later.
+func (p *provisioner) reportSelectionError(claim *corev1.PersistentVolumeClaim, situation string, err error) {
 	if err != nil && !apierrors.IsConflict(err) && !apierrors.IsNotFound(err) {
 		p.decline(claim)
-		p.warn(claim, claim.UID, "ProvisioningFailed", p.advise(fmt.Sprintf("%s: %v", situation, err)))
+		p.warn(claim, claim.UID, "ProvisioningFailed", p.forKubectl(fmt.Sprintf("%s: %v", situation, err)))
 	}
 }
 
-// selectForPod does the scheduler's part for a pod that sets nodeName, and so never meets the scheduler.
+// selectForPod selects this node for the claim of a pod that sets nodeName. Such a pod bypasses the scheduler, so
+// nothing else would select a node.
 func (p *provisioner) selectForPod(ctx context.Context, claim *corev1.PersistentVolumeClaim, class *storagev1.StorageClass) error {
-	if err := p.checkOpenTo(class.Provisioner); err != nil || p.isRecent("declined "+string(claim.UID)) {
+	if err := p.checkAvailableFor(class.Provisioner); err != nil || p.isRecent("declined "+string(claim.UID)) {
 		return err
 	}
 	node, err := p.ownNode(ctx)
@@ -68,18 +69,18 @@ func (p *provisioner) selectForPod(ctx context.Context, claim *corev1.Persistent
 	return p.selectThisNode(ctx, claim)
 }
 
-// volunteer selects this node for a claim whose class does not wait for the
-// scheduler. The API server lets one node's update through, and the changed
-// claim then comes back to that node.
-func (p *provisioner) volunteer(ctx context.Context, claim *corev1.PersistentVolumeClaim) error {
+// selectForImmediate tries to select this node for a claim whose class has Immediate binding. All agents race to update
+// the claim, the API server accepts one update, and the winner then provisions the claim.
+func (p *provisioner) selectForImmediate(ctx context.Context, claim *corev1.PersistentVolumeClaim) error {
 	class := p.caches.classOf(claim)
-	// Kubernetes first looks for a PV that exists, and names the provisioner only if it finds none.
+	// Wait for the provisioner annotation: Kubernetes sets it only after it has found no existing PV to bind.
 	isAsked := claim.Annotations[provisionerAnnotation] != "" || claim.Annotations[betaProvisionerAnnotation] != ""
-	if class == nil || !isAsked || p.checkOpenTo(class.Provisioner) != nil || p.isRecent("declined "+string(claim.UID)) {
-		return nil //nolint:nilerr // a node that is closed to the class leaves the claim to the others
+	if class == nil || !isAsked || p.checkAvailableFor(class.Provisioner) != nil || p.isRecent("declined "+string(claim.UID)) {
+		return nil //nolint:nilerr // a node that cannot serve the class leaves the claim to the others
 	}
-	// Where no node has room, the elected agent says so. Outside the DaemonSet only the driver's refusal can.
-	if p.DaemonSet != nil && requestOf(claim) > p.now().space.Largest {
+	// In the DaemonSet, decline a claim that does not fit; reportStalled explains it if no node has room. Elsewhere
+	// nothing would explain it, so go on and let the driver refuse.
+	if p.DaemonSet != nil && requestOf(claim) > p.currentState().space.Largest {
 		p.decline(claim)
 		return nil
 	}

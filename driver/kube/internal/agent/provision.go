@@ -17,34 +17,34 @@ import (
 	"stowage/driver/flex"
 )
 
-// declineTime is how long this node leaves to others a claim that it has handed back.
+// declineTime is how long this node leaves a claim to other nodes after it has rejected it.
 const declineTime = 30 * time.Second
 
-// handBack is a failure that another node may not have.
-type handBack struct{ error }
+// rescheduleError is a provisioning failure that is specific to this node, so the scheduler should select another.
+type rescheduleError struct{ error }
 
-// Provision implements controller.Provisioner. The volume's name follows from
-// the claim, so a repeat, from any process, finds the same volume.
+// Provision implements controller.Provisioner. It is idempotent: the volume's name is derived from the claim's UID, so
+// a retry by any process finds the same volume.
 func (p *provisioner) Provision(ctx context.Context, o controller.ProvisionOptions) (*corev1.PersistentVolume, controller.ProvisioningState, error) {
 	pv, err := p.provision(ctx, o)
 	if err == nil {
 		p.recent.Set("made "+string(o.PVC.UID), nil, settleTime) // until its PV is in the cache
 	}
-	if !errors.As(err, new(handBack)) {
+	if !errors.As(err, new(rescheduleError)) {
 		return pv, controller.ProvisioningFinished, err
 	}
 	p.decline(o.PVC)
-	return nil, controller.ProvisioningReschedule, errors.New(p.advise(err.Error()))
+	return nil, controller.ProvisioningReschedule, errors.New(p.forKubectl(err.Error()))
 }
 
 func (p *provisioner) decline(claim *corev1.PersistentVolumeClaim) {
-	if p.isFirstIn(declineTime, "declined "+string(claim.UID)) {
-		p.lookAgain(claim, declineTime)
+	if p.oncePer(declineTime, "declined "+string(claim.UID)) {
+		p.requeueAfter(claim, declineTime)
 	}
 }
 
-func (p *provisioner) lookAgain(claim *corev1.PersistentVolumeClaim, after time.Duration) {
-	time.AfterFunc(after+time.Second, func() { p.claims.offer(cache.MetaObjectToName(claim).String()) })
+func (p *provisioner) requeueAfter(claim *corev1.PersistentVolumeClaim, after time.Duration) {
+	time.AfterFunc(after+time.Second, func() { p.claims.enqueue(cache.MetaObjectToName(claim).String()) })
 }
 
 func (p *provisioner) provision(ctx context.Context, o controller.ProvisionOptions) (*corev1.PersistentVolume, error) {
@@ -75,10 +75,10 @@ func (p *provisioner) provision(ctx context.Context, o controller.ProvisionOptio
 		p.noteSpaceChanged()
 	}
 	if err != nil {
-		return nil, p.blame(ctx, o, source, reply.Code, err)
+		return nil, p.classifyError(ctx, o, source, reply.Code, err)
 	}
 	if reply.Volume != nil {
-		fillIn(pv, *reply.Volume)
+		applyReply(pv, *reply.Volume)
 	}
 	if request := o.PVC.Spec.Resources.Requests.Storage(); p.isStowage() && request.CmpInt64(backends.MiB) < 0 {
 		p.warn(o.PVC, o.PVC.UID, "TinyRequest", fmt.Sprintf("the claim asks for %s, which is less than 1Mi; if the unit is wrong or missing, raise the request", request))
@@ -86,16 +86,17 @@ func (p *provisioner) provision(ctx context.Context, o controller.ProvisionOptio
 	return pv, nil
 }
 
-// placeHere ties a PV to this node. It comes before the volume exists, so that a failure leaves nothing.
-func (p *provisioner) placeHere(ctx context.Context, o controller.ProvisionOptions, pv *corev1.PersistentVolume, source *source) error {
+// placeHere checks that this node can take the volume, and pins the PV to it. It runs before the volume is created, so
+// that a failure leaves nothing to clean up.
+func (p *provisioner) placeHere(ctx context.Context, o controller.ProvisionOptions, pv *corev1.PersistentVolume, source *dataSource) error {
 	node, err := p.ownNode(ctx)
 	if err != nil {
 		return err
 	}
-	if err := p.checkOpenTo(o.StorageClass.Provisioner); err != nil && source.isPlaced() {
-		return errors.New(p.advise("a clone is made on its source's node, but " + err.Error()))
+	if err := p.checkAvailableFor(o.StorageClass.Provisioner); err != nil && source.hasNode() {
+		return errors.New(p.forKubectl("a clone is made on its source's node, but " + err.Error()))
 	} else if err != nil {
-		return handBack{err}
+		return rescheduleError{err}
 	}
 	if source == nil {
 		if err := p.checkPodFits(ctx, o.PVC); err != nil {
@@ -107,7 +108,7 @@ func (p *provisioner) placeHere(ctx context.Context, o controller.ProvisionOptio
 	return nil
 }
 
-// placeShared keeps a PV to the nodes that have the pool, and tells the driver the node and the zone of its pod.
+// placeShared restricts a PV to the nodes that have the pool, and passes the selected node and its zone to the driver.
 func (p *provisioner) placeShared(ctx context.Context, o controller.ProvisionOptions, pv *corev1.PersistentVolume, options map[string]string) error {
 	requireLabels(pv, p.nodes)
 	if !p.isStowage() || o.SelectedNodeName == "" {
@@ -116,35 +117,36 @@ func (p *provisioner) placeShared(ctx context.Context, o controller.ProvisionOpt
 	node, err := p.Client.CoreV1().Nodes().Get(ctx, o.SelectedNodeName, metav1.GetOptions{})
 	switch {
 	case apierrors.IsNotFound(err):
-		return handBack{err}
+		return rescheduleError{err}
 	case err != nil:
 		return fmt.Errorf("looking up the selected node: %w", err)
 	case !p.nodes.Match(node.Labels) && p.installer.kind.Zoned:
-		// Its zone may have no node with the pool. Without zones, the PV's affinity moves the pod.
-		return handBack{fmt.Errorf("node %s lacks the labels %s, which pool %q lists under nodes; give the pod that nodeSelector", node.Name, labelText(p.nodes), p.pool.Name)}
+		// The selected node's zone may have no node with the pool, and the disk would be unusable there. For a pool
+		// without zones, the PV's node affinity is enough to move the pod.
+		return rescheduleError{fmt.Errorf("node %s lacks the labels %s, which pool %q lists under nodes; give the pod that nodeSelector", node.Name, labelText(p.nodes), p.pool.Name)}
 	}
 	options[flex.NodeKey], options[flex.ZoneKey] = node.Name, node.Labels[corev1.LabelTopologyZone]
 	return nil
 }
 
-// blame hands the claim back if the driver's failure is this node's, and not the claim's.
-func (p *provisioner) blame(ctx context.Context, o controller.ProvisionOptions, source *source, code flex.Code, err error) error {
+// classifyError wraps the driver's error in a rescheduleError if another node might succeed.
+func (p *provisioner) classifyError(ctx context.Context, o controller.ProvisionOptions, source *dataSource, code flex.Code, err error) error {
 	switch {
 	case !p.isNodeLocal() || ctx.Err() != nil:
 		return err
 	case source != nil:
-		// A static PV does not say which node has it, so its clone tries one after another.
-		if code != flex.NotFound || source.isPlaced() {
+		// A static PV does not record its node, so a clone of it is rescheduled until some node finds the source.
+		if code != flex.NotFound || source.hasNode() {
 			return err
 		}
 	case code != flex.NoSpace && code != flex.Unavailable && code != flex.Internal:
 		return err
 	}
 	p.withhold(ctx, o.StorageClass.Name, requestOf(o.PVC))
-	return handBack{fmt.Errorf("on node %s, %w", p.Node, err)}
+	return rescheduleError{fmt.Errorf("on node %s, %w", p.Node, err)}
 }
 
-func isPlaced(pv *corev1.PersistentVolume) bool {
+func hasNode(pv *corev1.PersistentVolume) bool {
 	return pv != nil && pv.Annotations[NodeAnnotation] != ""
 }
 

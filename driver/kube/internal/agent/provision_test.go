@@ -49,7 +49,7 @@ func TestAPoolThatIsNotOpenHereMakesNothingAndOffersNothing(t *testing.T) {
 	for cause, change := range map[string]func(*state){
 		"its root was":     func(s *state) { s.installErr = errors.New("its root was") },
 		"read-only":        func(s *state) { s.diskErr = errors.New("read-only") },
-		"lacks the labels": func(s *state) { s.chosen = false },
+		"lacks the labels": func(s *state) { s.selected = false },
 	} {
 		f := newFixture(t, backends.OwnNode, succeeding)
 		require.NoError(t, f.publish(t.Context(), false))

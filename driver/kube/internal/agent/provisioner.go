@@ -20,72 +20,74 @@ import (
 )
 
 const (
-	// Clones may be slow, so they never have all of a pool's workers.
+	// cloneWorkers is less than workers, so that slow clones never occupy all of a pool's workers.
 	workers      = 8
 	cloneWorkers = 4
 
-	firstRetry = 500 * time.Millisecond
-	lastRetry  = 5 * time.Minute
+	minRetryDelay = 500 * time.Millisecond
+	maxRetryDelay = 5 * time.Minute
 )
 
-// provisioner serves one pool, or one driver that is not Stowage. The library's controller calls it.
+// provisioner serves one Stowage pool, or one other FlexVolume driver. It implements the interfaces that the controller
+// of sig-storage-lib-external-provisioner calls.
 type provisioner struct {
 	*agent
 	Driver
 
-	// pool is nil for a driver that is not Stowage. Its Reach is empty if its file cannot be read.
+	// pool is nil for a driver other than Stowage. Its Reach is empty if the pool's file cannot be loaded.
 	pool  *flex.Pool
 	nodes pool.Labels
 
-	// installer is nil for a driver that was installed by other means.
+	// installer is nil if the driver was installed by something other than this agent.
 	installer *installer
 
-	// csi is set if the pool has a CSI driver, and attaches if Kubernetes asks that to attach each volume.
+	// csi is set if the pool has a CSI driver. attaches is set if that driver also handles VolumeAttachments.
 	csi, attaches bool
 
-	// controlled are the objects of its CSI controllers.
-	controlled []*view
+	// csiViews are the informer views of the pool's CSI controllers, kept for resync.
+	csiViews []*view
 
 	claims, volumes *view
 	leading         atomic.Bool
 	clones          atomic.Int32
 	refusedClones   refusals
 
-	// Each of these wakes one of the pool's loops.
-	recheck, tidy, rebind, reregister, callFailed signal
+	// Each signal wakes one of the pool's loops. In order: monitor, runHousekeeping, reconcileBoundVolumes, serveCSI
+	// and resignIfUnreachable.
+	recheck, housekeepNow, rebind, reregister, callFailed signal
 
 	mutex sync.Mutex
 	state state
 }
 
-// state is how a pool stands on this node.
+// state is a pool's current status on this node.
 type state struct {
-	// checked is set once the first attempt to install and measure the pool has ended.
+	// checked is set once the first attempt to install and measure the pool has finished.
 	checked bool
 
-	// chosen is set if the node has the pool's labels.
-	chosen bool
+	// selected is set if the node matches the pool's `nodes` labels.
+	selected bool
 
 	// executable is empty while the node has no driver for the pool.
 	executable string
 
-	// installErr and diskErr each keep the pool from taking new volumes.
+	// While installErr or diskErr is set, the pool accepts no new volumes.
 	installErr, diskErr error
 
 	space poolSpace
 
-	// hasFault is set if the last run of doctor found one.
+	// hasFault is set if the last run of doctor found a fault.
 	hasFault bool
 
-	// controller is the pool's CSI service, once the node has had its driver.
+	// controller is the pool's CSI Controller service. It is nil until the driver has been installed.
 	controller spec.ControllerServer
 
-	// registrationErr is why the kubelet does not have the CSI driver.
+	// registrationErr is why the CSI driver is not registered with the kubelet.
 	registrationErr error
 }
 
-// isPresent reports whether the node has the pool, or ought to.
-func (s state) isPresent() bool { return s.chosen || s.executable != "" }
+// isPresent reports whether the pool is installed on the node, or should be.
+func (s state) isPresent() bool { return s.selected || s.executable != "" }
 
 func (s state) problem() error {
 	if s.installErr != nil {
@@ -95,13 +97,13 @@ func (s state) problem() error {
 }
 
 func (a *agent) addPool(d Driver) *provisioner {
-	p := &provisioner{agent: a, Driver: d, recheck: newSignal(), tidy: newSignal(), rebind: newSignal(), reregister: newSignal(), callFailed: newSignal()}
-	p.state = state{chosen: d.Executable != "", executable: d.Executable}
+	p := &provisioner{agent: a, Driver: d, recheck: newSignal(), housekeepNow: newSignal(), rebind: newSignal(), reregister: newSignal(), callFailed: newSignal()}
+	p.state = state{selected: d.Executable != "", executable: d.Executable}
 	a.pools = append(a.pools, p)
 	return p
 }
 
-func (p *provisioner) now() state {
+func (p *provisioner) currentState() state {
 	p.mutex.Lock()
 	defer p.mutex.Unlock()
 	return p.state
@@ -112,34 +114,36 @@ func (p *provisioner) update(change func(*state)) {
 	defer p.mutex.Unlock()
 	change(&p.state)
 	if p.isStowage() {
-		p.metrics.show(p.pool, p.state)
+		p.metrics.setPool(p.pool, p.state)
 	}
 }
 
 func (p *provisioner) isStowage() bool   { return p.pool != nil }
 func (p *provisioner) isNodeLocal() bool { return p.isStowage() && p.pool.Reach == backends.OwnNode }
 
-// isShared is false too for a pool whose file cannot be read.
+// isShared reports whether the pool's storage is reachable from many nodes. For a pool whose file cannot be loaded,
+// both isShared and isNodeLocal are false.
 func (p *provisioner) isShared() bool {
 	return !p.isStowage() || p.pool.Reach != "" && !p.isNodeLocal()
 }
 
-// checkOpen says why this node makes no volumes in the pool now, if it does not.
-func (p *provisioner) checkOpen() error {
-	switch s := p.now(); {
+// checkAvailable returns the reason why this node cannot create volumes in the pool now, or nil if it can.
+func (p *provisioner) checkAvailable() error {
+	switch s := p.currentState(); {
 	case s.problem() != nil:
 		return fmt.Errorf("pool %q is unavailable on node %s: %w", p.pool.Name, p.Node, s.problem())
 	case p.installer != nil && !s.checked:
 		return errStarting
-	case !s.chosen:
+	case !s.selected:
 		return fmt.Errorf("node %s lacks the labels %s, which pool %q lists under nodes", p.Node, labelText(p.nodes), p.pool.Name)
 	}
 	return nil
 }
 
-// checkOpenTo is checkOpen for a node-local pool's provisioner, whose kind of PV this node's kubelet must be able to mount.
-func (p *provisioner) checkOpenTo(provisionerName string) error {
-	switch err, s := p.checkOpen(), p.now(); {
+// checkAvailableFor extends checkAvailable. For a node-local pool it also checks that this node's kubelet can mount the
+// kind of PV, CSI or FlexVolume, that the named provisioner creates.
+func (p *provisioner) checkAvailableFor(provisionerName string) error {
+	switch err, s := p.checkAvailable(), p.currentState(); {
 	case err != nil || !p.isNodeLocal():
 		return err
 	case isCSI(provisionerName):
@@ -162,7 +166,8 @@ func isCSI(provisionerName string) bool {
 	return s.CSI
 }
 
-// SupportsBlock implements controller.BlockProvisioner. A claim that cannot have a device then gets a reason that says what to do.
+// SupportsBlock implements controller.BlockProvisioner. It is true for all of a CSI pool's classes, so that a block
+// claim of a FlexVolume class reaches checkClaim, whose error says what to do.
 func (p *provisioner) SupportsBlock(context.Context) bool { return p.csi }
 
 var errStarting = errors.New("the agent has not yet installed the pool")
@@ -184,31 +189,32 @@ func (p *provisioner) newController(ctx context.Context) *controller.ProvisionCo
 		controller.RateLimiter(backOff()),
 		controller.FailedProvisionThreshold(0),
 		controller.FailedDeleteThreshold(0),
-		// Otherwise, after a few failures to save a PV it deletes the volume,
-		// though one of those attempts may have gone through.
+		// Retry saving a PV for ever. By default the library deletes the volume after a few failures, even though one
+		// of those attempts may have succeeded.
 		controller.CreateProvisionedPVLimiter(backOff()),
-		// With it, a PV that is deleted before its claim still has its volume
-		// removed. It needs a right that other drivers' roles do not give.
+		// With the finalizer, a PV that is deleted before its claim still has its volume removed. It needs a permission
+		// that other drivers' roles do not grant.
 		controller.AddFinalizer(p.isStowage()),
-		// The library's own election would stop node-local pools too, and exits when it is lost.
+		// The library's leader election would also stop node-local pools, and it exits the process when the Lease is
+		// lost. See election.go.
 		controller.LeaderElection(false),
 	)
 }
 
-// replay offers the pool's claims and volumes to the controller again, when what this process may do with them has changed.
-func (p *provisioner) replay() {
+// resync requeues all of the pool's objects. It is called when this agent's responsibility for them may have changed.
+func (p *provisioner) resync() {
 	if p.Client != nil {
-		p.claims.replay()
-		p.volumes.replay()
+		p.claims.resync()
+		p.volumes.resync()
 		p.rebind.send()
-		for _, v := range p.controlled {
-			v.replay()
+		for _, v := range p.csiViews {
+			v.resync()
 		}
 	}
 }
 
-// volumeName has a dot for Stowage, which proves to the driver that a PV, and
-// not a pod's author, named the volume.
+// volumeName returns the name of a claim's PV and volume. For Stowage it contains a dot, which a pod's inline volume
+// name cannot. That proves to the driver that the name came from a PV.
 func (p *provisioner) volumeName(claim *corev1.PersistentVolumeClaim) string {
 	if p.isStowage() {
 		return fmt.Sprintf("pvc-%s.%s", claim.UID, p.pool.Name)

@@ -11,8 +11,9 @@ import (
 	"stowage/driver/pool"
 )
 
-// whyUnserved says why nobody acts for a provisioner on a node, or on any node if that is empty.
-func (s *survey) whyUnserved(provisionerName, node string) string {
+// whyUnserved explains why no agent is serving a provisioner on the given node, or on any node if that is empty. It
+// returns "" if it finds no reason.
+func (s *stallCheck) whyUnserved(provisionerName, node string) string {
 	kind, isStowage := pvsource.OfProvisioner(provisionerName)
 	switch p, name := s.poolNamed(provisionerName), kind.Pool; {
 	case !isStowage:
@@ -22,7 +23,7 @@ func (s *survey) whyUnserved(provisionerName, node string) string {
 	case p.installer.loadErr != nil:
 		return fmt.Sprintf("the file of pool %q is not valid: %v", name, p.installer.loadErr)
 	case p.isShared() && s.hasNoLeader(p):
-		return fmt.Sprintf("no node can serve the pool %q%s; %s", name, p.needs(), seeDoctor)
+		return fmt.Sprintf("no node can serve the pool %q%s; %s", name, p.labelsClause(), seeDoctor)
 	case p.isShared() || node == "":
 		return ""
 	case s.hasLeft(node):
@@ -33,22 +34,22 @@ func (s *survey) whyUnserved(provisionerName, node string) string {
 	return ""
 }
 
-func (p *provisioner) needs() string {
+func (p *provisioner) labelsClause() string {
 	if len(p.nodes) == 0 {
 		return ""
 	}
 	return ", which needs the labels " + labelText(p.nodes)
 }
 
-func (s *survey) whyUnbound(claim *corev1.PersistentVolumeClaim) string {
+func (s *stallCheck) whyUnbound(claim *corev1.PersistentVolumeClaim) string {
 	p, class, selected := s.poolOfClaim(claim), s.caches.classOf(claim), claim.Annotations[selectedNodeAnnotation]
 	if reason := s.whyUnserved(s.provisionerOf(claim), ""); reason != "" || class == nil || p == nil || !p.isNodeLocal() {
-		return reason // Kubernetes itself tells of a missing class
+		return reason // Kubernetes itself reports a missing class
 	}
 	if err := p.checkCSI(class.Provisioner); err != nil {
 		return err.Error()
 	}
-	if source, _ := p.sourceOf(s.ctx, claim); source.isPlaced() {
+	if source, _ := p.sourceOf(s.ctx, claim); source.hasNode() {
 		if reason := s.whyUnserved(p.Provisioner, source.node); reason != "" {
 			return "a clone is made on its source's node, but " + reason
 		}
@@ -57,9 +58,9 @@ func (s *survey) whyUnbound(claim *corev1.PersistentVolumeClaim) string {
 		}
 	}
 	if selected != "" {
-		return s.freeFromDeadNode(p, claim)
+		return s.rescheduleFromDeadNode(p, claim)
 	}
-	room, err := s.roomIn(p.pool.Name, isCSI(class.Provisioner))
+	room, err := s.largestByNode(p.pool.Name, isCSI(class.Provisioner))
 	if err != nil {
 		return ""
 	}
@@ -69,9 +70,9 @@ func (s *survey) whyUnbound(claim *corev1.PersistentVolumeClaim) string {
 	}
 	switch request := requestOf(claim); {
 	case len(room) == 0 && p.csi && !isCSI(class.Provisioner):
-		return fmt.Sprintf("no node offers the pool %q%s through FlexVolume; if the nodes have no plugin directory, use the class %s; %s", p.pool.Name, p.needs(), pool.CSIClass(p.pool.Name), seeDoctor)
+		return fmt.Sprintf("no node offers the pool %q%s through FlexVolume; if the nodes have no plugin directory, use the class %s; %s", p.pool.Name, p.labelsClause(), pool.CSIClass(p.pool.Name), seeDoctor)
 	case len(room) == 0:
-		return fmt.Sprintf("no node offers the pool %q%s; %s", p.pool.Name, p.needs(), seeDoctor)
+		return fmt.Sprintf("no node offers the pool %q%s; %s", p.pool.Name, p.labelsClause(), seeDoctor)
 	case request > most:
 		return fmt.Sprintf("the claim asks for %s, and the most that any node can give in pool %q is %s; make the claim anew with a smaller size, free some space, or let the pool overcommit",
 			claim.Spec.Resources.Requests.Storage(), p.pool.Name, backends.FormatSize(most))
@@ -81,14 +82,15 @@ func (s *survey) whyUnbound(claim *corev1.PersistentVolumeClaim) string {
 	return s.whyPodWaits(claim, room)
 }
 
-// freeFromDeadNode gives the scheduler back a claim whose selected node cannot act, and withdraws that node's space.
-func (s *survey) freeFromDeadNode(p *provisioner, claim *corev1.PersistentVolumeClaim) string {
+// rescheduleFromDeadNode returns a claim to the scheduler if its selected node has no working agent. It also deletes
+// that node's CSIStorageCapacity, so that the node is not selected again.
+func (s *stallCheck) rescheduleFromDeadNode(p *provisioner, claim *corev1.PersistentVolumeClaim) string {
 	node := claim.Annotations[selectedNodeAnnotation]
 	reason := s.whyUnserved(p.Provisioner, node)
 	if reason == "" || s.caches.volume(p.volumeName(claim)) != nil {
 		return ""
 	}
-	// The node publishes it again within a minute of its return.
+	// If the node comes back, its agent publishes the object again within a minute.
 	_ = s.Client.StorageV1().CSIStorageCapacities(s.Namespace).Delete(s.ctx, backends.Key(node, s.caches.classOf(claim).Name), metav1.DeleteOptions{})
 	freed := claim.DeepCopy()
 	delete(freed.Annotations, selectedNodeAnnotation)
@@ -98,17 +100,18 @@ func (s *survey) freeFromDeadNode(p *provisioner, claim *corev1.PersistentVolume
 	return reason + ", so the claim is handed back for another node"
 }
 
-// whyPodWaits finds a pod that names a node which cannot act, or that another of its claims ties to a node with no room for this one.
-func (s *survey) whyPodWaits(claim *corev1.PersistentVolumeClaim, room map[string]int64) string {
-	// A claim may wait for its first pod for months, so its namespace's pods are not listed in every round.
-	if !s.isFirstIn(3*explainPeriod, "tied "+string(claim.UID)) {
+// whyPodWaits looks for a reason in the claim's pod: either it sets nodeName to a node that cannot provision, or
+// another of its claims ties it to a node with no room for this one.
+func (s *stallCheck) whyPodWaits(claim *corev1.PersistentVolumeClaim, room map[string]int64) string {
+	// A claim may wait months for its first pod, so do not list its namespace's pods in every round.
+	if !s.oncePer(3*stallCheckPeriod, "tied "+string(claim.UID)) {
 		return ""
 	}
 	pod := s.pendingPodOf(s.ctx, claim)
 	if pod == nil {
 		return ""
 	}
-	if node := pod.Spec.NodeName; node != "" && (s.hasNoAgent(node) || s.hasLasted(explainPeriod, "named "+string(claim.UID))) {
+	if node := pod.Spec.NodeName; node != "" && (s.hasNoAgent(node) || s.hasLasted(stallCheckPeriod, "named "+string(claim.UID))) {
 		return fmt.Sprintf("pod %s names node %s, which has not taken the claim: it has no agent, no API server for its pods, no room or not the pool; %s", pod.Name, node, seeDoctor)
 	}
 	for _, name := range ClaimsOf(pod) {
@@ -116,7 +119,7 @@ func (s *survey) whyPodWaits(claim *corev1.PersistentVolumeClaim, room map[strin
 		if other == nil {
 			continue
 		}
-		if pv := s.caches.volume(other.Spec.VolumeName); isPlaced(pv) && room[pv.Annotations[NodeAnnotation]] < requestOf(claim) {
+		if pv := s.caches.volume(other.Spec.VolumeName); hasNode(pv) && room[pv.Annotations[NodeAnnotation]] < requestOf(claim) {
 			node := pv.Annotations[NodeAnnotation]
 			return fmt.Sprintf("claim %s ties pod %s to node %s, which can give this one only %s; free some space there or, if it holds nothing you need, delete claim %[1]s and the pod, and make them anew",
 				name, pod.Name, node, backends.FormatSize(room[node]))

@@ -16,13 +16,15 @@ import (
 	"stowage/driver/flex"
 )
 
-// correctSizes lets a growth that cannot be met be taken back.
+// correctSizes makes a FlexVolume PV and its claim show the volume's real size after a failed expansion, so that the
+// user can lower the request again.
 //
-// For a FlexVolume, Kubernetes raises the PV and the claim's allocated size without asking
-// anybody, and never lowers them. And so that a pod can start, the driver may tell the kubelet
-// that a growth is done when it is not, after which the request cannot be lowered at all.
+// Two things leave them too large. Kubernetes raises the PV's capacity and the claim's allocated size without calling
+// the driver, and never lowers them. And so that a pod can start, the driver may report a failed expansion to the
+// kubelet as done, after which the API server refuses any lower request.
 func (p *provisioner) correctSizes(ctx context.Context, name string) error {
-	// In this order, each is no older than the last. So a growth in between is never undone.
+	// Read the PV, then the claim, then the volume. Each is then at least as recent as the one before, so a concurrent
+	// expansion is never undone.
 	pv, err := p.Client.CoreV1().PersistentVolumes().Get(ctx, name, metav1.GetOptions{})
 	if err != nil || pv.Spec.ClaimRef == nil {
 		return err
@@ -32,7 +34,7 @@ func (p *provisioner) correctSizes(ctx context.Context, name string) error {
 	if err != nil || claim.UID != pv.Spec.ClaimRef.UID {
 		return err
 	}
-	volume, err := p.describe(ctx, driverName(pv))
+	volume, err := p.describe(ctx, volumeHandle(pv))
 	if err != nil {
 		return err
 	}
@@ -46,7 +48,8 @@ func (p *provisioner) correctSizes(ctx context.Context, name string) error {
 			return err
 		}
 		if p.isNodeLocal() {
-			// Or the next mount would try for the size that has been withdrawn. The kubelet repeats this, and reports a failure.
+			// Tell the driver the lower size, or the next mount would try for the withdrawn one. An error can be
+			// ignored, because the kubelet repeats this call and reports a failure.
 			_, _ = p.callWith(ctx, "expandfs", map[string]string{flex.NameKey: name}, "", "", strconv.FormatInt(wanted.Value(), 10), "0")
 		}
 	}
@@ -65,7 +68,8 @@ func (p *provisioner) correctSizes(ctx context.Context, name string) error {
 	return nil
 }
 
-// correctStatus makes a claim say no more than the size that its volume has, and aim for no more than is wanted.
+// correctStatus lowers a claim's capacity to the size that its volume has, and its allocated size to the size that is
+// wanted.
 func correctStatus(s *corev1.PersistentVolumeClaimStatus, has int64, wanted resource.Quantity) {
 	const storage = corev1.ResourceStorage
 	isOverstated := s.Capacity.Storage().CmpInt64(has) > 0
@@ -79,10 +83,10 @@ func correctStatus(s *corev1.PersistentVolumeClaimStatus, has int64, wanted reso
 	switch {
 	case !isOverstated && !isWithdrawn:
 	case s.Capacity.Storage().Cmp(wanted) < 0:
-		// The kubelet acts on this state.
+		// NodeResizePending makes the kubelet retry the expansion.
 		s.AllocatedResourceStatuses = map[corev1.ResourceName]corev1.ClaimResourceStatus{storage: corev1.PersistentVolumeClaimNodeResizePending}
 	default:
 		s.AllocatedResourceStatuses = nil
-		s.Conditions = slices.DeleteFunc(s.Conditions, isAboutGrowth)
+		s.Conditions = slices.DeleteFunc(s.Conditions, isResizeCondition)
 	}
 }

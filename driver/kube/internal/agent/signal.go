@@ -5,7 +5,7 @@ import (
 	"time"
 )
 
-// signal wakes one loop. Many sends before it looks count as one.
+// signal wakes one loop. Sends never block, and those that arrive while the loop is busy are coalesced.
 type signal chan struct{}
 
 func newSignal() signal { return make(signal, 1) }
@@ -17,7 +17,7 @@ func (s signal) send() {
 	}
 }
 
-// sleep returns early if ctx ends or wake, which may be nil, is sent.
+// sleep waits for duration, for ctx to end, or for wake, which may be nil. It reports whether wake ended the wait.
 func sleep(ctx context.Context, duration time.Duration, wake signal) (woken bool) {
 	select {
 	case <-wake:

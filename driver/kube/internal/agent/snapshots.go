@@ -19,13 +19,14 @@ import (
 	"stowage/driver/pool"
 )
 
-// newContentInformer keeps trying, in silence, where the cluster has no such resource.
+// newContentInformer returns an informer of VolumeSnapshotContents. If the CRD is not installed, it keeps retrying
+// without logging errors.
 func (a *agent) newContentInformer() cache.SharedIndexInformer {
 	contents := a.Dynamic.Resource(snapshotapi.Contents)
-	source := cache.ToListWatcherWithWatchListSemantics(&cache.ListWatch{ListWithContextFunc: inPages(contents.List, a.shrink), WatchFuncWithContext: contents.Watch}, a.Dynamic)
+	source := cache.ToListWatcherWithWatchListSemantics(&cache.ListWatch{ListWithContextFunc: pagedList(contents.List, a.trim), WatchFuncWithContext: contents.Watch}, a.Dynamic)
 	informer := cache.NewSharedIndexInformer(source, &unstructured.Unstructured{}, 0, cache.Indexers{})
-	// Neither fails before the informer has started.
-	_ = informer.SetTransform(a.shrinkContent)
+	// These two calls can fail only after the informer has started.
+	_ = informer.SetTransform(a.trimContent)
 	_ = informer.SetWatchErrorHandlerWithContext(func(ctx context.Context, r *cache.Reflector, err error) {
 		if !apierrors.IsNotFound(err) {
 			cache.DefaultWatchErrorHandler(ctx, r, err)
@@ -34,22 +35,24 @@ func (a *agent) newContentInformer() cache.SharedIndexInformer {
 	return informer
 }
 
-// shrinkContent keeps only the name of a content for which no pool has anything to do.
-func (a *agent) shrinkContent(object any) (any, error) {
+// trimContent is that informer's transform. It keeps only the name of a VolumeSnapshotContent that needs no work from
+// any pool.
+func (a *agent) trimContent(object any) (any, error) {
 	u, isWhole := object.(*unstructured.Unstructured)
 	if !isWhole {
 		return object, nil
 	}
 	c, err := snapshotapi.Decode[snapshotapi.Content](u)
-	if p := a.poolNamed(c.Spec.Driver); err != nil || p == nil || p.needOfContent(c) == "" {
+	if p := a.poolNamed(c.Spec.Driver); err != nil || p == nil || p.pendingContentWork(c) == "" {
 		return &metav1.PartialObjectMetadata{ObjectMeta: metav1.ObjectMeta{Name: u.GetName(), ResourceVersion: u.GetResourceVersion()}}, nil //nolint:nilerr // one bad object must not stop the informer
 	}
 	c.ManagedFields = nil
 	return c, nil
 }
 
-// needOfContent waits for the finalizer, without which a content could go and leave its snapshot behind.
-func (p *provisioner) needOfContent(c *snapshotapi.Content) string {
+// pendingContentWork describes the work that a VolumeSnapshotContent needs, or returns "". It waits until the content
+// has its finalizer. Without that, the content could be deleted and leak its snapshot.
+func (p *provisioner) pendingContentWork(c *snapshotapi.Content) string {
 	switch {
 	case c.Spec.Driver != pool.CSIDriver(p.pool.Name) || !c.IsProtected():
 	case c.IsReleased():
@@ -60,46 +63,49 @@ func (p *provisioner) needOfContent(c *snapshotapi.Content) string {
 	return ""
 }
 
-// snapshotOf is the name in the pool of a content's snapshot. It is known before the snapshot is taken,
-// so one whose taking was cut short is found again, and removed, with no note of that on the content.
+// snapshotOf returns the pool's name for a content's snapshot. The name is deterministic, so a snapshot whose creation
+// was interrupted can be found and deleted even though the content's status does not record it.
 func snapshotOf(c *snapshotapi.Content) string {
 	return cmp.Or(c.Status.SnapshotHandle, c.Spec.Source.SnapshotHandle, fmt.Sprintf("%s.snapshot-%s", c.Spec.Snapshot.Namespace, c.Spec.Snapshot.UID))
 }
 
-// syncContent is the driver's side of a VolumeSnapshotContent. The cluster's snapshot controller copies its status to the VolumeSnapshot.
+// syncContent reconciles a VolumeSnapshotContent, as the external-snapshotter sidecar would. The cluster's snapshot
+// controller copies the content's status to the VolumeSnapshot.
 func (p *provisioner) syncContent(ctx context.Context, cached *snapshotapi.Content) error {
-	controller, isPlaceless := p.now().controller, p.isNodeLocal() && cached.Node() == ""
-	if controller == nil || !isPlaceless && !p.actsFor(cached.Node()) {
+	controller, isUnassigned := p.currentState().controller, p.isNodeLocal() && cached.Node() == ""
+	if controller == nil || !isUnassigned && !p.isResponsibleFor(cached.Node()) {
 		return nil
 	}
-	// The cache may be behind someone who has just saved the snapshot with Retain.
+	// Read the content from the API server. The cache may not yet show that someone has just changed its deletion
+	// policy to Retain.
 	c, err := snapshotapi.Get[snapshotapi.Content](ctx, p.Dynamic.Resource(snapshotapi.Contents), cached.Name)
 	switch {
-	case err != nil || p.needOfContent(c) != p.needOfContent(cached):
-		return err // the change brings it back
-	case isPlaceless:
-		err = p.placeContent(ctx, controller, c)
+	case err != nil || p.pendingContentWork(c) != p.pendingContentWork(cached):
+		return err // if the content has changed, that update requeues it
+	case isUnassigned:
+		err = p.assignContent(ctx, controller, c)
 	case c.IsReleased():
 		err = p.releaseContent(ctx, controller, c)
 	default:
-		err = p.fillContent(ctx, controller, c)
+		err = p.ensureSnapshot(ctx, controller, c)
 	}
 	if err != nil && !apierrors.IsConflict(err) && !apierrors.IsNotFound(err) && ctx.Err() == nil {
 		message := p.messageOf(err)
 		p.warn(&corev1.ObjectReference{APIVersion: snapshotapi.Contents.GroupVersion().String(), Kind: "VolumeSnapshotContent", Name: c.Name, UID: c.UID}, c.UID, "SnapshotFailed", message)
 		status := fields{"readyToUse": c.Status.ReadyToUse, "error": fields{"time": metav1.Now(), "message": message}}
-		_ = p.patchContent(ctx, c, fields{"status": status}, "status") // the next attempt says it again
+		_ = p.patchContent(ctx, c, fields{"status": status}, "status") // the next attempt writes it again
 	}
 	return err
 }
 
-// placeContent is for a content in a node-local pool that names no node. If this one has its snapshot, it names itself.
-func (p *provisioner) placeContent(ctx context.Context, controller spec.ControllerServer, c *snapshotapi.Content) error {
+// assignContent handles a content in a node-local pool that has no node label. If this node has the snapshot, it labels
+// the content with its own name.
+func (p *provisioner) assignContent(ctx context.Context, controller spec.ControllerServer, c *snapshotapi.Content) error {
 	switch {
 	case c.IsReleased() && (c.Spec.DeletionPolicy != "Delete" || c.Status.SnapshotHandle == ""):
 		return p.removeFinalizer(ctx, c)
 	case c.Spec.Source.VolumeHandle != "" && c.Status.SnapshotHandle == "":
-		if !isPlaced(p.volumeCalled(c.Spec.Source.VolumeHandle)) {
+		if !hasNode(p.pvOfVolume(c.Spec.Source.VolumeHandle)) {
 			return nil
 		}
 		return fmt.Errorf("the cluster's snapshot controller did not say which node has the volume; run it with %s, and make the VolumeSnapshot anew", snapshotapi.DistributedFlag)
@@ -110,7 +116,7 @@ func (p *provisioner) placeContent(ctx context.Context, controller spec.Controll
 	return p.patchContent(ctx, c, fields{"metadata": fields{"resourceVersion": c.ResourceVersion, "labels": fields{snapshotapi.NodeLabel: p.Node}}})
 }
 
-// findSnapshot returns nil for one that the pool does not have.
+// findSnapshot returns the named snapshot, or nil if the pool does not have it.
 func findSnapshot(ctx context.Context, controller spec.ControllerServer, name string) (*spec.Snapshot, error) {
 	list, err := controller.ListSnapshots(ctx, &spec.ListSnapshotsRequest{SnapshotId: name})
 	if len(list.GetEntries()) == 0 {
@@ -119,10 +125,10 @@ func findSnapshot(ctx context.Context, controller spec.ControllerServer, name st
 	return list.GetEntries()[0].GetSnapshot(), nil
 }
 
-// fillContent takes a content's snapshot, or finds the one that it names.
-func (p *provisioner) fillContent(ctx context.Context, controller spec.ControllerServer, c *snapshotapi.Content) (err error) {
+// ensureSnapshot takes a content's snapshot, or finds a pre-provisioned one, and marks the content ready.
+func (p *provisioner) ensureSnapshot(ctx context.Context, controller spec.ControllerServer, c *snapshotapi.Content) (err error) {
 	var snapshot *spec.Snapshot
-	// One that has been taken is never taken again, since it would then be of another moment.
+	// Never take a snapshot again once its handle is recorded: the second would show a different point in time.
 	if volume := c.Spec.Source.VolumeHandle; volume != "" && c.Status.SnapshotHandle == "" {
 		var taken *spec.CreateSnapshotResponse
 		taken, err = controller.CreateSnapshot(ctx, &spec.CreateSnapshotRequest{Name: snapshotOf(c), SourceVolumeId: volume})
@@ -141,7 +147,7 @@ func (p *provisioner) fillContent(ctx context.Context, controller spec.Controlle
 }
 
 func (p *provisioner) releaseContent(ctx context.Context, controller spec.ControllerServer, c *snapshotapi.Content) error {
-	// A content that names a snapshot owns it only once that has been found.
+	// A pre-provisioned content owns its snapshot only once it has been found and its handle recorded.
 	if c.Spec.DeletionPolicy == "Delete" && (c.Spec.Source.VolumeHandle != "" || c.Status.SnapshotHandle != "") {
 		if _, err := controller.DeleteSnapshot(ctx, &spec.DeleteSnapshotRequest{SnapshotId: snapshotOf(c)}); err != nil {
 			return err
@@ -161,9 +167,9 @@ func (a *agent) patchContent(ctx context.Context, c *snapshotapi.Content, patch 
 	return err
 }
 
-// snapshotSource leads from a VolumeSnapshot in a claim's namespace to its snapshot. Anybody can
-// write the name of a content into a VolumeSnapshot, so the content must name that one in turn.
-func (p *provisioner) snapshotSource(ctx context.Context, namespace, name string) (*source, error) {
+// snapshotSource resolves a VolumeSnapshot in a claim's namespace to the pool's snapshot. Anyone can write a content's
+// name into a VolumeSnapshot, so the content must refer back to it.
+func (p *provisioner) snapshotSource(ctx context.Context, namespace, name string) (*dataSource, error) {
 	if !p.csi {
 		return nil, fmt.Errorf("only a pool with `csi: true` has VolumeSnapshots, and pool %q does not; remove dataSource, and see `kubectl stowage restore`", p.pool.Name)
 	}
@@ -186,5 +192,5 @@ func (p *provisioner) snapshotSource(ctx context.Context, namespace, name string
 	case !c.Status.ReadyToUse || c.Status.SnapshotHandle == "":
 		return nil, notReady
 	}
-	return &source{option: "fromSnapshot", name: c.Status.SnapshotHandle, node: c.Node()}, nil
+	return &dataSource{option: "fromSnapshot", name: c.Status.SnapshotHandle, node: c.Node()}, nil
 }

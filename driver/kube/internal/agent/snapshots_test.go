@@ -103,7 +103,7 @@ func TestAContentIsTakenAndRemovedAsTheSnapshotControllerExpects(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			f, s := withContent(t, c.metadata, c.spec, c.status)
 			for range 3 {
-				if content, _ := f.content(); f.needOfContent(content) != "" {
+				if content, _ := f.content(); f.pendingContentWork(content) != "" {
 					require.Equal(t, c.failure != "", f.syncContent(t.Context(), content) != nil)
 				}
 			}

@@ -7,8 +7,8 @@ import (
 	"k8s.io/client-go/tools/cache"
 )
 
-// view is a shared informer as one pool's controller sees it. It passes on only
-// that pool's objects, and can offer them again.
+// view is one pool's view of a shared informer. It passes only that pool's objects to its controller, and can requeue
+// them.
 type view struct {
 	cache.SharedIndexInformer
 	isOurs  func(object any) bool
@@ -37,13 +37,15 @@ func (v *view) filter(handler cache.ResourceEventHandler) cache.ResourceEventHan
 	return cache.FilteringResourceEventHandler{FilterFunc: v.isOurs, Handler: handler}
 }
 
-// AddEventHandlerWithResyncPeriod is how the controller subscribes.
+// AddEventHandlerWithResyncPeriod is the method by which a controller subscribes. The view keeps the handler for
+// enqueue and resync.
 func (v *view) AddEventHandlerWithResyncPeriod(handler cache.ResourceEventHandler, _ time.Duration) (cache.ResourceEventHandlerRegistration, error) {
 	v.handler = v.filter(handler)
 	return v.AddEventHandler(v.handler)
 }
 
-// AddIndexers lets each controller ask for the same index.
+// AddIndexers ignores every call but the first. Each pool's controller adds the same index to the shared informer, and
+// a duplicate would be an error.
 func (v *view) AddIndexers(indexers cache.Indexers) error {
 	if len(v.GetIndexer().GetIndexers()) > 0 {
 		return nil
@@ -51,14 +53,14 @@ func (v *view) AddIndexers(indexers cache.Indexers) error {
 	return v.SharedIndexInformer.AddIndexers(indexers)
 }
 
-// offer has the controller look at one object again, if it is still there.
-func (v *view) offer(key string) {
+// enqueue makes the controller reconcile one object again, if it still exists.
+func (v *view) enqueue(key string) {
 	if object, found, _ := v.GetStore().GetByKey(key); found {
 		v.handler.OnAdd(object, false)
 	}
 }
 
-func (v *view) replay() {
+func (v *view) resync() {
 	for _, object := range v.GetStore().List() {
 		v.handler.OnAdd(object, false)
 	}

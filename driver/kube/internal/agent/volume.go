@@ -13,7 +13,8 @@ import (
 	"stowage/driver/kube/internal/pvsource"
 )
 
-// newVolume makes a PV of a FlexVolume driver or, for the class of a pool's CSI driver, of that.
+// newVolume returns the PV for a claim. It has a CSI source if the class belongs to a pool's CSI driver, and otherwise
+// a FlexVolume source.
 func newVolume(driver string, o controller.ProvisionOptions) *corev1.PersistentVolume {
 	policy := corev1.PersistentVolumeReclaimDelete
 	if o.StorageClass.ReclaimPolicy != nil {
@@ -38,8 +39,9 @@ func newVolume(driver string, o controller.ProvisionOptions) *corev1.PersistentV
 	return pv
 }
 
-// fillIn puts on a PV what the driver said of its volume.
-func fillIn(pv *corev1.PersistentVolume, v flex.Volume) {
+// applyReply copies to a PV what the driver reported about the new volume: its size, filesystem, labels, annotations
+// and topology.
+func applyReply(pv *corev1.PersistentVolume, v flex.Volume) {
 	if v.Size > 0 {
 		pv.Spec.Capacity[corev1.ResourceStorage] = *resource.NewQuantity(v.Size, resource.BinarySI)
 	}
@@ -59,7 +61,7 @@ func fillIn(pv *corev1.PersistentVolume, v flex.Volume) {
 	requireLabels(pv, v.Topology)
 }
 
-// requireLabels keeps a PV's pods to the nodes that have all of the labels.
+// requireLabels adds node affinity to a PV, so that its pods run only on nodes that have all of the labels.
 func requireLabels(pv *corev1.PersistentVolume, labels map[string]string) {
 	for _, key := range slices.Sorted(maps.Keys(labels)) {
 		if pv.Spec.NodeAffinity == nil {

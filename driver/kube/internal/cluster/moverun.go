@@ -59,7 +59,7 @@ func (m *move) newClaim() *corev1.PersistentVolumeClaim {
 	if m.Resizes {
 		claim.Spec.Resources = corev1.VolumeResourceRequirements{Requests: storageOf(m.Size)}
 	}
-	agent.ForgetPlacement(claim)
+	agent.ClearProvisioningAnnotations(claim)
 	delete(claim.Annotations, corev1.BetaStorageClassAnnotation)
 	delete(claim.Annotations, moveKey)
 	metav1.SetMetaDataAnnotation(&claim.ObjectMeta, movedFromAnnotation, m.source.Name)
@@ -90,7 +90,7 @@ func (m *move) swapTo(pv *corev1.PersistentVolume) swap.Swap {
 func (m *move) provisionOptions() (map[string]string, error) {
 	claim := m.newClaim()
 	claim.Spec.Resources.Requests = storageOf(m.Size)
-	options, err := agent.OptionsFor(claim, m.class)
+	options, err := agent.ProvisionOptions(claim, m.class)
 	if err != nil {
 		return nil, err
 	}
@@ -98,7 +98,7 @@ func (m *move) provisionOptions() (map[string]string, error) {
 		options[flex.ZoneKey] = m.zone
 	}
 	if source, isOurs := pvsource.Of(m.source); isOurs && m.Class == m.source.Spec.StorageClassName {
-		agent.KeepFilesystem(options, source.FSType)
+		agent.SetDefaultFSType(options, source.FSType)
 	}
 	return options, nil
 }

@@ -87,7 +87,7 @@ type driver struct {
 
 func ask[Answer any](ctx context.Context, d driver, args ...string) (Answer, error) {
 	executable := agent.Installed(d.Root, d.PluginDir, d.Name)
-	return agent.Ask[Answer](agent.Command(ctx, d.Root, executable, args...))
+	return agent.RunJSON[Answer](agent.Command(ctx, d.Root, executable, args...))
 }
 
 func (d driver) answer(ctx context.Context, topic Topic) error {

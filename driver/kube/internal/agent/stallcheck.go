@@ -14,12 +14,12 @@ import (
 	"stowage/driver/pool"
 )
 
-// Selector finds the agents' pods, and the other objects of an installation.
+// Selector is the label selector for the agents' pods and the other objects of an installation.
 const Selector = "app.kubernetes.io/name=" + pool.Vendor
 
-// survey is one round's view of what the caches do not hold. It asks for each thing
-// only if it is needed. Where the API server does not say, it finds nothing wrong.
-type survey struct {
+// stallCheck is one round of reportStalled. It fetches what the informers do not hold, at most once and only when
+// needed. If a request fails, the check that needed it finds no problem.
+type stallCheck struct {
 	*agent
 	ctx        context.Context
 	agents     func() (*corev1.PodList, error)
@@ -28,8 +28,8 @@ type survey struct {
 	leaderless map[*provisioner]bool
 }
 
-func (a *agent) newSurvey(ctx context.Context) *survey {
-	return &survey{
+func (a *agent) newStallCheck(ctx context.Context) *stallCheck {
+	return &stallCheck{
 		agent: a, ctx: ctx, departed: map[string]bool{}, leaderless: map[*provisioner]bool{},
 		agents: sync.OnceValues(func() (*corev1.PodList, error) {
 			return a.Client.CoreV1().Pods(a.Namespace).List(ctx, metav1.ListOptions{LabelSelector: Selector, ResourceVersion: "0"})
@@ -40,14 +40,14 @@ func (a *agent) newSurvey(ctx context.Context) *survey {
 	}
 }
 
-// IsReady reports whether Kubernetes holds a pod to be ready, which it stops doing when the pod's node goes silent.
+// IsReady reports whether a pod has the Ready condition. Kubernetes clears that when the pod's node stops responding.
 func IsReady(pod *corev1.Pod) bool {
 	return slices.ContainsFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool {
 		return c.Type == corev1.PodReady && c.Status == corev1.ConditionTrue
 	})
 }
 
-func (s *survey) hasNoAgent(node string) bool {
+func (s *stallCheck) hasNoAgent(node string) bool {
 	if node == s.Node {
 		return false
 	}
@@ -55,7 +55,7 @@ func (s *survey) hasNoAgent(node string) bool {
 	return err == nil && !slices.ContainsFunc(pods.Items, func(pod corev1.Pod) bool { return pod.Spec.NodeName == node && IsReady(&pod) })
 }
 
-func (s *survey) hasLeft(node string) bool {
+func (s *stallCheck) hasLeft(node string) bool {
 	if _, known := s.departed[node]; !known && s.hasNoAgent(node) {
 		_, err := s.Client.CoreV1().Nodes().Get(s.ctx, node, metav1.GetOptions{})
 		s.departed[node] = apierrors.IsNotFound(err)
@@ -63,16 +63,17 @@ func (s *survey) hasLeft(node string) bool {
 	return s.departed[node]
 }
 
-func (s *survey) hasNoLeader(p *provisioner) bool {
+func (s *stallCheck) hasNoLeader(p *provisioner) bool {
 	if _, known := s.leaderless[p]; !known {
 		lease, err := s.Client.CoordinationV1().Leases(s.Namespace).Get(s.ctx, p.Provisioner, metav1.GetOptions{})
-		s.leaderless[p] = apierrors.IsNotFound(err) || err == nil && (lease.Spec.RenewTime == nil || time.Since(lease.Spec.RenewTime.Time) > 3*explainPeriod)
+		s.leaderless[p] = apierrors.IsNotFound(err) || err == nil && (lease.Spec.RenewTime == nil || time.Since(lease.Spec.RenewTime.Time) > 3*stallCheckPeriod)
 	}
 	return s.leaderless[p]
 }
 
-// roomIn returns the largest volume that each node offers in a pool, through CSI or through FlexVolume.
-func (s *survey) roomIn(poolName string, throughCSI bool) (map[string]int64, error) {
+// largestByNode returns the maximum volume size that each node publishes for a pool, for either its CSI classes or its
+// FlexVolume classes.
+func (s *stallCheck) largestByNode(poolName string, throughCSI bool) (map[string]int64, error) {
 	capacities, err := s.capacities()
 	if err != nil {
 		return nil, err
@@ -84,7 +85,7 @@ func (s *survey) roomIn(poolName string, throughCSI bool) (map[string]int64, err
 		}
 		size := c.MaximumVolumeSize
 		if size == nil {
-			size = c.Capacity // an older agent's
+			size = c.Capacity // older agents publish only this
 		}
 		if c.Labels[pool.Label] == poolName && size != nil && len(c.OwnerReferences) > 0 {
 			node := c.OwnerReferences[0].Name

@@ -31,41 +31,44 @@ const (
 	CreatedByAnnotation = "kubernetes.io/createdby"
 	CreatedBy           = "flex-dynamic-provisioner"
 
-	// identityAnnotation is always empty, as the provisioner that this one
-	// replaces has it. That one can then still delete our PVs.
+	// identityAnnotation is set, with an empty value, as Kubernetes' former external flex provisioner set it. That
+	// provisioner can then still delete the PVs created here.
 	identityAnnotation = "Provisioner_Id"
 
-	// NodeAnnotation names the node that holds a node-local volume. The PV's
-	// affinity cannot: it goes by the hostname label, which may differ.
+	// NodeAnnotation names the node that holds a node-local volume. The PV's node affinity cannot serve, because it
+	// uses the hostname label, which may differ from the node's name.
 	NodeAnnotation = "stowage/node"
 )
 
-// Finalizer is the library's. Only the agent that serves a PV removes it in the usual course.
+// Finalizer is the one that sig-storage-lib-external-provisioner puts on PVs. Normally only the agent that is
+// responsible for a PV removes it.
 const Finalizer = "external-provisioner.volume.kubernetes.io/finalizer"
 
+// caches holds the informers that all pools share.
 type caches struct {
 	claims, volumes, classes cache.SharedIndexInformer
 
-	// pods are those that wait on this node. It is nil outside the DaemonSet.
+	// pods holds this node's pending pods. It is nil outside the DaemonSet.
 	pods cache.SharedIndexInformer
 
-	// contents are VolumeSnapshotContents. These two are nil unless a pool's CSI driver needs them.
+	// contents holds VolumeSnapshotContents, and attachments VolumeAttachments. Each is nil unless some pool's CSI
+	// driver needs it.
 	contents, attachments cache.SharedIndexInformer
 }
 
 func (a *agent) newCaches() caches {
 	claims, volumes := a.Client.CoreV1().PersistentVolumeClaims(metav1.NamespaceAll), a.Client.CoreV1().PersistentVolumes()
 	c := caches{
-		claims:  a.newInformer(&corev1.PersistentVolumeClaim{}, inPages(claims.List, a.shrink), claims.Watch),
-		volumes: a.newInformer(&corev1.PersistentVolume{}, inPages(volumes.List, a.shrink), volumes.Watch),
+		claims:  a.newInformer(&corev1.PersistentVolumeClaim{}, pagedList(claims.List, a.trim), claims.Watch),
+		volumes: a.newInformer(&corev1.PersistentVolume{}, pagedList(volumes.List, a.trim), volumes.Watch),
 		classes: storageinformers.NewStorageClassInformer(a.Client, 0, nil),
 	}
 	_, _ = c.classes.AddEventHandler(cache.ResourceEventHandlerFuncs{
 		AddFunc: func(object any) {
 			a.capacity.changed.send()
-			// Its claims may have come first.
+			// Claims may have been created before their class, so requeue them.
 			if class, ok := object.(*storagev1.StorageClass); ok && a.poolNamed(class.Provisioner) != nil {
-				a.poolNamed(class.Provisioner).claims.replay()
+				a.poolNamed(class.Provisioner).claims.resync()
 			}
 		},
 		DeleteFunc: func(any) { a.capacity.changed.send() },
@@ -78,7 +81,7 @@ func (a *agent) newCaches() caches {
 	}
 	if slices.ContainsFunc(a.pools, func(p *provisioner) bool { return p.attaches }) {
 		attachments := a.Client.StorageV1().VolumeAttachments()
-		c.attachments = a.newInformer(&storagev1.VolumeAttachment{}, inPages(attachments.List, a.shrink), attachments.Watch)
+		c.attachments = a.newInformer(&storagev1.VolumeAttachment{}, pagedList(attachments.List, a.trim), attachments.Watch)
 	}
 	return c
 }
@@ -86,13 +89,13 @@ func (a *agent) newCaches() caches {
 func (a *agent) newInformer(example runtime.Object, list cache.ListWithContextFunc, watch cache.WatchFuncWithContext) cache.SharedIndexInformer {
 	source := cache.ToListWatcherWithWatchListSemantics(&cache.ListWatch{ListWithContextFunc: list, WatchFuncWithContext: watch}, a.Client)
 	informer := cache.NewSharedIndexInformer(source, example, 0, cache.Indexers{})
-	_ = informer.SetTransform(a.shrink) // it fails only once the informer has started
+	_ = informer.SetTransform(a.trim) // it fails only once the informer has started
 	return informer
 }
 
-// inPages shrinks each page of a list as it arrives. Left to itself, an informer
-// asks for a list that the server sends whole, and shrinks it only then.
-func inPages[List runtime.Object](list func(context.Context, metav1.ListOptions) (List, error), shrink cache.TransformFunc) cache.ListWithContextFunc {
+// pagedList returns a list function that fetches one page at a time and trims each page as it arrives. By default an
+// informer receives the whole list before it transforms any object, which needs far more memory.
+func pagedList[List runtime.Object](list func(context.Context, metav1.ListOptions) (List, error), trim cache.TransformFunc) cache.ListWithContextFunc {
 	const pageSize = 250
 	return func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
 		options.Limit, options.ResourceVersion, options.ResourceVersionMatch = pageSize, "", ""
@@ -102,8 +105,8 @@ func inPages[List runtime.Object](list func(context.Context, metav1.ListOptions)
 		}
 		items, err := meta.ExtractList(page)
 		for i := range items {
-			shrunk, _ := shrink(items[i])
-			items[i], _ = shrunk.(runtime.Object)
+			trimmed, _ := trim(items[i])
+			items[i], _ = trimmed.(runtime.Object)
 		}
 		return page, errors.Join(err, meta.SetList(page, items))
 	}
@@ -117,12 +120,13 @@ func (c caches) start(ctx context.Context) {
 	}
 }
 
-// synced leaves out the pods, which an older role does not let the agent list, and what only CSI needs.
+// synced reports whether the claim, PV and StorageClass informers have synced. It ignores the CSI informers, and the
+// pod informer, which an older release's ClusterRole does not allow.
 func (c caches) synced() bool {
 	return c.claims.HasSynced() && c.volumes.HasSynced() && c.classes.HasSynced()
 }
 
-// cached returns nil for an object that is not there.
+// cached returns the informer's object with the given key, or nil if there is none.
 func cached[Object any](informer cache.SharedIndexInformer, key string) *Object {
 	object, _, _ := informer.GetStore().GetByKey(key)
 	found, _ := object.(*Object)
@@ -150,20 +154,20 @@ func (c caches) classOf(claim *corev1.PersistentVolumeClaim) *storagev1.StorageC
 	return cached[storagev1.StorageClass](c.classes, util.GetPersistentVolumeClaimClass(claim))
 }
 
-// shrink keeps little more than the name of an object that is not this
-// process's business. Every node watches every claim in the cluster.
-func (a *agent) shrink(object any) (any, error) {
+// trim is the informers' transform. It reduces an object that this process does not act on to little more than its
+// name. That saves memory, since the agent on every node watches every claim in the cluster.
+func (a *agent) trim(object any) (any, error) {
 	identity := func(m metav1.ObjectMeta) metav1.ObjectMeta {
 		return metav1.ObjectMeta{Name: m.Name, Namespace: m.Namespace, UID: m.UID, ResourceVersion: m.ResourceVersion}
 	}
 	switch o := object.(type) {
 	case *corev1.PersistentVolumeClaim:
-		a.anticipate(o)
+		a.assumeProvisioner(o)
 		mayNeedStatus := o.Status.Phase == corev1.ClaimPending || o.Status.AllocatedResources != nil
-		if o.Spec.VolumeName != "" && !isShort(o) && (!mayNeedStatus || a.poolOfClaim(o) == nil) {
+		if o.Spec.VolumeName != "" && !needsExpansion(o) && (!mayNeedStatus || a.poolOfClaim(o) == nil) {
 			bound := &corev1.PersistentVolumeClaim{ObjectMeta: identity(o.ObjectMeta), Spec: corev1.PersistentVolumeClaimSpec{VolumeName: o.Spec.VolumeName}}
-			if wish, found := o.Annotations[backupAnnotation]; found {
-				bound.Annotations = map[string]string{backupAnnotation: wish}
+			if setting, found := o.Annotations[backupAnnotation]; found {
+				bound.Annotations = map[string]string{backupAnnotation: setting}
 			}
 			return bound, nil
 		}
@@ -174,7 +178,7 @@ func (a *agent) shrink(object any) (any, error) {
 		}
 		o.ManagedFields = nil
 	case *storagev1.VolumeAttachment:
-		if p := a.poolNamed(o.Spec.Attacher); p == nil || p.needOfAttachment(o) == "" {
+		if p := a.poolNamed(o.Spec.Attacher); p == nil || p.pendingAttachmentWork(o) == "" {
 			return &storagev1.VolumeAttachment{ObjectMeta: identity(o.ObjectMeta)}, nil
 		}
 	case *corev1.Pod:
@@ -183,10 +187,11 @@ func (a *agent) shrink(object any) (any, error) {
 	return object, nil
 }
 
-// summarise keeps of one of Stowage's PVs where it is and whose, for explaining why a claim waits.
+// summarise reduces a PV that another agent is responsible for. Of a Stowage PV it keeps the node, the claim and the
+// deletion state, which reportStalled needs.
 func summarise(pv *corev1.PersistentVolume, identity metav1.ObjectMeta) *corev1.PersistentVolume {
 	summary := &corev1.PersistentVolume{ObjectMeta: identity}
-	if by := pv.Annotations[ProvisionedByAnnotation]; isStowages(by) {
+	if by := pv.Annotations[ProvisionedByAnnotation]; isStowageProvisioner(by) {
 		summary.Annotations = map[string]string{ProvisionedByAnnotation: by, NodeAnnotation: pv.Annotations[NodeAnnotation]}
 		summary.Spec.ClaimRef, summary.Spec.PersistentVolumeReclaimPolicy = pv.Spec.ClaimRef, pv.Spec.PersistentVolumeReclaimPolicy
 		summary.Finalizers, summary.DeletionTimestamp, summary.Status.Phase = pv.Finalizers, pv.DeletionTimestamp, pv.Status.Phase
@@ -194,16 +199,16 @@ func summarise(pv *corev1.PersistentVolume, identity metav1.ObjectMeta) *corev1.
 	return summary
 }
 
-func isStowages(provisionerName string) bool {
+func isStowageProvisioner(provisionerName string) bool {
 	_, isStowage := pvsource.OfProvisioner(provisionerName)
 	return isStowage
 }
 
-// anticipate names the provisioner on our copy of a claim for which the scheduler
-// has asked for a new volume. The controller manager is about to do the same, but
-// its 20 requests a second are what a burst of claims waits for. Where it finds
-// the PV made already, it has half as many to send.
-func (a *agent) anticipate(claim *corev1.PersistentVolumeClaim) {
+// assumeProvisioner sets the storage-provisioner annotation on the cached copy of a claim for which the scheduler has
+// selected a node, so that provisioning starts at once. The controller manager is about to set it too, but its limit of
+// 20 requests a second delays a burst of claims. If it finds that the PV already exists, it also has half as many
+// requests to send.
+func (a *agent) assumeProvisioner(claim *corev1.PersistentVolumeClaim) {
 	if claim.Annotations[selectedNodeAnnotation] == "" || claim.Annotations[provisionerAnnotation] != "" {
 		return
 	}
@@ -212,7 +217,8 @@ func (a *agent) anticipate(claim *corev1.PersistentVolumeClaim) {
 	}
 }
 
-// provisionerOf goes by the class for a claim that Kubernetes has not yet asked anybody to provision.
+// provisionerOf returns the name of a claim's provisioner. Until Kubernetes has annotated the claim with one, that is
+// the provisioner of its StorageClass.
 func (a *agent) provisionerOf(claim *corev1.PersistentVolumeClaim) string {
 	name := cmp.Or(claim.Annotations[provisionerAnnotation], claim.Annotations[betaProvisionerAnnotation])
 	if class := a.caches.classOf(claim); name == "" && class != nil {
@@ -225,8 +231,9 @@ func (a *agent) poolOfClaim(claim *corev1.PersistentVolumeClaim) *provisioner {
 	return a.poolNamed(a.provisionerOf(claim))
 }
 
-// poolOfVolume is nil for a volume on another node. There the driver would find
-// nothing, and call that deleted. A PV that was written by hand goes by its driver.
+// poolOfVolume returns the pool that is responsible for a PV, or nil. A static PV is matched by its driver. The result
+// is nil for a volume on another node, because the driver here would not find it and would report its deletion as a
+// success.
 func (a *agent) poolOfVolume(pv *corev1.PersistentVolume) *provisioner {
 	if node := pv.Annotations[NodeAnnotation]; node != "" && node != a.Node {
 		return nil
@@ -247,8 +254,9 @@ func (p *provisioner) isDriverOf(pv *corev1.PersistentVolume) bool {
 	return isStowage && p.isStowage() && s.Pool == p.pool.Name
 }
 
-// volumeCalled returns the PV of a volume by the driver's name for it, or nil. Only a CSI PV can have another name.
-func (p *provisioner) volumeCalled(name string) *corev1.PersistentVolume {
+// pvOfVolume returns the PV of the volume that the driver knows by name, or nil. A FlexVolume PV has its volume's name,
+// but a CSI PV may not.
+func (p *provisioner) pvOfVolume(name string) *corev1.PersistentVolume {
 	if pv := p.caches.volume(name); pv != nil && p.poolOfVolume(pv) == p && (pv.Spec.CSI == nil || pv.Spec.CSI.VolumeHandle == name) {
 		return pv
 	}

@@ -14,49 +14,50 @@ import (
 )
 
 const (
-	// explainPeriod is also how old a claim must be before it counts as waiting.
-	explainPeriod = 10 * time.Second
+	// stallCheckPeriod is the interval between rounds. It is also how old a claim must be to count as stalled.
+	stallCheckPeriod = 10 * time.Second
 
-	// longWait is how long a node may be silent about a claim or a PV before that is remarked on.
+	// longWait is how long a node may make no progress on a claim or PV before a NoProgress event is recorded.
 	longWait = time.Minute
 
 	seeDoctor     = "`kubectl stowage doctor` says more"
 	noReasonGiven = "if no other event says why, its agent may have no API server, and " + seeDoctor
 
-	// NoProgress is the reason of that remark. Any other warning says more.
+	// NoProgress is the reason of the event for a stall whose cause is unknown. Any other warning on the object is more
+	// informative.
 	NoProgress = "NoProgress"
 )
 
-// explainWaiting is the work of one elected agent. It puts a reason on each
-// claim and PV that no agent is working on, and that would otherwise have none.
-func (a *agent) explainWaiting(ctx context.Context) {
+// reportStalled runs on one elected agent. It records an event on each claim and PV that no agent is working on, which
+// would otherwise wait with no explanation.
+func (a *agent) reportStalled(ctx context.Context) {
 	if !cache.WaitForCacheSync(ctx.Done(), a.caches.synced) {
 		return
 	}
-	for sleep(ctx, explainPeriod, nil); ctx.Err() == nil; sleep(ctx, explainPeriod, nil) {
-		a.explain(ctx, a.isFirstIn(3*explainPeriod, "bound claims"))
+	for sleep(ctx, stallCheckPeriod, nil); ctx.Err() == nil; sleep(ctx, stallCheckPeriod, nil) {
+		a.explain(ctx, a.oncePer(3*stallCheckPeriod, "bound claims"))
 	}
 }
 
 func (a *agent) explain(ctx context.Context, boundToo bool) {
-	s := a.newSurvey(ctx)
+	s := a.newStallCheck(ctx)
 	for _, claim := range allCached[corev1.PersistentVolumeClaim](a.caches.claims) {
-		if claim.Spec.VolumeName != "" || claim.DeletionTimestamp != nil || time.Since(claim.CreationTimestamp.Time) < explainPeriod {
+		if claim.Spec.VolumeName != "" || claim.DeletionTimestamp != nil || time.Since(claim.CreationTimestamp.Time) < stallCheckPeriod {
 			continue
 		}
 		s.explainClaim(claim)
 	}
 	for _, pv := range allCached[corev1.PersistentVolume](a.caches.volumes) {
-		if isStowages(pv.Annotations[ProvisionedByAnnotation]) {
+		if isStowageProvisioner(pv.Annotations[ProvisionedByAnnotation]) {
 			s.explainVolume(pv, boundToo)
 		}
 	}
 }
 
-func (s *survey) explainClaim(claim *corev1.PersistentVolumeClaim) {
+func (s *stallCheck) explainClaim(claim *corev1.PersistentVolumeClaim) {
 	selected := claim.Annotations[selectedNodeAnnotation]
 	if reason := s.whyUnbound(claim); reason != "" {
-		// No driver has been asked, so the alert would otherwise never hear of it.
+		// Count it as a provisioning failure. No driver has been called, so the alert would otherwise not fire.
 		s.metrics.operations.PersistentVolumeClaimProvisionFailedTotal.WithLabelValues(util.GetPersistentVolumeClaimClass(claim), "").Inc()
 		s.warn(claim, claim.UID, "ProvisioningStalled", reason)
 	} else if p := s.poolOfClaim(claim); p != nil && p.isNodeLocal() && selected != "" && s.hasLasted(longWait, "selected "+string(claim.UID)+selected) {
@@ -64,15 +65,15 @@ func (s *survey) explainClaim(claim *corev1.PersistentVolumeClaim) {
 	}
 }
 
-func (s *survey) explainVolume(pv *corev1.PersistentVolume, boundToo bool) {
+func (s *stallCheck) explainVolume(pv *corev1.PersistentVolume, boundToo bool) {
 	provisionerName, node, key := pv.Annotations[ProvisionedByAnnotation], pv.Annotations[NodeAnnotation], "released "+string(pv.UID)
 	isRetained := pv.Spec.PersistentVolumeReclaimPolicy != corev1.PersistentVolumeReclaimDelete
 	switch {
 	case isRetained && pv.DeletionTimestamp != nil && slices.Contains(pv.Finalizers, Finalizer):
 		s.releaseRetained(pv)
 	case !isRetained && pv.Status.Phase == corev1.VolumeReleased:
-		if !s.hasLasted(explainPeriod/2, key) {
-			return // most are gone by the next round
+		if !s.hasLasted(stallCheckPeriod/2, key) {
+			return // most PVs are deleted before the next round
 		}
 		reason := s.whyUnserved(provisionerName, node)
 		switch {
@@ -89,9 +90,10 @@ func (s *survey) explainVolume(pv *corev1.PersistentVolume, boundToo bool) {
 	}
 }
 
-// releaseRetained removes the finalizer from a retained PV that is being deleted, as its own node would if it were there.
-func (s *survey) releaseRetained(pv *corev1.PersistentVolume) {
+// releaseRetained removes the finalizer from a retained PV that is being deleted. The agent on the PV's node would do
+// the same, but that node may be gone.
+func (s *stallCheck) releaseRetained(pv *corev1.PersistentVolume) {
 	patch := fmt.Appendf(nil, `{"metadata": {"resourceVersion": %q, "$deleteFromPrimitiveList/finalizers": [%q]}}`, pv.ResourceVersion, Finalizer)
 	volumes := reportingVolumes{s.Client.CoreV1().PersistentVolumes(), s.agent}
-	_, _ = volumes.Patch(s.ctx, pv.Name, types.StrategicMergePatchType, patch, metav1.PatchOptions{}) // it makes an event of a refusal
+	_, _ = volumes.Patch(s.ctx, pv.Name, types.StrategicMergePatchType, patch, metav1.PatchOptions{}) // reportingVolumes records a failure as an event
 }

@@ -56,9 +56,9 @@ func TestASharedPoolThatNoNodeServesIsNamedOnce(t *testing.T) {
 	f.nodes = pool.Labels{"ceph": "client"}
 	f.explain(t.Context(), false)
 	f.explain(t.Context(), false)
-	said := f.said()
-	require.Len(t, said, 1)
-	require.Contains(t, said[0], `no node can serve the pool "p", which needs the labels ceph=client`)
+	output := f.said()
+	require.Len(t, output, 1)
+	require.Contains(t, output[0], `no node can serve the pool "p", which needs the labels ceph=client`)
 }
 
 func TestABoundClaimIsToldThatItsNodeHasLeft(t *testing.T) {
