@@ -96,8 +96,8 @@ image: build lite
 push: build lite
 	GOARCH= go run ./install/image -bin $(BIN) -restic '$(RESTIC)' -push '$(or $(IMAGE),$(error say where: make push IMAGE=REGISTRY/stowage:TAG))'
 
-demo: $(BIN)/stowage
-	$(SUDO) unshare --mount tests/demo.sh $(BIN)/stowage
+demo: $(BIN)/stowage-lite
+	$(SUDO) unshare --mount tests/demo.sh $(BIN)/stowage-lite
 
 # What needs no root comes first. The tests that try every step of every call are left to `make test`.
 check: KERNELFLAGS = -skip 'AtEveryStep|AtAnyWrite'
