@@ -2,12 +2,10 @@ package install
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
-	"os/exec"
 	"path/filepath"
 
 	"stowage/backends"
@@ -50,16 +48,12 @@ func Examine(ctx context.Context, p pool.Pool, pluginDir PluginDir, version stri
 	if installed.Dir() != p.Dir() || installed.Kind.Name != p.Kind.Name {
 		return finding(backends.Warning, "it serves the backend %s in %s, and not the pool that was examined", installed.Kind.Name, installed.Dir())
 	}
-	var build struct{ Version string }
-	output, err := exec.CommandContext(ctx, filepath.Join(dir, p.Name), "version", "-o=json").Output()
-	if err == nil {
-		err = json.Unmarshal(output, &build)
-	}
+	driver, err := describeBuild(ctx, filepath.Join(dir, p.Name))
 	if err != nil {
 		return finding(backends.Fault, "the driver does not run: %v", err)
 	}
-	if build.Version != version {
-		return finding(backends.Warning, "the driver has version %s, and this program %s", build.Version, version)
+	if driver.Version != version {
+		return finding(backends.Warning, "the driver has version %s, and this program %s", driver.Version, version)
 	}
 	return nil
 }

@@ -37,8 +37,8 @@ func (p *program) install(c *cli.Context) (report, error) {
 			return backends.ErrInvalid.Errorf("%s is not the name of a node", backends.Quote(node))
 		}
 		i.Outcome, err = install.With(ctx, chosen, install.Options{
-			Executable: "/proc/self/exe", PluginDir: i.PluginDir.Path, Credentials: c.String("credentials"), NewStorage: c.Bool("new-storage"),
-			Restic: c.String("restic"),
+			Executable: install.OwnBuild(ctx, commandline.Version, chosen.Kind.Name), PluginDir: i.PluginDir.Path,
+			Credentials: c.String("credentials"), NewStorage: c.Bool("new-storage"), Restic: c.String("restic"),
 		})
 		i.summary = fmt.Sprintf("Driver %s is %s, with its data in %s.", i.Driver, i.Outcome, i.DataDir)
 		if err != nil {
