@@ -235,7 +235,19 @@ func Uninstall(ctx context.Context, name, pluginDir string) (Outcome, error) {
 	if err := e.RequireUnmounted(); err != nil {
 		return "", err
 	}
+	if err := dropCaches(ctx, p); err != nil {
+		return "", err
+	}
 	return Uninstalled, removeDriverDir(dir, name)
+}
+
+// dropCaches removes what the backend keeps on the node for later calls, since there will be none.
+func dropCaches(ctx context.Context, p pool.Pool) error {
+	backend, err := p.Backend(nil)
+	if dropper, ok := backend.(backends.CacheDropper); ok && err == nil {
+		return dropper.DropCaches(ctx)
+	}
+	return err
 }
 
 // removeDriverDir removes the program first. Without its pool.yaml it would

@@ -44,6 +44,7 @@ func Kind() backends.Kind {
 		New: func(c backends.Config) (backends.Backend, error) {
 			keepFree, err := catalog.ParseMargin(c.Settings["keepFree"])
 			b := backend{pool: c.Pool, poolDir: c.Dir, keepFree: keepFree, thin: c.Settings["thin"] == "true", loops: new(loopTable)}
+			b.spares = spares{filepath.Join(c.Dir, "spares")}
 			b.Catalog = catalog.New(name, c.Dir, b.removeFiles)
 			return b, err
 		},
@@ -62,6 +63,7 @@ type backend struct {
 	keepFree catalog.Margin
 	thin     bool
 	loops    *loopTable
+	spares   spares
 }
 
 func (b backend) Create(ctx context.Context, s backends.Spec) (backends.Volume, error) {
@@ -123,6 +125,7 @@ func (b backend) requireIdle(ctx context.Context, key string) error {
 	if node != "" {
 		return backends.ErrInUse.Errorf("the volume is attached to node %q; detach it first", node)
 	}
+	_ = b.spares.remove(ctx, key) // it holds no data, and gc tries again
 	return b.withImage(key, func(image *os.File) error {
 		if err := lockImage(ctx, image); err != nil {
 			return err
@@ -194,7 +197,7 @@ func (b backend) openImage(ctx context.Context, key string) (image *os.File, dev
 	if err != nil {
 		return nil, device, err
 	}
-	if device, err = openLoop(ctx, image, entry.SectorSize); err != nil {
+	if device, err = b.openLoop(ctx, key, image, entry.SectorSize); err != nil {
 		image.Close()
 		return nil, device, err
 	}
@@ -227,7 +230,14 @@ func (b backend) Close(ctx context.Context, key string) error {
 	if node, err := b.attachedTo(key); node != "" || err != nil {
 		return err
 	}
-	return b.withImage(key, func(image *os.File) error { return removeLoop(ctx, image) })
+	return b.withImage(key, func(image *os.File) error {
+		return releaseLoop(ctx, image, func(numbers host.LoopNumbers) {
+			// Only a device that refuses discards is worth keeping.
+			if !b.thin && !isSysReadOnly() {
+				b.spares.keep(ctx, key, numbers)
+			}
+		})
+	})
 }
 
 // Grow brings the file, its device and its entry to one size.

@@ -47,9 +47,9 @@ func findLoop(image *os.File) (host.Loop, error) {
 	return id.loopNumbers().Find(id.isFileOf)
 }
 
-// openLoop opens the image's device, and sets one up if need be. A new device
-// clears itself once it is neither open nor mounted, so a kill leaks none.
-func openLoop(ctx context.Context, image *os.File, sectorSize int) (host.Loop, error) {
+// openLoop opens the image's device, and sets one up if need be. A new device has autoclear:
+// it lets go of the image once it is neither open nor mounted, so a killed call leaks none.
+func (b backend) openLoop(ctx context.Context, key string, image *os.File, sectorSize int) (host.Loop, error) {
 	if device, err := findLoop(image); !errors.Is(err, host.ErrNoLoop) {
 		return device, err
 	}
@@ -64,12 +64,15 @@ func openLoop(ctx context.Context, image *os.File, sectorSize int) (host.Loop, e
 	config := unix.LoopConfig{Fd: uint32(image.Fd()), Size: uint32(sectorSize)}
 	config.Info.Flags = unix.LO_FLAGS_AUTOCLEAR | unix.LO_FLAGS_DIRECT_IO
 	copy(config.Info.File_name[:unix.LO_NAME_SIZE-1], image.Name())
+	if device, ok := b.spares.reuse(ctx, key, id.loopNumbers(), &config); ok {
+		return device, nil
+	}
 	return id.loopNumbers().Configure(&config)
 }
 
-// lockImage fails while the image has a loop device of ours, or is mounted through
-// anybody else's. The kernel keeps the descriptor that it was given, so the lock
-// lasts as long as the device, and no image ever gets two.
+// lockImage takes a flock on the image. It fails while the image has a loop device of
+// ours, or is mounted through anybody else's. A loop device keeps the descriptor that
+// it was given, and so the lock. That is why an image never gets two devices.
 func lockImage(ctx context.Context, image *os.File) error {
 	brief, cancel := context.WithTimeout(ctx, host.Lingering)
 	defer cancel()
@@ -102,10 +105,15 @@ func checkNoOtherMount(image *os.File) error {
 	return nil
 }
 
-// removeLoop frees the image's device and removes it from the kernel, or its
-// refusal of discards would pass to its next user. A device that another mount
-// namespace still holds is left to clear itself.
+// removeLoop detaches the image from its device, and removes the device from the
+// kernel, because its refusal of discards would otherwise pass to its next user.
 func removeLoop(ctx context.Context, image *os.File) error {
+	return releaseLoop(ctx, image, func(host.LoopNumbers) {})
+}
+
+// releaseLoop is removeLoop, except that keep is first given the chance to make the device a spare.
+// If another mount namespace still has the device mounted, autoclear detaches it later.
+func releaseLoop(ctx context.Context, image *os.File, keep func(host.LoopNumbers)) error {
 	id, err := identify(image)
 	if err != nil {
 		return err
@@ -120,6 +128,7 @@ func removeLoop(ctx context.Context, image *os.File) error {
 	} else if !errors.Is(err, host.ErrNoLoop) {
 		return err
 	}
+	keep(id.loopNumbers())
 	id.loopNumbers().Remove(ctx, id.isFileOf)
 	return nil
 }

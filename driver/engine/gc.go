@@ -40,6 +40,10 @@ func (e *Engine) GC(ctx context.Context) (cleaned []string, err error) {
 			errs = append(errs, fmt.Errorf("%s: %w", outcome.key, outcome.err))
 		}
 	}
+	// This comes last, because releasing a volume can add to the backend's caches.
+	if dropper, ok := e.backend.(backends.CacheDropper); ok {
+		errs = append(errs, host.Within(ctx, func() error { return dropper.DropCaches(ctx) }))
+	}
 	slices.Sort(cleaned)
 	return slices.Compact(cleaned), errors.Join(errs...)
 }

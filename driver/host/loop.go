@@ -20,7 +20,7 @@ const (
 	firstLoopNumber = 1 << 10
 	loopNumberLimit = 1 << 14 // the kernel's limit where loop.max_part is 63
 
-	// Lingering is how long udev may keep a device open after we have let go.
+	// Lingering is how long udev may keep a device open, to probe it, after Stowage has closed it.
 	Lingering = 2 * time.Second
 )
 
@@ -30,21 +30,26 @@ var ErrNoLoop = errors.New("there is no such loop device")
 // Loop is an open loop device.
 type Loop struct{ *os.File }
 
-// LoopNumbers are the few that a file's loop device can have. They follow from
-// the file's identity, so the device is found without a record or a scan, even
-// after a kill, and it never has one of the low numbers that other programs use.
-type LoopNumbers [8]int
+// LoopNumber is the N of /dev/loopN.
+type LoopNumber int
 
-// LoopNumbersFor takes what identifies a file, such as its device and inode.
+// Path returns the device's file.
+func (n LoopNumber) Path() string { return "/dev/loop" + strconv.Itoa(int(n)) }
+
+// LoopNumbers are the numbers that one file's loop device may have, in order of preference.
+// They are a hash of the file's identity, so its device is found without a record or a scan,
+// even after a kill. They avoid the low numbers that other programs use.
+type LoopNumbers [8]LoopNumber
+
+// LoopNumbersFor returns the numbers of the file with this device and inode. The result
+// must never change, because other versions of the driver look for the same devices.
 func LoopNumbersFor(device, inode uint64) (numbers LoopNumbers) {
 	sum := sha256.Sum256(fmt.Append(nil, device, inode))
 	for i := range numbers {
-		numbers[i] = firstLoopNumber + int(binary.BigEndian.Uint32(sum[4*i:])%(loopNumberLimit-firstLoopNumber))
+		numbers[i] = firstLoopNumber + LoopNumber(binary.BigEndian.Uint32(sum[4*i:])%(loopNumberLimit-firstLoopNumber))
 	}
 	return numbers
 }
-
-func loopPath(number int) string { return "/dev/loop" + strconv.Itoa(number) }
 
 // OpenLoop opens a device and describes its file, or returns ErrNoLoop.
 func OpenLoop(path string) (Loop, *unix.LoopInfo64, error) {
@@ -69,7 +74,7 @@ func isDeviceGone(err error) bool {
 // Find opens the first of the devices that matches, or returns ErrNoLoop.
 func (numbers LoopNumbers) Find(matches func(*unix.LoopInfo64) bool) (Loop, error) {
 	for _, number := range numbers {
-		device, status, err := OpenLoop(loopPath(number))
+		device, status, err := OpenLoop(number.Path())
 		if errors.Is(err, ErrNoLoop) {
 			continue
 		}
@@ -82,51 +87,105 @@ func (numbers LoopNumbers) Find(matches func(*unix.LoopInfo64) bool) (Loop, erro
 }
 
 // Configure sets up the first of the devices that is free.
-func (numbers LoopNumbers) Configure(config *unix.LoopConfig) (_ Loop, err error) {
+func (numbers LoopNumbers) Configure(config *unix.LoopConfig) (device Loop, err error) {
 	for _, number := range numbers {
-		if err = controlLoop(unix.LOOP_CTL_ADD, number); err != nil && !errors.Is(err, unix.EEXIST) {
-			continue
+		if device, err = number.Configure(config); err == nil {
+			return device, nil
 		}
-		var f *os.File
-		if f, err = openDevice(loopPath(number)); err != nil {
-			continue
-		}
-		if err = unix.IoctlLoopConfigure(int(f.Fd()), config); err == nil {
-			return Loop{f}, nil
-		}
-		f.Close()
 	}
 	return Loop{}, backends.ErrUnavailable.Errorf("cannot set up a loop device; check that `modprobe loop` works, and that /dev is writable and has loop-control: %w", err)
 }
 
-// Remove takes the devices that have no file out of the kernel. It waits a little for one that matches to clear itself.
+// Configure adds the device to the kernel if need be, and gives it a file. It fails if the device has one.
+func (n LoopNumber) Configure(config *unix.LoopConfig) (Loop, error) {
+	if err := controlLoop(unix.LOOP_CTL_ADD, n); err != nil && !errors.Is(err, unix.EEXIST) {
+		return Loop{}, err
+	}
+	f, err := openDevice(n.Path())
+	if err != nil {
+		return Loop{}, err
+	}
+	if err := unix.IoctlLoopConfigure(int(f.Fd()), config); err != nil {
+		f.Close()
+		return Loop{}, err
+	}
+	return Loop{f}, nil
+}
+
+// IsUnbound reports whether the kernel has the device, and the device has no file.
+func (n LoopNumber) IsUnbound() bool {
+	if _, err := os.Lstat(sysDir(n.Path())); err != nil {
+		return false
+	}
+	_, err := os.Lstat(sysDir(n.Path()) + "/loop")
+	return errors.Is(err, fs.ErrNotExist)
+}
+
+// Detach makes the device let go of its file, if that matches. While another
+// process has the device open, the kernel puts this off until it is closed.
+func (n LoopNumber) Detach(matches func(*unix.LoopInfo64) bool) error {
+	// This makes the device's file, which a container's /dev may lack. The second descriptor
+	// also makes the kernel detach at the last close, which since Linux 5.19 does not freeze the queue.
+	extra, err := openDevice(n.Path())
+	if isDeviceGone(err) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	defer extra.Close()
+	device, status, err := OpenLoop(n.Path())
+	if errors.Is(err, ErrNoLoop) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	defer device.Close()
+	if !matches(status) {
+		return nil
+	}
+	if err := unix.IoctlSetInt(int(device.Fd()), unix.LOOP_CLR_FD, 0); err != nil {
+		return fmt.Errorf("detaching %s: %w", device.Name(), err)
+	}
+	return nil
+}
+
+// Remove is [LoopNumber.Remove] for each device. Those that it cannot remove stay.
 func (numbers LoopNumbers) Remove(ctx context.Context, matches func(*unix.LoopInfo64) bool) {
 	brief, cancel := context.WithTimeout(ctx, Lingering)
 	defer cancel()
 	for _, number := range numbers {
-		// The kernel refuses to remove a device that anybody has open or has set up.
-		_ = Poll(brief, func() (bool, error) {
-			if device, status, err := OpenLoop(loopPath(number)); err == nil {
-				if device.Close(); !matches(status) {
-					return true, nil
-				}
-			}
-			err := controlLoop(unix.LOOP_CTL_REMOVE, number)
-			if err == nil {
-				removeStaleFile(loopPath(number))
-			}
-			return !errors.Is(err, unix.EBUSY), nil
-		})
+		_ = number.Remove(brief, matches)
 	}
 }
 
-func controlLoop(request uint, number int) error {
+// Remove takes the device out of the kernel if it has no file. If it has one
+// that matches, Remove waits, until ctx ends, for the device to let go of it.
+func (n LoopNumber) Remove(ctx context.Context, matches func(*unix.LoopInfo64) bool) error {
+	return Poll(ctx, func() (bool, error) {
+		if device, status, err := OpenLoop(n.Path()); err == nil {
+			if device.Close(); !matches(status) {
+				return true, nil
+			}
+		}
+		switch err := controlLoop(unix.LOOP_CTL_REMOVE, n); {
+		case err == nil:
+			removeStaleFile(n.Path())
+		case errors.Is(err, unix.EBUSY): // it has a file, or somebody has it open
+			return false, nil
+		case !isDeviceGone(err):
+			return false, err
+		}
+		return true, nil
+	})
+}
+
+func controlLoop(request uint, number LoopNumber) error {
 	control, err := os.OpenFile("/dev/loop-control", os.O_RDWR, 0)
 	if err != nil {
 		return err
 	}
 	defer control.Close()
-	return unix.IoctlSetInt(int(control.Fd()), request, number)
+	return unix.IoctlSetInt(int(control.Fd()), request, int(number))
 }
 
 // SetAutoclear says whether the device is to let go of its file once it is neither open nor mounted.

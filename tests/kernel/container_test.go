@@ -48,6 +48,7 @@ const kindNode = `mkdir dev; mount -t tmpfs tmpfs dev; cp -a /dev/null /dev/loop
 
 func TestAnImageMountsOnANodeThatIsAContainer(t *testing.T) {
 	d := newLonePatient(t, imagePool)
+	d.Text("gc") // removes the spare, which refuses discards already
 	node := startContainer(d, kindNode, "systemd")
 	dir := node.Mount("m", named("data"))
 	require.Equal(t, "precious", run(t, "cat", node.path(dir+"/file")))
@@ -66,11 +67,26 @@ func TestAnImageMountsOnANodeThatIsAContainer(t *testing.T) {
 	d.RequireSeed()
 }
 
+func TestASpareIsReusedAndRemovedFromAContainerThatLacksItsFile(t *testing.T) {
+	d := newLonePatient(t, imagePool)
+	spare := d.spare()
+	node := startContainer(d, kindNode+"; mount -o remount,bind,rw /sys", "systemd")
+	dir := node.Mount("m", named("data"))
+	require.Equal(t, []string{spare}, sandbox.LoopDevices(d.PoolPath()))
+	node.Unmount(dir)
+	require.Equal(t, spare, d.spare())
+	require.NoError(t, os.Remove(node.path(spare)))
+	node.Text("gc")
+	requireRemoved(t, spare)
+	require.Equal(t, "loop-control\nnull\n", run(t, "ls", node.path("/dev")))
+}
+
 func TestALoopDeviceThatCannotBeOpenedIsRemovedAgain(t *testing.T) {
 	d := newLonePatient(t, imagePool)
 	dir := d.Mount("m", named("data"))
 	device := filepath.Base(sandbox.LoopDevices(d.Dir)[0]) // which follows from the image's inode
 	d.Unmount(dir)
+	d.Text("gc") // removes the spare
 	node := startContainer(d, kindNode+"; mount -o remount,bind,ro /dev", "systemd")
 	for _, args := range [][]string{{"mount", dir, named("data")}, {"attach", named("data"), "node"}} {
 		require.Contains(t, node.Fails("Unavailable", args...), "cannot set up a loop device")

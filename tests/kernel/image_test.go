@@ -102,7 +102,13 @@ func TestSpaceStaysReserved(t *testing.T) {
 		device := filepath.Base(sandbox.LoopDevices(d.Dir)[0])
 		require.Equal(t, "1\n", run(t, "cat", "/sys/block/"+device+"/loop/dio"))
 		d.Unmount(dir)
-		require.NoDirExists(t, "/sys/block/"+device, "its refusal of discards must not pass to another user")
+		require.DirExists(t, "/sys/block/"+device+"/loop", "it has a file, so its refusal of discards passes to no other user")
+
+		d.Mount("m", named("data"))
+		require.Equal(t, []string{"/dev/" + device}, sandbox.LoopDevices(d.Dir))
+		_ = exec.Command("fstrim", dir).Run()
+		require.GreaterOrEqual(t, allocated(t, image), 3*size, "after fstrim on a device that was a spare")
+		d.Unmount(dir)
 	})
 }
 

@@ -30,11 +30,11 @@ func runUntilInterrupted(cmd *exec.Cmd) error {
 	return cmd.Wait()
 }
 
-// LoopDevices returns the loop devices whose files are, or were, below dir.
+// LoopDevices returns the loop devices whose files are, or were, below dir. It leaves out [Spares].
 func LoopDevices(dir string) (devices []string) {
 	files, _ := filepath.Glob("/sys/block/loop*/loop/backing_file")
 	for _, file := range files {
-		if backing, _ := os.ReadFile(file); strings.Contains(string(backing), dir+"/") {
+		if backing, _ := os.ReadFile(file); strings.Contains(string(backing), dir+"/") && !strings.HasPrefix(string(backing), spareFile) {
 			devices = append(devices, "/dev/"+strings.Split(file, "/")[3])
 		}
 	}
@@ -108,7 +108,7 @@ func Mounts(t testing.TB, dir string) (points []string) {
 // directory is poolDir.
 func Leftovers(t testing.TB, poolDir string) []string {
 	t.Helper()
-	leftovers := LoopDevices(poolDir)
+	leftovers := append(LoopDevices(poolDir), straySpares(poolDir)...)
 	for _, point := range Mounts(t, poolDir) {
 		leftovers = append(leftovers, "a mount at "+point)
 	}

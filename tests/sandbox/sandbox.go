@@ -64,7 +64,7 @@ func enter(o Options) (status int, err error) {
 	if err != nil {
 		return 0, err
 	}
-	defer func() { err = errors.Join(err, freeLoopDevices(scratch), os.RemoveAll(scratch)) }()
+	defer func() { err = errors.Join(err, freeLoopDevices(scratch), os.RemoveAll(scratch), removeOrphanedSpares()) }()
 	if err := os.Chmod(scratch, 0o755); err != nil {
 		return 0, err
 	}

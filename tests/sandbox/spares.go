@@ -1,0 +1,74 @@
+package sandbox
+
+import (
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// spareFile starts the kernel's name for the file of a spare. The path of the spare's link follows it.
+const spareFile = "/memfd:stowage-spare:"
+
+// Spares returns the loop devices that image pools below dir keep for
+// their volumes' next mounts. It maps each device to its link in its pool.
+func Spares(dir string) map[string]string {
+	spares := map[string]string{}
+	files, _ := filepath.Glob("/sys/block/loop*/loop/backing_file")
+	for _, file := range files {
+		backing, _ := os.ReadFile(file)
+		if link, ok := strings.CutPrefix(string(backing), spareFile); ok && strings.HasPrefix(link, dir+"/") {
+			spares["/dev/"+strings.Split(file, "/")[3]] = strings.TrimSuffix(link, " (deleted)\n")
+		}
+	}
+	return spares
+}
+
+// straySpares describes the spares that gc would not find, and those whose volumes are gone.
+func straySpares(poolDir string) (strays []string) {
+	if _, err := os.Stat(filepath.Join(poolDir, "spares")); err != nil {
+		return nil // the test has unmounted or replaced the pool's disk
+	}
+	for device, link := range Spares(poolDir) {
+		if target, _ := os.Readlink(link); target != device {
+			strays = append(strays, "the spare "+device+", which has no link")
+		} else if _, err := os.Stat(filepath.Join(poolDir, "volumes", filepath.Base(link))); err != nil {
+			strays = append(strays, "the spare "+device+", which has no volume")
+		}
+	}
+	return strays
+}
+
+// removeOrphanedSpares removes the spares of pools that have gone with a sandbox. A pool
+// on a test's node has no path that shows whose it was, so this goes by the missing link.
+func removeOrphanedSpares() (err error) {
+	for device, link := range Spares("") {
+		if _, linkErr := os.Lstat(link); errors.Is(linkErr, fs.ErrNotExist) {
+			err = errors.Join(err, removeSpare(device))
+		}
+	}
+	return err
+}
+
+func removeSpare(path string) error {
+	device, err := os.Open(path)
+	if err != nil {
+		return nil //nolint:nilerr // another sandbox has removed it
+	}
+	status, err := unix.IoctlLoopGetStatus64(int(device.Fd()))
+	if err != nil || !strings.HasPrefix(unix.ByteSliceToString(status.File_name[:]), "stowage-spare:") {
+		return device.Close() // a mount has taken it meanwhile
+	}
+	if err := errors.Join(unix.IoctlSetInt(int(device.Fd()), unix.LOOP_CLR_FD, 0), device.Close()); err != nil {
+		return err
+	}
+	control, err := os.Open("/dev/loop-control")
+	if err != nil {
+		return err
+	}
+	_ = unix.IoctlSetInt(int(control.Fd()), unix.LOOP_CTL_REMOVE, int(status.Number)) // refused if it is in use again
+	return control.Close()
+}
