@@ -27,13 +27,14 @@ import (
 
 const serviceName = "Azure"
 
-// cloud knows a disk by its name in the pool's resource group.
+// cloud implements clouddisk.Cloud. A disk's ID is its name in the pool's resource group.
 type cloud struct {
 	disks               *armcompute.DisksClient
 	machines            *armcompute.VirtualMachinesClient
 	subscription, group string
 }
 
+// The one optional interface that the cloud implements.
 var _ clouddisk.Editor = cloud{}
 
 func connect(_ context.Context, c clouddisk.Config) (clouddisk.Cloud, error) {
@@ -50,7 +51,7 @@ func connect(_ context.Context, c clouddisk.Config) (clouddisk.Cloud, error) {
 	if err != nil {
 		return nil, err
 	}
-	// Not through the SDK's factory, which would link every one of its clients.
+	// Create the two clients directly. The SDK's ClientFactory would link every one of its clients into the binary.
 	armOptions := &arm.ClientOptions{ClientOptions: options, DisableRPRegistration: true}
 	result := cloud{subscription: c.Settings["subscription"], group: c.Settings["resourceGroup"]}
 	if result.disks, err = armcompute.NewDisksClient(result.subscription, identity, armOptions); err == nil {
@@ -68,7 +69,7 @@ func credential(c clouddisk.Config, options azcore.ClientOptions) (azcore.TokenC
 	if text != nil && json.Unmarshal(text, &file) != nil {
 		return nil, backends.ErrDenied.Errorf("the pool's credentialsFile is not an azure.json")
 	}
-	// "msi" is what the azure.json of a machine with a managed identity has for a secret.
+	// On a machine with a managed identity, azure.json has the placeholder "msi" as its secret.
 	if file.AADClientSecret != "" && file.AADClientSecret != "msi" {
 		return azidentity.NewClientSecretCredential(file.TenantID, file.AADClientID, file.AADClientSecret,
 			&azidentity.ClientSecretCredentialOptions{ClientOptions: options, DisableInstanceDiscovery: true})
@@ -82,20 +83,21 @@ func credential(c clouddisk.Config, options azcore.ClientOptions) (azcore.TokenC
 
 func (cloud) Close(context.Context) {}
 
-func explain(err error) error {
+// classify maps an error from the SDK to one of the backends errors, or to clouddisk.ErrRaced.
+func classify(err error) error {
 	if err == nil {
 		return nil
 	}
 	if failed, ok := errors.AsType[*azidentity.AuthenticationFailedError](err); ok && failed.RawResponse != nil && failed.RawResponse.StatusCode < http.StatusInternalServerError {
-		return remote.Explain(serviceName, http.StatusUnauthorized, err)
+		return remote.Classify(serviceName, http.StatusUnauthorized, err)
 	}
 	response, ok := errors.AsType[*azcore.ResponseError](err)
 	if !ok {
-		return remote.Explain(serviceName, 0, err)
+		return remote.Classify(serviceName, 0, err)
 	}
 	var body struct{ Error struct{ Message string } }
 	if payload, err := runtime.Payload(response.RawResponse); err == nil {
-		_ = json.Unmarshal(payload, &body) // the code alone will do
+		_ = json.Unmarshal(payload, &body) // without a message, the error code is enough
 	}
 	err = fmt.Errorf("%s: %s", response.ErrorCode, body.Error.Message)
 	switch response.ErrorCode {
@@ -108,10 +110,11 @@ func explain(err error) error {
 			return backends.ErrNoSpace.Errorf("%s: %w", serviceName, err)
 		}
 	}
-	return remote.Explain(serviceName, response.StatusCode, err)
+	return remote.Classify(serviceName, response.StatusCode, err)
 }
 
-// isMissing is false for a missing resource group, which is more likely a mistake in the pool.
+// isMissing reports whether the disk or machine does not exist. It is false for a missing resource group, which is more
+// likely a mistake in the pool's settings.
 func isMissing(err error) bool {
 	response, ok := errors.AsType[*azcore.ResponseError](err)
 	return ok && (response.ErrorCode == "ResourceNotFound" || response.ErrorCode == "NotFound")
@@ -141,35 +144,35 @@ func diskOf(d *armcompute.Disk) clouddisk.Disk {
 		disk.Tags[key] = valueOf(value)
 	}
 	if len(d.Zones) == 1 {
-		disk.Zone = disk.Region + "-" + valueOf(d.Zones[0]) // as nodes are labelled
+		disk.Zone = disk.Region + "-" + valueOf(d.Zones[0]) // the form of a node's zone label
 	}
 	for _, machine := range append([]*string{d.ManagedBy}, d.ManagedByExtended...) {
-		switch holder := holderOf(d, valueOf(machine)); {
-		case holder == "", holder == disk.Holder:
-		case disk.Holder == "":
-			disk.Holder = holder
+		switch instance := instanceName(d, valueOf(machine)); {
+		case instance == "", instance == disk.AttachedTo:
+		case disk.AttachedTo == "":
+			disk.AttachedTo = instance
 		default:
-			disk.AlsoHeldBy = append(disk.AlsoHeldBy, holder)
+			disk.AlsoAttachedTo = append(disk.AlsoAttachedTo, instance)
 		}
 	}
 	switch disk.Status = valueOf(properties.ProvisioningState); disk.Status {
 	case "Succeeded":
 		disk.Status = string(valueOf(properties.DiskState))
-		disk.State, disk.Remedy = stateOf(valueOf(properties.DiskState), disk.Holder != "")
+		disk.State, disk.Remedy = stateOf(valueOf(properties.DiskState), disk.AttachedTo != "")
 	case "Failed", "Canceled":
 		disk.State = clouddisk.Broken
-	default: // to Resource Manager, any other value means that an operation is running
+	default: // Resource Manager defines any other value as an operation in progress
 		disk.State = clouddisk.Changing
 	}
 	return disk
 }
 
-func stateOf(state armcompute.DiskState, hasHolder bool) (_ clouddisk.State, remedy string) {
+func stateOf(state armcompute.DiskState, isAttached bool) (_ clouddisk.State, remedy string) {
 	switch state {
 	case armcompute.DiskStateUnattached:
 		return clouddisk.Settled, ""
 	case armcompute.DiskStateAttached, armcompute.DiskStateReserved, armcompute.DiskStateFrozen:
-		if !hasHolder {
+		if !isAttached {
 			return clouddisk.Changing, ""
 		}
 		return clouddisk.Settled, ""
@@ -188,11 +191,11 @@ func (c cloud) Find(ctx context.Context, name string) (clouddisk.Disk, error) {
 		return clouddisk.Disk{}, backends.ErrNotFound.Errorf("the resource group %s has no disk %s", c.group, name)
 	}
 	if err != nil {
-		return clouddisk.Disk{}, explain(err)
+		return clouddisk.Disk{}, classify(err)
 	}
 	d := diskOf(&found.Disk)
-	if machine := path.Base(valueOf(found.ManagedBy)); d.Holder != "" && d.Holder == backends.InstanceOf(machine) && len(d.AlsoHeldBy) == 0 {
-		err = c.askHolder(ctx, machine, &d)
+	if machine := path.Base(valueOf(found.ManagedBy)); d.AttachedTo != "" && d.AttachedTo == backends.InstanceOf(machine) && len(d.AlsoAttachedTo) == 0 {
+		err = c.checkAttachment(ctx, machine, &d)
 	}
 	return d, err
 }
@@ -208,7 +211,7 @@ func (c cloud) List(ctx context.Context) (disks []clouddisk.Disk, _ error) {
 	for pager := c.disks.NewListByResourceGroupPager(c.group, nil); pager.More(); {
 		page, err := pager.NextPage(ctx)
 		if err != nil {
-			return nil, explain(err)
+			return nil, classify(err)
 		}
 		for _, d := range page.Value {
 			disks = append(disks, diskOf(d))
@@ -227,7 +230,7 @@ func pointers(tags map[string]string) map[string]*string {
 
 func (c cloud) update(ctx context.Context, d clouddisk.Disk, update armcompute.DiskUpdate) error {
 	poller, err := c.disks.BeginUpdate(ctx, c.group, d.Name, update, nil)
-	return explain(finish(ctx, poller, err))
+	return classify(finish(ctx, poller, err))
 }
 
 func (c cloud) SetTags(ctx context.Context, d clouddisk.Disk, tags map[string]string) error {
@@ -240,5 +243,5 @@ func (c cloud) Resize(ctx context.Context, d clouddisk.Disk, size int64) error {
 
 func (c cloud) Delete(ctx context.Context, d clouddisk.Disk) error {
 	poller, err := c.disks.BeginDelete(ctx, c.group, d.Name, nil)
-	return explain(finish(ctx, poller, err))
+	return classify(finish(ctx, poller, err))
 }

@@ -15,11 +15,12 @@ import (
 	"stowage/backends/internal/clouddisk"
 )
 
-// cachingTag keeps the class's cachingMode, which belongs to each attachment and not to the disk.
+// cachingTag stores the class's cachingMode on the disk. Azure sets caching for each attachment, and by then the class
+// is no longer known.
 const cachingTag = clouddisk.TagPrefix + "caching"
 
 func (c cloud) Create(ctx context.Context, s backends.Spec, tags map[string]string) error {
-	disk, err := describe(s, tags)
+	disk, err := newDisk(s, tags)
 	if err != nil {
 		return err
 	}
@@ -31,14 +32,14 @@ func (c cloud) Create(ctx context.Context, s backends.Spec, tags map[string]stri
 		disk.Zones = []*string{&zone}
 	}
 	poller, err := c.disks.BeginCreateOrUpdate(ctx, c.group, s.Key, disk, nil)
-	return explain(finish(ctx, poller, err))
+	return classify(finish(ctx, poller, err))
 }
 
-// describe returns all of a new disk but its place.
-func describe(s backends.Spec, labels map[string]string) (disk armcompute.Disk, err error) {
+// newDisk returns the request for a new disk, except for its location and zone.
+func newDisk(s backends.Spec, labels map[string]string) (disk armcompute.Disk, err error) {
 	options := s.Options
 	sku, caching := cmp.Or(options["skuName"], options["storageAccountType"], defaultSKU), cmp.Or(options["cachingMode"], noCaching)
-	iops, mbps := rate(options["diskIOPSReadWrite"]), rate(options["diskMBpsReadWrite"])
+	iops, mbps := optionalInt(options["diskIOPSReadWrite"]), optionalInt(options["diskMBpsReadWrite"])
 	switch isTunable := sku == "UltraSSD_LRS" || sku == "PremiumV2_LRS"; {
 	case sku != cmp.Or(options["storageAccountType"], sku):
 		return disk, backends.ErrInvalid.Errorf("skuName and storageAccountType disagree; remove one")
@@ -67,8 +68,8 @@ func describe(s backends.Spec, labels map[string]string) (disk armcompute.Disk, 
 	return disk, nil
 }
 
-// rate is nil for an option that was not given.
-func rate(text string) *int64 {
+// optionalInt parses an integer option, and returns nil if it was not given.
+func optionalInt(text string) *int64 {
 	n, err := strconv.ParseInt(text, 10, 64)
 	if err != nil {
 		return nil
@@ -76,8 +77,8 @@ func rate(text string) *int64 {
 	return &n
 }
 
-// place returns a new disk's region, and its zone's number if it is to have one. Nodes and classes name
-// a zone as REGION-NUMBER. A node in no zone is labelled with a bare number, its fault domain.
+// place returns a new disk's region and, for a zonal disk, its zone's number. Nodes and classes name a zone as
+// REGION-NUMBER. A node in no zone is labelled with a bare number, which is its fault domain.
 func (c cloud) place(ctx context.Context, s backends.Spec, isRedundant bool) (location, zone string, err error) {
 	location = strings.ToLower(s.Options["location"])
 	classHasZones, zoned := s.Options["zone"]+s.Options["zones"] != "", s.Options["zoned"]
@@ -111,15 +112,16 @@ func (c cloud) place(ctx context.Context, s backends.Spec, isRedundant bool) (lo
 	return valueOf(machines[0].Location), "", nil
 }
 
-// zonesWithMachines returns none if some machine is in none, unless the class insists on a zone.
-func (c cloud) zonesWithMachines(ctx context.Context, location string, insists bool) (zones []string, _ error) {
+// zonesWithMachines returns the zones of the group's machines. If any machine is in no zone it returns none, so that
+// the disk is not zonal, unless the class requires a zone.
+func (c cloud) zonesWithMachines(ctx context.Context, location string, requireZone bool) (zones []string, _ error) {
 	machines, err := c.listMachines(ctx)
 	for _, m := range machines {
 		switch region := valueOf(m.Location); {
 		case location != "" && region != location:
 		case len(m.Zones) > 0:
 			zones = append(zones, region+"-"+valueOf(m.Zones[0]))
-		case !insists:
+		case !requireZone:
 			return nil, nil
 		}
 	}

@@ -1,4 +1,4 @@
-// Package azuredisk serves Azure's managed disks.
+// Package azuredisk is the backend for Azure managed disks. It is built on package clouddisk.
 package azuredisk
 
 import (
@@ -55,7 +55,7 @@ func Kind() backends.Kind {
 	}.Kind()
 }
 
-// spelledAs is backends.OneOf for values that Azure wants in its own mixed case.
+// spelledAs is like backends.OneOf, but returns the value in the mixed case that Azure requires.
 func spelledAs(values ...string) func(string) (string, error) {
 	return func(text string) (string, error) {
 		for _, value := range values {
@@ -67,7 +67,7 @@ func spelledAs(values ...string) func(string) (string, error) {
 	}
 }
 
-// sameGroup ignores case, as Azure does.
+// sameGroup checks a class's resourceGroup against the pool's. It ignores case, as Azure does.
 func sameGroup(group string, settings backends.Values) error {
 	if strings.EqualFold(group, settings["resourceGroup"]) {
 		return nil
@@ -87,7 +87,8 @@ func checkTags(text string) (string, error) {
 	return text, err
 }
 
-// parseTags replaces slashes, which Azure refuses in a name, just as the in-tree plugin did.
+// parseTags parses the option tags. It replaces slashes, which Azure refuses in a tag's name, with hyphens, as the
+// in-tree plugin did.
 func parseTags(text string) (map[string]string, error) {
 	tags := map[string]string{}
 	for tag := range strings.FieldsFuncSeq(strings.ReplaceAll(text, "/", "-"), func(r rune) bool { return r == ',' }) {

@@ -27,19 +27,20 @@ import (
 const (
 	serviceName = "OpenStack"
 
-	// extendInUse is the first version of the API that grows an attached volume.
+	// extendInUse is the first Cinder microversion that can extend an attached volume.
 	extendInUse = "3.42"
 
-	// luksHeader is the most that an encrypted volume loses to its header: 2 MiB with LUKS1, and 16 with LUKS2.
+	// luksHeader is the largest header of an encrypted volume: 2 MiB with LUKS1, and 16 MiB with LUKS2.
 	luksHeader = 16 * backends.MiB
 )
 
-// cloud knows a disk by its id, since names are not unique.
+// cloud implements clouddisk.Cloud. A disk's ID is the volume's UUID, since names are not unique in Cinder.
 type cloud struct {
 	cinder, nova *gophercloud.ServiceClient
 	ignoreZone   bool
 }
 
+// The one optional interface that the cloud implements.
 var _ clouddisk.Editor = cloud{}
 
 func connect(ctx context.Context, c clouddisk.Config) (clouddisk.Cloud, error) {
@@ -49,7 +50,7 @@ func connect(ctx context.Context, c clouddisk.Config) (clouddisk.Cloud, error) {
 	}
 	auth, where, tlsConfig, err := clouds.Parse(clouds.WithCloudName(c.Settings["cloud"]), clouds.WithCloudsYAML(bytes.NewReader(text)))
 	if err != nil {
-		// Without the parser's words, which may quote a password.
+		// Leave out the parser's error, which may quote a password.
 		return nil, backends.ErrDenied.Errorf("the pool's cloudsFile is not a clouds.yaml with the entry %q and the files that it names", c.Settings["cloud"])
 	}
 	transport, err := remote.Transport(c.Store, tlsConfig)
@@ -59,18 +60,19 @@ func connect(ctx context.Context, c clouddisk.Config) (clouddisk.Cloud, error) {
 	auth.AllowReauth = auth.TokenID == ""
 	provider, err := config.NewProviderClient(ctx, auth, config.WithHTTPClient(http.Client{Transport: transport}))
 	if err != nil {
-		return nil, explain(err)
+		return nil, classify(err)
 	}
 	result := cloud{ignoreZone: c.Settings["ignoreVolumeAZ"] == "true"}
 	if result.cinder, err = openstack.NewBlockStorageV3(provider, where); err == nil {
 		result.nova, err = openstack.NewComputeV2(provider, where)
 	}
-	return result, explain(err)
+	return result, classify(err)
 }
 
 func (cloud) Close(context.Context) {}
 
-func explain(err error) error {
+// classify maps an error from gophercloud to one of the backends errors.
+func classify(err error) error {
 	if err == nil {
 		return nil
 	}
@@ -81,13 +83,14 @@ func explain(err error) error {
 	if errors.As(err, new(*gophercloud.ErrUnableToReauthenticate)) {
 		response.Actual = http.StatusUnauthorized
 	}
-	return remote.Explain(serviceName, response.Actual, err)
+	return remote.Classify(serviceName, response.Actual, err)
 }
 
 func isMissing(err error) bool { return gophercloud.ResponseCodeIs(err, http.StatusNotFound) }
 
-// says is for answers that only their words tell apart. They are in English unless another language is asked for.
-func says(err error, status int, words string) bool {
+// responseContains reports whether an error has the given status and words, for errors that differ only in their
+// message. Messages are in English unless the request asks for another language.
+func responseContains(err error, status int, words string) bool {
 	response, _ := errors.AsType[gophercloud.ErrUnexpectedResponseCode](err)
 	return response.Actual == status && bytes.Contains(bytes.ToLower(response.Body), []byte(words))
 }
@@ -98,14 +101,14 @@ func atVersion(client *gophercloud.ServiceClient, version string) *gophercloud.S
 	return &versioned
 }
 
-// list returns the oldest first.
+// list returns the volumes with the given name, or all if that is empty, oldest first.
 func (c cloud) list(ctx context.Context, name string) ([]volumes.Volume, error) {
 	pages, err := volumes.List(c.cinder, volumes.ListOpts{Name: name}).AllPages(ctx)
 	if err != nil {
-		return nil, explain(err)
+		return nil, classify(err)
 	}
 	all, err := volumes.ExtractVolumes(pages)
-	// An operator can make Cinder ignore a filter.
+	// Filter again here, because an operator can configure Cinder to ignore a filter.
 	all = slices.DeleteFunc(all, func(v volumes.Volume) bool { return name != "" && v.Name != name })
 	slices.SortFunc(all, func(a, b volumes.Volume) int {
 		return cmp.Or(a.CreatedAt.Compare(b.CreatedAt), strings.Compare(a.ID, b.ID))
@@ -121,13 +124,14 @@ func (c cloud) List(ctx context.Context) (disks []clouddisk.Disk, _ error) {
 	return disks, err
 }
 
-// Find takes the oldest, so that all agree while two that raced to create one are both there.
+// Find returns the oldest volume with the name. If two machines have raced to create it, all of them then agree on
+// which one to use.
 func (c cloud) Find(ctx context.Context, name string) (clouddisk.Disk, error) {
 	found, err := c.list(ctx, name)
 	if err != nil || len(found) == 0 {
 		return clouddisk.Disk{}, cmp.Or(err, backends.ErrNotFound.Errorf("Cinder has no volume named %s", name))
 	}
-	return c.withHolders(ctx, found[0])
+	return c.withAttachments(ctx, found[0])
 }
 
 func (c cloud) Existing(ctx context.Context, id string) (clouddisk.Disk, error) {
@@ -138,7 +142,7 @@ func (c cloud) Existing(ctx context.Context, id string) (clouddisk.Disk, error) 
 	if err != nil {
 		return clouddisk.Disk{}, err
 	}
-	return c.withHolders(ctx, v)
+	return c.withAttachments(ctx, v)
 }
 
 func (c cloud) get(ctx context.Context, id string) (volumes.Volume, error) {
@@ -147,13 +151,14 @@ func (c cloud) get(ctx context.Context, id string) (volumes.Volume, error) {
 		return volumes.Volume{}, backends.ErrNotFound.Errorf("Cinder has no volume %s", id)
 	}
 	if err != nil {
-		return volumes.Volume{}, explain(err)
+		return volumes.Volume{}, classify(err)
 	}
 	return *v, nil
 }
 
-// settle waits for what Cinder or Nova has accepted, and then asks whether it was done. A nil isDone waits for the volume to go.
-func (c cloud) settle(ctx context.Context, id, action string, isDone func(clouddisk.Disk) bool) error {
+// waitFor waits until an operation that Cinder or Nova has accepted is over, and then checks its result with isDone. A
+// nil isDone expects the volume to be gone.
+func (c cloud) waitFor(ctx context.Context, id, action string, isDone func(clouddisk.Disk) bool) error {
 	var d clouddisk.Disk
 	err := remote.Until(ctx, func() (_ bool, err error) {
 		d, err = c.Existing(ctx, id)
@@ -179,17 +184,18 @@ func (c cloud) Create(ctx context.Context, s backends.Spec, tags map[string]stri
 	}, nil).Extract()
 	switch {
 	case err == nil:
-	case s.Options["availability"] == "" && zone != "" && says(err, http.StatusBadRequest, "availability zone"):
+	case s.Options["availability"] == "" && zone != "" && responseContains(err, http.StatusBadRequest, "availability zone"):
 		return backends.ErrInvalid.Errorf("Cinder has no zone %s for this volume, and that is the node's; if its zones are not Nova's, set ignoreVolumeAZ in pool.yaml", backends.Quote(zone))
-	case s.Options["type"] != "" && says(err, http.StatusNotFound, "volume type"):
+	case s.Options["type"] != "" && responseContains(err, http.StatusNotFound, "volume type"):
 		return backends.ErrInvalid.Errorf("Cinder has no volume type %s; set the class's type to one from `openstack volume type list`", backends.Quote(s.Options["type"]))
 	default:
-		return explain(err)
+		return classify(err)
 	}
-	if err := c.settle(ctx, made.ID, "create", func(d clouddisk.Disk) bool { return d.State != clouddisk.Broken }); err != nil {
+	if err := c.waitFor(ctx, made.ID, "create", func(d clouddisk.Disk) bool { return d.State != clouddisk.Broken }); err != nil {
 		return err
 	}
-	// Nothing stopped another machine from making one too. Nobody uses the younger.
+	// Another machine may have created a volume of this name at the same time. Everyone uses the oldest, so delete this
+	// one if it is not that.
 	all, err := c.list(ctx, s.Key)
 	if err != nil || len(all) == 0 || all[0].ID == made.ID {
 		return err
@@ -197,7 +203,7 @@ func (c cloud) Create(ctx context.Context, s backends.Spec, tags map[string]stri
 	return c.Delete(ctx, c.diskOf(*made))
 }
 
-// SetTags replaces the metadata, but for what Cinder keeps there for itself.
+// SetTags replaces the volume's metadata, except for the keys that Cinder itself manages.
 func (c cloud) SetTags(ctx context.Context, d clouddisk.Disk, tags map[string]string) error {
 	own := maps.Clone(tags)
 	delete(own, "attached_mode")
@@ -206,18 +212,18 @@ func (c cloud) SetTags(ctx context.Context, d clouddisk.Disk, tags map[string]st
 	if d.State == clouddisk.Blocked && gophercloud.ResponseCodeIs(err, http.StatusBadRequest) {
 		return backends.ErrUnavailable.Errorf("Cinder keeps the metadata of volume %s as it is while its status is %s; %s", d.ID, d.Status, d.Remedy)
 	}
-	return explain(err)
+	return classify(err)
 }
 
 func (c cloud) Resize(ctx context.Context, d clouddisk.Disk, size int64) error {
 	client := c.cinder
-	if d.Holder != "" {
+	if d.AttachedTo != "" {
 		client = atVersion(client, extendInUse)
 	}
 	if err := volumes.ExtendSize(ctx, client, d.ID, volumes.ExtendSizeOpts{NewSize: int(size / backends.GiB)}).Err; err != nil {
-		return explain(err)
+		return classify(err)
 	}
-	return c.settle(ctx, d.ID, "extend", func(now clouddisk.Disk) bool { return now.Size >= size })
+	return c.waitFor(ctx, d.ID, "extend", func(now clouddisk.Disk) bool { return now.Size >= size })
 }
 
 func (c cloud) Delete(ctx context.Context, d clouddisk.Disk) error {
@@ -225,12 +231,12 @@ func (c cloud) Delete(ctx context.Context, d clouddisk.Disk) error {
 		return err
 	}
 	if err := volumes.Delete(ctx, c.cinder, d.ID, nil).Err; err != nil && !isMissing(err) {
-		return explain(err)
+		return classify(err)
 	}
-	return c.settle(ctx, d.ID, "delete", nil)
+	return c.waitFor(ctx, d.ID, "delete", nil)
 }
 
-// Address has the id as KVM shows it, and as ESXi does.
+// Address gives the volume's UUID both as KVM presents it, as a serial number, and as ESXi does, as a WWN.
 func (cloud) Address(_ context.Context, d clouddisk.Disk) (finder.Address, error) {
 	address := finder.Address{Serial: d.ID, WWN: strings.ReplaceAll(d.ID, "-", "")}
 	if d.Encrypted {

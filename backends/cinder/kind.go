@@ -1,4 +1,4 @@
-// Package cinder serves OpenStack's Cinder volumes, which Nova attaches.
+// Package cinder is the backend for OpenStack Cinder volumes, which Nova attaches. It is built on package clouddisk.
 package cinder
 
 import (

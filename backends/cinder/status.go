@@ -16,7 +16,7 @@ import (
 	"stowage/backends/internal/clouddisk"
 )
 
-// listAttachments is the first version of the API that shows a reservation.
+// listAttachments is the first Cinder microversion that lists attachments, and so shows reservations.
 const listAttachments = "3.27"
 
 func stateOf(status string) (_ clouddisk.State, remedy string) {
@@ -50,10 +50,11 @@ func (c cloud) diskOf(v volumes.Volume) clouddisk.Disk {
 type attachment struct {
 	id, server string
 
-	// holder is empty if the server has been deleted.
-	holder string
+	// instance is the server's instance name, or empty if the server has been deleted.
+	instance string
 
-	// isReserved is true of an attachment that is under way, or is kept for a server that is shelved.
+	// isReserved marks an attachment that is still being made, or that is kept for a shelved server. isShelved marks
+	// the latter.
 	isReserved, isShelved bool
 }
 
@@ -61,10 +62,11 @@ func (c cloud) attachmentsOf(ctx context.Context, v volumes.Volume) (all []attac
 	for _, a := range v.Attachments {
 		all = append(all, attachment{id: a.AttachmentID, server: a.ServerID})
 		if a.ServerID == "" {
-			all[len(all)-1].holder = "host " + a.HostName // not through Nova, and so never one of our nodes
+			all[len(all)-1].instance = "host " + a.HostName // attached without Nova, so never to one of the cluster's nodes
 		}
 	}
-	// A volume does not list its reservations, and the status of a multiattach one may not show them either.
+	// A volume's record omits its reservations, and a multiattach volume's status may not show them either, so list
+	// them separately.
 	if v.Status == "reserved" || v.Multiattach {
 		reserved, err := c.reservations(ctx, v.ID)
 		if err != nil {
@@ -79,9 +81,9 @@ func (c cloud) attachmentsOf(ctx context.Context, v volumes.Volume) (all []attac
 		switch server, err := servers.Get(ctx, c.nova, a.server).Extract(); {
 		case isMissing(err):
 		case err != nil:
-			return nil, explain(err)
+			return nil, classify(err)
 		default:
-			all[i].holder, all[i].isShelved = cmp.Or(backends.InstanceOf(server.Name), server.ID), strings.HasPrefix(server.Status, "SHELVED")
+			all[i].instance, all[i].isShelved = cmp.Or(backends.InstanceOf(server.Name), server.ID), strings.HasPrefix(server.Status, "SHELVED")
 		}
 	}
 	return all, nil
@@ -90,7 +92,7 @@ func (c cloud) attachmentsOf(ctx context.Context, v volumes.Volume) (all []attac
 func (c cloud) reservations(ctx context.Context, volume string) (found []attachment, _ error) {
 	pages, err := attachments.List(atVersion(c.cinder, listAttachments), attachments.ListOpts{VolumeID: volume}).AllPages(ctx)
 	if err != nil {
-		return nil, explain(err)
+		return nil, classify(err)
 	}
 	all, err := attachments.ExtractAttachments(pages)
 	for _, a := range all {
@@ -101,27 +103,27 @@ func (c cloud) reservations(ctx context.Context, volume string) (found []attachm
 	return found, err
 }
 
-func (c cloud) withHolders(ctx context.Context, v volumes.Volume) (clouddisk.Disk, error) {
+func (c cloud) withAttachments(ctx context.Context, v volumes.Volume) (clouddisk.Disk, error) {
 	d := c.diskOf(v)
 	all, err := c.attachmentsOf(ctx, v)
-	var holders []string
+	var instances []string
 	for _, a := range all {
 		// A server that is migrating has two attachments.
-		if a.holder != "" && !slices.Contains(holders, a.holder) {
-			holders = append(holders, a.holder)
+		if a.instance != "" && !slices.Contains(instances, a.instance) {
+			instances = append(instances, a.instance)
 		}
 	}
-	if len(holders) > 0 {
-		d.Holder, d.AlsoHeldBy = holders[0], holders[1:]
+	if len(instances) > 0 {
+		d.AttachedTo, d.AlsoAttachedTo = instances[0], instances[1:]
 	}
 	reserved := slices.DeleteFunc(all, func(a attachment) bool { return !a.isReserved })
-	switch orphan := slices.IndexFunc(reserved, func(a attachment) bool { return a.holder == "" }); {
+	switch orphan := slices.IndexFunc(reserved, func(a attachment) bool { return a.instance == "" }); {
 	case len(reserved) == 0, v.Status != "reserved" && d.State != clouddisk.Settled:
 	case orphan >= 0:
 		d.State, d.Status = clouddisk.Blocked, "reserved"
 		d.Remedy = "that is for no server of this project; if it is stale, run `openstack volume attachment delete " + reserved[orphan].id + "`"
 	case !slices.ContainsFunc(reserved, func(a attachment) bool { return !a.isShelved }):
-		d.State = clouddisk.Settled // there is nothing to wait for
+		d.State = clouddisk.Settled // a shelved server's reservation is not an operation in progress
 	}
 	return d, err
 }

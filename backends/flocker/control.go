@@ -22,21 +22,21 @@ const (
 	datasetsPath = "/configuration/datasets"
 	leasesPath   = "/configuration/leases"
 
-	// controlName is in every control service's certificate, whatever its address.
+	// controlName is the common name in every control service's certificate, whatever its address.
 	controlName = "control-service"
 
-	// eraFile has what Flocker calls a node's era, by which its agent makes itself known.
+	// eraFile holds the boot ID, which Flocker calls the node's era. The node's agent registers under it.
 	eraFile = "/proc/sys/kernel/random/boot_id"
 )
 
-// control is the control service. Its configuration is what has been asked for,
-// and its state is what the agents last reported.
+// control is a client of Flocker's control service. The service's "configuration" is the desired state, and its "state"
+// is what the agents last reported.
 type control struct{ remote.Client }
 
 func (b backend) connect() (control, error) {
 	certificate, certErr := b.states.ReadSetting("certFile")
 	key, keyErr := b.states.ReadSetting("keyFile")
-	roots, caErr := remote.Authority(b.states)
+	roots, caErr := remote.RootCAs(b.states)
 	if err := cmp.Or(certErr, keyErr, caErr); err != nil {
 		return control{}, err
 	}
@@ -49,15 +49,16 @@ func (b backend) connect() (control, error) {
 	}
 	transport := remote.TransportWith(&tls.Config{
 		MinVersion: tls.VersionTLS12, InsecureSkipVerify: true, VerifyConnection: verifyControl(roots),
-		// Even one of another cluster, so that the service says what is wrong with it.
+		// Always send the certificate, even if it is from another cluster's CA, so that the service says what is wrong
+		// with it.
 		GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return &pair, nil },
 	})
 	return control{remote.Client{Service: "Flocker", URL: strings.TrimSuffix(b.Settings["endpoint"], "/") + "/v1", Transport: transport}}, nil
 }
 
-// verifyControl takes the place of the usual check. flocker-ca makes certificates
-// of X.509 version 1, in which Go sees no alternative names, so only the common
-// name tells the control service from the cluster's nodes and users.
+// verifyControl replaces Go's hostname verification. flocker-ca issues X.509 version 1 certificates, in which Go
+// ignores alternative names. So only the common name distinguishes the control service from the cluster's nodes and
+// users.
 func verifyControl(roots *x509.CertPool) func(tls.ConnectionState) error {
 	return func(s tls.ConnectionState) error {
 		leaf := s.PeerCertificates[0]
@@ -72,12 +73,12 @@ func verifyControl(roots *x509.CertPool) func(tls.ConnectionState) error {
 	}
 }
 
-func get[Result any](ctx context.Context, c control, path string) (result Result, _ remote.Answer, _ error) {
-	answer, err := c.Do(ctx, remote.Request{Method: http.MethodGet, Path: path, Result: &result})
-	return result, answer, err
+func get[Result any](ctx context.Context, c control, path string) (result Result, _ remote.Response, _ error) {
+	response, err := c.Do(ctx, remote.Request{Method: http.MethodGet, Path: path, Result: &result})
+	return result, response, err
 }
 
-// dataset is one in the configuration.
+// dataset is a dataset's entry in the configuration.
 type dataset struct {
 	ID       string            `json:"dataset_id,omitempty"`
 	Primary  string            `json:"primary"`
@@ -86,39 +87,41 @@ type dataset struct {
 	Deleted  bool              `json:"deleted,omitempty"`
 }
 
-// configuration leaves out deleted datasets, which the service lists for ever.
+// configuration is the desired state, without the deleted datasets that the service lists for ever.
 type configuration struct {
 	datasets []dataset
 
-	// unchanged makes a request fail if any dataset or lease has changed since.
+	// unchanged is a precondition header. A request that carries it fails if any dataset or lease has changed since
+	// this configuration was read.
 	unchanged http.Header
 }
 
 func (c control) configuration(ctx context.Context) (configuration, error) {
-	all, answer, err := get[[]dataset](ctx, c, datasetsPath)
-	tag := answer.Header.Get("X-Configuration-Tag")
+	all, response, err := get[[]dataset](ctx, c, datasetsPath)
+	tag := response.Header.Get("X-Configuration-Tag")
 	if err == nil && tag == "" {
-		err = c.Unintelligible()
+		err = c.MalformedResponse()
 	}
 	return configuration{slices.DeleteFunc(all, func(d dataset) bool { return d.Deleted }), http.Header{"X-If-Configuration-Matches": {tag}}}, err
 }
 
-// change runs op on the configuration as it is now, until nothing has come between the two.
-func (c control) change(ctx context.Context, op func(configuration) (remote.Answer, error)) error {
+// change runs op on the current configuration, and repeats that for as long as op's precondition fails.
+func (c control) change(ctx context.Context, op func(configuration) (remote.Response, error)) error {
 	return remote.Until(ctx, func() (bool, error) {
 		now, err := c.configuration(ctx)
 		if err != nil {
 			return false, err
 		}
-		answer, err := op(now)
-		if answer.Status == http.StatusPreconditionFailed {
+		response, err := op(now)
+		if response.Status == http.StatusPreconditionFailed {
 			return false, nil
 		}
 		return true, err
 	})
 }
 
-// find takes an id or a name. Flocker itself lets any number of datasets share a name.
+// find looks up a dataset by ID or by name. It refuses an ambiguous name, since Flocker lets any number of datasets
+// share one.
 func (c configuration) find(reference string) (dataset, error) {
 	var named []dataset
 	for _, d := range c.datasets {
@@ -147,14 +150,16 @@ func (c control) find(ctx context.Context, reference string) (dataset, error) {
 	return now.find(reference)
 }
 
-// manifestation is a dataset in the state. Between two nodes it has only its ID.
+// manifestation is Flocker's term for a dataset's entry in the state. While the dataset is moving between nodes, only
+// ID is set.
 type manifestation struct {
 	ID      string `json:"dataset_id"`
 	Primary string `json:"primary"`
 	Path    string `json:"path"`
 }
 
-// await waits for the agents. They report no failures: they only keep trying.
+// await polls the state until reached is true of the dataset. Flocker's agents never report a failure, but keep
+// retrying, so the only failure is a timeout.
 func (c control) await(ctx context.Context, id, what string, reached func(manifestation) (bool, error)) error {
 	err := remote.Until(ctx, func() (bool, error) {
 		all, _, err := get[[]manifestation](ctx, c, "/state/datasets")
@@ -185,8 +190,8 @@ func (c control) thisNode(ctx context.Context) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	n, answer, err := get[node](ctx, c, "/state/nodes/by_era/"+strings.TrimSpace(string(era)))
-	if answer.Status == http.StatusNotFound {
+	n, response, err := get[node](ctx, c, "/state/nodes/by_era/"+strings.TrimSpace(string(era)))
+	if response.Status == http.StatusNotFound {
 		return "", errNoAgent
 	}
 	return n.UUID, err

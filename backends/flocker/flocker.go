@@ -20,19 +20,24 @@ import (
 )
 
 const (
-	// nameField is where Flocker's other clients look for a name. Ours is the volume's key.
+	// nameField is the metadata key in which Flocker's other clients expect a dataset's name. Stowage stores the
+	// volume's key there.
 	nameField = "name"
 
-	// maxValue is the most characters in one value of the metadata, and minSize the least size.
+	// maxValue is Flocker's limit on the characters in a metadata value, and minSize its minimum dataset size.
 	maxValue = 256
 	minSize  = 64 * backends.MiB
 )
 
-// backend cannot derive a dataset's id from its key, since an id is never free again.
+// backend finds a volume's dataset by name. It cannot derive the dataset's ID from the key, because Flocker never
+// allows an ID to be reused.
 type backend struct {
 	backends.Config
 	states nodestate.Store
 }
+
+// The one optional interface that the backend implements.
+var _ backends.PreProvisioned = backend{}
 
 func newBackend(c backends.Config) (backends.Backend, error) {
 	return backend{c, nodestate.New(c, "", "")}, nil
@@ -41,7 +46,7 @@ func newBackend(c backends.Config) (backends.Backend, error) {
 func labelsField(n int) string { return "stowage-" + strconv.Itoa(n) }
 
 func metadataOf(s backends.Spec) (map[string]string, error) {
-	s.Labels.Setup = backends.Ready // the agent leaves it empty, and anybody's to write
+	s.Labels.Setup = backends.Ready // Flocker's agent formats it, and leaves it empty and world-writable
 	text, err := host.EncodeLabels(immutable.Labels(s.Labels))
 	metadata := map[string]string{nameField: s.Key}
 	for n, part := range slices.Collect(slices.Chunk([]rune(text), maxValue)) {
@@ -79,7 +84,7 @@ func (b backend) Lookup(ctx context.Context, key string) (backends.Volume, error
 	return d.volume()
 }
 
-// Borrow takes a dataset's id or its name. The size of one with no limit is zero.
+// Borrow looks up a pre-provisioned dataset by its ID or its name. A dataset with no size limit gets the size zero.
 func (b backend) Borrow(ctx context.Context, key, existing string) (backends.Volume, error) {
 	if existing == "" {
 		return backends.Volume{}, backends.ErrInvalid.Errorf("existing must be a dataset's id or name")
@@ -122,16 +127,16 @@ func (b backend) Create(ctx context.Context, s backends.Spec) (v backends.Volume
 		return v, err
 	}
 	var made dataset
-	err = c.change(ctx, func(now configuration) (_ remote.Answer, err error) {
+	err = c.change(ctx, func(now configuration) (_ remote.Response, err error) {
 		if made, err = now.find(s.Key); !errors.Is(err, backends.ErrNotFound) {
-			return remote.Answer{}, err
+			return remote.Response{}, err
 		}
 		wanted := dataset{Size: backends.RoundUp(max(s.Size, minSize), backends.MiB)}
 		if wanted.Metadata, err = metadataOf(s); err != nil {
-			return remote.Answer{}, err
+			return remote.Response{}, err
 		}
-		if wanted.Primary, err = c.firstHome(ctx); err != nil {
-			return remote.Answer{}, err
+		if wanted.Primary, err = c.initialPrimary(ctx); err != nil {
+			return remote.Response{}, err
 		}
 		return c.Do(ctx, remote.Request{Method: http.MethodPost, Path: datasetsPath, Header: now.unchanged, Body: wanted, Result: &made})
 	})
@@ -148,8 +153,9 @@ func (b backend) Create(ctx context.Context, s backends.Spec) (v backends.Volume
 	return v, c.awaitCreation(ctx, made.ID)
 }
 
-// firstHome is this node, or any if Flocker does not run here.
-func (c control) firstHome(ctx context.Context) (string, error) {
+// initialPrimary returns the node on which to create a dataset: this one or, if Flocker does not run here, a random
+// one.
+func (c control) initialPrimary(ctx context.Context) (string, error) {
 	if here, err := c.thisNode(ctx); !errors.Is(err, errNoAgent) {
 		return here, err
 	}
@@ -160,14 +166,14 @@ func (c control) firstHome(ctx context.Context) (string, error) {
 	return all[rand.IntN(len(all))].UUID, nil
 }
 
-// Delete looks for a lease itself. The service would accept the request, and
-// destroy the data as soon as the lease ended.
+// Delete refuses a leased dataset itself. The service would accept the request, and destroy the data as soon as the
+// lease ended.
 func (b backend) Delete(ctx context.Context, key string) error {
 	c, err := b.connect()
 	if err != nil {
 		return err
 	}
-	err = c.change(ctx, func(now configuration) (remote.Answer, error) {
+	err = c.change(ctx, func(now configuration) (remote.Response, error) {
 		d, err := now.find(key)
 		if err == nil {
 			_, err = d.volume()
@@ -176,7 +182,7 @@ func (b backend) Delete(ctx context.Context, key string) error {
 			err = c.checkFree(ctx, d.ID)
 		}
 		if err != nil {
-			return remote.Answer{}, err
+			return remote.Response{}, err
 		}
 		return c.Do(ctx, remote.Request{Method: http.MethodDelete, Path: datasetsPath + "/" + d.ID, Header: now.unchanged})
 	})

@@ -1,5 +1,5 @@
-// Package flocker serves the datasets of ClusterHQ's Flocker. Its agents make,
-// format and mount them; Stowage says on which node, and holds a lease meanwhile.
+// Package flocker is the backend for ClusterHQ's Flocker. Flocker's agents create, format and mount each dataset.
+// Stowage chooses the node, and holds a lease while the volume is open.
 package flocker
 
 import (

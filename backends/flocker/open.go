@@ -16,8 +16,8 @@ import (
 	"stowage/driver/host"
 )
 
-// lease keeps a node's agent from giving a dataset up. Ours never expire,
-// since nothing runs that could renew them.
+// lease stops a node's agent from giving up a dataset. Stowage's leases never expire, since no daemon runs that could
+// renew them.
 type lease struct {
 	Dataset string   `json:"dataset_id"`
 	Node    string   `json:"node_uuid"`
@@ -37,16 +37,16 @@ func (c control) checkFree(ctx context.Context, id string) error {
 	if holder == "" {
 		return err
 	}
-	nodes, _ := c.nodes(ctx) // only for the message
+	nodes, _ := c.nodes(ctx) // only to improve the message
 	if i := slices.IndexFunc(nodes, func(n node) bool { return n.UUID == holder }); i >= 0 {
 		holder += " at " + nodes[i].Host
 	}
 	return backends.ErrInUse.Errorf("the dataset %s is leased to the node %s, and is never taken from it; stop its pod there, or release the lease if that node is gone for good", id, holder)
 }
 
-// acquire leaves a state only for a lease that Close is to release. A lease
-// belongs to a whole node, so one that is there already may be another pool's,
-// or that of another name for the same dataset.
+// acquire takes the lease, and leaves node state only for one that Close must release. It refuses a lease that this
+// node already holds without that state: leases are per node, so it may belong to another pool, or to another name for
+// the same dataset.
 func (b backend) acquire(ctx context.Context, c control, key string, wanted lease) error {
 	state, resumed, err := b.states.Read(key)
 	if err != nil {
@@ -63,15 +63,15 @@ func (b backend) acquire(ctx context.Context, c control, key string, wanted leas
 			return err
 		}
 	}
-	answer, err := c.Do(ctx, remote.Request{Method: http.MethodPost, Path: leasesPath, Body: wanted})
-	if renewed := answer.Status == http.StatusOK; answer.Status == http.StatusConflict || renewed && !resumed {
+	response, err := c.Do(ctx, remote.Request{Method: http.MethodPost, Path: leasesPath, Body: wanted})
+	if renewed := response.Status == http.StatusOK; response.Status == http.StatusConflict || renewed && !resumed {
 		return cmp.Or(b.states.Remove(key), c.checkFree(ctx, wanted.Dataset), backends.ErrInUse.Errorf("the dataset %s was leased to another just now; try again", wanted.Dataset))
 	}
 	return err
 }
 
-// Open takes the lease before it asks for a move. The service would note the
-// move regardless, and make it as soon as the other node's lease ended.
+// Open leases the dataset, moves it to this node and returns its directory. The lease comes first, because the service
+// would accept a move of a leased dataset, and carry it out as soon as the other node's lease ended.
 func (b backend) Open(ctx context.Context, v backends.Volume) (backends.Source, error) {
 	c, err := b.connect()
 	if err != nil {
@@ -89,19 +89,20 @@ func (b backend) Open(ctx context.Context, v backends.Volume) (backends.Source, 
 		return backends.Source{}, err
 	}
 	host.Checkpoint("leased")
-	dir, err := c.bring(ctx, d.ID, here)
+	dir, err := c.moveHere(ctx, d.ID, here)
 	return backends.Source{Dir: dir}, err
 }
 
-// bring returns where the agent has mounted a dataset that is leased to this node.
-func (c control) bring(ctx context.Context, id, here string) (dir string, err error) {
-	// Until the lease, it could have been moved or deleted.
+// moveHere makes this node the primary of a dataset that it has leased, and returns the directory where the agent has
+// mounted it.
+func (c control) moveHere(ctx context.Context, id, here string) (dir string, err error) {
+	// Read the dataset again: it could have been moved or deleted before the lease was taken.
 	d, err := c.find(ctx, id)
 	if err != nil {
 		return "", err
 	}
 	if d.Primary != here {
-		// An agent that is given a dataset which it cannot see makes an empty one.
+		// Wait until the dataset exists. An agent that is assigned a dataset which it cannot see creates an empty one.
 		if err := c.awaitCreation(ctx, id); err != nil {
 			return "", err
 		}
@@ -116,14 +117,14 @@ func (c control) bring(ctx context.Context, id, here string) (dir string, err er
 		if !filepath.IsAbs(dir) || !strings.HasSuffix(dir, id) {
 			return false, backends.ErrConflict.Errorf("Flocker says that dataset %s is at %s, which is not named after it; it is not mounted", id, backends.Quote(dir))
 		}
-		// The state lags, and what a pod wrote to the bare directory would be lost.
+		// The reported state lags, so ask the kernel. Data that a pod wrote to the unmounted directory would be lost.
 		return host.IsMountPoint(dir)
 	})
 	return dir, err
 }
 
-// Close leaves the dataset on this node. It checks whose the lease is, since
-// the service lets anybody release any.
+// Close releases the lease, and leaves the dataset on this node. It first checks that the lease is this node's, since
+// the service lets any client release any lease.
 func (b backend) Close(ctx context.Context, key string) error {
 	state, open, err := b.states.Read(key)
 	if open {

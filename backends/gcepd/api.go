@@ -8,9 +8,8 @@ import (
 	"google.golang.org/api/compute/v1"
 )
 
-// api is the calls that we make, in one project. They are closures so that no
-// value of ours has the SDK's Service in its type: the linker would then keep
-// every call of Compute Engine, which is 12 MB.
+// api holds the Compute Engine calls that this backend makes, bound to one project. They are closures so that no type
+// here contains the SDK's Service. If one did, the linker would keep every Compute Engine method, which adds 12 MB.
 type api struct {
 	listDisks     func(ctx context.Context, filter string, each func(*compute.DiskAggregatedList) error) error
 	listInstances func(ctx context.Context, each func(*compute.InstanceAggregatedList) error) error

@@ -17,29 +17,30 @@ import (
 	"stowage/backends/internal/remote"
 )
 
-// throttled is the reason that comes with a 403 until the next minute begins.
+// throttled is the reason in a 403 response when the per-minute rate limit is used up.
 const throttled = "rateLimitExceeded"
 
 func isThrottled(status int, body []byte) bool {
 	return status == http.StatusForbidden && bytes.Contains(body, []byte(`"`+throttled+`"`))
 }
 
-func explain(err error) error {
+// classify maps an error from the SDK to one of the backends errors, or to clouddisk.ErrRaced.
+func classify(err error) error {
 	if err == nil {
 		return nil
 	}
 	if refusal, ok := errors.AsType[*oauth2.RetrieveError](err); ok && refusal.Response.StatusCode < http.StatusInternalServerError {
-		return remote.Explain(serviceName, http.StatusUnauthorized, err)
+		return remote.Classify(serviceName, http.StatusUnauthorized, err)
 	}
 	api, ok := errors.AsType[*googleapi.Error](err)
 	if !ok {
-		return remote.Explain(serviceName, 0, err)
+		return remote.Classify(serviceName, 0, err)
 	}
 	for _, item := range api.Errors {
-		if item.Reason == throttled { // the transport has waited for as long as it could
-			return remote.Explain(serviceName, http.StatusTooManyRequests, err)
+		if item.Reason == throttled { // the transport has already retried for as long as the deadline allows
+			return remote.Classify(serviceName, http.StatusTooManyRequests, err)
 		}
-		// Each has two spellings: at once in a reply, or late in an operation.
+		// A reason is in camelCase in an immediate response, and in UPPER_SNAKE_CASE in a failed operation.
 		switch strings.ToLower(strings.ReplaceAll(item.Reason, "_", "")) {
 		case "conditionnotmet", "resourcenotready", "alreadyexists", "resourcealreadyexists", "ratelimitexceeded", "resourceoperationrateexceeded":
 			return fmt.Errorf("%w: %s", clouddisk.ErrRaced, item.Message)
@@ -49,19 +50,20 @@ func explain(err error) error {
 			return backends.ErrInUse.Errorf("%s: %s", serviceName, item.Message)
 		}
 	}
-	return remote.Explain(serviceName, api.Code, err)
+	return remote.Classify(serviceName, api.Code, err)
 }
 
-// explainSize is explain for a request that gives a disk a size.
-func explainSize(err error, size int64) error {
-	if message := saying(err, "Disk size cannot be"); message != "" {
+// classifySize is classify for a request that sets a disk's size.
+func classifySize(err error, size int64) error {
+	if message := messageContaining(err, "Disk size cannot be"); message != "" {
 		return backends.ErrInvalid.Errorf("%s refuses the size %s; ask for one that the disk's type allows: %s", serviceName, backends.FormatSize(size), message)
 	}
-	return explain(err)
+	return classify(err)
 }
 
-// saying returns the service's message if it has the words, for the refusals that have no reason of their own.
-func saying(err error, words string) string {
+// messageContaining returns the service's error message if it contains words, and otherwise "". Some refusals have no
+// reason code of their own.
+func messageContaining(err error, words string) string {
 	if api, ok := errors.AsType[*googleapi.Error](err); ok {
 		for _, item := range api.Errors {
 			if strings.Contains(item.Message, words) {

@@ -25,12 +25,13 @@ import (
 
 const serviceName = "Compute Engine"
 
-// cloud knows a disk as ZONE/NAME.
+// cloud implements clouddisk.Cloud. A disk's ID is ZONE/NAME.
 type cloud struct {
 	api
 	project string
 }
 
+// The one optional interface that the cloud implements.
 var _ clouddisk.Editor = cloud{}
 
 func connect(ctx context.Context, c clouddisk.Config) (clouddisk.Cloud, error) {
@@ -50,12 +51,13 @@ func connect(ctx context.Context, c clouddisk.Config) (clouddisk.Cloud, error) {
 	} else {
 		tokens = account.TokenSource(context.WithValue(ctx, oauth2.HTTPClient, &http.Client{Transport: boundTransport{ctx, transport}}))
 	}
-	client := &http.Client{Transport: &oauth2.Transport{Source: tokens, Base: remote.WaitWhen(transport, isThrottled)}}
+	client := &http.Client{Transport: &oauth2.Transport{Source: tokens, Base: remote.RetryWhen(transport, isThrottled)}}
 	service, err := compute.NewService(ctx, option.WithHTTPClient(client), option.WithEndpoint(c.Settings["endpoint"]))
 	return cloud{newAPI(service, c.Settings["project"]), c.Settings["project"]}, err
 }
 
-// boundTransport ends its requests with the call. The library asks for a token with no deadline.
+// boundTransport cancels its requests when ctx ends. The oauth2 library would otherwise request a token with no
+// deadline.
 type boundTransport struct {
 	ctx  context.Context
 	base http.RoundTripper
@@ -67,7 +69,8 @@ func (t boundTransport) RoundTrip(r *http.Request) (*http.Response, error) {
 
 func (cloud) Close(context.Context) {}
 
-// finish returns a function that waits for an operation, and gives its error as a reply's would be.
+// finish returns a function that waits for an operation. It converts an operation's error to the type that an immediate
+// response would have.
 func (c cloud) finish(ctx context.Context) func(*compute.Operation, error) error {
 	return func(op *compute.Operation, err error) error {
 		for err == nil && op.Status != "DONE" {
@@ -91,10 +94,10 @@ func diskOf(d *compute.Disk) clouddisk.Disk {
 		Zone: zone, Region: zone[:max(strings.LastIndex(zone, "-"), 0)], Version: d.LabelFingerprint, Status: d.Status,
 	}
 	for _, user := range d.Users {
-		if disk.Holder == "" {
-			disk.Holder = path.Base(user)
+		if disk.AttachedTo == "" {
+			disk.AttachedTo = path.Base(user)
 		} else {
-			disk.AlsoHeldBy = append(disk.AlsoHeldBy, path.Base(user))
+			disk.AlsoAttachedTo = append(disk.AlsoAttachedTo, path.Base(user))
 		}
 	}
 	switch d.Status {
@@ -111,7 +114,8 @@ func diskOf(d *compute.Disk) clouddisk.Disk {
 	return disk
 }
 
-// list looks in every zone, since a name is unique only within one. The service leaves out those that are down, and says which.
+// list lists the disks of every zone, since a name is unique only within a zone. It also returns the zones that the
+// service could not reach.
 func (c cloud) list(ctx context.Context, filter string) (disks []clouddisk.Disk, unreachable []string, err error) {
 	err = c.listDisks(ctx, filter, func(page *compute.DiskAggregatedList) error {
 		unreachable = append(unreachable, page.Unreachables...)
@@ -127,10 +131,10 @@ func (c cloud) list(ctx context.Context, filter string) (disks []clouddisk.Disk,
 		}
 		return nil
 	})
-	return disks, unreachable, explain(err)
+	return disks, unreachable, classify(err)
 }
 
-// incomplete is nil if every zone has answered.
+// incomplete returns the error for a list that lacks some zones, or nil if all answered.
 func incomplete(unreachable []string) error {
 	if len(unreachable) == 0 {
 		return nil
@@ -144,10 +148,10 @@ func (c cloud) List(ctx context.Context) ([]clouddisk.Disk, error) {
 	return disks, cmp.Or(err, incomplete(unreachable))
 }
 
-// Find needs every zone only to say that there is no such disk.
+// Find returns the disk with the name. Unreachable zones are an error only if no other zone has it.
 func (c cloud) Find(ctx context.Context, name string) (clouddisk.Disk, error) {
 	disks, unreachable, err := c.list(ctx, fmt.Sprintf("name = %q", name))
-	disks = slices.DeleteFunc(disks, func(d clouddisk.Disk) bool { return d.Name != name }) // too much rests on it to trust the filter
+	disks = slices.DeleteFunc(disks, func(d clouddisk.Disk) bool { return d.Name != name }) // formatting and deletion depend on this, so do not trust the filter
 	switch {
 	case err != nil:
 		return clouddisk.Disk{}, err
@@ -174,7 +178,7 @@ func (c cloud) Existing(ctx context.Context, reference string) (clouddisk.Disk, 
 		return clouddisk.Disk{}, backends.ErrNotFound.Errorf("project %s has no disk %s", c.project, reference)
 	}
 	if err != nil {
-		return clouddisk.Disk{}, explain(err)
+		return clouddisk.Disk{}, classify(err)
 	}
 	return diskOf(d), nil
 }
@@ -192,30 +196,31 @@ func (c cloud) Create(ctx context.Context, s backends.Spec, tags map[string]stri
 		Name: s.Key, SizeGb: s.Size / backends.GiB, Labels: tags, Description: "Stowage's volume " + s.Labels.Name,
 		Type: "projects/" + c.project + "/zones/" + zone + "/diskTypes/" + diskType,
 	}
-	return explainSize(c.finish(ctx)(c.insert(ctx, zone, disk)), s.Size)
+	return classifySize(c.finish(ctx)(c.insert(ctx, zone, disk)), s.Size)
 }
 
 func (c cloud) SetTags(ctx context.Context, d clouddisk.Disk, tags map[string]string) error {
 	request := &compute.ZoneSetLabelsRequest{Labels: tags, LabelFingerprint: d.Version}
-	return explain(c.finish(ctx)(c.setLabels(ctx, d.Zone, d.Name, request)))
+	return classify(c.finish(ctx)(c.setLabels(ctx, d.Zone, d.Name, request)))
 }
 
-// Resize uses update only where the size alone would be refused, since that needs another permission.
+// Resize calls disks.resize unless the new size also needs more provisioned performance. Only then does it call
+// disks.update, which needs another permission.
 func (c cloud) Resize(ctx context.Context, d clouddisk.Disk, size int64) error {
 	disk, err := c.getDisk(ctx, d.Zone, d.Name)
 	if err != nil {
-		return explain(err)
+		return classify(err)
 	}
-	update, fields := growth(disk, size/backends.GiB)
+	update, fields := resizeUpdate(disk, size/backends.GiB)
 	if len(fields) > 1 {
-		return explainSize(c.finish(ctx)(c.update(ctx, d.Zone, update, fields)), size)
+		return classifySize(c.finish(ctx)(c.update(ctx, d.Zone, update, fields)), size)
 	}
-	return explainSize(c.finish(ctx)(c.resize(ctx, d.Zone, d.Name, &compute.DisksResizeRequest{SizeGb: update.SizeGb})), size)
+	return classifySize(c.finish(ctx)(c.resize(ctx, d.Zone, d.Name, &compute.DisksResizeRequest{SizeGb: update.SizeGb})), size)
 }
 
 func (c cloud) Delete(ctx context.Context, d clouddisk.Disk) error {
 	if err := c.finish(ctx)(c.remove(ctx, d.Zone, d.Name)); !isMissing(err) {
-		return explain(err)
+		return classify(err)
 	}
 	return nil
 }
@@ -230,20 +235,21 @@ func (c cloud) Attach(ctx context.Context, d clouddisk.Disk, instance string) er
 	if isMissing(err) {
 		return backends.ErrInvalid.Errorf("the disk is in zone %s, which has no instance %s; run the pod on a node there", d.Zone, instance)
 	}
-	if message := saying(err, "disk type cannot be used by"); message != "" {
+	if message := messageContaining(err, "disk type cannot be used by"); message != "" {
 		return backends.ErrInvalid.Errorf("the instance %s can never attach this disk; run the pod on another kind of machine, or move its claim to a class with another type: %s", instance, message)
 	}
-	return explain(err)
+	return classify(err)
 }
 
-// deviceName is empty if the holder, or the attachment, is gone. Whoever attached the disk chose it.
+// deviceName returns the device name of the disk's attachment, which was chosen by whoever attached it. It returns ""
+// if the instance or the attachment is gone.
 func (c cloud) deviceName(ctx context.Context, d clouddisk.Disk) (string, error) {
-	instance, err := c.getInstance(ctx, d.Zone, d.Holder)
+	instance, err := c.getInstance(ctx, d.Zone, d.AttachedTo)
 	if isMissing(err) {
 		return "", nil
 	}
 	if err != nil {
-		return "", explain(err)
+		return "", classify(err)
 	}
 	if i := slices.IndexFunc(instance.Disks, func(a *compute.AttachedDisk) bool { return strings.HasSuffix(a.Source, c.source(d)) }); i >= 0 {
 		return instance.Disks[i].DeviceName, nil
@@ -256,8 +262,8 @@ func (c cloud) Detach(ctx context.Context, d clouddisk.Disk) error {
 	if device == "" {
 		return err
 	}
-	if err := c.finish(ctx)(c.detach(ctx, d.Zone, d.Holder, device)); !isMissing(err) {
-		return explain(err)
+	if err := c.finish(ctx)(c.detach(ctx, d.Zone, d.AttachedTo, device)); !isMissing(err) {
+		return classify(err)
 	}
 	return nil
 }
@@ -265,7 +271,7 @@ func (c cloud) Detach(ctx context.Context, d clouddisk.Disk) error {
 func (c cloud) Address(ctx context.Context, d clouddisk.Disk) (finder.Address, error) {
 	device, err := c.deviceName(ctx, d)
 	if device == "" && err == nil {
-		err = fmt.Errorf("%w: the instance %s does not list the disk %s", clouddisk.ErrRaced, d.Holder, d.ID)
+		err = fmt.Errorf("%w: the instance %s does not list the disk %s", clouddisk.ErrRaced, d.AttachedTo, d.ID)
 	}
 	return finder.Address{Serial: device}, err
 }

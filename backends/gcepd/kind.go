@@ -1,4 +1,4 @@
-// Package gcepd serves zonal Persistent Disks of Google Compute Engine.
+// Package gcepd is the backend for Google Compute Engine's zonal Persistent Disks. It is built on package clouddisk.
 package gcepd
 
 import (

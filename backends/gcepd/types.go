@@ -12,28 +12,29 @@ import (
 	"stowage/backends"
 )
 
-// checkMachine refuses a type of disk that the selected node could never attach. No call of
-// the API says which a machine takes, so this knows the common cases, and Attach explains the rest.
+// checkMachine refuses a disk type that the selected node could never attach. The API does not say which types a
+// machine supports, so this covers the common cases, and Attach reports the others.
 func (c cloud) checkMachine(ctx context.Context, zone, node, diskType string) error {
 	if node == "" {
 		return nil
 	}
 	instance, err := c.getInstance(ctx, zone, backends.InstanceOf(node))
 	if isMissing(err) {
-		return nil // Attach says so, if it is still true then
+		return nil // Attach reports a missing instance, if it is still missing then
 	}
 	if err != nil {
-		return explain(err)
+		return classify(err)
 	}
 	machineType := path.Base(instance.MachineType)
-	if other := typeInstead(machineType, diskType); other != "" {
+	if other := alternativeType(machineType, diskType); other != "" {
 		return backends.ErrInvalid.Errorf("the pod's node %s has the machine type %s, which cannot attach a %s disk; use a class with the parameter `type: %s`", node, machineType, diskType, other)
 	}
 	return nil
 }
 
-// typeInstead is empty unless the machine is known to refuse the disk.
-func typeInstead(machineType, diskType string) string {
+// alternativeType returns a disk type to use instead if the machine type is known not to support diskType, and
+// otherwise "".
+func alternativeType(machineType, diskType string) string {
 	series, _, _ := strings.Cut(machineType, "-")
 	switch isFourthGeneration := len(series) > 1 && series[1] == '4'; {
 	case isFourthGeneration && strings.HasPrefix(diskType, "pd-"):
@@ -44,8 +45,8 @@ func typeInstead(machineType, diskType string) string {
 	return ""
 }
 
-// leastPerformance returns the IOPS and the MiB/s below which Google refuses a Hyperdisk of that size.
-func leastPerformance(diskType string, gib int64) (iops, throughput int64) {
+// minPerformance returns the minimum IOPS and MiB/s that Google accepts for a Hyperdisk of the given type and size.
+func minPerformance(diskType string, gib int64) (iops, throughput int64) {
 	per := func(rate, unit int64) int64 { return backends.RoundUp(rate*gib, unit) / unit }
 	switch diskType {
 	case "hyperdisk-balanced":
@@ -60,10 +61,11 @@ func leastPerformance(diskType string, gib int64) (iops, throughput int64) {
 	return 0, 0
 }
 
-// growth returns the update that gives a disk a new size with the performance that it then needs, and the fields of that.
-func growth(d *compute.Disk, gib int64) (update *compute.Disk, fields []string) {
+// resizeUpdate returns the update that gives a disk a new size, with the minimum performance for that size, and the
+// update's field paths.
+func resizeUpdate(d *compute.Disk, gib int64) (update *compute.Disk, fields []string) {
 	update, fields = &compute.Disk{Name: d.Name, SizeGb: gib}, []string{"sizeGb"}
-	iops, throughput := leastPerformance(path.Base(d.Type), gib)
+	iops, throughput := minPerformance(path.Base(d.Type), gib)
 	if d.ProvisionedIops < iops {
 		update.ProvisionedIops, fields = iops, append(fields, "provisionedIops")
 	}

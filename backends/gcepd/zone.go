@@ -11,7 +11,8 @@ import (
 	"stowage/backends"
 )
 
-// zonesWithInstances leaves out any that cannot be reached, where no disk could be made now.
+// zonesWithInstances returns the zones in which the project has instances. Unreachable zones are left out, since no
+// disk could be created there now.
 func (c cloud) zonesWithInstances(ctx context.Context) (zones []string, err error) {
 	err = c.listInstances(ctx, func(page *compute.InstanceAggregatedList) error {
 		for name, scope := range page.Items {
@@ -24,5 +25,5 @@ func (c cloud) zonesWithInstances(ctx context.Context) (zones []string, err erro
 	if err == nil && len(zones) == 0 {
 		return nil, backends.ErrInvalid.Errorf("project %s has no instances to take a zone from; give the parameter zone", c.project)
 	}
-	return zones, explain(err)
+	return zones, classify(err)
 }

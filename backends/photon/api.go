@@ -18,10 +18,11 @@ import (
 
 const serviceName = "Photon Controller"
 
-// errGone means that the service itself says so of the disk or the machine in
-// question. A bare 404 could be a proxy's, or about the project.
+// errGone means that Photon Controller's own error code says that the disk or machine does not exist. A plain 404 is
+// not enough: it could come from a proxy, or be about the project.
 var errGone = errors.New("no such disk or machine")
 
+// cloud implements clouddisk.Cloud, and none of its optional interfaces: Photon cannot modify a disk.
 type cloud struct {
 	client   remote.Client
 	settings backends.Values
@@ -42,14 +43,14 @@ func connect(ctx context.Context, c clouddisk.Config) (clouddisk.Cloud, error) {
 
 func (cloud) Close(context.Context) {}
 
-// apiError is how a request or a step of a task fails.
+// apiError is the error body of a request, or of one step of a task.
 type apiError struct {
 	Code    string `json:"code"`
 	Message string `json:"message"`
 }
 
-// explain returns otherwise unless the code says more than a status does.
-func (e apiError) explain(otherwise error) error {
+// classify maps the error codes that it knows to backends errors, and returns otherwise for the rest.
+func (e apiError) classify(otherwise error) error {
 	switch e.Code {
 	case "DiskNotFound", "VmNotFound":
 		return backends.ErrUnavailable.Errorf("%s has %w: %s", serviceName, errGone, e.Message)
@@ -60,25 +61,25 @@ func (e apiError) explain(otherwise error) error {
 	case "FlavorNotFound", "InvalidFlavor":
 		return backends.ErrInvalid.Errorf("%s refuses the flavor; check the class's parameters: %s", serviceName, e.Message)
 	case "MalformedAuthToken":
-		return remote.Explain(serviceName, http.StatusUnauthorized, errors.New(e.Message))
+		return remote.Classify(serviceName, http.StatusUnauthorized, errors.New(e.Message))
 	case "SystemPaused":
-		return remote.Explain(serviceName, http.StatusServiceUnavailable, errors.New(e.Message))
+		return remote.Classify(serviceName, http.StatusServiceUnavailable, errors.New(e.Message))
 	}
 	return otherwise
 }
 
 func (c cloud) do(ctx context.Context, r remote.Request) error {
-	answer, err := c.client.Do(ctx, r)
-	var complaint apiError
-	_ = json.Unmarshal(answer.Complaint, &complaint) // without a code, the status decides
-	if answer.Status == http.StatusNotFound && (complaint.Code == "" || complaint.Code == "NotFound") {
+	response, err := c.client.Do(ctx, r)
+	var body apiError
+	_ = json.Unmarshal(response.ErrorBody, &body) // without a code, the HTTP status decides
+	if response.Status == http.StatusNotFound && (body.Code == "" || body.Code == "NotFound") {
 		remedy := "if it is from March 2017 or later, add /v1 to the pool's endpoint"
-		if hasPrefix(c.client.URL) {
+		if hasV1Prefix(c.client.URL) {
 			remedy = "if it is from before March 2017, take /v1 off the pool's endpoint"
 		}
 		return backends.ErrUnavailable.Errorf("%s at %s does not know the path %s; %s", serviceName, c.client.URL, r.Path, remedy)
 	}
-	return complaint.explain(err)
+	return body.classify(err)
 }
 
 func get[Result any](ctx context.Context, c cloud, path string) (result Result, err error) {
@@ -86,7 +87,8 @@ func get[Result any](ctx context.Context, c cloud, path string) (result Result, 
 	return result, err
 }
 
-// list reads every page. Of each link it takes only the query, so it stays with our endpoint.
+// list reads every page of a list. It takes only the query from each next-page link, so that requests never leave the
+// configured endpoint.
 func list[Item any](ctx context.Context, c cloud, path string, filter url.Values) (all []Item, _ error) {
 	type page struct {
 		Items []Item `json:"items"`
@@ -99,7 +101,7 @@ func list[Item any](ctx context.Context, c cloud, path string, filter url.Values
 		}
 		all = append(all, p.Items...)
 		if _, query, more = strings.Cut(p.Next, "?"); p.Items == nil || p.Next != "" && !more {
-			return nil, c.client.Unintelligible()
+			return nil, c.client.MalformedResponse()
 		}
 	}
 	return all, nil
@@ -118,7 +120,7 @@ type task struct {
 	} `json:"steps"`
 }
 
-// run makes a change, which is always a task, and returns the id of what it changed.
+// run sends a request that changes something, waits for the resulting task, and returns the ID of the changed entity.
 func (c cloud) run(ctx context.Context, r remote.Request) (entity string, err error) {
 	var t task
 	r.Result = &t
@@ -126,7 +128,7 @@ func (c cloud) run(ctx context.Context, r remote.Request) (entity string, err er
 		return "", err
 	}
 	if t.ID == "" {
-		return "", c.client.Unintelligible()
+		return "", c.client.MalformedResponse()
 	}
 	err = remote.Until(ctx, func() (_ bool, err error) {
 		t, err = get[task](ctx, c, "/tasks/"+url.PathEscape(t.ID))
@@ -142,9 +144,9 @@ func (c cloud) failureOf(t task, r remote.Request) error {
 	for _, step := range t.Steps {
 		if len(step.Errors) > 0 {
 			cause := apiError{step.Errors[0].Code, c.client.Redact(step.Errors[0].Message)}
-			return cause.explain(remote.Explain(serviceName, 0, fmt.Errorf("task %s (%s): %s: %s", t.ID, t.Operation, cause.Code, cause.Message)))
+			return cause.classify(remote.Classify(serviceName, 0, fmt.Errorf("task %s (%s): %s: %s", t.ID, t.Operation, cause.Code, cause.Message)))
 		}
 	}
-	// A task that cannot lock its machine or its disk ends before any step has begun.
+	// No step has an error if the task could not lock its machine or its disk, and so never started.
 	return fmt.Errorf("%w: task %s, for %s %s, did not start", clouddisk.ErrRaced, t.ID, r.Method, r.Path)
 }

@@ -1,4 +1,5 @@
-// Package photon serves the persistent disks of VMware's Photon Controller.
+// Package photon is the backend for the persistent disks of VMware's Photon Controller. It is built on package
+// clouddisk.
 package photon
 
 import (

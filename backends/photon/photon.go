@@ -18,7 +18,8 @@ import (
 	"stowage/backends/internal/remote"
 )
 
-// diskSpec is what is chosen of a disk. Its tags are a set of strings, ours being NAME=VALUE.
+// diskSpec is the request to create a disk. Photon's tags are a set of strings, so Stowage writes its own as
+// NAME=VALUE.
 type diskSpec struct {
 	Name       string   `json:"name"`
 	Kind       string   `json:"kind"`
@@ -54,7 +55,7 @@ func (d disk) common() clouddisk.Disk {
 	}
 	switch {
 	case d.State == "DETACHED", d.State == "ATTACHED" && len(d.VMs) > 0:
-	case d.State == "ERROR" && d.Datastore == "": // it gets one when its creation succeeds
+	case d.State == "ERROR" && d.Datastore == "": // a disk gets its datastore when creation succeeds
 		result.State = clouddisk.CreateFailed
 	case d.State == "ERROR":
 		result.State = clouddisk.Broken
@@ -66,14 +67,14 @@ func (d disk) common() clouddisk.Disk {
 	return result
 }
 
-func (c cloud) withHolder(ctx context.Context, d disk) (clouddisk.Disk, error) {
+func (c cloud) withAttachment(ctx context.Context, d disk) (clouddisk.Disk, error) {
 	result := d.common()
 	if len(d.VMs) == 0 {
 		return result, nil
 	}
-	// A machine cannot be deleted while it has a persistent disk.
+	// The machine must exist: it cannot be deleted while it has a persistent disk.
 	m, err := get[machine](ctx, c, machinePath(d.VMs[0]))
-	result.Holder = cmp.Or(backends.InstanceOf(m.Name), d.VMs[0])
+	result.AttachedTo = cmp.Or(backends.InstanceOf(m.Name), d.VMs[0])
 	return result, err
 }
 
@@ -85,7 +86,7 @@ func (c cloud) List(ctx context.Context) (disks []clouddisk.Disk, _ error) {
 	return disks, err
 }
 
-// creation returns the task that made a disk, which is zero once it has expired.
+// creation returns the task that created a disk, or a zero task if that has expired.
 func (c cloud) creation(ctx context.Context, d disk) (task, error) {
 	tasks, err := list[task](ctx, c, diskPath(d.ID)+"/tasks", nil)
 	if i := slices.IndexFunc(tasks, func(t task) bool { return t.Operation == "CREATE_DISK" }); i >= 0 {
@@ -94,8 +95,8 @@ func (c cloud) creation(ctx context.Context, d disk) (task, error) {
 	return task{}, err
 }
 
-// named shows as ERROR a disk whose host did not answer its creation, which
-// the service leaves CREATING for ever.
+// named returns the disks with the given name. If a host never answered a creation, the service leaves the disk
+// CREATING for ever, so named reports such a disk as ERROR.
 func (c cloud) named(ctx context.Context, name string) ([]disk, error) {
 	found, err := list[disk](ctx, c, c.projectPath("/disks"), url.Values{"name": {name}})
 	found = slices.DeleteFunc(found, func(d disk) bool { return d.Name != name })
@@ -103,16 +104,16 @@ func (c cloud) named(ctx context.Context, name string) ([]disk, error) {
 		if d.State != "CREATING" {
 			continue
 		}
-		if t, _ := c.creation(ctx, d); t.State == "ERROR" { // failing that, it is looked at again
+		if t, _ := c.creation(ctx, d); t.State == "ERROR" { // on an error the disk stays CREATING, and is read again
 			found[i].State = "ERROR"
 		}
 	}
 	return found, err
 }
 
-// birth orders namesakes, the oldest first. Only its task says when a disk was
-// made, and one whose task has expired is older than any that has one.
-func (c cloud) birth(ctx context.Context, d disk) (int64, error) {
+// creationTime returns a sort key that orders disks of the same name, oldest first. Only a disk's task records when it
+// was created. A disk whose task has expired gets zero, since it is older than any that still has one.
+func (c cloud) creationTime(ctx context.Context, d disk) (int64, error) {
 	switch t, err := c.creation(ctx, d); {
 	case errors.Is(err, errGone), d.common().State == clouddisk.CreateFailed:
 		return math.MaxInt64, nil
@@ -123,7 +124,8 @@ func (c cloud) birth(ctx context.Context, d disk) (int64, error) {
 	}
 }
 
-// oldest is the disk that all agree on while two that raced to create one are both there.
+// oldest returns the oldest disk with the name. If two machines have raced to create it, all of them then agree on
+// which one to use.
 func (c cloud) oldest(ctx context.Context, name string) (disk, error) {
 	found, err := c.named(ctx, name)
 	switch len(found) {
@@ -132,16 +134,16 @@ func (c cloud) oldest(ctx context.Context, name string) (disk, error) {
 	case 1:
 		return found[0], nil
 	}
-	births := map[string]int64{}
+	created := map[string]int64{}
 	for _, d := range found {
-		if births[d.ID], err = c.birth(ctx, d); err != nil {
+		if created[d.ID], err = c.creationTime(ctx, d); err != nil {
 			return disk{}, err
 		}
 	}
 	slices.SortFunc(found, func(a, b disk) int {
-		return cmp.Or(cmp.Compare(births[a.ID], births[b.ID]), strings.Compare(a.ID, b.ID))
+		return cmp.Or(cmp.Compare(created[a.ID], created[b.ID]), strings.Compare(a.ID, b.ID))
 	})
-	if births[found[1].ID] == 0 {
+	if created[found[1].ID] == 0 {
 		return disk{}, backends.ErrConflict.Errorf("the disks %s and %s are both named %s, so neither is used; delete the one that is not the volume", found[0].ID, found[1].ID, name)
 	}
 	return found[0], nil
@@ -152,7 +154,7 @@ func (c cloud) Find(ctx context.Context, name string) (clouddisk.Disk, error) {
 	if err != nil {
 		return clouddisk.Disk{}, err
 	}
-	return c.withHolder(ctx, d)
+	return c.withAttachment(ctx, d)
 }
 
 func (c cloud) Existing(ctx context.Context, id string) (clouddisk.Disk, error) {
@@ -166,7 +168,7 @@ func (c cloud) Existing(ctx context.Context, id string) (clouddisk.Disk, error) 
 	if err != nil {
 		return clouddisk.Disk{}, err
 	}
-	return c.withHolder(ctx, d)
+	return c.withAttachment(ctx, d)
 }
 
 func (c cloud) Create(ctx context.Context, s backends.Spec, tags map[string]string) error {
@@ -181,7 +183,8 @@ func (c cloud) Create(ctx context.Context, s backends.Spec, tags map[string]stri
 	if err != nil {
 		return err
 	}
-	// Nothing stopped another machine from making one too. Nobody uses the younger.
+	// Another machine may have created a disk of this name at the same time. Everyone uses the oldest, so delete this
+	// one if it is not that.
 	if first, err := c.oldest(ctx, s.Key); err != nil || first.ID == id {
 		return err
 	}
@@ -214,13 +217,13 @@ func (c cloud) Detach(ctx context.Context, d clouddisk.Disk) error {
 	if err != nil {
 		return err
 	}
-	if held, err := c.withHolder(ctx, now); err != nil || held.Holder != d.Holder {
+	if held, err := c.withAttachment(ctx, now); err != nil || held.AttachedTo != d.AttachedTo {
 		return err
 	}
 	return c.operate(ctx, now.VMs[0], "/detach_disk", d.ID)
 }
 
-// Address relies on the host's agent, which makes a disk's id its UUID.
+// Address gives the disk's ID as its WWN, because Photon's host agent sets the virtual disk's UUID to that ID.
 func (cloud) Address(_ context.Context, d clouddisk.Disk) (finder.Address, error) {
 	return finder.Address{WWN: strings.ReplaceAll(d.ID, "-", "")}, nil
 }

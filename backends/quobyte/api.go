@@ -20,10 +20,10 @@ const (
 	volumeEntity = "VOLUME"
 	logicalSpace = "LOGICAL_DISK_SPACE"
 
-	// labelName is that of the one label that holds all of ours, so that they change together.
+	// labelName names the one Quobyte label that holds all of Stowage's labels, so that they change atomically.
 	labelName = "stowage"
 
-	// sizeLabel has the size, in bytes, of a volume that was made with no quota.
+	// sizeLabel names the label that holds the size in bytes of a volume created without a quota.
 	sizeLabel = "stowage-size"
 )
 
@@ -47,28 +47,28 @@ func (b backend) connect() (api, error) {
 	}}, err
 }
 
-// refusal is an error that the API itself returned, so the call had no effect.
-type refusal struct {
+// rpcError is a JSON-RPC error from the API itself, which means that the call had no effect.
+type rpcError struct {
 	Code    int    `json:"code"`
 	Message string `json:"message"`
 }
 
-func (r *refusal) Error() string { return fmt.Sprintf("%s (code %d)", r.Message, r.Code) }
+func (r *rpcError) Error() string { return fmt.Sprintf("%s (code %d)", r.Message, r.Code) }
 
 func isNameTaken(err error) bool {
-	r, ok := errors.AsType[*refusal](err)
+	r, ok := errors.AsType[*rpcError](err)
 	return ok && strings.Contains(r.Message, "ENTITY_EXISTS_ALREADY")
 }
 
 // params is the JSON of a call's parameters.
 type params map[string]any
 
-// call gives no error the kind ErrNotFound. Only a list that lacks a volume says that.
+// call makes one JSON-RPC call. It never returns ErrNotFound: only a volume's absence from the list proves that.
 func call[Result any](ctx context.Context, a api, method string, p params) (result Result, _ error) {
-	p["retry"] = "INTERACTIVE" // the server is to give up too, some time
+	p["retry"] = "INTERACTIVE" // so that the server does not retry for ever either
 	var reply struct {
-		Result *Result  `json:"result"`
-		Error  *refusal `json:"error"`
+		Result *Result   `json:"result"`
+		Error  *rpcError `json:"error"`
 	}
 	body := params{"jsonrpc": "2.0", "id": "1", "method": method, "params": p}
 	switch _, err := a.Do(ctx, remote.Request{Method: http.MethodPost, Path: "/", Body: body, Result: &reply}); {
@@ -78,7 +78,7 @@ func call[Result any](ctx context.Context, a api, method string, p params) (resu
 		reply.Error.Message = a.Redact(reply.Error.Message)
 		return result, backends.ErrUnavailable.Errorf("Quobyte refuses %s: %w; check the class's parameters and the rights of the pool's apiUser", method, reply.Error)
 	case reply.Result == nil:
-		return result, a.Unintelligible()
+		return result, a.MalformedResponse()
 	}
 	return *reply.Result, nil
 }
@@ -94,7 +94,7 @@ type listedVolume struct {
 	Erasing bool   `json:"scheduled_for_deletion"`
 }
 
-// volumes are those of every tenant, since calls after provision are not told which.
+// volumes lists the volumes of every tenant, because only provision is told a volume's tenant.
 func (a api) volumes(ctx context.Context) ([]listedVolume, error) {
 	result, err := call[struct {
 		Volumes []listedVolume `json:"volume"`
@@ -109,7 +109,7 @@ func (a api) tenantID(ctx context.Context, tenant string) (string, error) {
 	result, err := call[struct {
 		ID string `json:"tenant_id"`
 	}](ctx, a, "resolveTenantName", params{"tenant_name": tenant})
-	if r, refused := errors.AsType[*refusal](err); refused {
+	if r, refused := errors.AsType[*rpcError](err); refused {
 		return "", backends.ErrInvalid.Errorf("Quobyte does not know the tenant %s: %w; check the class's quobyteTenant", backends.Quote(tenant), r)
 	}
 	return result.ID, err
@@ -122,7 +122,7 @@ type label struct {
 	Value      string `json:"value"`
 }
 
-// label is empty if the volume does not have it.
+// label returns the value of a volume's label, or "" if it has none of that name.
 func (a api) label(ctx context.Context, uuid, name string) (string, error) {
 	result, err := call[struct {
 		Labels []label `json:"label"`
@@ -154,7 +154,7 @@ type quota struct {
 	Limits    []limit    `json:"limits"`
 }
 
-// quota has only the limits that were set on the volume itself.
+// quota returns the limits that were set on the volume itself, without inherited ones.
 func (a api) quota(ctx context.Context, uuid string) (quota, error) {
 	own := quota{Consumers: []consumer{{volumeEntity, uuid}}}
 	result, err := call[struct {
@@ -175,7 +175,7 @@ func (a api) quota(ctx context.Context, uuid string) (quota, error) {
 
 func isSize(l limit) bool { return l.Type == logicalSpace }
 
-// size is zero if there is no limit.
+// size returns the limit on logical space, or zero if there is none.
 func (q quota) size() int64 {
 	if i := slices.IndexFunc(q.Limits, isSize); i >= 0 {
 		return q.Limits[i].Value
@@ -183,13 +183,13 @@ func (q quota) size() int64 {
 	return 0
 }
 
-// setSize keeps any other limits that an operator has set.
+// setSize sets the limit on logical space, and keeps any other limits that an operator has set.
 func (a api) setSize(ctx context.Context, q quota, size int64) error {
 	q.Limits = append(slices.DeleteFunc(slices.Clone(q.Limits), isSize), limit{Type: logicalSpace, Value: size})
 	return a.command(ctx, "setQuota", params{"quotas": []quota{q}})
 }
 
-// erase starts at once, rather than in a maintenance window, so that the name is soon free.
+// erase deletes a volume at once, and not in the next maintenance window, so that its name is soon free.
 func (a api) erase(ctx context.Context, uuid string) error {
 	return a.command(ctx, "eraseVolume", params{"volume_uuid": uuid, "force": true})
 }

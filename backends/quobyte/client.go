@@ -17,10 +17,11 @@ import (
 	"stowage/driver/host"
 )
 
-// A pool's pods share one client, at POOL/clients/all. It shows each volume as a
-// directory: by its UUID, by its name, and as USER#GROUP@NAME, through which all
-// access is that user's. Only Open starts it: were the provisioner to, it would
-// die with that container.
+// clientDir returns the mount point of the one Quobyte client that all of a pool's pods on this node share. The client
+// shows each volume as a directory: under its UUID, under its name, and as USER#GROUP@NAME, which maps all access to
+// that user.
+//
+// Only Open starts the client. If the provisioner started it, it would die with the provisioner's container.
 
 func (b backend) clientDir() string { return filepath.Join(b.Dir, "clients", "all") }
 
@@ -32,7 +33,8 @@ func (b backend) lockClient(ctx context.Context) (*os.File, error) {
 	return host.LockDir(ctx, dir)
 }
 
-// hasClient is false for one that has died, whose mount stays and fails every call.
+// hasClient reports whether the client is mounted and alive. A dead client leaves its mount behind, and every operation
+// on that fails.
 func (b backend) hasClient() bool {
 	mounted, _ := host.IsMountPoint(b.clientDir())
 	if !mounted {
@@ -62,7 +64,7 @@ func (b backend) startClient(ctx context.Context) error {
 	return backends.ErrUnavailable.Errorf("cannot mount Quobyte from %s (%w); check the pool's registry, and see the client's log", b.Settings["registry"], err)
 }
 
-// volumeDir follows no link, and needs the client to be running.
+// volumeDir returns a volume's directory in the running client's mount. It does not follow a symlink.
 func (b backend) volumeDir(name string) (string, error) {
 	dir := filepath.Join(b.clientDir(), name)
 	err := host.CheckDir(dir)
@@ -72,8 +74,8 @@ func (b backend) volumeDir(name string) (string, error) {
 	return dir, err
 }
 
-// Borrow takes what the client calls a volume, and so needs no API. If no client
-// is running, it is Open that finds out whether the volume exists.
+// Borrow accepts any name under which the client shows a volume, so it does not need the API. If no client is running,
+// it leaves Open to find out whether the volume exists.
 func (b backend) Borrow(_ context.Context, key, existing string) (backends.Volume, error) {
 	v := backends.Volume{Key: key, Existing: existing}
 	if existing == "" || existing[0] == '.' || strings.ContainsAny(existing, "/\x00") {
@@ -82,7 +84,8 @@ func (b backend) Borrow(_ context.Context, key, existing string) (backends.Volum
 	if !b.hasClient() {
 		return v, nil
 	}
-	// Without the lock the client may be going away, so absence proves nothing here.
+	// This runs without the client's lock, so the client may be stopping. A missing directory is therefore not an error
+	// here.
 	if dir, err := b.volumeDir(existing); err == nil {
 		space, _, _ := host.FilesystemSpace(dir)
 		v.Size = space.Total
@@ -111,8 +114,8 @@ func (b backend) Open(ctx context.Context, v backends.Volume) (backends.Source, 
 	return backends.Source{Dir: dir}, err
 }
 
-// Close asks nothing of the servers or the client, either of which may be dead.
-// The client ends once nothing has it mounted.
+// Close forgets the volume, and unmounts the client after the last one. It contacts neither the servers nor the client,
+// since either may be dead. The client exits once none of its mounts remain.
 func (b backend) Close(ctx context.Context, key string) error {
 	if _, open, err := b.states.Read(key); err != nil {
 		return err

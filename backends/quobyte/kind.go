@@ -1,5 +1,5 @@
-// Package quobyte serves Quobyte volumes. It makes them through the JSON-RPC
-// API, and reaches them through one client on each node.
+// Package quobyte is the backend for Quobyte. It manages volumes through the JSON-RPC API, and mounts them through one
+// client for each pool on each node.
 package quobyte
 
 import (
@@ -49,7 +49,8 @@ func checkAPIServer(value string, settings backends.Values) error {
 	return backends.Disagrees(value, "apiServer", settings)
 }
 
-// parseRegistry keeps an address from being taken for a flag, a volume or two addresses.
+// parseRegistry accepts only HOST:PORT, so that mount.quobyte cannot take the value for a flag, a volume or two
+// addresses.
 func parseRegistry(text string) (string, error) {
 	name, port, splitErr := net.SplitHostPort(text)
 	_, nameErr := backends.Word("-._")(name)

@@ -14,7 +14,12 @@ import (
 	"stowage/driver/host"
 )
 
-var _ backends.LabelUpdater = backend{}
+// The optional interfaces that the backend implements.
+var (
+	_ backends.LabelUpdater   = backend{}
+	_ backends.Grower         = backend{}
+	_ backends.PreProvisioned = backend{}
+)
 
 type backend struct {
 	backends.Config
@@ -25,7 +30,7 @@ func newBackend(c backends.Config) (backends.Backend, error) {
 	return backend{c, nodestate.New(c, "", "")}, nil
 }
 
-// stored is a volume of ours, which is named by its key.
+// stored is a Quobyte volume that Stowage created. Its name is the volume's key.
 type stored struct {
 	backends.Volume
 	uuid  string
@@ -33,11 +38,11 @@ type stored struct {
 	quota quota
 }
 
-// isUnfinished is true between the two calls that make a volume. One that has
-// been used is whole, even if somebody has removed its quota.
+// isUnfinished reports whether the volume has been created but has not been given its quota. A volume that has been
+// used never counts, even if someone has removed its quota.
 func (s stored) isUnfinished() bool { return s.Size == 0 && s.Labels.Setup == backends.Formatted }
 
-// read reports false for a volume that has no label of ours.
+// read fetches a volume's labels and size. It reports false for a volume that lacks Stowage's label.
 func (a api) read(ctx context.Context, v listedVolume) (s stored, ours bool, err error) {
 	text, err := a.label(ctx, v.UUID, labelName)
 	if text == "" {
@@ -55,7 +60,7 @@ func (a api) read(ctx context.Context, v listedVolume) (s stored, ours bool, err
 	return s, err == nil, err
 }
 
-// labelledSize is zero for a volume that is meant to have a quota.
+// labelledSize returns the size in sizeLabel, or zero for a volume that should have a quota instead.
 func (a api) labelledSize(ctx context.Context, uuid string) (int64, error) {
 	text, err := a.label(ctx, uuid, sizeLabel)
 	if text == "" {
@@ -68,7 +73,7 @@ func (a api) labelledSize(ctx context.Context, uuid string) (int64, error) {
 	return size, nil
 }
 
-// find allows for names being unique only within a tenant.
+// find returns the volume named key. Names are unique only within a tenant, so it refuses if several tenants have one.
 func (a api) find(ctx context.Context, key string) (stored, error) {
 	all, err := a.volumes(ctx)
 	if err != nil {
@@ -108,7 +113,7 @@ func (b backend) find(ctx context.Context, key string) (api, stored, error) {
 	return a, s, err
 }
 
-// Lookup takes an unfinished volume for none. Create finishes it.
+// Lookup returns ErrNotFound for an unfinished volume, which Create then finishes.
 func (b backend) Lookup(ctx context.Context, key string) (backends.Volume, error) {
 	_, s, err := b.find(ctx, key)
 	if s.isUnfinished() {
@@ -144,7 +149,7 @@ func (b backend) Relabel(ctx context.Context, key string, l backends.Labels) err
 	return b.UpdateLabels(ctx, key, backends.Replace(l))
 }
 
-// UpdateLabels has no precondition to send.
+// UpdateLabels is not atomic across nodes, because the API has no precondition.
 func (b backend) UpdateLabels(ctx context.Context, key string, change func(*backends.Labels) error) error {
 	a, s, err := b.find(ctx, key)
 	if err != nil {
@@ -158,7 +163,7 @@ func (b backend) UpdateLabels(ctx context.Context, key string, change func(*back
 func (b backend) Create(ctx context.Context, spec backends.Spec) (backends.Volume, error) {
 	a, s, err := b.find(ctx, spec.Key)
 	if errors.Is(err, backends.ErrNotFound) {
-		s, err = a.draft(ctx, spec)
+		s, err = a.createVolume(ctx, spec)
 	}
 	if err != nil {
 		return backends.Volume{}, err
@@ -176,9 +181,9 @@ func (b backend) Create(ctx context.Context, spec backends.Spec) (backends.Volum
 	return s.Volume, s.Satisfies(spec)
 }
 
-// draft makes a volume with its label. Its name may be taken by one that another
-// machine has just made, which serves as well, or by one that is being erased.
-func (a api) draft(ctx context.Context, spec backends.Spec) (s stored, err error) {
+// createVolume creates a volume with its label, but no quota yet. If another machine has just created one of that name,
+// it returns that one. If the name belongs to a volume that is being erased, it waits.
+func (a api) createVolume(ctx context.Context, spec backends.Spec) (s stored, err error) {
 	option := func(o backends.Option) string { return cmp.Or(spec.Options[o.Name], o.Default) }
 	tenant, err := a.tenantID(ctx, option(tenantOption))
 	if err != nil {
@@ -198,7 +203,7 @@ func (a api) draft(ctx context.Context, spec backends.Spec) (s stored, err error
 		refused = a.command(ctx, "createVolume", params{
 			"name": spec.Key, "tenant_id": tenant, "configuration_name": option(configOption),
 			"root_user_id": option(userOption), "root_group_id": option(groupOption),
-			"access_mode": 700, // octal digits, until the first mount gives it its mode
+			"access_mode": 700, // octal digits; the first mount sets the real mode
 			"label":       labels,
 		})
 		if refused != nil && !isNameTaken(refused) {
@@ -215,12 +220,12 @@ func (a api) draft(ctx context.Context, spec backends.Spec) (s stored, err error
 	return s, err
 }
 
-// finish gives a draft its size, and removes it if Quobyte will not.
+// finish sets a new volume's quota. If Quobyte refuses, it erases the volume.
 func (a api) finish(ctx context.Context, s stored) error {
 	err := a.setSize(ctx, s.quota, s.Size)
-	if errors.As(err, new(*refusal)) {
+	if errors.As(err, new(*rpcError)) {
 		if now, _ := a.find(ctx, s.Key); now.isUnfinished() {
-			_ = a.erase(ctx, now.uuid) // failing that, `ls` shows it and the next attempt uses it
+			_ = a.erase(ctx, now.uuid) // if this fails, `ls` shows the volume and the next Create reuses it
 		}
 	}
 	return err
@@ -233,7 +238,7 @@ func (b backend) Grow(ctx context.Context, v backends.Volume, size int64) (backe
 	if size <= v.Size {
 		return v, nil
 	}
-	// Another node may have grown it further meanwhile.
+	// Read the size again: another node may have grown the volume further.
 	a, s, err := b.find(ctx, v.Key)
 	if err != nil || size <= s.Size {
 		return s.Volume, err

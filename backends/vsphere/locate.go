@@ -86,9 +86,9 @@ func (c cloud) locate(ctx context.Context, d *clouddisk.Disk) error {
 	for i, a := range seen.holders {
 		// Machines that are off can share a disk.
 		if d.Size, d.Status = max(d.Size, a.device.CapacityInBytes), "attached"; i == 0 {
-			d.Holder = a.instance()
+			d.AttachedTo = a.instance()
 		} else {
-			d.AlsoHeldBy = append(d.AlsoHeldBy, a.instance())
+			d.AlsoAttachedTo = append(d.AlsoAttachedTo, a.instance())
 		}
 	}
 	c.remember(ctx, *d, seen, last)

@@ -107,7 +107,7 @@ func attachments(machines []machine, matches func(attachment) bool) (found []att
 
 func (c cloud) attachmentOf(d clouddisk.Disk) (attachment, error) {
 	for _, a := range c.seen[d.Name].holders {
-		if a.instance() == d.Holder {
+		if a.instance() == d.AttachedTo {
 			return a, nil
 		}
 	}

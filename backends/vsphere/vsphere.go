@@ -94,7 +94,7 @@ func explain(err error) error {
 	case is(&types.ConcurrentAccess{}, &types.TaskInProgress{}, &types.FileAlreadyExists{}):
 		return fmt.Errorf("%w: %w", clouddisk.ErrRaced, err)
 	case is(&types.InvalidLogin{}, &types.NoPermission{}, &types.NotAuthenticated{}):
-		return remote.Explain(serviceName, http.StatusForbidden, err)
+		return remote.Classify(serviceName, http.StatusForbidden, err)
 	case is(&types.NoDiskSpace{}):
 		return backends.ErrNoSpace.Errorf("the datastore is full: %w", err)
 	case is(&types.FileLocked{}):
@@ -102,7 +102,7 @@ func explain(err error) error {
 	case errors.As(err, new(*find.NotFoundError)):
 		return backends.ErrInvalid.Errorf("%s has no such thing: %w", serviceName, err)
 	}
-	return remote.Explain(serviceName, 0, err)
+	return remote.Classify(serviceName, 0, err)
 }
 
 func finish(ctx context.Context) func(*object.Task, error) error {
@@ -178,7 +178,7 @@ func (c cloud) Delete(ctx context.Context, d clouddisk.Disk) error {
 }
 
 func (c cloud) Resize(ctx context.Context, d clouddisk.Disk, size int64) error {
-	if d.Holder == "" {
+	if d.AttachedTo == "" {
 		return explain(finish(ctx)(object.NewVirtualDiskManager(c.client).ExtendVirtualDisk(ctx, c.seen[d.Name].file.path, c.datacenter, size/kibibyte, new(false))))
 	}
 	a, err := c.attachmentOf(d)

@@ -15,24 +15,26 @@ import (
 )
 
 func thisInstance() string {
-	hostname, _ := os.Hostname() // Linux always has one
+	hostname, _ := os.Hostname() // it cannot fail on Linux
 	return cmp.Or(backends.InstanceOf(hostname), "localhost")
 }
 
-func heldBy(d Disk) error {
-	return backends.ErrInUse.Errorf("the disk %s is attached to the instance %s, and is never taken from it; stop its pod there, or detach it", d.ID, strings.Join(d.holders(), " and "))
+func errAttachedElsewhere(d Disk) error {
+	return backends.ErrInUse.Errorf("the disk %s is attached to the instance %s, and is never taken from it; stop its pod there, or detach it", d.ID, strings.Join(d.instances(), " and "))
 }
 
-// attach returns the disk once the instance holds it. before runs only if the disk is free.
+// attach attaches the disk to instance, and returns it. It refuses a disk that another instance has. before runs just
+// before an attach request is sent, and so not if the disk is already attached.
 func (s session) attach(ctx context.Context, instance string, before func() error) (Disk, error) {
-	return s.converge(ctx, func(d Disk) (bool, error) {
-		if d.Holder != "" && d.Holder != instance || len(d.AlsoHeldBy) > 0 {
-			return false, heldBy(d)
+	return s.reconcile(ctx, func(d Disk) (bool, error) {
+		if d.AttachedTo != "" && d.AttachedTo != instance || len(d.AlsoAttachedTo) > 0 {
+			return false, errAttachedElsewhere(d)
 		}
-		return d.Holder == instance && d.State != Detaching, nil
+		return d.AttachedTo == instance && d.State != Detaching, nil
 	}, func(d Disk) error {
 		if d.State == Detaching {
-			// The disk would vanish from under its next pod. A detach that has stalled ends only if it is asked for again.
+			// Finish a pending detach first, or the disk would vanish under its next pod. A stalled detach completes
+			// only if it is requested again.
 			return s.detach(ctx, instance)
 		}
 		if err := before(); err != nil {
@@ -46,9 +48,10 @@ func (s session) attach(ctx context.Context, instance string, before func() erro
 	})
 }
 
-// holds is false only if the service can tell that the instance does not have the disk.
-func (s session) holds(ctx context.Context, d Disk, instance string) (bool, error) {
-	if slices.Contains(d.holders(), instance) {
+// isAttachedTo reports whether the disk is attached to instance. It returns false with no error only if the service can
+// confirm that it is not.
+func (s session) isAttachedTo(ctx context.Context, d Disk, instance string) (bool, error) {
+	if slices.Contains(d.instances(), instance) {
 		return true, nil
 	}
 	if verifier, ok := s.Cloud.(Verifier); ok {
@@ -57,17 +60,18 @@ func (s session) holds(ctx context.Context, d Disk, instance string) (bool, erro
 	return false, nil
 }
 
-// detach refuses a disk that is mounted on this machine.
+// detach detaches the disk from instance, and succeeds if the disk no longer exists. It refuses a disk that is mounted
+// on this machine.
 func (s session) detach(ctx context.Context, instance string) error {
 	var finished bool
-	_, err := s.converge(ctx, func(d Disk) (bool, error) {
-		held, err := s.holds(ctx, d, instance)
-		return !held, err
+	_, err := s.reconcile(ctx, func(d Disk) (bool, error) {
+		attached, err := s.isAttachedTo(ctx, d, instance)
+		return !attached, err
 	}, func(d Disk) error {
 		if finished {
-			return nil // the disk's own record lags, and a second request would be refused
+			return nil // the disk's record lags behind the detach, and a second request would be refused
 		}
-		if d.Holder = instance; instance == thisInstance() {
+		if d.AttachedTo = instance; instance == thisInstance() {
 			if err := s.dropDevice(ctx, d); err != nil {
 				return err
 			}
@@ -82,27 +86,29 @@ func (s session) detach(ctx context.Context, instance string) error {
 	return err
 }
 
-// Open leaves a state only for an attachment that Close is to undo.
+// Open attaches the disk to this machine and waits for its device. It writes node state only for an attachment that
+// Close must undo, and so not for one that a controller made.
 func (b backend) Open(ctx context.Context, v backends.Volume) (backends.Source, error) {
-	remember := func() error { return b.config.Write(v.Key, nodestate.State{Name: v.Existing, Via: thisInstance()}) }
-	source, err := with(ctx, b, v, func(s session) (backends.Source, error) {
-		d, err := s.attach(ctx, thisInstance(), remember)
+	writeState := func() error { return b.config.Write(v.Key, nodestate.State{Name: v.Existing, Via: thisInstance()}) }
+	source, err := withSession(ctx, b, v, func(s session) (backends.Source, error) {
+		d, err := s.attach(ctx, thisInstance(), writeState)
 		if err != nil {
 			return backends.Source{}, err
 		}
 		device, address, err := s.device(ctx, d)
 		if err == nil && address.LUN != nil {
-			b.noteDevice(v.Key, device)
+			b.recordDevice(v.Key, device)
 		}
 		return backends.Source{Device: device, Encrypted: d.Encrypted}, err
 	})
 	if err != nil || b.config.ControllerAttaches {
 		return source, err
 	}
-	// With no controller, it is an earlier call's attachment, which finished after that call gave up.
-	_, remembered, err := b.config.Read(v.Key)
-	if !remembered && err == nil {
-		err = remember()
+	// No controller attaches disks in this pool. So a disk that was already attached is from an earlier call that timed
+	// out, and Close must detach it.
+	_, hasState, err := b.config.Read(v.Key)
+	if !hasState && err == nil {
+		err = writeState()
 	}
 	return source, err
 }
@@ -112,7 +118,7 @@ func (b backend) Close(ctx context.Context, key string) error {
 	if state.AttachedTo != "" {
 		return nil
 	}
-	if err := b.dropNotedDevice(key); err != nil {
+	if err := b.dropRecordedDevice(key); err != nil {
 		return err
 	}
 	if open {
@@ -128,25 +134,27 @@ func (b backend) Debris(context.Context) ([]string, error) { return b.config.Deb
 
 func (b backend) Sweep(_ context.Context, key string) error { return b.config.Sweep(key) }
 
-// keepUntilDetach stops Close from undoing an attachment to this instance.
+// keepUntilDetach makes Close leave an explicit attachment to this instance in place, until Detach is called.
 func (b backend) keepUntilDetach(key, node string) error {
 	if b.config.ControllerAttaches {
-		return b.config.Remove(key) // another machine's controller may be the one to detach it
+		return b.config.Remove(key) // keep no state: a controller on another machine may be the one to detach it
 	}
 	return b.config.Write(key, nodestate.State{AttachedTo: node})
 }
 
-// Attach returns no device for another machine, where only that machine can tell.
+// Attach attaches the disk to node. It returns the device's path only if node is this machine, since only the attached
+// machine can find it.
 func (b backend) Attach(ctx context.Context, v backends.Volume, node string) (string, error) {
-	return with(ctx, b, v, func(s session) (string, error) {
+	return withSession(ctx, b, v, func(s session) (string, error) {
 		d, err := s.attach(ctx, backends.InstanceOf(node), func() error { return nil })
-		if err != nil || d.Holder != thisInstance() {
+		if err != nil || d.AttachedTo != thisInstance() {
 			return "", err
 		}
 		if err := b.keepUntilDetach(v.Key, node); err != nil {
 			return "", err
 		}
-		// The controller manager may be on this instance, but in a container with no devices.
+		// Do not wait for the device: the controller manager may run on this instance, but in a container that has no
+		// devices.
 		address, err := s.Address(ctx, d)
 		if err != nil {
 			return "", err
@@ -156,31 +164,29 @@ func (b backend) Attach(ctx context.Context, v backends.Volume, node string) (st
 }
 
 func (b backend) AttachedTo(ctx context.Context, v backends.Volume) (string, error) {
-	d, err := with(ctx, b, v, func(s session) (Disk, error) { return s.disk(ctx) })
-	return d.Holder, err
+	d, err := withSession(ctx, b, v, func(s session) (Disk, error) { return s.disk(ctx) })
+	return d.AttachedTo, err
 }
 
-var _ backends.AttachmentChecker = backend{}
-
 func (b backend) IsAttachedTo(ctx context.Context, v backends.Volume, node string) (bool, error) {
-	return with(ctx, b, v, func(s session) (bool, error) {
+	return withSession(ctx, b, v, func(s session) (bool, error) {
 		d, err := s.disk(ctx)
 		if err != nil {
 			return false, err
 		}
-		return s.holds(ctx, d, backends.InstanceOf(node))
+		return s.isAttachedTo(ctx, d, backends.InstanceOf(node))
 	})
 }
 
 func (b backend) AwaitDevice(ctx context.Context, v backends.Volume) (string, error) {
-	return with(ctx, b, v, func(s session) (string, error) {
+	return withSession(ctx, b, v, func(s session) (string, error) {
 		d, err := s.disk(ctx)
 		switch {
 		case err != nil:
 			return "", err
-		case len(d.AlsoHeldBy) > 0:
-			return "", heldBy(d)
-		case d.Holder != thisInstance():
+		case len(d.AlsoAttachedTo) > 0:
+			return "", errAttachedElsewhere(d)
+		case d.AttachedTo != thisInstance():
 			return "", backends.ErrNotFound.Errorf("the disk %s is not attached to this instance, %s; call attach first", d.ID, thisInstance())
 		case d.State == Detaching:
 			return "", backends.ErrUnavailable.Errorf("the disk %s is being detached from this instance; if that does not end, call attach again", d.ID)
@@ -194,5 +200,5 @@ func (b backend) Detach(ctx context.Context, v backends.Volume, node string) err
 	if err := b.do(ctx, v, func(s session) error { return s.detach(ctx, backends.InstanceOf(node)) }); err != nil {
 		return err
 	}
-	return errors.Join(b.dropNotedDevice(v.Key), b.config.Remove(v.Key))
+	return errors.Join(b.dropRecordedDevice(v.Key), b.config.Remove(v.Key))
 }

@@ -10,6 +10,15 @@ import (
 	"stowage/driver/host"
 )
 
+// The optional interfaces that every cloud's backend implements.
+var (
+	_ backends.Attacher          = backend{}
+	_ backends.AttachmentChecker = backend{}
+	_ backends.PreProvisioned    = backend{}
+	_ backends.Cleaner           = backend{}
+)
+
+// backend is the part that editableBackend and immutableBackend share.
 type backend struct {
 	service Service
 	config  Config
@@ -21,7 +30,8 @@ func volumeOf(d Disk) (v backends.Volume, err error) {
 	return v, err
 }
 
-// lookup takes a disk whose creation failed for none. Create removes it.
+// lookup returns the session's volume. It returns ErrNotFound for a disk whose creation failed, which Create then
+// replaces.
 func (s session) lookup(ctx context.Context) (backends.Volume, error) {
 	d, err := s.disk(ctx)
 	if err != nil {
@@ -35,30 +45,31 @@ func (s session) lookup(ctx context.Context) (backends.Volume, error) {
 		return backends.Volume{}, backends.ErrNotFound.Errorf("the creation of disk %s failed", d.ID)
 	case d.State == Broken:
 		return v, backends.ErrUnavailable.Errorf("the service reports a fault in disk %s; it is untouched: %s", d.ID, cmp.Or(d.Remedy, "it needs the service's own tools"))
-	case s.immutable && d.Holder == thisInstance():
-		v.Labels.Setup, err = s.observeSetup(ctx, d)
+	case s.immutable && d.AttachedTo == thisInstance():
+		v.Labels.Setup, err = s.probeInitState(ctx, d)
 	}
 	return v, err
 }
 
-// createFailed does not go by immutable labels, which say Blank for ever.
+// createFailed reports whether the disk's creation failed, so that it holds no data and may be deleted. A Broken disk
+// counts if its labels say Blank, unless they are immutable and so say Blank for ever.
 func (s session) createFailed(d Disk, l backends.Labels) bool {
 	return d.State == CreateFailed || d.State == Broken && l.Setup == backends.Blank && !s.immutable
 }
 
 func (b backend) Lookup(ctx context.Context, key string) (backends.Volume, error) {
-	return with(ctx, b, backends.Volume{Key: key}, func(s session) (backends.Volume, error) { return s.lookup(ctx) })
+	return withSession(ctx, b, backends.Volume{Key: key}, func(s session) (backends.Volume, error) { return s.lookup(ctx) })
 }
 
 func (b backend) Borrow(ctx context.Context, key, existing string) (backends.Volume, error) {
 	v := backends.Volume{Key: key, Existing: existing}
-	d, err := with(ctx, b, v, func(s session) (Disk, error) { return s.disk(ctx) })
+	d, err := withSession(ctx, b, v, func(s session) (Disk, error) { return s.disk(ctx) })
 	v.Size = d.Size
 	return v, err
 }
 
 func (b backend) List(ctx context.Context) (volumes []backends.Volume, _ error) {
-	disks, err := with(ctx, b, backends.Volume{}, func(s session) ([]Disk, error) { return s.List(ctx) })
+	disks, err := withSession(ctx, b, backends.Volume{}, func(s session) ([]Disk, error) { return s.List(ctx) })
 	errs := []error{err}
 	for _, d := range disks {
 		if !backends.IsKey(d.Name) || !d.isLabelled() {
@@ -74,7 +85,7 @@ func (b backend) List(ctx context.Context) (volumes []backends.Volume, _ error) 
 }
 
 func (b backend) Create(ctx context.Context, spec backends.Spec) (backends.Volume, error) {
-	return with(ctx, b, backends.Volume{Key: spec.Key}, func(s session) (backends.Volume, error) {
+	return withSession(ctx, b, backends.Volume{Key: spec.Key}, func(s session) (backends.Volume, error) {
 		v, err := s.lookup(ctx)
 		if errors.Is(err, backends.ErrNotFound) {
 			if err = b.create(ctx, s, spec); err == nil {
@@ -92,7 +103,8 @@ func (b backend) create(ctx context.Context, s session, spec backends.Spec) (err
 	if spec.Labels.FSType, spec.Size, err = spec.Filesystem(b.service.Unit); err != nil {
 		return err
 	}
-	// The UUID is chosen now, so that the disk proves itself even if a stale writer puts these labels back.
+	// Choose the filesystem's UUID now. If a stale writer later restores these Blank labels, the engine can still
+	// recognise the volume's own filesystem by it.
 	spec.Labels.Setup, spec.Labels.FSID = backends.Blank, host.NewFilesystemID()
 	if s.immutable {
 		spec.Labels = immutable.Labels(spec.Labels)
@@ -108,20 +120,21 @@ func (b backend) create(ctx context.Context, s session, spec backends.Spec) (err
 	case err == nil:
 		host.Checkpoint("volume-drafted")
 	case !errors.Is(err, ErrRaced):
-		_ = s.remove(ctx, s.createFailed) // failing that, the next attempt does it
+		_ = s.remove(ctx, s.createFailed) // if this fails, the next Create removes the disk
 	}
 	return err
 }
 
-// remove deletes the disk of ours that has the key, if it is to go.
-func (s session) remove(ctx context.Context, isToGo func(Disk, backends.Labels) bool) error {
-	_, err := s.converge(ctx, func(d Disk) (bool, error) {
+// remove deletes the session's disk if shouldRemove returns true for it. It refuses a disk that is attached or lacks
+// Stowage's tags, and succeeds if there is no disk.
+func (s session) remove(ctx context.Context, shouldRemove func(Disk, backends.Labels) bool) error {
+	_, err := s.reconcile(ctx, func(d Disk) (bool, error) {
 		labels, err := d.labels()
-		if err != nil || !isToGo(d, labels) {
+		if err != nil || !shouldRemove(d, labels) {
 			return true, err
 		}
-		if d.Holder != "" {
-			return false, heldBy(d)
+		if d.AttachedTo != "" {
+			return false, errAttachedElsewhere(d)
 		}
 		return false, nil
 	}, func(d Disk) error { return s.Delete(ctx, d) })

@@ -1,5 +1,18 @@
-// Package clouddisk makes a backend of a cloud's disk service. It has all that
-// such backends share: labels, retries, who holds a disk, and finding its device.
+// Package clouddisk turns a cloud's block storage API into a backend. A cloud implements [Cloud] and describes itself
+// in a [Service]. This package supplies everything that such backends share: labels, retries, attachment rules and
+// finding the device.
+//
+// The files:
+//
+//	cloud.go      what a cloud implements
+//	session.go    connecting, retrying, and reconciling a disk with the desired state
+//	backend.go    Lookup, List, Create and Delete
+//	attach.go     Open, Close, Attach and Detach
+//	device.go     finding and removing the disk's device on this machine
+//	editable.go   labels, aliases and growth, for clouds that can modify a disk
+//	immutable.go  the same for clouds that cannot
+//	tags.go       storing labels in tags
+//	zone.go       choosing a new disk's zone
 package clouddisk
 
 import (
@@ -13,102 +26,106 @@ import (
 	"stowage/backends/internal/remote"
 )
 
-// Cloud is a session with a disk service. Methods that change something return
-// once the service has finished, with the error of an operation that failed late.
-// Any method may return ErrRaced. Instances are named as by [backends.InstanceOf].
+// Cloud is a session with a disk service. A method that changes something returns only when the service's operation has
+// finished, and returns that operation's error. Any method may return ErrRaced. Instances are named as
+// [backends.InstanceOf] names them.
 type Cloud interface {
-	// Find returns ErrNotFound only when the service says that there is no such disk.
+	// Find returns the disk with the given name. It returns ErrNotFound only if the service says that there is no such
+	// disk.
 	Find(ctx context.Context, name string) (Disk, error)
 
-	// Existing is Find by whatever a PV may call a disk, which it must check.
+	// Existing is Find for a pre-provisioned disk. reference comes from a PV, so Existing must validate it.
 	Existing(ctx context.Context, reference string) (Disk, error)
 
-	// List may leave out each disk's Holder. If it cannot see all disks, it returns an error, and may return the others too.
+	// List returns all disks, and may leave their AttachedTo empty. If it cannot see all of them it returns an error,
+	// with or without those that it could see.
 	List(ctx context.Context) ([]Disk, error)
 
-	// Create makes a disk named s.Key, of s.Size, that has the tags from the start.
+	// Create creates a disk named s.Key, of size s.Size. The tags must be set atomically with the creation.
 	Create(ctx context.Context, s backends.Spec, tags map[string]string) error
 
 	Delete(ctx context.Context, d Disk) error
 
-	// Attach is called for a disk with no Holder, and Detach for one with. An
-	// instance that no longer exists is success for Detach.
+	// Attach is called only for a disk that is not attached, and Detach only for one that is. Detach succeeds if the
+	// instance no longer exists.
 	Attach(ctx context.Context, d Disk, instance string) error
 	Detach(ctx context.Context, d Disk) error
 
-	// Address is how the disk shows itself to its Holder.
+	// Address says how the instance that has the disk attached can identify its device.
 	Address(ctx context.Context, d Disk) (finder.Address, error)
 
 	Close(ctx context.Context)
 }
 
-// Editor is a Cloud that can change a disk. All are, unless their Service is Immutable.
+// Editor is implemented by a Cloud that can modify a disk. It is required unless the Service is Immutable.
 type Editor interface {
 	SetTags(ctx context.Context, d Disk, tags map[string]string) error
 	Resize(ctx context.Context, d Disk, size int64) error
 }
 
-// Verifier is a Cloud that learns who holds a disk by asking the machines, some of which may not answer.
+// Verifier is implemented by a Cloud that finds a disk's attachments by querying the machines, some of which may not
+// answer.
 type Verifier interface {
-	// VerifyDetached is called for an instance that is not among the disk's holders.
-	// It fails if that may be only because the instance's disks cannot be seen.
+	// VerifyDetached is called for an instance that the Disk does not list as attached. It returns an error if the
+	// instance's disks cannot be read, since the disk may be attached after all.
 	VerifyDetached(ctx context.Context, d Disk, instance string) error
 }
 
-// ErrRaced means that something which passes by itself got in the way, such as another change.
-// The disk is looked at again, and the change is repeated if it is still needed, until the deadline.
+// ErrRaced reports a transient obstacle, such as a concurrent change. This package then reads the disk again and, if
+// the change is still needed, retries it until the deadline.
 var ErrRaced = errors.New("another change was under way")
 
-// Disk is a disk as the service has it now.
+// Disk is a disk's current state, as the service reports it.
 type Disk struct {
-	// ID is what Existing takes.
+	// ID is the reference that Existing accepts.
 	ID, Name     string
 	Size         int64
 	Tags         map[string]string
 	Zone, Region string
 	State        State
 
-	// Status is the service's own word for the state, and Remedy, if set, says how to end it. Both are for messages.
+	// Status is the service's own name for the state. Remedy, if set, tells the user how to get the disk out of that
+	// state. Both are used only in messages.
 	Status, Remedy string
 
-	// Encrypted is true if the disk reads as noise until it is written to.
+	// Encrypted is true if unwritten blocks read as random data instead of zeros.
 	Encrypted bool
 
-	// Version is for a service that refuses a change to a disk that has changed since.
+	// Version is the precondition for an update, in a service that has optimistic concurrency.
 	Version string
 
-	// Holder is the instance that it is attached to, if any.
-	Holder string
+	// AttachedTo is the instance that the disk is attached to, if any.
+	AttachedTo string
 
-	// AlsoHeldBy has any more. Stowage never attaches a disk twice, and uses none that somebody else has.
-	AlsoHeldBy []string
+	// AlsoAttachedTo lists any further instances. Stowage never attaches a disk to two, and refuses to use one that is.
+	AlsoAttachedTo []string
 }
 
-func (d Disk) holders() []string { return append([]string{d.Holder}, d.AlsoHeldBy...) }
+func (d Disk) instances() []string { return append([]string{d.AttachedTo}, d.AlsoAttachedTo...) }
 
-// State is whether a disk can be used.
+// State says whether a disk can be used.
 type State int
 
-// The states.
+// The states of a disk.
 const (
 	Settled  State = iota
 	Changing       // being created, attached, detached, resized or deleted
 	Broken
-	CreateFailed // its creation failed, by the service's own account, so it has never held data
+	CreateFailed // the service reports that creation failed, so it has never held data
 
-	// Blocked can last long, as a backup does. The disk can be used where it is attached,
-	// but not be attached, detached, grown or deleted.
+	// Blocked is a possibly long operation, such as a backup. The disk can be used where it is attached, but cannot be
+	// attached, detached, grown or deleted.
 	Blocked
 
-	// Detaching means that the Holder still lists the disk, but a detach has begun, and may have stalled.
+	// Detaching means that the instance still lists the disk, but a detach has begun and may have stalled.
 	Detaching
 
-	// Unknown is any state that the backend does not know, or in which it cannot tell
-	// who has the disk. Nothing is done with such a disk, and it is neither absent nor free.
+	// Unknown is any state that the backend does not recognise, or in which it cannot tell where the disk is attached.
+	// Such a disk is left alone, and counts as neither absent nor detached.
 	Unknown
 )
 
-// Config is a pool's settings, and the files that they name.
+// Config is a pool's settings, with the store that reads the credential files they name.
 type Config struct {
 	backends.Config
 	nodestate.Store
@@ -122,10 +139,10 @@ type Service struct {
 	Options       backends.Options
 	Zoned         bool
 
-	// Immutable is true if a disk's tags and size are for ever those that it was made with.
+	// Immutable is true if a disk's tags and size cannot be changed after it is created.
 	Immutable bool
 
-	// Unit is what sizes are rounded up to.
+	// Unit is the allocation unit in bytes. Sizes are rounded up to it.
 	Unit int64
 
 	// Connect is nil in a build that leaves out the SDK.

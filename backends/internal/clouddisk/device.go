@@ -14,8 +14,9 @@ import (
 	"stowage/driver/host"
 )
 
-// notesDir is in memory, since a device's name means nothing after a reboot.
-const notesDir = "/run/stowage-devices"
+// deviceRecordsDir records the device of each open disk that is identified by its LUN. It is on a tmpfs, since device
+// names do not survive a reboot.
+const deviceRecordsDir = "/run/stowage-devices"
 
 func (s session) device(ctx context.Context, d Disk) (string, finder.Address, error) {
 	address, err := s.Address(ctx, d)
@@ -26,8 +27,8 @@ func (s session) device(ctx context.Context, d Disk) (string, finder.Address, er
 	return device, address, err
 }
 
-// dropDevice takes a disk that is about to be detached from this machine's kernel,
-// unless it is mounted, in whatever mount namespace.
+// dropDevice removes the device of a disk that is about to be detached from this machine. It returns ErrInUse if the
+// device is mounted in any mount namespace.
 func (s session) dropDevice(ctx context.Context, d Disk) error {
 	address, err := s.Address(ctx, d)
 	if err != nil {
@@ -43,7 +44,8 @@ func (s session) dropDevice(ctx context.Context, d Disk) error {
 	return nil
 }
 
-// forgetUnlessBusy also leaves a device that is missing from this container's /dev, where nothing says whether it is idle.
+// forgetUnlessBusy removes an idle device from the kernel, and reports whether it was busy instead. It leaves a device
+// that is missing from this container's /dev, because it cannot tell whether that is idle.
 func forgetUnlessBusy(device string) (busy bool) {
 	busy, err := host.IsDeviceBusy(device)
 	if !busy && !errors.Is(err, fs.ErrNotExist) {
@@ -52,28 +54,30 @@ func forgetUnlessBusy(device string) (busy bool) {
 	return busy
 }
 
-func (b backend) notePath(key string) string {
-	return filepath.Join(notesDir, backends.Key(b.config.Dir, key))
+func (b backend) deviceRecordPath(key string) string {
+	return filepath.Join(deviceRecordsDir, backends.Key(b.config.Dir, key))
 }
 
-// noteDevice is for a disk that is known only by its LUN, which the next disk will get. Another
-// machine may be the one to detach it, so Close is this machine's last chance to drop the device.
-func (b backend) noteDevice(key, device string) {
-	if err := errors.Join(host.MakeDir(notesDir), os.WriteFile(b.notePath(key), []byte(device+" "+finder.Generation(device)), 0o600)); err != nil {
+// recordDevice records the device of a disk that is identified only by its LUN. The next disk will reuse that LUN, so a
+// stale device must not remain. Another machine may do the detach, which makes Close this machine's last chance to
+// remove the device.
+func (b backend) recordDevice(key, device string) {
+	if err := errors.Join(host.MakeDir(deviceRecordsDir), os.WriteFile(b.deviceRecordPath(key), []byte(device+" "+finder.Generation(device)), 0o600)); err != nil {
 		log.Printf("%s will be left to the kernel: %v", device, err)
 	}
 }
 
-// dropNotedDevice leaves alone a later device that has taken the name.
-func (b backend) dropNotedDevice(key string) error {
-	note, err := os.ReadFile(b.notePath(key))
+// dropRecordedDevice removes the device that recordDevice recorded, unless it is busy or its name now belongs to a
+// newer device.
+func (b backend) dropRecordedDevice(key string) error {
+	record, err := os.ReadFile(b.deviceRecordPath(key))
 	if err != nil {
 		return host.IgnoreMissing(err)
 	}
-	if device, generation, _ := strings.Cut(string(note), " "); generation != "" && generation == finder.Generation(device) {
+	if device, generation, _ := strings.Cut(string(record), " "); generation != "" && generation == finder.Generation(device) {
 		if busy := forgetUnlessBusy(device); busy {
 			return nil
 		}
 	}
-	return os.Remove(b.notePath(key))
+	return os.Remove(b.deviceRecordPath(key))
 }

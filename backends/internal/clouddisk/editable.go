@@ -8,10 +8,15 @@ import (
 	"stowage/driver/host"
 )
 
-// editableBackend is the backend of a cloud that is an Editor.
+// editableBackend is the backend for a cloud that implements Editor.
 type editableBackend struct{ backend }
 
-var _ backends.LabelUpdater = editableBackend{}
+// The optional interfaces that an editable cloud adds.
+var (
+	_ backends.LabelUpdater = editableBackend{}
+	_ backends.Aliaser      = editableBackend{}
+	_ backends.Grower       = editableBackend{}
+)
 
 func (s session) editor() Editor { return s.Cloud.(Editor) }
 
@@ -19,7 +24,8 @@ func (b editableBackend) Relabel(ctx context.Context, key string, l backends.Lab
 	return b.UpdateLabels(ctx, key, backends.Replace(l))
 }
 
-// UpdateLabels starts again if the service finds that the disk's Version has changed.
+// UpdateLabels reads, changes and writes the labels. It starts again if the service reports that the disk's Version has
+// changed meanwhile.
 func (b editableBackend) UpdateLabels(ctx context.Context, key string, change func(*backends.Labels) error) error {
 	return b.do(ctx, backends.Volume{Key: key}, func(s session) error {
 		return s.change(ctx, func(d Disk) error {
@@ -28,7 +34,7 @@ func (b editableBackend) UpdateLabels(ctx context.Context, key string, change fu
 				return err
 			}
 			host.Checkpoint("labels-read")
-			return host.EditLabels(d.labelsPlace(), text, change, func(text string) error {
+			return host.EditLabels(d.labelsLocation(), text, change, func(text string) error {
 				return s.editor().SetTags(ctx, d, withLabels(d.Tags, text))
 			})
 		})
@@ -38,8 +44,8 @@ func (b editableBackend) UpdateLabels(ctx context.Context, key string, change fu
 func (b editableBackend) Alias(ctx context.Context, v backends.Volume, key string) error {
 	return b.do(ctx, v, func(s session) error {
 		return s.change(ctx, func(d Disk) error {
-			// While it is attached, the note is what will get it detached.
-			if d.Tags[aliasTag] == key || d.Tags[aliasTag] != "" && d.Holder != "" {
+			// Do not replace the alias of an attached disk: detach needs it to find the disk.
+			if d.Tags[aliasTag] == key || d.Tags[aliasTag] != "" && d.AttachedTo != "" {
 				return nil
 			}
 			tags := map[string]string{}
@@ -50,16 +56,17 @@ func (b editableBackend) Alias(ctx context.Context, v backends.Volume, key strin
 	})
 }
 
-// Resolve prefers a disk that is attached: the PV may have stood for another one before.
+// Resolve returns the attached disk that has the alias key, or "" if none is attached. A detached disk with that alias
+// may belong to an earlier PV of the same name.
 func (b editableBackend) Resolve(ctx context.Context, key string) (string, error) {
-	return with(ctx, b.backend, backends.Volume{}, func(s session) (string, error) {
+	return withSession(ctx, b.backend, backends.Volume{}, func(s session) (string, error) {
 		disks, err := s.List(ctx)
 		for _, d := range disks {
 			if d.Tags[aliasTag] != key {
 				continue
 			}
 			s.existing = d.ID
-			if d, err := s.disk(ctx); err != nil || d.Holder != "" {
+			if d, err := s.disk(ctx); err != nil || d.AttachedTo != "" {
 				return s.existing, err
 			}
 		}
@@ -69,13 +76,13 @@ func (b editableBackend) Resolve(ctx context.Context, key string) (string, error
 
 func (b editableBackend) Grow(ctx context.Context, v backends.Volume, size int64) (backends.Volume, error) {
 	err := b.do(ctx, v, func(s session) error {
-		d, err := s.converge(ctx,
+		d, err := s.reconcile(ctx,
 			func(d Disk) (bool, error) { return d.Size >= size, nil },
 			func(d Disk) error { return s.editor().Resize(ctx, d, backends.RoundUp(size, b.service.Unit)) })
 		if err != nil {
 			return err
 		}
-		if v.Size = d.Size; d.Holder == thisInstance() {
+		if v.Size = d.Size; d.AttachedTo == thisInstance() {
 			_, _, err = s.device(ctx, d)
 		}
 		return err

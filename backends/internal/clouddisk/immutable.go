@@ -12,10 +12,12 @@ import (
 	"stowage/driver/host"
 )
 
-// immutableBackend is the backend of a cloud that cannot change a disk. Its tags
-// name the filesystem that the disk is to have, and only the disk can tell
-// whether it has it yet.
+// immutableBackend is the backend for a cloud that cannot modify a disk. The tags name the filesystem that the disk
+// should have, but only the disk's contents show whether it has been formatted yet.
 type immutableBackend struct{ backend }
+
+// It overrides Attach, and must still be an Attacher.
+var _ backends.Attacher = immutableBackend{}
 
 func (b immutableBackend) Relabel(ctx context.Context, key string, l backends.Labels) error {
 	return b.do(ctx, backends.Volume{Key: key}, func(s session) error {
@@ -31,8 +33,8 @@ func (b immutableBackend) Relabel(ctx context.Context, key string, l backends.La
 	})
 }
 
-// Attach refuses what the controller manager could never detach, since it
-// would then give only the name of a PV, of which the disk can have no note.
+// Attach refuses a pre-provisioned disk in a pool with `attach: controller`. The controller manager passes only the
+// PV's name to detach, and an immutable disk cannot store that as an alias, so it could never be detached.
 func (b immutableBackend) Attach(ctx context.Context, v backends.Volume, node string) (string, error) {
 	if v.Existing != "" && b.config.ControllerAttaches {
 		return "", backends.ErrInvalid.Errorf("a controller cannot attach existing %s disks; use a pool with `attach: node` for this PersistentVolume", b.service.Name)
@@ -40,15 +42,17 @@ func (b immutableBackend) Attach(ctx context.Context, v backends.Volume, node st
 	return b.backend.Attach(ctx, v, node)
 }
 
-// observeSetup looks at a disk that this instance holds. Formatting has the
-// engine make the filesystem with the UUID in the tags. Ready never leads to
-// mkfs, and neither does Blank, which the engine refuses for a volume that counts as mounted.
-func (s session) observeSetup(ctx context.Context, d Disk) (backends.InitState, error) {
+// probeInitState derives the InitState of a disk attached to this instance from its contents.
+//
+// It returns Formatting for an unused disk, which makes the engine run mkfs with the UUID from the tags. It returns
+// Ready for a used disk, and Blank if it cannot tell. Neither of those leads to mkfs: the engine refuses Blank for a
+// volume whose labels say Mounted, as immutable labels always do.
+func (s session) probeInitState(ctx context.Context, d Disk) (backends.InitState, error) {
 	address, err := s.Address(ctx, d)
 	if err != nil {
 		return backends.Blank, err
 	}
-	// The device may be yet to appear, or hidden from this container. After Open it is neither.
+	// The device may not have appeared yet, or may be hidden from this container. After Open it is always visible.
 	path, _ := finder.Find(address)
 	device, _ := os.Open(path)
 	if device == nil {
@@ -57,7 +61,7 @@ func (s session) observeSetup(ctx context.Context, d Disk) (backends.InitState, 
 	defer device.Close()
 	switch unused, err := isUnused(ctx, device, d.Size); {
 	case err != nil:
-		// Not the lookup's failure, or a disk that cannot be read could never be detached.
+		// Do not fail the lookup, or an unreadable disk could never be detached.
 		log.Printf("cannot tell whether %s is blank: %v", path, err)
 		return backends.Blank, nil
 	case unused:
@@ -66,9 +70,9 @@ func (s session) observeSetup(ctx context.Context, d Disk) (backends.InitState, 
 	return backends.Ready, nil
 }
 
-// isUnused asks more than that the disk's ends are blank, since no label vouches
-// for it. A filesystem that has lost both still has spare superblocks: ext4 at
-// 128 MiB, and xfs at each quarter.
+// isUnused reports whether the device has never been written. It is stricter than host.IsBlank, which checks the two
+// ends, because no label confirms that this disk is new. It also samples where backup superblocks lie: at 128 MiB for
+// ext4, and at each quarter for xfs.
 func isUnused(ctx context.Context, device *os.File, size int64) (bool, error) {
 	sample := make([]byte, backends.MiB)
 	for _, offset := range []int64{0, min(128*backends.MiB, size/2), size / 4, size / 2, size / 4 * 3} {

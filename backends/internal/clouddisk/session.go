@@ -10,22 +10,23 @@ import (
 	"stowage/backends/internal/remote"
 )
 
-// session is a connection, and the way to find one volume's disk.
+// session is a connection to the cloud, together with the key or pre-provisioned reference of one volume's disk.
 type session struct {
 	Cloud
 	key, existing string
 	immutable     bool
 }
 
-// with repeats op while it is raced, and once more, in a new session, if it is refused:
-// a token may expire while an operation runs. Every op looks before it acts, so that is safe.
-func with[Result any](ctx context.Context, b backend, v backends.Volume, op func(session) (Result, error)) (result Result, err error) {
+// withSession connects and runs op, retrying while it returns ErrRaced. After ErrDenied it tries once more in a new
+// session, because a token may expire during a long operation. Retrying is safe, since every op reads the disk before
+// it acts.
+func withSession[Result any](ctx context.Context, b backend, v backends.Volume, op func(session) (Result, error)) (result Result, err error) {
 	for range 2 {
 		var cloud Cloud
 		if cloud, err = b.service.Connect(ctx, b.config); err != nil {
 			break
 		}
-		err = whileRaced(ctx, func() (err error) {
+		err = retryWhileRaced(ctx, func() (err error) {
 			result, err = op(session{cloud, v.Key, v.Existing, b.service.Immutable})
 			return err
 		})
@@ -38,12 +39,13 @@ func with[Result any](ctx context.Context, b backend, v backends.Volume, op func
 }
 
 func (b backend) do(ctx context.Context, v backends.Volume, op func(session) error) error {
-	_, err := with(ctx, b, v, func(s session) (struct{}, error) { return struct{}{}, op(s) })
+	_, err := withSession(ctx, b, v, func(s session) (struct{}, error) { return struct{}{}, op(s) })
 	return err
 }
 
-// whileRaced repeats op for as long as it returns ErrRaced. At the deadline it says what was in the way.
-func whileRaced(ctx context.Context, op func() error) error {
+// retryWhileRaced repeats op for as long as it returns ErrRaced. At the deadline it returns ErrUnavailable, naming the
+// last obstacle.
+func retryWhileRaced(ctx context.Context, op func() error) error {
 	var obstacle string
 	err := remote.Until(ctx, func() (bool, error) {
 		err := op()
@@ -59,23 +61,24 @@ func whileRaced(ctx context.Context, op func() error) error {
 	return err
 }
 
-// notYet is an ErrRaced in words of its own.
-type notYet string
+// transientError is an ErrRaced with its own message.
+type transientError string
 
-func (n notYet) Error() string { return string(n) }
-func (notYet) Unwrap() error   { return ErrRaced }
+func (n transientError) Error() string { return string(n) }
+func (transientError) Unwrap() error   { return ErrRaced }
 
-// disk waits for whatever is being done to the disk, perhaps for a call that was
-// killed. Every call reads the disk here, so none acts on one whose state is Unknown.
+// disk reads the session's disk, and first waits for any operation in progress, such as one started by a call that was
+// killed. It refuses a disk whose state is Unknown. Every operation reads the disk through it, so none acts on such a
+// disk.
 func (s session) disk(ctx context.Context) (d Disk, err error) {
-	err = whileRaced(ctx, func() (err error) {
+	err = retryWhileRaced(ctx, func() (err error) {
 		if s.existing != "" {
 			d, err = s.Existing(ctx, s.existing)
 		} else {
 			d, err = s.Find(ctx, s.key)
 		}
 		if err == nil && d.State == Changing {
-			return notYet(fmt.Sprintf("the disk %s is still %s", d.ID, backends.Quote(cmp.Or(d.Status, "changing"))))
+			return transientError(fmt.Sprintf("the disk %s is still %s", d.ID, backends.Quote(cmp.Or(d.Status, "changing"))))
 		}
 		return err
 	})
@@ -86,7 +89,7 @@ func (s session) disk(ctx context.Context) (d Disk, err error) {
 	return d, err
 }
 
-// change runs op on the disk as it is now. If op is raced, with starts again.
+// change runs op on the disk's current state. If op returns ErrRaced, withSession retries it.
 func (s session) change(ctx context.Context, op func(Disk) error) error {
 	d, err := s.disk(ctx)
 	if err != nil {
@@ -95,11 +98,12 @@ func (s session) change(ctx context.Context, op func(Disk) error) error {
 	return op(d)
 }
 
-// converge acts until the disk is as it should be, and returns it. It takes no reply's word for the outcome:
-// an operation can succeed and change nothing, or fail because somebody else has just done the same.
-func (s session) converge(ctx context.Context, isDone func(Disk) (bool, error), act func(Disk) error) (d Disk, err error) {
+// reconcile calls act until isDone is true of the disk, and returns the disk. It always reads the disk again instead of
+// trusting act's result: an operation can succeed and change nothing, or fail because someone else has just made the
+// same change.
+func (s session) reconcile(ctx context.Context, isDone func(Disk) (bool, error), act func(Disk) error) (d Disk, err error) {
 	var failure error
-	err = whileRaced(ctx, func() (err error) {
+	err = retryWhileRaced(ctx, func() (err error) {
 		if d, err = s.disk(ctx); errors.Is(err, backends.ErrNotFound) {
 			return err
 		} else if err != nil {
@@ -119,9 +123,9 @@ func (s session) converge(ctx context.Context, isDone func(Disk) (bool, error), 
 			return err
 		case err != nil:
 			failure = err
-			return notYet(err.Error())
+			return transientError(err.Error())
 		}
-		return notYet("the service has finished with the disk " + d.ID + ", but does not show the change")
+		return transientError("the service has finished with the disk " + d.ID + ", but does not show the change")
 	})
 	return d, err
 }

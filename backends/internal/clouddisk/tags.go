@@ -15,12 +15,12 @@ import (
 // TagPrefix starts the name of each of Stowage's tags.
 const TagPrefix = "stowage-"
 
-// Labels are spread over the tags stowage-0, stowage-1 and so on, in a form
-// that the strictest cloud takes: up to 63 lower-case letters and digits each.
+// A volume's labels are base32-encoded and split across the tags stowage-0, stowage-1 and so on. Each value has at most
+// 63 lower-case letters and digits, which even the strictest cloud accepts.
 const (
 	tagLength = 63
 
-	// aliasTag, on a borrowed disk, has the key of its PV.
+	// aliasTag holds the key of a pre-provisioned disk's PV.
 	aliasTag = "stowage-pv"
 )
 
@@ -28,7 +28,7 @@ var tagEncoding = base32.NewEncoding("abcdefghijklmnopqrstuvwxyz234567").WithPad
 
 func tagName(n int) string { return TagPrefix + strconv.Itoa(n) }
 
-// withLabels takes the labels as text, and keeps the tags that are somebody else's.
+// withLabels returns a copy of the old tags in which Stowage's hold text, the encoded labels. Other tags are kept.
 func withLabels(old map[string]string, text string) map[string]string {
 	tags := map[string]string{}
 	maps.Copy(tags, old)
@@ -48,10 +48,10 @@ func (d Disk) labels() (backends.Labels, error) {
 	if err != nil {
 		return backends.Labels{}, err
 	}
-	return host.DecodeLabels(d.labelsPlace(), text)
+	return host.DecodeLabels(d.labelsLocation(), text)
 }
 
-func (d Disk) labelsPlace() string { return "the tags of disk " + d.ID }
+func (d Disk) labelsLocation() string { return "the tags of disk " + d.ID }
 
 func (d Disk) labelsText() (string, error) {
 	if !d.isLabelled() {
@@ -63,7 +63,7 @@ func (d Disk) labelsText() (string, error) {
 	}
 	text, err := tagEncoding.DecodeString(encoded.String())
 	if err != nil {
-		return "", fmt.Errorf("%s are damaged: %w", d.labelsPlace(), err)
+		return "", fmt.Errorf("%s are damaged: %w", d.labelsLocation(), err)
 	}
 	return string(text), nil
 }

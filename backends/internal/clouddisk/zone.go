@@ -11,7 +11,7 @@ import (
 	"stowage/backends"
 )
 
-// The class options that ChooseZone heeds.
+// The StorageClass options that ChooseZone reads.
 var (
 	ZoneOption  = backends.Option{Name: "zone", Scope: backends.ClassScope, Parse: zoneName, Help: "The zone"}
 	ZonesOption = backends.Option{Name: "zones", Scope: backends.ClassScope, Parse: parseZones, Help: "Zones to choose from, separated by commas"}
@@ -29,8 +29,8 @@ func parseZones(text string) (_ string, err error) {
 	return strings.Join(zones, ","), nil
 }
 
-// ChooseZone takes the selected node's, or else spreads volumes over the class's
-// zones, or over those in which the cloud has machines. If there are none, it is empty.
+// ChooseZone returns the zone for a new disk: that of the selected node, if there is one. Otherwise it spreads volumes
+// over the class's zones or, if it names none, over the zones that have machines. It returns "" if there are no zones.
 func ChooseZone(s backends.Spec, ofMachines func() ([]string, error)) (_ string, err error) {
 	one, several := s.Options[ZoneOption.Name], s.Options[ZonesOption.Name]
 	zones := strings.FieldsFunc(one+several, func(r rune) bool { return r == ',' })
@@ -49,8 +49,8 @@ func ChooseZone(s backends.Spec, ofMachines func() ([]string, error)) (_ string,
 	return spread(zones, cmp.Or(s.Labels.Claim, s.Labels.Name)), nil
 }
 
-// spread puts the claims of a StatefulSet, TEMPLATE-SET-N, in one zone after
-// another, and all those of one pod in the same.
+// spread picks a zone from a claim's name. A StatefulSet's claims are named TEMPLATE-SET-N, so it gives successive
+// ordinals successive zones, and all claims of one pod the same zone.
 func spread(zones []string, claim string) string {
 	slices.Sort(zones)
 	zones = slices.Compact(zones)

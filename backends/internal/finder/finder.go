@@ -1,6 +1,6 @@
-// Package finder finds the device of a disk that was attached to this machine.
-// It asks sysfs and the devices, and so needs no udev. It never goes by a name that
-// a cloud reports, such as /dev/vdb, which is only the cloud's guess.
+// Package finder finds the block device of a disk that has been attached to this machine. It reads sysfs and queries
+// the devices, so it does not need udev. It never trusts a device name that a cloud reports, such as /dev/vdb, because
+// the kernel may have chosen another.
 package finder
 
 import (
@@ -24,33 +24,33 @@ import (
 )
 
 const (
-	// shortSerial is all that virtio-blk has room for.
+	// shortSerial is the length to which virtio-blk truncates a serial number.
 	shortSerial = 20
 
 	rescanPeriod = time.Second
 )
 
-// Address is how a disk shows itself to the machine: by its LUN, or else by
-// its Serial or its WWN. Where both of those are set, either will do.
+// Address identifies a disk's device: by its LUN if that is set, and otherwise by its Serial or its WWN. If both of
+// those are set, a device that has either matches.
 type Address struct {
 	Serial string
 	WWN    string
 	LUN    *LUN
 
-	// Header is how much smaller than the disk its device may be, where the hypervisor decrypts it.
+	// Header is how many bytes smaller than the disk its device may be. A hypervisor that decrypts the disk hides the
+	// encryption header.
 	Header int64
 }
 
-// LUN is a place on a controller.
+// LUN is a disk's position on a SCSI or NVMe controller.
 type LUN struct {
 	Number int
 
-	// SCSIControllers has a part of the sysfs path of each controller for data disks. The
-	// system disk has the same number on another.
+	// SCSIControllers holds a substring of the sysfs path of each controller for data disks. It is needed because the
+	// system disk may have the same LUN on another controller.
 	SCSIControllers []string
 
-	// NVMeModel is that of the controller, and NVMeOffset what it adds to a
-	// LUN to make a namespace id.
+	// NVMeModel is the NVMe controller's model. A namespace's ID is its LUN plus NVMeOffset.
 	NVMeModel  string
 	NVMeOffset int
 }
@@ -73,7 +73,7 @@ func sysfs(path string) string {
 type entry string
 
 func (e entry) read(name string) []byte {
-	content, _ := os.ReadFile(filepath.Join(string(e), name)) // most devices lack most files
+	content, _ := os.ReadFile(filepath.Join(string(e), name)) // a missing file reads as empty; most devices have only a few
 	return content
 }
 
@@ -81,7 +81,8 @@ func (e entry) text(name string) string { return trim(e.read(name)) }
 
 func trim(b []byte) string { return strings.Trim(string(b), " \n\x00") }
 
-// identifiers reads the SCSI pages 0x80 and 0x83, as SPC-4 lays them out.
+// identifiers returns the device's serial numbers and WWNs, from sysfs and from the SCSI VPD pages 0x80 and 0x83 that
+// SPC-4 defines.
 func (e entry) identifiers() (serials, wwns []string) {
 	const header, naa, t10 = 4, 3, 1
 	serials = []string{e.text("serial")}
@@ -96,14 +97,15 @@ func (e entry) identifiers() (serials, wwns []string) {
 		case kind == naa:
 			wwns = append(wwns, hex.EncodeToString(value))
 		case kind <= t10:
-			serials = append(serials, trim(words[len(words)-1])) // after any vendor and model
+			serials = append(serials, trim(words[len(words)-1])) // the last word, after any vendor and model
 		}
 	}
 	return serials, wwns
 }
 
-func (e entry) is(a Address) bool {
-	// A hidden device is one path to an NVMe namespace, which has an entry of its own.
+func (e entry) matches(a Address) bool {
+	// Skip partitions and hidden devices. A hidden device is one path to a multipath NVMe namespace, which has its own
+	// entry.
 	if e.text("partition") != "" || e.text("hidden") == "1" {
 		return false
 	}
@@ -119,7 +121,8 @@ func (e entry) is(a Address) bool {
 	case e.text("device/model") == googleModel:
 		return e.googleName() == a.Serial
 	}
-	// The start of a UUID is still unique. The start of a name may be another disk's whole name.
+	// Accept a truncated serial only for a UUID, whose prefix is still unique. The prefix of a name could be another
+	// disk's whole name.
 	return slices.Contains(serials, a.Serial) || remote.IsUUID(a.Serial) && slices.Contains(serials, a.Serial[:shortSerial])
 }
 
@@ -133,10 +136,10 @@ func (e entry) isAt(lun LUN) bool {
 		slices.ContainsFunc(lun.SCSIControllers, func(controller string) bool { return strings.Contains(place, controller) })
 }
 
-// find is empty if the disk is not there.
+// find returns the one device that has the address, or "" if there is none. It fails if there are several.
 func find(a Address) (entry, error) {
 	dirs, err := filepath.Glob(sysfs("class/block/*"))
-	dirs = slices.DeleteFunc(dirs, func(dir string) bool { return !entry(dir).is(a) })
+	dirs = slices.DeleteFunc(dirs, func(dir string) bool { return !entry(dir).matches(a) })
 	if len(dirs) > 1 {
 		return "", backends.ErrConflict.Errorf("both %s and %s have the %s, so neither is used; detach the one that is not the volume", filepath.Base(dirs[0]), filepath.Base(dirs[1]), a)
 	}
@@ -146,25 +149,25 @@ func find(a Address) (entry, error) {
 	return entry(dirs[0]), nil
 }
 
-func (e entry) node() string { return "/dev/" + filepath.Base(string(e)) }
+func (e entry) deviceFile() string { return "/dev/" + filepath.Base(string(e)) }
 
 func entryOf(device string) entry { return entry(sysfs("class/block/" + filepath.Base(device))) }
 
-// open fails until the node in /dev is this very device.
+// open opens the device. It fails if the node in /dev is missing or has another device's number.
 func (e entry) open() (*os.File, error) {
-	f, err := os.Open(e.node())
+	f, err := os.Open(e.deviceFile())
 	if err != nil {
 		return nil, err
 	}
 	var stat unix.Stat_t
 	if unix.Fstat(int(f.Fd()), &stat) != nil || fmt.Sprintf("%d:%d", unix.Major(stat.Rdev), unix.Minor(stat.Rdev)) != e.text("dev") {
 		f.Close()
-		return nil, fmt.Errorf("%s is another device", e.node())
+		return nil, fmt.Errorf("%s is another device", e.deviceFile())
 	}
 	return f, nil
 }
 
-// size is zero for a device that cannot be opened.
+// size returns the device's size in bytes, or zero if it cannot be opened.
 func (e entry) size() int64 {
 	f, err := e.open()
 	if err != nil {
@@ -180,16 +183,16 @@ func (e entry) hasSize(disk, header int64) bool {
 	return size > 0 && disk-header <= size && size <= disk
 }
 
-// Find returns the disk's device, or nothing if it has none now.
+// Find returns the path of the disk's device, or "" if it has none at present.
 func Find(a Address) (string, error) {
 	e, err := find(a)
 	if e == "" {
 		return "", err
 	}
-	return e.node(), nil
+	return e.deviceFile(), nil
 }
 
-// Await returns the one device that has both the disk's address and its size.
+// Await waits until exactly one device has the disk's address and its size, and returns its path.
 func Await(ctx context.Context, a Address, size int64) (device string, err error) {
 	var e entry
 	var lastScan time.Time
@@ -205,31 +208,33 @@ func Await(ctx context.Context, a Address, size int64) (device string, err error
 	})
 	switch {
 	case err == nil:
-		return e.node(), nil
+		return e.deviceFile(), nil
 	case ctx.Err() == nil:
 		return "", err
 	case e != "":
 		return "", backends.ErrUnavailable.Errorf("%s has the %s, but %s and not the disk's %s, so it is not used; try again",
-			e.node(), a, backends.FormatSize(e.size()), backends.FormatSize(size))
+			e.deviceFile(), a, backends.FormatSize(e.size()), backends.FormatSize(size))
 	}
 	return "", backends.ErrUnavailable.Errorf("the disk is attached, but no device with the %s has appeared; see dmesg, and check that this machine is the instance of its hostname", a)
 }
 
-// Forget takes the device of a disk that is about to be detached from the kernel, for a
-// bus that does not report removals. A device that lingered would lend this disk's
-// address to the next one in its place. Await finds the disk again if it stays.
-func Forget(device string) { request(filepath.Join(string(entryOf(device)), "device/delete"), "1") }
+// Forget deletes a SCSI device from the kernel before its disk is detached, for buses that do not report removals. A
+// stale device would be mistaken for the next disk at that address. If the disk stays attached after all, Await's
+// rescan finds it again.
+func Forget(device string) { writeSysfs(filepath.Join(string(entryOf(device)), "device/delete"), "1") }
 
-// Generation tells a device from a later one that has its name. It is empty if there is none.
+// Generation returns a value that distinguishes a device from a later one with the same name, or "" if there is no such
+// device.
 func Generation(device string) string {
 	var stat unix.Stat_t
 	if unix.Stat(string(entryOf(device)), &stat) != nil {
 		return ""
 	}
-	return strconv.FormatUint(stat.Ino, 10) // sysfs counts its inodes upwards
+	return strconv.FormatUint(stat.Ino, 10) // sysfs gives each new entry a higher inode number
 }
 
-// rescan prompts the kernel, which not every hypervisor tells of a new disk or a new size.
+// rescan makes the kernel read the size of the device that was found or, if none was, scan every SCSI host. Not every
+// hypervisor notifies the guest of a new disk or a new size.
 func rescan(found entry) {
 	files, what := []string{filepath.Join(string(found), "device/rescan")}, "1"
 	if found == "" {
@@ -237,12 +242,12 @@ func rescan(found entry) {
 		what = "- - -"
 	}
 	for _, file := range files {
-		request(file, what) // the next round shows whether it helped
+		writeSysfs(file, what) // Await's next poll shows whether it helped
 	}
 }
 
-// request writes to a file in sysfs that not every device has.
-func request(file, what string) {
+// writeSysfs writes to a file in sysfs. It ignores errors, since not every device has the file.
+func writeSysfs(file, what string) {
 	if f, err := os.OpenFile(file, os.O_WRONLY, 0); err == nil {
 		_, _ = f.WriteString(what)
 		f.Close()

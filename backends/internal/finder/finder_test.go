@@ -39,9 +39,9 @@ func TestGooglesNVMeDevicesAreAskedForTheirNames(t *testing.T) {
 		"/dev/nvme0n3": "",
 		"/dev/nvme1n1": `{"device_name":"local"}`,
 	}
-	t.Cleanup(func() { identifyNamespace = askNamespace })
+	t.Cleanup(func() { identifyNamespace = queryNamespace })
 	identifyNamespace = func(e entry) (*[4096]byte, error) {
-		text, answers := pages[e.node()]
+		text, answers := pages[e.deviceFile()]
 		if !answers {
 			return nil, errors.New("it has been detached")
 		}

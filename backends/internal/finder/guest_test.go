@@ -48,7 +48,7 @@ func TestRealDisks(t *testing.T) {
 
 	// qemu has nothing where Google has a name, so the EUI-64 shows that the right namespace has answered.
 	const endOfEUI64 = 127
-	page, err := askNamespace(entryOf(await("disk3", Address{LUN: nvme(1)}, size)))
+	page, err := queryNamespace(entryOf(await("disk3", Address{LUN: nvme(1)}, size)))
 	require.NoError(t, err)
 	require.EqualValues(t, 3, page[endOfEUI64])
 

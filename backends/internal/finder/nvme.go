@@ -12,14 +12,15 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// googleModel is that of the NVMe controller on which Compute Engine puts its disks.
+// googleModel is the model of the NVMe controller to which Compute Engine attaches its disks.
 const googleModel = "nvme_card-pd"
 
-// identifyNamespace is a variable because only Compute Engine has a device that answers as its disks do.
-var identifyNamespace = askNamespace
+// identifyNamespace is a variable so that tests can replace it. No device outside Compute Engine answers as its disks
+// do.
+var identifyNamespace = queryNamespace
 
-// googleName returns the name with which a disk was attached. sysfs lacks it, and the link that udev
-// makes can be missing or stale, so this asks the device, as Google's google_nvme_id does.
+// googleName returns the device name with which a Compute Engine disk was attached. sysfs does not have it, and udev's
+// link can be missing or stale, so this queries the device, as Google's google_nvme_id does.
 func (e entry) googleName() string {
 	const vendorSpecific = 384
 	page, err := identifyNamespace(e)
@@ -29,7 +30,7 @@ func (e entry) googleName() string {
 	var disk struct {
 		Name string `json:"device_name"`
 	}
-	_ = json.NewDecoder(bytes.NewReader(page[vendorSpecific:])).Decode(&disk) // a disk with no name is nobody's
+	_ = json.NewDecoder(bytes.NewReader(page[vendorSpecific:])).Decode(&disk) // on failure the name is empty, and matches no disk
 	return disk.Name
 }
 
@@ -41,12 +42,12 @@ type adminCommand struct {
 	_         [2]uint32
 	_, data   uint64
 	_, length uint32
-	_         [6]uint32 // command dwords 10 to 15. With these zero, Identify describes a namespace
+	_         [6]uint32 // command dwords 10 to 15; when they are zero, Identify describes a namespace
 	_, _      uint32
 }
 
-// askNamespace returns the Identify Namespace data structure of the NVMe specification.
-func askNamespace(e entry) (*[4096]byte, error) {
+// queryNamespace returns the Identify Namespace data structure of the NVMe specification.
+func queryNamespace(e entry) (*[4096]byte, error) {
 	const ioctlAdminCommand, identify = 0xc0484e41, 0x06
 	namespace, err := strconv.ParseUint(e.text("nsid"), 10, 32)
 	if err != nil {
@@ -58,7 +59,7 @@ func askNamespace(e entry) (*[4096]byte, error) {
 	}
 	defer f.Close()
 	page := new([4096]byte)
-	var pinner runtime.Pinner // the command holds its address as a number
+	var pinner runtime.Pinner // the command holds the page's address as an integer, which the garbage collector cannot see
 	pinner.Pin(page)
 	defer pinner.Unpin()
 	command := adminCommand{opcode: identify, namespace: uint32(namespace), data: uint64(uintptr(unsafe.Pointer(page))), length: uint32(len(page))}

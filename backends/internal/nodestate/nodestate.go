@@ -1,9 +1,9 @@
-// Package nodestate is what a node must remember of the shared volumes that it
-// has open, since Close gets only a key and no secrets:
+// Package nodestate stores what a node must remember about each shared volume that it has open. Close needs it, because
+// Close receives only a key, and no secrets.
 //
 //	POOL/open/KEY/state.json   written before anything is opened, and removed last
-//	POOL/open/KEY/mount/       for the backend to mount on
-//	/run/stowage/...           the secret that Open was given: in memory, and root's alone
+//	POOL/open/KEY/mount/       a mount point for the backend
+//	/run/stowage/...           the secret that Open was given, on a tmpfs and readable only by root
 package nodestate
 
 import (
@@ -23,26 +23,26 @@ const (
 	secretsDir = "/run/stowage"
 )
 
-// State says that a volume may be open.
+// State records that a volume may be open on this node.
 type State struct {
 	host.Versioned
 
-	// Name and ID are the storage's own, for the volume.
+	// Name and ID are the storage system's own identifiers for the volume.
 	Name string `json:"name"`
 	ID   string `json:"id,omitempty"`
 
-	// Via is how it was opened, which the pool's settings may no longer say.
+	// Via records how the volume was opened, since the pool's settings may change while it is open.
 	Via string `json:"via,omitempty"`
 
 	// AttachedTo is set from Attach until Detach.
 	AttachedTo string `json:"attachedTo,omitempty"`
 }
 
-// Store holds one pool's states, and finds its credential.
+// Store holds the states of one pool's volumes, and finds the pool's credential.
 type Store struct {
 	config backends.Config
 
-	// secretKey names the credential in a Secret, and fileSetting in pool.yaml.
+	// secretKey is the credential's key in a Secret. fileSetting is the setting in pool.yaml that names its file.
 	secretKey, fileSetting string
 }
 
@@ -57,16 +57,16 @@ func (s Store) secretFile(key string) string {
 	return filepath.Join(secretsDir, backends.Key(s.config.Dir, key))
 }
 
-// MountDir is made by Write.
+// MountDir returns the volume's mount point, which Write creates.
 func (s Store) MountDir(key string) string { return filepath.Join(s.dir(key), "mount") }
 
-// Read reports whether the volume may be open, and how.
+// Read returns the volume's state, and reports whether it has one and so may be open.
 func (s Store) Read(key string) (state State, open bool, err error) {
 	err = host.ReadDocument(filepath.Join(s.dir(key), stateFile), &state)
 	return state, err == nil, host.IgnoreMissing(err)
 }
 
-// Keys returns those of the volumes that may be open.
+// Keys returns the keys of the volumes that may be open.
 func (s Store) Keys() (keys []string, err error) {
 	entries, err := host.ReadDir(s.dir(""))
 	for _, entry := range entries {
@@ -75,27 +75,28 @@ func (s Store) Keys() (keys []string, err error) {
 	return keys, err
 }
 
-// Debris returns the keys whose first Write, or whose Remove, was cut short. Close
-// comes to those of a mount, but an attachment has no record that would lead it there.
+// Debris returns the keys whose directory has no state file, because the first Write or a Remove was interrupted. After
+// a mount, the engine's record leads Close to such a directory. After an attach there is no record, so gc must find it
+// this way.
 func (s Store) Debris() ([]string, error) {
 	keys, err := s.Keys()
-	return slices.DeleteFunc(keys, func(key string) bool { return !s.isDebris(key) }), err
+	return slices.DeleteFunc(keys, func(key string) bool { return !s.isLeftover(key) }), err
 }
 
-// Sweep removes what such a call left.
+// Sweep removes a directory that Debris returned, unless it has a state file by now.
 func (s Store) Sweep(key string) error {
-	if !s.isDebris(key) {
+	if !s.isLeftover(key) {
 		return nil
 	}
 	return s.Remove(key)
 }
 
-func (s Store) isDebris(key string) bool {
+func (s Store) isLeftover(key string) bool {
 	_, open, err := s.Read(key)
 	return !open && err == nil && backends.IsKey(key)
 }
 
-// Write makes the state durable, and keeps this call's secret for Close.
+// Write stores the state durably, and saves this call's secret for Close.
 func (s Store) Write(key string, state State) error {
 	for _, dir := range []string{s.dir(""), s.dir(key)} {
 		if err := host.MakeDir(dir); err != nil {
@@ -116,7 +117,8 @@ func (s Store) Write(key string, state State) error {
 	return errors.Join(host.Sync(s.dir(key)), host.Sync(s.dir("")))
 }
 
-// Remove forgets a volume that is closed. It needs no state to be there.
+// Remove deletes the state, the saved secret and the mount point of a closed volume. It succeeds if they are already
+// gone.
 func (s Store) Remove(key string) error {
 	if err := host.CheckDir(s.dir(key)); err != nil {
 		return host.IgnoreMissing(err)
@@ -131,8 +133,8 @@ func (s Store) Remove(key string) error {
 	return host.IgnoreMissing(os.Remove(s.dir(key)))
 }
 
-// Credential returns this call's secret, or else the one with which the volume
-// was opened, or else the content of the pool's file. It is nil if there is none.
+// Credential returns the first of these that exists: this call's secret, the secret with which the volume was opened,
+// and the content of the pool's credential file. It returns nil if there is none.
 func (s Store) Credential(key string) ([]byte, error) {
 	if secret, given := s.config.Secrets[s.secretKey]; given {
 		return secret, nil
@@ -159,7 +161,7 @@ func (s Store) ReadSetting(setting string) ([]byte, error) {
 	}
 	content, err := os.ReadFile(path)
 	if err != nil {
-		// Without the path, in case somebody has put the secret itself there.
+		// Leave the path out of the message, in case someone has put the secret itself in the setting.
 		return nil, backends.ErrDenied.Errorf("cannot read the file that the pool's %s names: %w; put it on this node, or in the Secret stowage-%s",
 			setting, errors.Unwrap(err), s.config.Pool)
 	}

@@ -13,62 +13,62 @@ import (
 	"strings"
 )
 
-const maxAnswer = 256 << 20
+const maxResponse = 256 << 20
 
-// Client speaks JSON to a service that has no SDK.
+// Client is a JSON-over-HTTP client for a service that has no SDK.
 type Client struct {
-	// Service is its name in messages, and URL is what every path follows.
+	// Service is the service's name in error messages. URL is the base URL, to which each request's Path is appended.
 	Service, URL string
 
 	Transport http.RoundTripper
 
-	// Authorization is that header, if the service wants one.
+	// Authorization is the value of the Authorization header, or empty to send none.
 	Authorization string
 
-	// Secrets are struck from whatever the service says.
+	// Secrets are redacted from the service's error responses.
 	Secrets []string
 }
 
-// Request is one exchange. Body, unless nil, is sent as JSON, and the answer is decoded into Result.
+// Request is one HTTP request. Body, unless nil, is sent as JSON. The response is decoded into Result, unless that is
+// nil.
 type Request struct {
 	Method, Path string
 	Header       http.Header
 	Body, Result any
 }
 
-// Answer is what came back. Its Status is zero if nothing did.
-type Answer struct {
+// Response is the service's response. Its Status is zero if none arrived.
+type Response struct {
 	Status int
 	Header http.Header
 
-	// Complaint is the body of an answer that is not a success.
-	Complaint []byte
+	// ErrorBody is the redacted body of an unsuccessful response.
+	ErrorBody []byte
 }
 
-// Do returns the error of Explain unless the service answers with success, so
-// never ErrNotFound. It follows no redirection, which could turn a change into a
-// read or take the credentials elsewhere.
-func (c Client) Do(ctx context.Context, r Request) (Answer, error) {
+// Do sends a request. Any failure goes through Classify, so the error is never ErrNotFound. Do does not follow
+// redirects, which could turn a write into a read or send the credentials to another host.
+func (c Client) Do(ctx context.Context, r Request) (Response, error) {
 	request, err := c.prepare(ctx, r)
 	if err != nil {
-		return Answer{}, err
+		return Response{}, err
 	}
 	response, err := c.Transport.RoundTrip(request)
 	if err != nil {
-		return Answer{}, c.silence(ctx, err)
+		return Response{}, c.transportError(ctx, err)
 	}
 	defer response.Body.Close()
-	body, err := io.ReadAll(io.LimitReader(response.Body, maxAnswer))
+	body, err := io.ReadAll(io.LimitReader(response.Body, maxResponse))
 	if err != nil {
-		return Answer{}, c.silence(ctx, err)
+		return Response{}, c.transportError(ctx, err)
 	}
-	answer := Answer{Status: response.StatusCode, Header: response.Header}
+	answer := Response{Status: response.StatusCode, Header: response.Header}
 	if answer.Status >= http.StatusMultipleChoices {
-		answer.Complaint = []byte(c.Redact(string(body)))
-		return answer, Explain(c.Service, answer.Status, fmt.Errorf("%s %s", response.Status, answer.Complaint))
+		answer.ErrorBody = []byte(c.Redact(string(body)))
+		return answer, Classify(c.Service, answer.Status, fmt.Errorf("%s %s", response.Status, answer.ErrorBody))
 	}
 	if r.Result != nil && (json.Unmarshal(body, r.Result) != nil || string(bytes.TrimSpace(body)) == "null") {
-		return answer, c.Unintelligible()
+		return answer, c.MalformedResponse()
 	}
 	return answer, nil
 }
@@ -94,20 +94,20 @@ func (c Client) prepare(ctx context.Context, r Request) (*http.Request, error) {
 	return request, nil
 }
 
-func (c Client) silence(ctx context.Context, err error) error {
+func (c Client) transportError(ctx context.Context, err error) error {
 	if ctx.Err() != nil {
 		return fmt.Errorf("%s at %s did not answer: %w", c.Service, c.URL, ctx.Err())
 	}
-	return Explain(c.Service, 0, err)
+	return Classify(c.Service, 0, err)
 }
 
-// Unintelligible is the error for an answer that lacks what the API promises.
-// It must never pass for an empty list.
-func (c Client) Unintelligible() error {
-	return Explain(c.Service, 0, errors.New("the answer from "+c.URL+" is not one of its API; check that address"))
+// MalformedResponse returns the error for a response that lacks what the API promises. Such a response must never be
+// taken for an empty list.
+func (c Client) MalformedResponse() error {
+	return Classify(c.Service, 0, errors.New("the answer from "+c.URL+" is not one of its API; check that address"))
 }
 
-// Redact makes the service's words fit for a message.
+// Redact replaces the client's secrets in text, so that it can go into a message.
 func (c Client) Redact(text string) string {
 	for _, secret := range c.Secrets {
 		if secret != "" {

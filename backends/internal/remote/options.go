@@ -1,5 +1,5 @@
-// Package remote is what backends share in talking to a service over HTTP:
-// trust, throttling, waiting, the kinds of errors, and a client for JSON.
+// Package remote is what backends share for calling a service over HTTP: TLS trust, retrying when throttled, polling,
+// classifying errors, and a JSON client.
 package remote
 
 import (
@@ -10,12 +10,12 @@ import (
 	"stowage/backends"
 )
 
-// CAFileOption is the setting that Transport heeds.
+// CAFileOption is the pool setting that Transport reads.
 var CAFileOption = backends.Option{
 	Name: "caFile", Scope: backends.PoolScope, Help: "A file with the authority of the service's certificate, in place of the system's",
 }
 
-// ParseURL is the Parse of a setting that is a service's address.
+// ParseURL parses a setting that is a service's address. A bare host gets the scheme https.
 func ParseURL(text string) (string, error) {
 	if !strings.Contains(text, "://") {
 		text = "https://" + text
@@ -26,7 +26,7 @@ func ParseURL(text string) (string, error) {
 	return text, nil
 }
 
-// IsUUID reports whether text is one, in lower case.
+// IsUUID reports whether text looks like a lower-case UUID.
 func IsUUID(text string) bool {
 	const length = 36
 	return len(text) == length && strings.Trim(text, "0123456789abcdef-") == ""

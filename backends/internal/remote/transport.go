@@ -19,8 +19,8 @@ import (
 	"stowage/backends/internal/nodestate"
 )
 
-// Authority returns the pool's caFile, or nil if it has none.
-func Authority(pool nodestate.Store) (*x509.CertPool, error) {
+// RootCAs returns the certificates in the pool's caFile, or nil if it has none.
+func RootCAs(pool nodestate.Store) (*x509.CertPool, error) {
 	text, err := pool.ReadSetting(CAFileOption.Name)
 	if text == nil {
 		return nil, err
@@ -32,18 +32,19 @@ func Authority(pool nodestate.Store) (*x509.CertPool, error) {
 	return roots, nil
 }
 
-// Transport is TransportWith the pool's caFile, or else with vendors, which may be nil.
-func Transport(pool nodestate.Store, vendors *tls.Config) (http.RoundTripper, error) {
-	roots, err := Authority(pool)
+// Transport returns a transport that trusts the pool's caFile. If the pool has none it uses fallback, the vendor's TLS
+// configuration, which may be nil.
+func Transport(pool nodestate.Store, fallback *tls.Config) (http.RoundTripper, error) {
+	roots, err := RootCAs(pool)
 	if roots == nil {
-		return TransportWith(vendors), err
+		return TransportWith(fallback), err
 	}
 	return TransportWith(&tls.Config{RootCAs: roots, MinVersion: tls.VersionTLS12}), nil
 }
 
-// TransportWith returns one that waits when it is throttled.
+// TransportWith returns a transport with the given TLS configuration, which waits and retries when it is throttled.
 func TransportWith(config *tls.Config) http.RoundTripper {
-	return patient{&http.Transport{Proxy: http.ProxyFromEnvironment, TLSClientConfig: config, DisableKeepAlives: true}, isThrottled}
+	return retryTransport{&http.Transport{Proxy: http.ProxyFromEnvironment, TLSClientConfig: config, DisableKeepAlives: true}, isThrottled}
 }
 
 func isThrottled(response *http.Response) bool {
@@ -51,28 +52,28 @@ func isThrottled(response *http.Response) bool {
 	return response.StatusCode == http.StatusTooManyRequests || told && response.StatusCode == http.StatusServiceUnavailable
 }
 
-// WaitWhen returns a transport that also waits when the service throttles in a way of its own.
-func WaitWhen(next http.RoundTripper, throttles func(status int, body []byte) bool) http.RoundTripper {
-	return patient{next, func(response *http.Response) bool {
+// RetryWhen wraps a transport so that it also retries when throttles recognises a service's own form of rate limiting.
+func RetryWhen(next http.RoundTripper, throttles func(status int, body []byte) bool) http.RoundTripper {
+	return retryTransport{next, func(response *http.Response) bool {
 		if response.StatusCode < http.StatusBadRequest {
 			return false
 		}
-		const maxComplaint = 1 << 20
-		body, _ := io.ReadAll(io.LimitReader(response.Body, maxComplaint)) // a part of it, with the status, is still an error
+		const maxErrorBody = 1 << 20
+		body, _ := io.ReadAll(io.LimitReader(response.Body, maxErrorBody)) // a truncated body still comes with its error status
 		response.Body.Close()
 		response.Body = io.NopCloser(bytes.NewReader(body))
 		return throttles(response.StatusCode, body)
 	}}
 }
 
-// patient repeats only a request that was turned away unread. One whose answer
-// was lost may have been carried out.
-type patient struct {
+// retryTransport retries a request that the service rejected as throttled. It never retries one whose response was
+// lost, because that may have been carried out.
+type retryTransport struct {
 	next        http.RoundTripper
 	isThrottled func(*http.Response) bool
 }
 
-func (p patient) RoundTrip(request *http.Request) (*http.Response, error) {
+func (p retryTransport) RoundTrip(request *http.Request) (*http.Response, error) {
 	var body []byte
 	if request.Body != nil {
 		defer request.Body.Close()
@@ -114,15 +115,16 @@ func retryAfter(response *http.Response) (wait time.Duration, told bool) {
 	return time.Until(date), err == nil
 }
 
-// refusesOurCertificate looks for the peer's TLS alert, which has no exported type.
+// refusesOurCertificate reports whether the server rejected the client certificate. It matches the text of the TLS
+// alert, which has no exported type.
 func refusesOurCertificate(err error) bool {
 	alert, ok := errors.AsType[*net.OpError](err)
 	return ok && alert.Op == "remote error" && strings.Contains(alert.Err.Error(), "certificate")
 }
 
-// Explain gives an error of the service its kind, by its HTTP status, which is
-// zero if there was no answer. A 404 gets none: only the caller knows what was missing.
-func Explain(service string, status int, err error) error {
+// Classify wraps a service's error in the backends error that fits its HTTP status. status is zero if there was no
+// response. A 404 does not become ErrNotFound, because only the caller knows what was missing.
+func Classify(service string, status int, err error) error {
 	text := strings.Join(strings.Fields(err.Error()), " ")
 	text = text[:min(len(text), 600)]
 	switch {

@@ -29,18 +29,18 @@ func (q quota) RoundTrip(*http.Request) (*http.Response, error) {
 
 func TestAServicesOwnWayOfThrottlingIsWaitedOutUntilTheDeadline(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		ask := func(timeout time.Duration) (Answer, error) {
+		ask := func(timeout time.Duration) (Response, error) {
 			ctx, cancel := context.WithTimeout(t.Context(), timeout)
 			defer cancel()
-			transport := WaitWhen(quota{time.Now().Add(time.Minute)}, func(_ int, body []byte) bool { return string(body) == "slow down" })
+			transport := RetryWhen(quota{time.Now().Add(time.Minute)}, func(_ int, body []byte) bool { return string(body) == "slow down" })
 			return Client{URL: "https://service.example", Transport: transport}.Do(ctx, Request{Method: http.MethodGet})
 		}
 		_, err := ask(70 * time.Second)
 		require.NoError(t, err)
 		answer, _ := ask(30 * time.Second)
-		require.Equal(t, "slow down", string(answer.Complaint), "the caller gets the last refusal, and not a bare deadline")
+		require.Equal(t, "slow down", string(answer.ErrorBody), "the caller gets the last refusal, and not a bare deadline")
 	})
-	err := Explain("The service", http.StatusTooManyRequests, errors.New("slow down"))
+	err := Classify("The service", http.StatusTooManyRequests, errors.New("slow down"))
 	require.ErrorIs(t, err, backends.ErrUnavailable)
 	require.ErrorContains(t, err, "throttling")
 }

@@ -5,7 +5,7 @@ import (
 	"time"
 )
 
-// sleep returns early, with an error, if ctx ends.
+// sleep waits for duration. It returns the context's error if ctx ends first.
 func sleep(ctx context.Context, duration time.Duration) error {
 	select {
 	case <-ctx.Done():
@@ -15,7 +15,7 @@ func sleep(ctx context.Context, duration time.Duration) error {
 	}
 }
 
-// Until asks until the answer is yes, ever less often, as is polite to a cloud.
+// Until polls done until it returns true or an error. The interval grows, to stay within a cloud's rate limits.
 func Until(ctx context.Context, done func() (bool, error)) error {
 	const first, last = 100 * time.Millisecond, 3 * time.Second
 	for pause := first; ; pause = min(pause*3/2, last) {
