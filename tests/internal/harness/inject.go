@@ -70,12 +70,13 @@ type Injection struct {
 func (d Driver) Inject(f Fault, step int, args ...string) (result Injection) {
 	d.T.Helper()
 	isRunning, victim := false, 0
-	status, output := d.trace(args, func(thread int, call systemCall) bool {
+	status, output := d.trace(args, func(thread int, call systemCall) verdict {
 		switch {
 		case !call.isEntry():
 			if thread == victim {
 				victim = 0
 				d.require(setResult(thread, -int64(errnos[f])))
+				return runFree
 			}
 		case !isRunning:
 			// The worker's first act. Until then only Go's runtime has run.
@@ -83,16 +84,19 @@ func (d Driver) Inject(f Fault, step int, args ...string) (result Injection) {
 		case step > 0 && call.suffers(f, thread):
 			if step--; step == 0 {
 				result.At = fmt.Sprintf("system call %d %s", call.values[0], describeTarget(thread, call))
-				if f == Short {
+				switch f {
+				case Short:
 					d.require(setLength(thread, call.values[3]/2))
-				} else if f != Hang {
+					return runFree
+				case Hang:
+					return stayStopped
+				default:
 					victim = thread
 					d.require(skipCall(thread))
 				}
-				return f != Hang
 			}
 		}
-		return true
+		return goOn
 	})
 	if status.Signaled() || status.ExitStatus() > 1 {
 		d.T.Errorf("%q crashed after %s at %s: %s", args, f, result.At, output)

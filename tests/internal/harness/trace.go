@@ -52,14 +52,14 @@ func (d Driver) KillAfter(changes int, args ...string) (killed bool) {
 func (d Driver) InjectKill(changes int, args ...string) (result Injection) {
 	d.T.Helper()
 	isChanging := map[int]bool{}
-	status, output := d.trace(args, func(thread int, call systemCall) bool {
+	status, output := d.trace(args, func(thread int, call systemCall) verdict {
 		if !call.isEntry() && isChanging[thread] && int64(call.values[0]) >= 0 {
 			if changes--; changes == 0 {
 				_ = unix.Kill(thread, unix.SIGKILL)
 			}
 		}
 		isChanging[thread] = call.isEntry() && call.changesSomething()
-		return true
+		return goOn
 	})
 	if status.Signaled() {
 		result.At = status.Signal().String()
@@ -68,9 +68,18 @@ func (d Driver) InjectKill(changes int, args ...string) (result Injection) {
 	return result
 }
 
+// verdict is what becomes of a thread that has stopped at a system call.
+type verdict int
+
+const (
+	goOn        verdict = iota
+	stayStopped         // for good
+	runFree             // no thread stops at a system call again
+)
+
 // trace runs a call, and shows atCall each system call of the driver's supervisor and
-// worker, as it begins and as it ends. A thread goes on only if atCall returns true.
-func (d Driver) trace(args []string, atCall func(thread int, call systemCall) bool) (status unix.WaitStatus, output []byte) {
+// worker, as it begins and as it ends.
+func (d Driver) trace(args []string, atCall func(thread int, call systemCall) verdict) (status unix.WaitStatus, output []byte) {
 	d.T.Helper()
 	runtime.LockOSThread() // only the thread that started it may trace it
 	defer runtime.UnlockOSThread()
@@ -91,11 +100,13 @@ func (d Driver) trace(args []string, atCall func(thread int, call systemCall) bo
 }
 
 // follow returns the first process's status, once it and its worker have ended. Tools, which start with vfork, are not traced.
-func follow(pid int, atCall func(int, systemCall) bool) (result unix.WaitStatus, _ error) {
+func follow(pid int, atCall func(int, systemCall) verdict) (result unix.WaitStatus, _ error) {
 	const atSystemCall = unix.SIGTRAP | 0x80
+	// The first thread that Go's runtime starts is its monitor, which only polls. To stop it at every poll would cost more than all else.
+	monitor, isFree := 0, false
 	for {
 		var status unix.WaitStatus
-		thread, err := unix.Wait4(-pid, &status, unix.WALL, nil)
+		thread, err := unix.Wait4(-pid, &status, unix.WALL|unix.WNOTHREAD, nil)
 		switch {
 		case errors.Is(err, unix.EINTR):
 			continue
@@ -111,6 +122,10 @@ func follow(pid int, atCall func(int, systemCall) bool) (result unix.WaitStatus,
 		}
 		// Each request fails if the thread has just been ended, and then there is nothing to do.
 		signal := status.StopSignal()
+		if monitor == 0 && status.TrapCause() == unix.PTRACE_EVENT_CLONE {
+			started, _ := unix.PtraceGetEventMsg(thread)
+			monitor = int(started)
+		}
 		switch signal {
 		case unix.SIGTRAP, unix.SIGSTOP: // the program, its worker or a thread has begun
 			signal = 0
@@ -119,11 +134,16 @@ func follow(pid int, atCall func(int, systemCall) bool) (result unix.WaitStatus,
 			signal = 0
 			var call systemCall
 			_, _, _ = unix.Syscall6(unix.SYS_PTRACE, unix.PTRACE_GET_SYSCALL_INFO, uintptr(thread), unsafe.Sizeof(call), uintptr(unsafe.Pointer(&call)), 0, 0)
-			if !atCall(thread, call) {
+			v := atCall(thread, call)
+			if isFree = isFree || v == runFree; v == stayStopped {
 				continue
 			}
 		default:
 		}
-		_ = unix.PtraceSyscall(thread, int(signal))
+		resume := unix.PtraceSyscall
+		if isFree || thread == monitor {
+			resume = unix.PtraceCont
+		}
+		_ = resume(thread, int(signal))
 	}
 }
