@@ -19,9 +19,11 @@ import (
 	"stowage/tests/internal/harness"
 )
 
-// This is the model test for what only a second node can do. Two engines, each
-// with its own root and so its own locks, run on one sharedStorage. Some order
-// of each batch of calls must explain their results, the owner and the data.
+// This is the model test for a disk that two nodes can reach; tests/e2e/model has the rest.
+// Two engines, each with its own root and so its own locks, run on one sharedStorage.
+// Some order of each batch of calls must explain their results, the owner and the data.
+
+const firstSize = 4 // MiB
 
 type sharedVolume struct {
 	exists, wasMounted bool
