@@ -45,6 +45,9 @@ type Catalog struct {
 	// Dir holds the volumes.
 	Dir string
 
+	// RenameUnlinks is set for a filesystem on which a rename that fails may have removed its target. See nextEntryFile.
+	RenameUnlinks bool
+
 	backend string
 	remove  func(ctx context.Context, dir string) error
 }
@@ -122,7 +125,7 @@ func (c Catalog) Read(key string) (Entry, error) {
 			return entry, err
 		}
 	}
-	if err := host.ReadDocument(c.Path(key, entryFile), &entry); err != nil {
+	if err := c.readEntry(key, &entry); err != nil {
 		return entry, fmt.Errorf("the data in %s is untouched, but its labels cannot be read: %w", c.Path(key, ""), err)
 	}
 	if entry.Backend != c.backend {
@@ -147,7 +150,7 @@ func (c Catalog) Resize(v backends.Volume, size int64) (backends.Volume, error) 
 		return v, err
 	}
 	v.Size, entry.Size = size, size
-	return v, Write(c.Path(v.Key, ""), entry)
+	return v, c.replaceEntry(v.Key, entry)
 }
 
 // Remove implements Delete. unused fails if the volume is in use.
@@ -196,7 +199,7 @@ func (c Catalog) UpdateLabels(_ context.Context, key string, change func(*backen
 		return err
 	}
 	host.Checkpoint("labels-read")
-	return Write(c.Path(key, ""), entry)
+	return c.replaceEntry(key, entry)
 }
 
 // List implements [backends.Backend].

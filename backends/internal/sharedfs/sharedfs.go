@@ -106,6 +106,9 @@ type Traits struct {
 	// NoSymlinks is set if the share cannot hold symbolic links.
 	NoSymlinks bool
 
+	// RenameUnlinks is set if a rename that fails may have removed its target.
+	RenameUnlinks bool
+
 	// PrivateChanges is set if only a private client may create, grow and delete volumes.
 	PrivateChanges bool
 }

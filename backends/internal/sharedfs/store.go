@@ -38,6 +38,7 @@ func (b Backend) storeAt(root string, home Place) Store {
 		}
 		return catalog.RemoveTree(ctx, dir)
 	})
+	s.RenameUnlinks = b.traits.RenameUnlinks
 	return s
 }
 

@@ -76,37 +76,43 @@ func unlessNoHome(err error) error {
 // PoolID implements [backends.Identifier].
 func (b Backend) PoolID(ctx context.Context, proposal string) (id string, err error) {
 	err = b.Reading(ctx, "", func(s Store) (err error) {
-		path := filepath.Join(s.PoolDir, "id")
-		if id, err = b.readID(path); proposal == "" || !errors.Is(err, fs.ErrNotExist) {
-			return host.IgnoreMissing(err)
-		}
-		if err := b.proposeID(ctx, s, path, proposal); err != nil && !errors.Is(err, fs.ErrExist) {
+		id, err = b.readID(s)
+		return host.IgnoreMissing(err)
+	})
+	if err != nil || id != "" || proposal == "" {
+		return id, unlessNoHome(err)
+	}
+	// This connects again, since a private client may go on believing that there is no identity.
+	err = b.Reading(ctx, "", func(s Store) error {
+		if err := b.proposeID(ctx, s, proposal); err != nil && !errors.Is(err, fs.ErrExist) {
 			return err
 		}
-		id, err = b.readID(path)
+		id, err = b.readID(s)
 		return err
 	})
-	return id, unlessNoHome(err)
+	return id, err
 }
 
-func (b Backend) readID(path string) (string, error) {
+func (s Store) idPath() string { return filepath.Join(s.PoolDir, "id") }
+
+func (b Backend) readID(s Store) (string, error) {
 	if !b.traits.NoSymlinks {
-		return os.Readlink(path)
+		return os.Readlink(s.idPath())
 	}
-	id, err := os.ReadFile(path)
+	id, err := os.ReadFile(s.idPath())
 	return string(id), err
 }
 
 // proposeID never replaces an identity. A link is made whole in one step, or not at all; a file needs the lock.
-func (b Backend) proposeID(ctx context.Context, s Store, path, id string) error {
+func (b Backend) proposeID(ctx context.Context, s Store, id string) error {
 	if !b.traits.NoSymlinks {
-		return cmp.Or(host.MakeDir(s.PoolDir), os.Symlink(id, path))
+		return cmp.Or(host.MakeDir(s.PoolDir), os.Symlink(id, s.idPath()))
 	}
 	return s.Locked(ctx, "", func() error {
-		if _, err := b.readID(path); !errors.Is(err, fs.ErrNotExist) {
+		if _, err := b.readID(s); !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}
-		return host.ReplaceFile(path, []byte(id), 0o600)
+		return host.ReplaceFile(s.idPath(), []byte(id), 0o600)
 	})
 }
 
