@@ -13,20 +13,21 @@ import (
 )
 
 const (
-	// clientsAttribute has the cookie of the fence's last holder, and then the
-	// addresses of its Ceph clients. Ceph forgets a silent client, but it may wake.
+	// clientsAttribute, on the fence's object, has the cookie of the fence's last holder and then
+	// the addresses of its Ceph clients. They are recorded because Ceph stops listing a client
+	// that has gone silent, though it may yet wake up and write.
 	clientsAttribute = "stowage.clients"
 
-	// forgetting is safely more than the 30 seconds that Ceph takes for that.
-	forgetting = 45 * time.Second
+	// watchTimeout is safely more than the 30 seconds after which Ceph stops listing a silent client.
+	watchTimeout = 45 * time.Second
 
-	// blocklistSeconds is five years. Ceph's default is an hour.
+	// blocklistSeconds is five years. With Ceph's default, a dead node could write again after an hour.
 	blocklistSeconds = "157680000"
 )
 
 // watchers returns the addresses of the clients that have the image open, other than mirror daemons.
 func (i image) watchers(ctx context.Context) (addresses []string, err error) {
-	status, err := decode[struct{ Watchers []struct{ Address string } }](i.rbd(ctx, "status", "--format=json", i.name))
+	status, err := decodeJSON[struct{ Watchers []struct{ Address string } }](i.rbd(ctx, "status", "--format=json", i.name))
 	if err != nil {
 		return nil, err
 	}
@@ -49,8 +50,8 @@ func (i image) withoutMirrors(ctx context.Context, addresses []string) ([]string
 	return slices.DeleteFunc(addresses, func(address string) bool { return strings.Contains(string(mirrors), "watcher="+address+" ") }), nil
 }
 
-// registerClients tells a later Evict whom to cut off. It then checks that no
-// Evict came first, which would have missed them.
+// registerClients records this node's Ceph clients, so that a later Evict knows whom to blocklist.
+// It then checks that this node still has the fence, since an earlier Evict would have missed them.
 func (i image) registerClients(ctx context.Context) error {
 	addresses, err := i.watchers(ctx)
 	if err != nil {
@@ -81,21 +82,21 @@ func (i image) registeredClients(ctx context.Context) (cookie string, addresses 
 	return cookie, strings.Fields(rest), err
 }
 
-// outlastDeadClients reports whether the image has lost its last watcher. It
-// waits only for those of a node that has given up the fence: they died without
-// signing off. It does not blocklist them, since one may be a tool of an admin's.
-func (i image) outlastDeadClients(ctx context.Context) bool {
+// waitForDeadClients reports whether the image has lost its last watcher. It waits
+// only for the registered clients of the last node that had the fence, which must have
+// died without closing the image. It blocklists none, since one may be an admin's tool.
+func (i image) waitForDeadClients(ctx context.Context) bool {
 	_, registered, err := i.registeredClients(ctx)
 	if err != nil {
 		return false
 	}
-	isStranger := func(address string) bool { return !slices.Contains(registered, address) }
-	waiting, cancel := context.WithTimeout(ctx, forgetting)
+	isUnregistered := func(address string) bool { return !slices.Contains(registered, address) }
+	waiting, cancel := context.WithTimeout(ctx, watchTimeout)
 	defer cancel()
 	var watchers []string
 	err = remote.Until(waiting, func() (done bool, err error) {
 		watchers, err = i.watchers(ctx)
-		return len(watchers) == 0 || slices.ContainsFunc(watchers, isStranger), err
+		return len(watchers) == 0 || slices.ContainsFunc(watchers, isUnregistered), err
 	})
 	return err == nil && len(watchers) == 0
 }
@@ -120,11 +121,11 @@ func (b backend) Evict(ctx context.Context, v backends.Volume) (string, error) {
 	if err := i.breakFence(ctx, h); err != nil {
 		return "", err
 	}
-	// For a client that the holder registered while we were at it.
+	// The holder may have registered another client since the first pass.
 	return h.node(), i.blocklist(ctx, h, nil)
 }
 
-// blocklist cuts off the holder's registered clients, and others.
+// blocklist cuts off the given addresses, and the clients that the holder has registered.
 func (i image) blocklist(ctx context.Context, h holder, addresses []string) error {
 	cookie, registered, err := i.registeredClients(ctx)
 	if err != nil {

@@ -9,14 +9,15 @@ import (
 	"path/filepath"
 
 	"stowage/backends"
+	"stowage/backends/internal/cephconn"
 	"stowage/driver/host"
 )
 
-// An image is made and labelled under a name that is this node's own, and then
-// renamed. So it is never seen in part, and of two nodes only one succeeds.
+// A new image is created and labelled as a draft, whose name has this node's ID, and is then
+// renamed. So nobody sees an incomplete image, and if two nodes create one volume, only one succeeds.
 
-// pending, in POOL/pending/KEY, says that this node may have left something of
-// a volume in Ceph: a draft, a snapshot of the draft's parent, the fence, or the lock on the labels.
+// pending is the content of POOL/pending/KEY on the node. That file says that a call may have left
+// something in Ceph: a draft, a snapshot of the draft's parent, the fence, or the lock on the labels.
 type pending struct {
 	host.Versioned
 	Parent string `json:"parent,omitempty"`
@@ -27,12 +28,13 @@ type pending struct {
 
 func (b backend) pendingDir() string { return filepath.Join(b.Dir, "pending") }
 
-// pend clears what an earlier call left, and runs op. If op fails, it clears that too.
-func (b backend) pend(ctx context.Context, key string, p pending, op func() error) error {
+// withPending keeps a pending file while op runs, so that a kill is cleaned up later.
+// It first cleans up after any earlier call, and also after op if that fails.
+func (b backend) withPending(ctx context.Context, key string, p pending, op func() error) error {
 	if err := b.Sweep(ctx, key); err != nil {
 		return err
 	}
-	if err := b.notePending(key, p); err != nil {
+	if err := b.writePending(key, p); err != nil {
 		return err
 	}
 	if err := op(); err != nil {
@@ -42,7 +44,7 @@ func (b backend) pend(ctx context.Context, key string, p pending, op func() erro
 	return os.Remove(filepath.Join(b.pendingDir(), key))
 }
 
-func (b backend) notePending(key string, p pending) error {
+func (b backend) writePending(key string, p pending) error {
 	if err := host.MakeDir(b.pendingDir()); err != nil {
 		return err
 	}
@@ -60,7 +62,7 @@ const draftPrefix = "stowage-draft."
 func (b backend) add(ctx context.Context, s backends.Spec, p pending, build func(draft image) error) (backends.Volume, error) {
 	v, err := b.Lookup(ctx, s.Key)
 	if errors.Is(err, backends.ErrNotFound) {
-		if err = b.pend(ctx, s.Key, p, func() error { return b.publish(ctx, s.Key, build) }); err == nil {
+		if err = b.withPending(ctx, s.Key, p, func() error { return b.publish(ctx, s.Key, build) }); err == nil {
 			v, err = b.Lookup(ctx, s.Key)
 		}
 	}
@@ -108,7 +110,7 @@ func (b backend) Sweep(ctx context.Context, key string) error {
 	if err := host.ReadDocument(path, &p); err != nil {
 		return host.IgnoreMissing(err)
 	}
-	if err := b.image(key, key).clear(ctx, p); errors.Is(err, errNoKey) {
+	if err := b.image(key, key).cleanUp(ctx, p); errors.Is(err, cephconn.ErrNoKey) {
 		log.Printf("Ceph may keep a draft of image %s, or its fence: %v", key, err)
 	} else if err != nil {
 		return err
@@ -116,19 +118,20 @@ func (b backend) Sweep(ctx context.Context, key string) error {
 	return os.Remove(path)
 }
 
-func (i image) clear(ctx context.Context, p pending) error {
+// cleanUp removes from Ceph whatever the call that wrote p has left there.
+func (i image) cleanUp(ctx context.Context, p pending) error {
 	draft, err := i.draftOf(ctx, i.key)
 	if err != nil {
 		return err
 	}
 	if p.RollingBack {
-		if err := i.settleRollback(ctx); err != nil {
+		if err := i.recoverRollback(ctx); err != nil {
 			return err
 		}
 	}
 	published, err := i.info(ctx)
 	drafted, draftErr := draft.info(ctx)
-	if err := cmp.Or(unlessMissing(err), unlessMissing(draftErr)); err != nil {
+	if err := cmp.Or(ignoreNotFound(err), ignoreNotFound(draftErr)); err != nil {
 		return err
 	}
 	// A rename that was cut short leaves one image with both names.
@@ -145,7 +148,7 @@ func (i image) clear(ctx context.Context, p pending) error {
 	if h, isUs, err := i.holderOf(ctx, labelsLock); err != nil {
 		return err
 	} else if isUs && published.ID == "" {
-		return i.removeFence(ctx) // taking the lock made its object again
+		return i.removeFence(ctx) // the image is gone, but taking the lock created the fence's object again
 	} else if isUs {
 		if err := i.breakLock(ctx, labelsLock, h); err != nil {
 			return err
@@ -164,7 +167,7 @@ func (i image) clear(ctx context.Context, p pending) error {
 	return i.breakFence(ctx, h)
 }
 
-func unlessMissing(err error) error {
+func ignoreNotFound(err error) error {
 	if errors.Is(err, backends.ErrNotFound) {
 		return nil
 	}

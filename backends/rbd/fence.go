@@ -13,9 +13,9 @@ import (
 	"stowage/driver/host"
 )
 
-// The fence is a RADOS lock on an object beside the image. It cannot be on the
-// image itself, where it would stop the writes of an image with the feature
-// exclusive-lock; and that feature alone does not fence, since clients hand it over.
+// The fence is a RADOS lock on an object of its own. A lock on the image itself would block
+// writes to an image that has the feature exclusive-lock. Nor can that feature serve as the
+// fence, since a client hands its exclusive lock to any other that asks.
 const lockName = "stowage"
 
 func (i image) fenceObject() string { return "stowage_fence." + i.name }
@@ -31,7 +31,8 @@ func (h holder) node() string {
 	return hostname
 }
 
-// cookie survives a reboot. The random part is for nodes that share a hostname.
+// cookie identifies this node and volume in a lock, and is the same after a reboot.
+// The node's random ID tells apart nodes that share a hostname.
 func (i image) cookie(ctx context.Context) (string, error) {
 	hostname, err := os.Hostname()
 	if err != nil {
@@ -50,7 +51,7 @@ func (b backend) nodeID(ctx context.Context) (string, error) {
 	return strings.TrimSpace(string(id)), err
 }
 
-// createOnce returns the content of whichever call was first.
+// createOnce writes the file unless another call has done so first, and returns what it then holds.
 func createOnce(ctx context.Context, path string, content []byte) ([]byte, error) {
 	dir := filepath.Dir(path)
 	if err := os.MkdirAll(dir, 0o700); err != nil {
@@ -67,19 +68,20 @@ func createOnce(ctx context.Context, path string, content []byte) ([]byte, error
 	return content, errors.Join(host.ReplaceFile(path, content, 0o600), host.Sync(dir))
 }
 
+// isAbsent reports whether a tool failed because an object, an attribute or a lock does not exist.
 func isAbsent(err error) bool {
 	return host.ExitStatus(err) > 0 && !errors.As(err, new(backends.Failure)) &&
 		(strings.Contains(err.Error(), "No such file or directory") || strings.Contains(err.Error(), "No data available"))
 }
 
-// isLocked is true of the failure to take a lock that somebody has.
+// isLocked reports whether taking a lock failed because it is held already, by any node.
 func isLocked(err error) bool {
 	return host.ExitStatus(err) > 0 && (strings.Contains(err.Error(), "Device or resource busy") || strings.Contains(err.Error(), "File exists"))
 }
 
-// locker is empty if there is none.
+// locker returns the holder of a lock, or an empty one if the lock is free.
 func (i image) locker(ctx context.Context, object, lock string) (h holder, err error) {
-	info, err := decode[struct{ Lockers []holder }](i.rados(ctx, "lock", "info", object, lock, "--format=json"))
+	info, err := decodeJSON[struct{ Lockers []holder }](i.rados(ctx, "lock", "info", object, lock, "--format=json"))
 	if len(info.Lockers) > 0 {
 		h = info.Lockers[0]
 	}
@@ -103,6 +105,7 @@ func (i image) holder(ctx context.Context) (h holder, isUs bool, err error) {
 	return i.holderOf(ctx, lockName)
 }
 
+// heldBy returns the error that tells the user which node has the volume, and how to take it over.
 func (i image) heldBy(ctx context.Context, h holder) error {
 	name := i.name
 	if i.name != i.key {
@@ -113,8 +116,8 @@ func (i image) heldBy(ctx context.Context, h holder) error {
 	return backends.ErrInUse.Errorf("node %s has the volume; stop its pod there or, if that node is dead, run `stowage --pool %s takeover %s`", h.node(), i.Pool, name)
 }
 
-// takeFence reports whether this node did not have the fence until now.
-func (i image) takeFence(ctx context.Context) (afresh bool, err error) {
+// takeFence succeeds if this node has the fence already. acquired is then false.
+func (i image) takeFence(ctx context.Context) (acquired bool, err error) {
 	cookie, err := i.cookie(ctx)
 	if err != nil {
 		return false, err
@@ -132,7 +135,7 @@ func (i image) takeFence(ctx context.Context) (afresh bool, err error) {
 	return false, backends.ErrUnavailable.Errorf("the volume changed hands just now; try again: %w", err)
 }
 
-// dropFence leaves alone a fence that another node has taken over.
+// dropFence releases the fence, unless another node has taken it over.
 func (i image) dropFence(ctx context.Context) error {
 	h, isUs, err := i.holder(ctx)
 	if !isUs {

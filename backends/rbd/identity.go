@@ -2,8 +2,8 @@ package rbd
 
 import "context"
 
-// PoolID keeps the identity as the cookie of a lock that is never released,
-// since that is the one value that rados can write only if there is none.
+// PoolID stores the pool's identity as the cookie of a lock that is never released.
+// Taking a lock is the only write with which the rados program cannot replace an earlier value.
 func (b backend) PoolID(ctx context.Context, proposal string) (string, error) {
 	i, object := b.image("", ""), "stowage_pool."+b.Pool
 	if proposal != "" {

@@ -5,16 +5,12 @@ import (
 	"strings"
 
 	"stowage/backends"
+	"stowage/backends/internal/cephconn"
 	"stowage/backends/internal/clientoption"
-	"stowage/backends/internal/nodestate"
 )
 
-const (
-	// defaultFeatures are those that every kernel can map.
-	defaultFeatures = "layering"
-
-	defaultUser = "admin"
-)
+// defaultFeatures are those that every kernel can map.
+const defaultFeatures = "layering"
 
 var imageName = backends.Word("-_.")
 
@@ -28,10 +24,10 @@ func Kind() backends.Kind {
 		NeedsNetwork: true,
 		Block:        true, EnforcesSize: true,
 		Options: backends.Options{
-			{Name: "monitors", Scope: backends.PoolScope, Locates: true, Required: true, List: true, Parse: backends.Word("-.:[]"), Help: "The monitors, each HOST or HOST:PORT"},
+			cephconn.MonitorsOption(),
 			{Name: "pool", Scope: backends.PoolScope, Locates: true, Default: "rbd", Parse: imageName, Help: "The Ceph pool"},
-			{Name: "user", Scope: backends.PoolScope, Default: defaultUser, Parse: parseUser, Help: "The Ceph user, who needs the profile rbd"},
-			{Name: "keyFile", Scope: backends.PoolScope, Help: "A file with the user's key or keyring; a relative path is in the pool's credentials"},
+			cephconn.UserOption("the profile rbd"),
+			cephconn.KeyFileOption(),
 			{Name: "mapper", Scope: backends.PoolScope, Default: "kernel", Parse: backends.OneOf("kernel", "nbd", "fuse"), Help: "What makes the device: kernel, nbd or fuse"},
 			{Name: "mapOptions", Scope: backends.PoolScope, List: true, Parse: mapOption, Help: "Options of the kernel's client, such as ms_mode=secure"},
 			{Name: "imageFeatures", Scope: backends.ClassScope, Default: defaultFeatures, Parse: parseFeatures, Help: "A new image's features, separated by commas"},
@@ -51,7 +47,7 @@ func Kind() backends.Kind {
 			backends.Refused("imageFormat", "format 1 has neither metadata for the volume's labels nor clones; use 2", "2"),
 		},
 		New: func(c backends.Config) (backends.Backend, error) {
-			b := backend{Config: c, states: nodestate.New(c, "key", "keyFile")}
+			b := backend{Config: c, states: cephconn.NewStates(c)}
 			if c.Settings["mapOptions"] != "" && !b.mapsInKernel() {
 				return nil, backends.ErrInvalid.Errorf("mapOptions is only for the mapper kernel, and %s would ignore it; remove one of the two from pool.yaml", c.Settings["mapper"])
 			}
@@ -61,8 +57,6 @@ func Kind() backends.Kind {
 }
 
 func (b backend) mapsInKernel() bool { return b.Settings["mapper"] == "kernel" }
-
-func parseUser(text string) (string, error) { return imageName(strings.TrimPrefix(text, "client.")) }
 
 func parseFeatures(text string) (_ string, err error) {
 	features := strings.Split(text, ",")
@@ -75,7 +69,8 @@ func parseFeatures(text string) (_ string, err error) {
 	return strings.Join(features, ","), nil
 }
 
-// checkMonitors needs only one in common, since a cluster's monitors change over the years.
+// checkMonitors accepts a StorageClass that has at least one monitor in common
+// with the pool, since a cluster's monitors change over the years.
 func checkMonitors(value string, settings backends.Values) error {
 	ours := monitorHosts(settings["monitors"])
 	if slices.ContainsFunc(monitorHosts(value), func(host string) bool { return slices.Contains(ours, host) }) {
@@ -84,7 +79,7 @@ func checkMonitors(value string, settings backends.Values) error {
 	return backends.Disagrees(value, "monitors", settings)
 }
 
-// monitorHosts drops the ports on which a monitor listens by default.
+// monitorHosts splits a list of monitors and drops the default ports, so that HOST and HOST:6789 compare equal.
 func monitorHosts(list string) (hosts []string) {
 	for monitor := range strings.SplitSeq(list, ",") {
 		monitor = strings.ToLower(strings.TrimSpace(monitor))
@@ -93,9 +88,10 @@ func monitorHosts(list string) (hosts []string) {
 	return hosts
 }
 
-// checkAdmin takes the in-tree plugin's default as it takes no adminId at all.
+// checkAdmin accepts the pool's user. It also accepts admin, which was the
+// in-tree plugin's default and so says no more than a missing adminId does.
 func checkAdmin(value string, settings backends.Values) error {
-	if user, _ := parseUser(value); user == defaultUser || user == settings["user"] {
+	if user, _ := cephconn.ParseUser(value); user == cephconn.DefaultUser || user == settings["user"] {
 		return nil
 	}
 	return backends.Disagrees(value, "user", settings)

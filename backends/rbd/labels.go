@@ -13,17 +13,17 @@ import (
 )
 
 const (
-	// labelsKey is in each image's metadata.
+	// labelsKey is the key, in an image's metadata, under which its labels are stored.
 	labelsKey = "stowage"
 
-	// labelsLock, on the fence's object, is held while the labels change. It
-	// lapses after labelsLease, in case its node dies, and a change gives up well before that.
+	// labelsLock is a second lock on the fence's object, which is held while the labels change.
+	// It expires after labelsLease, in case its node dies. A change gives up after half of that time.
 	labelsLock  = "stowage.labels"
 	labelsLease = time.Minute
 )
 
 func (i image) metadata(ctx context.Context) (map[string]string, error) {
-	return decode[map[string]string](i.rbd(ctx, "image-meta", "list", "--format=json", i.name))
+	return decodeJSON[map[string]string](i.rbd(ctx, "image-meta", "list", "--format=json", i.name))
 }
 
 var errUnlabelled = backends.ErrConflict.Errorf("it has none of Stowage's labels, and is left alone")
@@ -37,14 +37,14 @@ func (i image) labelsText(ctx context.Context) (string, error) {
 	return text, err
 }
 
-func (i image) labelsPlace() string { return "the metadata of image " + i.name }
+func (i image) labelsLocation() string { return "the metadata of image " + i.name }
 
 func (i image) labels(ctx context.Context) (backends.Labels, error) {
 	text, err := i.labelsText(ctx)
 	if err != nil {
 		return backends.Labels{}, err
 	}
-	return host.DecodeLabels(i.labelsPlace(), text)
+	return host.DecodeLabels(i.labelsLocation(), text)
 }
 
 func (i image) storeLabels(ctx context.Context, text string) error {
@@ -52,7 +52,7 @@ func (i image) storeLabels(ctx context.Context, text string) error {
 	return err
 }
 
-// setLabels is for a draft, which no other node knows.
+// setLabels takes no lock. It is only for a draft, which no other node uses.
 func (i image) setLabels(ctx context.Context, l backends.Labels) error {
 	text, err := host.EncodeLabels(l)
 	if err != nil {
@@ -65,10 +65,11 @@ func (b backend) Relabel(ctx context.Context, key string, l backends.Labels) err
 	return b.UpdateLabels(ctx, key, backends.Replace(l))
 }
 
-// UpdateLabels is pending while it has the lock, so that this node's next call or gc frees it after a kill.
+// UpdateLabels keeps a pending file while it has the lock. If it is killed,
+// this node's next call or gc finds the file, and releases the lock.
 func (b backend) UpdateLabels(ctx context.Context, key string, change func(*backends.Labels) error) error {
 	i := b.image(key, key)
-	return b.pend(ctx, key, pending{}, func() error {
+	return b.withPending(ctx, key, pending{}, func() error {
 		if err := i.lockLabels(ctx); err != nil {
 			return err
 		}
@@ -77,7 +78,7 @@ func (b backend) UpdateLabels(ctx context.Context, key string, change func(*back
 		text, err := i.labelsText(leased)
 		if err == nil {
 			host.Checkpoint("labels-read")
-			err = host.EditLabels(i.labelsPlace(), text, change, func(text string) error { return i.storeLabels(leased, text) })
+			err = host.EditLabels(i.labelsLocation(), text, change, func(text string) error { return i.storeLabels(leased, text) })
 		}
 		if err != nil {
 			return err
@@ -91,21 +92,21 @@ func (i image) lockLabels(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	var refusal error
+	var lockErr error
 	err = remote.Until(ctx, func() (bool, error) {
-		_, refusal = i.rados(ctx, "lock", "get", i.fenceObject(), labelsLock, "--lock-cookie", cookie, "--lock-duration", strconv.Itoa(int(labelsLease.Seconds())))
-		if isLocked(refusal) {
-			return false, i.unlockLabels(ctx) // a killed call's tool may have taken it late
+		_, lockErr = i.rados(ctx, "lock", "get", i.fenceObject(), labelsLock, "--lock-cookie", cookie, "--lock-duration", strconv.Itoa(int(labelsLease.Seconds())))
+		if isLocked(lockErr) {
+			return false, i.unlockLabels(ctx) // the holder may be a tool that outlived a killed call on this node
 		}
-		return true, refusal
+		return true, lockErr
 	})
-	if err != nil && isLocked(refusal) {
+	if err != nil && isLocked(lockErr) {
 		return errors.Join(backends.ErrUnavailable.Errorf("another node is changing the labels of image %s; try again", i.name), err)
 	}
 	return err
 }
 
-// unlockLabels leaves alone a lock that another node has.
+// unlockLabels releases the lock if this node holds it.
 func (i image) unlockLabels(ctx context.Context) error {
 	h, isUs, err := i.holderOf(ctx, labelsLock)
 	if !isUs {

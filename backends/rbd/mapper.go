@@ -16,14 +16,14 @@ import (
 
 // mapper makes a block device of one image.
 type mapper interface {
-	// find asks only the kernel, and returns nothing if there is no device.
+	// find returns the image's device, or "" if it has none. It asks only the kernel, so it works while Ceph is down.
 	find() (device string, err error)
 	create(ctx context.Context) (device string, err error)
 
 	// remove undoes create, even a partial one. device is what find returned.
 	remove(ctx context.Context, device string) error
 
-	// resize enlarges the image, and returns once any device has followed.
+	// resize enlarges the image and, if it is mapped, waits until the device has the new size.
 	resize(ctx context.Context, size int64) error
 }
 
@@ -60,7 +60,7 @@ func devicePath(prefix, name string) string {
 	return "/dev/" + prefix + name
 }
 
-// resizeAndAwait is for devices that hear of a resize from Ceph.
+// resizeAndAwait resizes the image, and waits for its device, which Ceph notifies of the change.
 func resizeAndAwait(ctx context.Context, i image, m mapper, size int64) error {
 	device, err := m.find()
 	if err = errors.Join(err, i.resize(ctx, size)); err != nil || device == "" {
@@ -80,7 +80,7 @@ func resizeAndAwait(ctx context.Context, i image, m mapper, size int64) error {
 type kernelMapper struct {
 	image
 
-	// id tells the image from its namesake in another cluster.
+	// id is Ceph's ID for the image. It tells it from an image of the same name in another cluster.
 	id string
 }
 
@@ -215,13 +215,13 @@ func (m fuseMapper) remove(ctx context.Context, device string) error {
 	return nil
 }
 
-// resize goes through the file, since rbd-fuse does not hear of any other change.
+// resize extends the file that rbd-fuse serves, since rbd-fuse does not notice a resize by another client.
 func (m fuseMapper) resize(ctx context.Context, size int64) error {
 	device, err := m.find()
 	if device == "" {
 		return errors.Join(err, m.image.resize(ctx, size))
 	}
-	// Unlike rbd, it would also shrink an image that somebody else has grown.
+	// Truncating the file would shrink an image that somebody else has grown further, so the size is checked first.
 	info, err := m.info(ctx)
 	if err != nil {
 		return err

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"stowage/backends"
+	"stowage/backends/internal/cephconn"
 	"stowage/backends/internal/nodestate"
 	"stowage/driver/host"
 )
@@ -19,21 +20,21 @@ func (b backend) Open(ctx context.Context, v backends.Volume) (backends.Source, 
 	return backends.Source{Device: device, Zeroed: v.Existing == ""}, err
 }
 
-// open fences and maps the image. With a node, that lasts until Detach.
+// open takes the fence and maps the image. If node is given, it stays mapped until Detach.
 func (b backend) open(ctx context.Context, v backends.Volume, node string) (device string, err error) {
 	i := b.imageOf(v)
-	state, err := i.record(ctx, node)
+	state, err := i.saveState(ctx, node)
 	if err != nil {
 		return "", err
 	}
-	afresh, err := i.takeFence(ctx)
+	acquired, err := i.takeFence(ctx)
 	if err != nil {
 		return "", err
 	}
 	host.Checkpoint("fenced")
 	m := i.mapper(state)
-	if afresh {
-		if err := i.checkNobodyElse(ctx, m); err != nil {
+	if acquired {
+		if err := i.checkExclusive(ctx, m); err != nil {
 			return "", errors.Join(err, i.dropFence(ctx))
 		}
 	}
@@ -46,7 +47,8 @@ func (b backend) open(ctx context.Context, v backends.Volume, node string) (devi
 	return device, i.registerClients(ctx)
 }
 
-func (i image) record(ctx context.Context, node string) (nodestate.State, error) {
+// saveState records on the node that the image may be mapped, and how, so that Close can undo that.
+func (i image) saveState(ctx context.Context, node string) (nodestate.State, error) {
 	state, open, err := i.states.Read(i.key)
 	if err != nil {
 		return state, err
@@ -72,21 +74,21 @@ func (i image) checkMappable(info imageInfo) error {
 	case info.Mirroring.State == "enabled" && !info.Mirroring.Primary:
 		return backends.ErrConflict.Errorf("image %s is a mirror's copy, which changes under its readers; use the primary, or fail over with `rbd mirror image promote`", i.name)
 	case i.mapsInKernel() && info.Snapshots > maxSnapshots:
-		return i.tooManySnapshots(info.Snapshots) // the kernel would not fail, but hang
+		return i.errTooManySnapshots(info.Snapshots) // mapping it would hang in the kernel
 	}
 	return nil
 }
 
-// checkNobodyElse is for a fence that was free. A device of ours then dates from
-// before a takeover, and its cache is of data that another node has since changed.
-func (i image) checkNobodyElse(ctx context.Context, m mapper) error {
+// checkExclusive runs when this node has just acquired the fence. Any device that it has for the
+// image then dates from before a takeover, and is unmapped because its cache is out of date.
+func (i image) checkExclusive(ctx context.Context, m mapper) error {
 	if err := unmap(ctx, m); err != nil {
 		return backends.ErrInUse.Errorf("the volume was taken over while it was mounted here; stop its pods on this node first: %w", err)
 	}
 	if i.name == i.key {
 		return nil
 	}
-	// Whatever used this image before Stowage knows nothing of the fence.
+	// An existing image may be open in a client that is not Stowage, and so ignores the fence.
 	watchers, err := i.watchers(ctx)
 	if len(watchers) > 0 {
 		return backends.ErrInUse.Errorf("another Ceph client, at %s, has image %s open; stop it, and try again", strings.Join(watchers, " and "), i.name)
@@ -101,7 +103,7 @@ func unmap(ctx context.Context, m mapper) error {
 		return err
 	}
 	if device != "" {
-		// A device whose client is dead may not even open.
+		// The error is ignored because a device whose client has died may not even open.
 		if busy, _ := host.IsDeviceBusy(device); busy {
 			return backends.ErrInUse.Errorf("%s is still mounted, perhaps in a container; it is released once that ends", device)
 		}
@@ -120,13 +122,13 @@ func (b backend) Close(ctx context.Context, key string) error {
 	return b.image(key, state.Name).release(ctx, state)
 }
 
-// release gives up the fence only once the device is gone.
+// release unmaps the image, and only then drops the fence, so that no write can follow another node's.
 func (i image) release(ctx context.Context, state nodestate.State) error {
 	if err := unmap(ctx, i.mapper(state)); err != nil {
 		return err
 	}
-	// A reboot loses the key of a secretRef. Its pod must still be able to stop.
-	if err := i.dropFence(ctx); errors.Is(err, errNoKey) {
+	// A key that came from a secretRef is lost in a reboot. The pod must still be able to stop.
+	if err := i.dropFence(ctx); errors.Is(err, cephconn.ErrNoKey) {
 		log.Printf("image %s stays fenced to this node: %v", i.name, err)
 	} else if err != nil {
 		return err
@@ -134,8 +136,8 @@ func (i image) release(ctx context.Context, state nodestate.State) error {
 	return i.states.Remove(i.key)
 }
 
-// Unstick kills a client only once its writes can never land. A client that is
-// waiting for Ceph is left to wait.
+// Unstick kills rbd-nbd or rbd-fuse if another node has taken the volume over, since its writes
+// can then never succeed. A client that is only waiting for Ceph is left to wait.
 func (b backend) Unstick(ctx context.Context, key string) error {
 	state, open, err := b.states.Read(key)
 	if !open {

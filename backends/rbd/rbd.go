@@ -1,4 +1,11 @@
 // Package rbd stores each volume as a Ceph RBD image, through Ceph's own tools.
+//
+// Four terms recur in it:
+//
+//   - The fence is a lock in Ceph that lets only one node map an image.
+//   - A draft is a new image under a temporary name, until it is complete.
+//   - A successor is the image that a rollback is about to put in a volume's place.
+//   - A pending file on the node records that a call may have left something in Ceph.
 package rbd
 
 import (
@@ -21,8 +28,17 @@ import (
 const parallelLookups = 8
 
 var (
-	_ backends.LabelUpdater = backend{}
-	_ backends.Identifier   = backend{}
+	_ backends.Backend        = backend{}
+	_ backends.LabelUpdater   = backend{}
+	_ backends.Identifier     = backend{}
+	_ backends.Grower         = backend{}
+	_ backends.Attacher       = backend{}
+	_ backends.PreProvisioned = backend{}
+	_ backends.Fencer         = backend{}
+	_ backends.Cleaner        = backend{}
+	_ backends.Cloner         = backend{}
+	_ backends.Reverter       = backend{}
+	_ backends.NodeChecker    = backend{}
 )
 
 type backend struct {
@@ -34,7 +50,7 @@ type imageInfo struct {
 	ID   string `json:"id"`
 	Size int64  `json:"size"`
 
-	// Snapshots includes those in the trash.
+	// Snapshots counts those in Ceph's trash too.
 	Snapshots int `json:"snapshot_count"`
 
 	Mirroring struct {
@@ -44,12 +60,12 @@ type imageInfo struct {
 }
 
 func (i image) info(ctx context.Context) (imageInfo, error) {
-	return decode[imageInfo](i.rbd(ctx, "info", "--format=json", i.name))
+	return decodeJSON[imageInfo](i.rbd(ctx, "info", "--format=json", i.name))
 }
 
 func (b backend) Lookup(ctx context.Context, key string) (backends.Volume, error) {
 	i := b.image(key, key)
-	labels, err := i.settledLabels(ctx)
+	labels, err := i.labelsAfterRollback(ctx)
 	if err != nil {
 		return backends.Volume{}, err
 	}
@@ -89,7 +105,7 @@ func (b backend) Create(ctx context.Context, s backends.Spec) (backends.Volume, 
 func sizeFlag(size int64) string { return "--size=" + strconv.FormatInt(size/backends.MiB, 10) + "M" }
 
 func (b backend) List(ctx context.Context) ([]backends.Volume, error) {
-	names, err := decode[[]string](b.image("", "").rbd(ctx, "list", "--format=json"))
+	names, err := decodeJSON[[]string](b.image("", "").rbd(ctx, "list", "--format=json"))
 	if err != nil {
 		return nil, err
 	}
@@ -105,7 +121,7 @@ func (b backend) List(ctx context.Context) ([]backends.Volume, error) {
 		if backends.IsKey(name) {
 			lookups.Go(func() error {
 				var err error
-				if found[n], err = b.Lookup(ctx, name); unlessMissing(err) != nil && !errors.Is(err, errUnlabelled) {
+				if found[n], err = b.Lookup(ctx, name); ignoreNotFound(err) != nil && !errors.Is(err, errUnlabelled) {
 					errs[n] = backends.VolumeError{Key: name, Err: err}
 				}
 				return nil
@@ -122,27 +138,28 @@ func (b backend) List(ctx context.Context) ([]backends.Volume, error) {
 	return ours, errors.Join(errs...)
 }
 
-// Delete takes the fence, so that no node has the image, or gets it meanwhile.
+// Delete takes the fence first. That shows that no other node has the image
+// mapped, and keeps any from mapping it during the removal.
 func (b backend) Delete(ctx context.Context, key string) error {
 	if _, open, err := b.states.Read(key); open || err != nil {
 		return errors.Join(err, backends.ErrInUse.Errorf("image %s is open on this node; unmount or detach it first", key))
 	}
 	i := b.image(key, key)
-	if _, err := i.settledLabels(ctx); errors.Is(err, backends.ErrNotFound) {
+	if _, err := i.labelsAfterRollback(ctx); errors.Is(err, backends.ErrNotFound) {
 		return b.Sweep(ctx, key)
 	} else if err != nil {
 		return err
 	}
-	return b.pend(ctx, key, pending{}, func() error {
+	return b.withPending(ctx, key, pending{}, func() error {
 		if _, err := i.takeFence(ctx); err != nil {
 			return err
 		}
 		host.Checkpoint("fenced")
-		if err := cmp.Or(i.dropSuccessor(ctx), unlessMissing(i.removeDraftSnapshots(ctx))); err != nil {
+		if err := cmp.Or(i.dropSuccessor(ctx), ignoreNotFound(i.removeDraftSnapshots(ctx))); err != nil {
 			return err
 		}
 		err := i.remove(ctx)
-		if errors.Is(err, backends.ErrInUse) && i.outlastDeadClients(ctx) {
+		if errors.Is(err, backends.ErrInUse) && i.waitForDeadClients(ctx) {
 			err = i.remove(ctx)
 		}
 		if err != nil {
@@ -153,13 +170,14 @@ func (b backend) Delete(ctx context.Context, key string) error {
 	})
 }
 
-// remove leaves an image that has clones in Ceph's trash, from which it goes with the last of them.
+// remove deletes the image. If it still has clones, Ceph moves it to the trash
+// instead, and deletes it together with the last of them.
 func (i image) remove(ctx context.Context) error {
 	_, err := i.rbd(ctx, "remove", "--no-progress", "--rbd-move-parent-to-trash-on-remove=true", i.name)
 	if status := host.ExitStatus(err); status == statusBusy || status == statusNotEmpty {
 		return backends.ErrInUse.Errorf("image %s has snapshots or another client: %w", i.name, err)
 	}
-	return unlessMissing(err)
+	return ignoreNotFound(err)
 }
 
 func (b backend) Grow(ctx context.Context, v backends.Volume, size int64) (backends.Volume, error) {
@@ -181,7 +199,8 @@ func (b backend) Grow(ctx context.Context, v backends.Volume, size int64) (backe
 	return grown, nil
 }
 
-// resize cannot shrink: rbd refuses that without a flag. It refuses the same size too.
+// resize enlarges the image. It checks the size first, because rbd fails if
+// it is given the present size or a smaller one.
 func (i image) resize(ctx context.Context, size int64) error {
 	if info, err := i.info(ctx); info.Size >= size || err != nil {
 		return err
@@ -190,8 +209,8 @@ func (i image) resize(ctx context.Context, size int64) error {
 	return err
 }
 
-// decode reads a tool's JSON. The tools print nothing for an empty result.
-func decode[Result any](output []byte, err error) (result Result, _ error) {
+// decodeJSON parses a tool's output. The tools print nothing at all for an empty result.
+func decodeJSON[Result any](output []byte, err error) (result Result, _ error) {
 	if err != nil || len(strings.TrimSpace(string(output))) == 0 {
 		return result, err
 	}

@@ -10,23 +10,21 @@ import (
 	"stowage/driver/host"
 )
 
-// Ceph cannot exchange two images. So a rollback makes its draft the volume's
-// successor, and removing the volume is the commit: from then on, whichever node
-// looks for the volume finds the successor, and gives it the volume's name.
+// Ceph cannot exchange two images in one step. So a rollback renames its draft to be the volume's
+// successor, and commits by removing the volume's image. From then on, any node that looks for
+// the volume finds only the successor, and finishes the rollback by renaming that.
 const successorPrefix = "stowage-successor."
-
-var _ backends.Reverter = backend{}
 
 func (i image) successor() image { return i.image(i.key, successorPrefix+i.name) }
 
-// settledLabels is labels, once any rollback that has been committed is finished.
-func (i image) settledLabels(ctx context.Context) (backends.Labels, error) {
+// labelsAfterRollback finishes any rollback that has been committed, and returns the image's labels.
+func (i image) labelsAfterRollback(ctx context.Context) (backends.Labels, error) {
 	labels, err := i.labels(ctx)
 	if !errors.Is(err, backends.ErrNotFound) {
 		return labels, err
 	}
 	if _, failure := i.successor().info(ctx); failure != nil {
-		return labels, cmp.Or(unlessMissing(failure), err)
+		return labels, cmp.Or(ignoreNotFound(failure), err)
 	}
 	renameErr := i.promoteSuccessor(ctx) // it fails if another node was first
 	if labels, err = i.labels(ctx); errors.Is(err, backends.ErrNotFound) && renameErr != nil {
@@ -40,11 +38,11 @@ func (i image) promoteSuccessor(ctx context.Context) error {
 	return err
 }
 
-// dropSuccessor removes that of a rollback which was never committed. The caller has the fence.
+// dropSuccessor removes the successor that an uncommitted rollback has left. The caller has the fence.
 func (i image) dropSuccessor(ctx context.Context) error {
 	successor, err := i.successor().info(ctx)
 	if err != nil {
-		return unlessMissing(err)
+		return ignoreNotFound(err)
 	}
 	// A rename that was cut short leaves one image with both names.
 	if present, err := i.info(ctx); err != nil || present.ID == successor.ID {
@@ -53,10 +51,10 @@ func (i image) dropSuccessor(ctx context.Context) error {
 	return i.successor().remove(ctx)
 }
 
-// settleRollback finishes or undoes one that this node has left.
-func (i image) settleRollback(ctx context.Context) error {
-	if _, err := i.settledLabels(ctx); err != nil {
-		return unlessMissing(err)
+// recoverRollback finishes an interrupted rollback of this node's if it was committed, and otherwise undoes it.
+func (i image) recoverRollback(ctx context.Context) error {
+	if _, err := i.labelsAfterRollback(ctx); err != nil {
+		return ignoreNotFound(err)
 	}
 	if _, isUs, err := i.holder(ctx); !isUs {
 		return err // any successor may be another node's by now
@@ -64,7 +62,8 @@ func (i image) settleRollback(ctx context.Context) error {
 	return i.dropSuccessor(ctx)
 }
 
-// LastUse goes by the clients that last had the image, whose addresses are never used twice.
+// LastUse returns the image's ID and the addresses of the clients that last mapped it.
+// Ceph never reuses a client's address, so the result changes with every use.
 func (b backend) LastUse(ctx context.Context, v backends.Volume) (string, error) {
 	i := b.imageOf(v)
 	if _, open, err := b.states.Read(v.Key); open || err != nil {
@@ -83,27 +82,27 @@ func (b backend) LastUse(ctx context.Context, v backends.Volume) (string, error)
 	return fmt.Sprint(info.ID, clients), err
 }
 
-// Draft stays pending, so that a sweep removes it.
+// Draft leaves its pending file in place, so that a later Sweep removes a draft that was never used.
 func (b backend) Draft(ctx context.Context, r backends.Rollback, progress func(done, total int64)) error {
 	draft, err := b.draftOf(ctx, r.DraftKey)
 	if err != nil {
 		return err
 	}
-	if err := b.notePending(r.DraftKey, pending{Parent: r.Snapshot.Key}); err != nil {
+	if err := b.writePending(r.DraftKey, pending{Parent: r.Snapshot.Key}); err != nil {
 		return err
 	}
 	from := backends.CloneSource{Volume: r.Snapshot, Progress: progress, Hold: func(capture func() error) error { return capture() }}
 	return draft.cloneFrom(ctx, from, backends.Spec{Size: r.Volume.Size}, flattenAt)
 }
 
-// Swap has the fence and the lock on the labels throughout.
+// Swap holds both the fence and the lock on the labels, so that no other node maps or relabels the image meanwhile.
 func (b backend) Swap(ctx context.Context, r backends.Rollback, s backends.Swap) error {
 	i := b.imageOf(r.Volume)
 	draft, err := b.draftOf(ctx, r.DraftKey)
 	if err != nil {
 		return err
 	}
-	return b.pend(ctx, i.key, pending{RollingBack: true}, func() error {
+	return b.withPending(ctx, i.key, pending{RollingBack: true}, func() error {
 		if _, err := i.takeFence(ctx); err != nil {
 			return err
 		}
@@ -116,14 +115,14 @@ func (b backend) Swap(ctx context.Context, r backends.Rollback, s backends.Swap)
 		if err := s.Check(); err != nil {
 			return err
 		}
-		if err := i.appoint(leased, draft, s.Labels); err != nil {
+		if err := i.makeSuccessor(leased, draft, s.Labels); err != nil {
 			return err
 		}
-		if err := i.retire(leased, r.Volume, s.Kept); err != nil {
+		if err := i.snapshotAndRemove(leased, r.Volume, s.Kept); err != nil {
 			return err
 		}
 		host.Checkpoint("volume-withdrawn")
-		if _, err = i.settledLabels(ctx); err == nil {
+		if _, err = i.labelsAfterRollback(ctx); err == nil {
 			err = cmp.Or(i.unlockLabels(ctx), i.dropFence(ctx))
 		}
 		if err != nil {
@@ -133,13 +132,13 @@ func (b backend) Swap(ctx context.Context, r backends.Rollback, s backends.Swap)
 	})
 }
 
-// appoint makes the draft the image's successor.
-func (i image) appoint(ctx context.Context, draft image, labels backends.Labels) error {
+// makeSuccessor gives the draft its labels, and renames it to be the image's successor.
+func (i image) makeSuccessor(ctx context.Context, draft image, labels backends.Labels) error {
 	text, err := i.labelsText(ctx)
 	if err != nil {
 		return err
 	}
-	err = host.EditLabels(i.labelsPlace(), text, backends.Replace(labels), func(edited string) error {
+	err = host.EditLabels(i.labelsLocation(), text, backends.Replace(labels), func(edited string) error {
 		text = edited
 		return nil
 	})
@@ -153,19 +152,20 @@ func (i image) appoint(ctx context.Context, draft image, labels backends.Labels)
 	return err
 }
 
-// retire takes a snapshot of the image and removes it, which leaves it in the trash for as long as that snapshot needs it.
-func (i image) retire(ctx context.Context, v backends.Volume, kept backends.Spec) error {
+// snapshotAndRemove keeps the image's data as the snapshot kept, and removes the image, which
+// commits the rollback. Ceph holds the image in its trash for as long as that snapshot needs it.
+func (i image) snapshotAndRemove(ctx context.Context, v backends.Volume, kept backends.Spec) error {
 	if _, err := i.Lookup(ctx, kept.Key); !errors.Is(err, backends.ErrNotFound) {
 		return cmp.Or(err, backends.ErrUnavailable.Errorf("another node has just made %s; try again", kept.Labels.Name))
 	}
 	if err := i.removeDraftSnapshots(ctx); err != nil {
 		return err
 	}
-	// There is no time to flatten it under the lock, and no need: the image gets no more snapshots.
+	// The copy is not flattened. That would outlast the lock, and the image will get no more snapshots anyway.
 	if _, err := i.clone(ctx, backends.CloneSource{Volume: v, Hold: func(capture func() error) error { return capture() }}, kept, refuseAt); err != nil {
 		return err
 	}
-	// This node may have been taken for dead meanwhile.
+	// Another node may have run a takeover meanwhile.
 	if _, isUs, err := i.holder(ctx); !isUs {
 		return cmp.Or(err, backends.ErrInUse.Errorf("the volume was taken over just now; try again"))
 	}
