@@ -17,55 +17,53 @@ package backends
 
 import "context"
 
-// Backend is what all storage provides.
+// Backend is the interface that every kind of storage implements.
 type Backend interface {
-	// Create makes the volume. Lookup must not find it before it has its labels.
-	// If it exists already, Create returns it, or the error of [Volume.Satisfies].
+	// Create creates the volume. Lookup must not find it before its labels are stored. If the volume already exists,
+	// Create returns it, or the error from [Volume.Satisfies] if it does not match s.
 	Create(ctx context.Context, s Spec) (Volume, error)
 
-	// Lookup returns ErrNotFound only when the storage says that the volume is
-	// absent, never because the storage could not be asked.
+	// Lookup returns the volume with this key. It returns ErrNotFound only if the storage says that the volume does not
+	// exist, and never because the storage could not be reached.
 	Lookup(ctx context.Context, key string) (Volume, error)
 
 	// List returns the pool's volumes. If some cannot be read, it returns the
 	// others together with an error that joins a [VolumeError] for each.
 	List(ctx context.Context) ([]Volume, error)
 
-	// Relabel replaces the volume's labels, atomically and durably. It keeps
-	// those that only a newer Stowage knows. See also [LabelUpdater].
+	// Relabel replaces the volume's labels, atomically and durably. It preserves labels that only a newer Stowage
+	// knows. See also [LabelUpdater].
 	//
-	// Some storage cannot change them after creation. It reports every volume as Mounted,
-	// so that none is there for a namespace to claim, and Setup as it observes it.
-	// Its Relabel ignores those two, and is ErrInvalid for any other change.
+	// Some storage cannot change labels after creation. Such a backend reports every volume as Mounted, so that no
+	// namespace can take an unowned one, and infers Setup from the volume itself. Its Relabel ignores changes to those
+	// two, and returns ErrInvalid for any other change.
 	Relabel(ctx context.Context, key string, l Labels) error
 
-	// Delete removes the volume and its data. A missing volume is success. One
-	// that is open or attached is ErrInUse: in any mount namespace of this node,
-	// and on any other node as far as the storage can tell.
+	// Delete removes the volume and its data, and succeeds if it is already gone. It returns ErrInUse if the volume is
+	// open or attached: in any mount namespace of this node, or on any other node as far as the storage can tell.
 	Delete(ctx context.Context, key string) error
 
-	// Open makes the volume reachable on this node. While the volume is in
-	// use, every Open gives the same source. Block storage that several nodes
-	// can reach must return ErrInUse to all but one of them.
+	// Open makes the volume accessible on this node, as a device or a directory. While the volume is in use, every Open
+	// returns the same source. Block storage that several nodes can reach must return ErrInUse to all but one of them.
 	Open(ctx context.Context, v Volume) (Source, error)
 
-	// Close undoes Open, even a partial one, but not Attach. It gets no
-	// secrets, and succeeds for a volume that is closed or missing. It removes
-	// its files in the pool last, so that it does its work though they are read-only.
+	// Close undoes Open, even one that was interrupted, but does not undo Attach. It succeeds if the volume is already
+	// closed or is missing. It gets no secrets. It removes its files in the pool's directory last, so that it still
+	// closes the volume if that directory is read-only.
 	Close(ctx context.Context, key string) error
 }
 
-// LabelUpdater is storage that can change some labels without undoing another
-// node's change to the others. The engine then never calls Relabel.
+// LabelUpdater is a backend that can change some labels without overwriting another node's change to the others. If a
+// backend implements it, the engine never calls Relabel.
 type LabelUpdater interface {
-	// UpdateLabels calls change on the labels that the storage has now, and
-	// stores the result, unless change fails or changes nothing. Where the storage
-	// has a lock or a precondition, no other change comes in between. change
-	// may be called again, on newer labels.
+	// UpdateLabels reads the labels from the storage, calls change on them, and stores the result, unless change fails
+	// or changes nothing. It uses the storage's locks or preconditions, if there are any, to keep other writers out in
+	// between. It may call change again on newer labels.
 	UpdateLabels(ctx context.Context, key string, change func(*Labels) error) error
 }
 
-// Replace returns the change with which UpdateLabels does what Relabel does.
+// Replace returns a change for UpdateLabels that replaces all of the labels. A LabelUpdater can implement Relabel with
+// it.
 func Replace(with Labels) func(*Labels) error {
 	return func(l *Labels) error {
 		*l = with
@@ -73,88 +71,88 @@ func Replace(with Labels) func(*Labels) error {
 	}
 }
 
-// Identifier is shared storage that can keep a pool's identity. By it a node
-// tells the pool's storage from an empty one that has taken its address.
+// Identifier is a backend whose shared storage can store an ID for the pool. A node uses the ID to tell the pool's
+// storage from empty storage that has taken over its address.
 type Identifier interface {
-	// PoolID returns the identity that the storage has, or nothing. Storage with
-	// none first takes the proposal, unless that is empty. Of two proposals, one wins.
+	// PoolID returns the ID that the storage has, or "" if it has none. If it has none and proposal is not empty,
+	// PoolID first stores proposal. Of two concurrent proposals exactly one wins.
 	PoolID(ctx context.Context, proposal string) (string, error)
 }
 
-// Grower is storage whose volumes can be enlarged.
+// Grower is a backend whose volumes can be enlarged.
 type Grower interface {
-	// Grow makes the volume at least size bytes, and an open device with it.
-	// It never shrinks one. Given the size that the volume has, it finishes a
-	// Grow that was killed. The engine grows the filesystem.
+	// Grow makes the volume at least size bytes, and resizes its device if it is open. It never shrinks a volume. When
+	// called with the volume's current size, it finishes a Grow that was killed. Growing the filesystem is left to the
+	// engine.
 	Grow(ctx context.Context, v Volume, size int64) (Volume, error)
 }
 
-// Attacher is block storage whose device can be held on a node between mounts.
+// Attacher is a backend whose devices can stay attached to a node between mounts.
 type Attacher interface {
-	// Attach presents the device to node until Detach. While another node has
-	// it, the error is ErrInUse and names that node.
+	// Attach attaches the device to node until Detach is called. If another node has it, Attach returns an ErrInUse
+	// that names that node.
 	Attach(ctx context.Context, v Volume, node string) (device string, err error)
 
-	// AttachedTo names the node that has the volume, or is empty.
+	// AttachedTo returns the node that the volume is attached to, or "" if there is none.
 	AttachedTo(ctx context.Context, v Volume) (node string, err error)
 
-	// AwaitDevice returns the device on this node, or ErrNotFound if the
-	// volume is not attached.
+	// AwaitDevice waits for the volume's device to appear on this node, and returns its path. It returns ErrNotFound if
+	// the volume is not attached.
 	AwaitDevice(ctx context.Context, v Volume) (device string, err error)
 
-	// Detach undoes Attach, even a partial one. It is called when AttachedTo has
-	// named node, but another machine may have moved the volume since.
+	// Detach undoes Attach, even one that was interrupted. The engine calls it after AttachedTo has returned node, but
+	// another machine may have moved the volume since.
 	Detach(ctx context.Context, v Volume, node string) error
 }
 
-// AttachmentChecker is an Attacher for which the one name from AttachedTo is not the whole
-// truth: somebody else may have attached the volume to several nodes, or one may be out of sight.
+// AttachmentChecker is an Attacher for which the single name from AttachedTo is not enough: another program may have
+// attached the volume to several nodes, or some nodes may not be visible to the backend.
 type AttachmentChecker interface {
-	// IsAttachedTo is false only if the storage can tell that node does not have the volume.
+	// IsAttachedTo returns false only if the storage can tell that the volume is not attached to node.
 	IsAttachedTo(ctx context.Context, v Volume, node string) (bool, error)
 }
 
-// PreProvisioned is storage with volumes that Stowage did not create. The engine
-// opens and grows those, but never formats, relabels or deletes one.
+// PreProvisioned is a backend that can serve volumes which Stowage did not create. A PV names one with the option
+// existing. The engine opens and grows such volumes, but never formats, relabels or deletes them.
 type PreProvisioned interface {
-	// Borrow is Lookup by the storage's own name for a volume, which it must
-	// check. The result has that name as Existing, the given key, and no labels.
+	// Borrow looks up a pre-provisioned volume by the storage's own name for it. That name is user input, which Borrow
+	// must validate. The result has the name as Existing, the given key, and no labels.
 	Borrow(ctx context.Context, key, existing string) (Volume, error)
 }
 
-// Aliaser is a PreProvisioned that attaches from afar. Detaching is then told only a
-// PV's name, on a machine with no state, so the storage must remember the rest.
+// Aliaser stores a PV's key on a pre-provisioned disk. A backend that attaches remotely needs this because detach
+// receives only the PV's name, and runs on a machine that has none of the node's state.
 type Aliaser interface {
-	// Alias notes on a borrowed volume the key of the PV that stands for it.
+	// Alias stores on a pre-provisioned volume the key of the PV that refers to it.
 	Alias(ctx context.Context, v Volume, key string) error
 
-	// Resolve returns the storage's own name for the volume with that note, or nothing.
+	// Resolve returns the storage's own name for the volume with that alias, or "" if there is none.
 	Resolve(ctx context.Context, key string) (existing string, err error)
 }
 
-// Fencer is storage on which a dead node can keep a volume from the others.
+// Fencer is a backend in which a dead node can keep holding a volume, so that no other node can open it.
 type Fencer interface {
-	// Evict cuts off the node that holds the volume, and only then frees the
-	// volume. It returns that node, or nothing if there was none.
+	// Evict fences the node that holds the volume, so that it can no longer write, and only then frees the volume. It
+	// returns that node, or "" if there was none.
 	Evict(ctx context.Context, v Volume) (node string, err error)
 
-	// Unstick is called while an unmount drags on, as one may for ever on a node
-	// that has been cut off. It must not give up data that could still be written.
+	// Unstick aborts the volume's pending I/O if this node has been fenced. The engine calls it repeatedly during a
+	// slow unmount, which on a fenced node would never finish. It must not discard data that could still be written.
 	Unstick(ctx context.Context, key string) error
 }
 
-// UsageReporter is storage that can tell how full it is.
+// UsageReporter is a backend that can measure its pool and its volumes.
 type UsageReporter interface {
-	// Space measures the pool.
+	// Space returns the pool's size and free space.
 	Space(ctx context.Context) (Space, error)
 
 	// Used returns the bytes in use in a volume, which need not be open.
 	Used(ctx context.Context, v Volume) (int64, error)
 }
 
-// InodeReporter is block storage that can count the inodes of a volume that is not open.
+// InodeReporter is a backend with devices that can count the inodes of a volume that is not open.
 type InodeReporter interface {
-	// Inodes has a Total of zero for a filesystem with no fixed number.
+	// Inodes returns the volume's counts. Total is zero for a filesystem with no fixed number of inodes.
 	Inodes(ctx context.Context, v Volume) (Inodes, error)
 }
 
@@ -164,28 +162,28 @@ type Inodes struct {
 	Used  int64 `json:"used"`
 }
 
-// Cleaner is storage in which a killed call leaves debris.
+// Cleaner is a backend in which a killed call can leave something behind, such as a half-made volume.
 type Cleaner interface {
-	// Debris returns the keys that may have some.
+	// Debris returns the keys that may have such leftovers.
 	Debris(ctx context.Context) ([]string, error)
 
-	// Sweep removes the debris of one key, and never a volume.
+	// Sweep removes the leftovers of one key. It never removes a volume.
 	Sweep(ctx context.Context, key string) error
 }
 
-// Reserver is storage that sets a volume's space aside, and can lose some of it while the volume is mounted.
+// Reserver is a backend that preallocates a volume's space, and can lose some of that while the volume is mounted.
 type Reserver interface {
-	// Reserve takes back what has been lost. It changes no data, and is quick if nothing has been.
+	// Reserve allocates again whatever has been lost. It changes no data, and is quick if nothing was lost.
 	Reserve(ctx context.Context, key string) error
 }
 
-// Space is the size of a pool in bytes, and how much new volumes can have.
+// Space is the size of a pool and the space that is free for new volumes, in bytes.
 type Space struct {
 	Total int64
 	Free  int64
 
-	// Largest is the size of the largest volume that a pool which overcommits
-	// would make now. In any other pool it is zero, and Free is the limit.
+	// Largest is, for a pool that overcommits, the size of the largest volume that it would create now. For any other
+	// pool it is zero, and Free is the limit.
 	Largest int64
 
 	// Storage names where a node-local pool takes its space from, unless that is the
@@ -206,13 +204,13 @@ type Source struct {
 	// that a filesystem need not clear them.
 	Zeroed bool
 
-	// Encrypted warns that they may read as noise, which a new device is then allowed to hold.
+	// Encrypted warns that unwritten blocks may read as random data, so that a new device need not read as zeros.
 	Encrypted bool
 
-	// Pin, if set, keeps the device this volume's until Close, even once nothing has it mounted.
+	// Pin, if set, keeps the device assigned to this volume until Close, even when nothing has it mounted.
 	Pin func() error
 
-	// Done, if set, is called once this process has finished with the source.
-	// A device that nothing has mounted by then may vanish.
+	// Done, if set, is called when this process has finished with the source. If nothing has mounted the device by
+	// then, it may vanish.
 	Done func()
 }

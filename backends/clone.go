@@ -6,16 +6,15 @@ import (
 	"time"
 )
 
-// ErrWritten is how Hold fails if a raw block volume, whose writers cannot be made to wait, was
-// written to during a capture that otherwise succeeded. Storage that captures in one instant ignores it.
+// ErrWritten is returned by [CloneSource.Hold] if the capture succeeded, but a raw block volume was written to during
+// it. Such a volume cannot be frozen. A backend whose capture is atomic ignores this error.
 var ErrWritten = errors.New("it was written to while it was being copied")
 
-// Cloner is storage that can copy a volume as it is at one instant. That is
-// also how snapshots are made: a snapshot is a clone that is never opened.
+// Cloner is a backend that can make a point-in-time copy of a volume. Snapshots are made the same way: a snapshot is a
+// clone that is never opened.
 type Cloner interface {
-	// Clone is Create for a volume that starts with another's content, and is
-	// independent of it from then on: either may be deleted first. s has its
-	// labels in full, and a size no less than the original's.
+	// Clone is Create for a volume that starts with the content of another. The two are independent afterwards, and
+	// either may be deleted first. s has all of its labels filled in, and a size no smaller than the source's.
 	Clone(ctx context.Context, from CloneSource, s Spec) (Volume, error)
 }
 
@@ -23,17 +22,18 @@ type Cloner interface {
 type CloneSource struct {
 	Volume
 
-	// Hold runs capture once this node has written what it had cached. If the
-	// volume is a device, its writers wait meanwhile. If Hold fails, so has the capture,
-	// but see [ErrWritten].
+	// Hold freezes the source while it runs capture, the step that fixes the copy's content. It first flushes what this
+	// node has cached. Only the filesystem of a device is frozen; a directory is just flushed. If Hold fails, the
+	// capture must be discarded, but see [ErrWritten].
 	Hold func(capture func() error) error
 
-	// HoldLimit is how long writers can be kept waiting, after which Hold fails.
-	// It is zero if none has to wait. A slow copy does what it can before Hold,
-	// and returns ErrInvalid if the rest could not be done in this time.
+	// HoldLimit is how long the source may stay frozen before Hold fails. It is zero if nothing will be frozen. A
+	// backend that copies slowly does as much as it can before Hold, and returns ErrInvalid if the rest could not be
+	// done in this time.
 	HoldLimit time.Duration
 
-	// Check, if set, is for a slow capture to call now and then. It fails once Hold is bound to.
+	// Check, if set, should be called periodically by a slow capture. It returns an error as soon as Hold is certain to
+	// fail.
 	Check func() error
 
 	// Unused returns nothing.
@@ -41,9 +41,9 @@ type CloneSource struct {
 	// Deprecated: a damaged filesystem is wrong about which blocks it uses.
 	Unused func() ([]Extent, error)
 
-	// Progress is for a copy that takes time. The total is zero where it is not known.
+	// Progress should be called during a slow copy. total is zero if it is not known.
 	Progress func(done, total int64)
 }
 
-// Extent is the bytes from Start up to End.
+// Extent is a range of bytes that includes Start and excludes End.
 type Extent struct{ Start, End int64 }

@@ -32,7 +32,7 @@ type explained struct {
 func (e explained) Error() string   { return e.cause.Error() }
 func (e explained) Unwrap() []error { return []error{e.kind, e.cause} }
 
-// VolumeError is List's account of one volume that it cannot read, in storage that otherwise works.
+// VolumeError is how List reports one volume that it cannot read, in storage that otherwise works.
 type VolumeError struct {
 	Key string
 	Err error

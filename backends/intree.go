@@ -7,13 +7,12 @@ import (
 	"strings"
 )
 
-// A StorageClass that was written for an in-tree plugin should work once its
-// provisioner is changed. A parameter that still chooses something for each
-// volume is an option of ClassScope. Every other one gets a row from this file,
-// which may have the name of a setting. Such a row is checked, and then dropped:
-// the backend never sees its value.
+// A StorageClass that was written for an in-tree plugin should keep working when only its provisioner is changed. A
+// parameter that still chooses something for each volume is an ordinary option of ClassScope. Every other parameter
+// gets a row in the backend's option table from one of the functions in this file, and may have the same name as a
+// setting. Such a parameter is checked and then dropped, so the backend never sees its value.
 
-// inTreeCheck says why a pool cannot honour a value.
+// inTreeCheck returns an error if a pool with these settings cannot honour a parameter's value.
 type inTreeCheck func(value string, table Options, settings Values) error
 
 // InTree returns the row of a parameter that check holds against the pool's settings.
@@ -51,7 +50,7 @@ func SameAs(name, setting string) Option {
 	})
 }
 
-// Disagrees is the error of a parameter that asks for something other than the pool's setting.
+// Disagrees returns the error for a parameter whose value differs from the pool's setting.
 func Disagrees(value, setting string, settings Values) error {
 	return fmt.Errorf("the class asks for %s, but the setting %s in pool.yaml is %s; remove the parameter, or give the class a pool with that setting",
 		Quote(value), setting, Quote(settings[setting]))

@@ -8,14 +8,14 @@ import (
 
 const (
 	maxKeyLength = 63
-	digestLength = 20 // 100 bits, since pod authors choose names
+	digestLength = 20 // 100 bits, since pod authors choose names and could search for a collision
 )
 
-// Key returns what storage calls a pool's volume: the start of its name, for
-// operators, and a digest of pool and name, so that no two share one.
+// Key returns the name under which the storage keeps a pool's volume. It is the start of the volume's name, so that
+// operators can recognise it, and a digest of the pool and the name, which makes it unique.
 //
-// A key is a DNS label that starts with a letter, which is the strictest rule
-// that storage systems have. Stored volumes are found by it, so it never changes.
+// A key is a DNS label that starts with a letter, which satisfies the strictest storage systems. Stored volumes are
+// found by their keys, so this function must never change.
 func Key(pool, name string) string {
 	words := strings.FieldsFunc(lowerASCII(name), func(r rune) bool {
 		return (r < 'a' || r > 'z') && (r < '0' || r > '9')
@@ -37,8 +37,8 @@ func IsKey(text string) bool {
 		strings.Trim(text, "abcdefghijklmnopqrstuvwxyz0123456789-") == ""
 }
 
-// lowerASCII differs from strings.ToLower and strings.EqualFold in that it
-// never makes a letter outside ASCII equal to one inside.
+// lowerASCII lowers only ASCII letters. strings.ToLower and strings.EqualFold would make some other letters, such as
+// the Kelvin sign, equal to ASCII ones.
 func lowerASCII(s string) string {
 	return strings.Map(func(r rune) rune {
 		if 'A' <= r && r <= 'Z' {

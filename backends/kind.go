@@ -2,7 +2,7 @@ package backends
 
 import "strings"
 
-// Kind describes a backend, and makes one for a pool.
+// Kind describes a backend: its name, its options, what it can do, and how to construct it for a pool.
 type Kind struct {
 	Name    string
 	Summary string
@@ -15,21 +15,20 @@ type Kind struct {
 	// EnforcesSize is true if writes stop at a volume's size. See also [QuotaEnforcer].
 	EnforcesSize bool
 
-	// FixedSize is true for a backend that is no [Grower]. Its StorageClass must
-	// forbid growth, which Kubernetes accepts without asking the driver.
+	// FixedSize is true for a backend that is not a [Grower]. Its StorageClass must then forbid expansion, because
+	// Kubernetes accepts an expansion without asking the driver.
 	FixedSize bool
 
-	// InlineByDefault lets pods create volumes in a pool that has no inline
-	// block. It is safe only where the size is enforced and the space is the
-	// node's own. Such a backend must be a UsageReporter.
+	// InlineByDefault lets pods create inline volumes even if pool.yaml has no inline section. That is safe only if
+	// sizes are enforced and the space is the node's own. Such a backend must be a UsageReporter.
 	InlineByDefault bool
 
-	// AttachesRemotely is true if Attach works from another machine than the
-	// node. Nodes are then known by InstanceOf their names.
+	// AttachesRemotely is true if Attach can be called from a machine other than the node. The engine then passes node
+	// names through [InstanceOf].
 	AttachesRemotely bool
 
-	// NeedsNetwork is true if a volume's writes cross the node's own network, so
-	// that it must be unmounted before a shutdown takes that away.
+	// NeedsNetwork is true if a volume's writes go over the node's own network, so that the volume must be unmounted
+	// before a shutdown stops the network.
 	NeedsNetwork bool
 
 	// Zoned is true if a volume is tied to a zone, which its first pod should choose.
@@ -42,21 +41,21 @@ type Kind struct {
 	// KeepsLabels is true if the kubelet applies a pod's fsGroup, but must not have files relabelled for SELinux.
 	KeepsLabels bool
 
-	// New must do no I/O, since init calls it. It is nil in a build that leaves
-	// out the backend's SDK.
+	// New constructs the backend for a pool. It must do no I/O, because the verb init calls it. It is nil in a build
+	// that leaves out the backend's SDK.
 	New func(Config) (Backend, error)
 }
 
-// QuotaEnforcer is storage that enforces sizes only where the pool and the node let
-// it. It overrides [Kind.EnforcesSize].
+// QuotaEnforcer is a backend that enforces sizes only if the pool and the node support that. It overrides
+// [Kind.EnforcesSize].
 type QuotaEnforcer interface {
-	// EnforcesSize answers for one volume or, given no key, for new ones. For
-	// that it needs no privilege and no network, since init asks.
+	// EnforcesSize reports whether the size of the volume with this key is enforced or, if key is empty, whether that
+	// of a new volume would be. The verb init asks the latter, so that must need neither privilege nor network.
 	EnforcesSize(key string) bool
 }
 
-// InstanceOf returns the part of a node's or a virtual machine's name by which
-// the two are matched: the first label, in lower case.
+// InstanceOf returns the first DNS label of a name, in lower case. A node is matched to its virtual machine by
+// comparing these.
 func InstanceOf(name string) string {
 	label, _, _ := strings.Cut(name, ".")
 	return lowerASCII(label)
@@ -72,28 +71,27 @@ const (
 	ManyNodes AccessScope = "many-nodes" // any number at once
 )
 
-// Config is a pool as its backend sees it.
+// Config is what a backend is told about its pool.
 type Config struct {
-	// Pool is its name, by which pools that share storage tell their volumes apart.
+	// Pool is the pool's name. Pools that share one storage system use it to tell their volumes apart.
 	Pool string
 
 	// Dir is the pool's directory on this node. It may not exist yet.
 	Dir string
 
-	// Settings has passed the checks of the backend's options, and includes
-	// their defaults.
+	// Settings are the pool's settings, already validated against Kind.Options, and with defaults filled in.
 	Settings Values
 
 	// ControllerAttaches is true for `attach: controller`.
 	ControllerAttaches bool
 
-	// Secrets came with this call, if any did.
+	// Secrets are those that came with this call, if any.
 	Secrets Secrets
 }
 
 // CredentialsDir is where, in a pool's directory, the installer puts credentials.
 const CredentialsDir = "credentials"
 
-// Secrets maps the keys of a Kubernetes Secret to its values. They must reach
-// no error, file or argv.
+// Secrets maps the keys of a Kubernetes Secret to its values. The values must never appear in an error, a file or a
+// command line.
 type Secrets map[string][]byte

@@ -11,8 +11,7 @@ import (
 	"github.com/xrash/smetrics"
 )
 
-// Option is one row of the table from which validation, `stowage backends`
-// and the docs all work.
+// Option is one row of a backend's option table. That table drives validation, `stowage backends` and the docs.
 type Option struct {
 	Name    string `json:"name"`
 	Scope   Scope  `json:"scope"`
@@ -26,15 +25,15 @@ type Option struct {
 	// backend gets them joined by commas.
 	List bool `json:"list,omitempty"`
 
-	// Locates marks a setting that says where the pool's data is. A change to
-	// it is accepted only once the volumes are seen to be there.
+	// Locates marks a setting that says where the pool's data is. The installer accepts a change to it only if it finds
+	// the pool's volumes at the new place.
 	Locates bool `json:"-"`
 
-	// Replaces has the parameters of an in-tree plugin whose place this setting takes.
-	// They are always refused; see [SameAs] and [ReplacedBy] for rows that accept them.
+	// Replaces lists parameters of an in-tree plugin that this setting replaces. They are always refused, with a
+	// pointer to this setting. See [SameAs] and [ReplacedBy] for rows that accept such parameters.
 	Replaces []string `json:"-"`
 
-	// Parse, if set, checks a value and returns its usual spelling.
+	// Parse, if set, validates a value and returns its canonical form.
 	Parse func(string) (string, error) `json:"-"`
 
 	inTree inTreeCheck
@@ -49,14 +48,14 @@ const (
 	ClassScope Scope = "class" // a StorageClass, a PV or root at a shell
 	PodScope   Scope = "pod"   // those, and the author of an inline volume
 
-	// InTreeScope is a StorageClass that was written for the in-tree plugin. See [InTree].
+	// InTreeScope is for the parameters of a StorageClass that was written for the in-tree plugin. See [InTree].
 	InTreeScope Scope = "in-tree"
 )
 
 // Options is a table of options.
 type Options []Option
 
-// Values holds options by their names as the table spells them.
+// Values maps option names, spelled as in the table, to their values.
 type Values map[string]string
 
 // Options that the engine applies for every backend that lists them.
@@ -118,7 +117,7 @@ func (o Option) DefaultText() string {
 	return cmp.Or(o.Default, "-")
 }
 
-// Check returns a valid value in its usual spelling.
+// Check validates a value and returns its canonical form.
 func (o Option) Check(text string) (string, error) {
 	if o.Parse == nil {
 		return text, nil
@@ -126,8 +125,8 @@ func (o Option) Check(text string) (string, error) {
 	return o.Parse(text)
 }
 
-// Functions that return a closure are not inlined, here and in intree.go. Each row
-// of each table would otherwise add a copy of the closure's code to the lite build.
+// The functions that return a closure, here and in intree.go, are marked go:noinline. Otherwise each row of each option
+// table would add a copy of the closure's code to the lite build.
 
 // ParseBool is the Parse of an option that is "true" or "false".
 func ParseBool(text string) (string, error) {
@@ -189,7 +188,7 @@ func parseFSType(text string) (string, error) {
 }
 
 func parseBytesPerInode(text string) (string, error) {
-	const least, most = 1 << 10, 64 * MiB // those of mke2fs
+	const least, most = 1 << 10, 64 * MiB // the limits of mke2fs
 	bytes, err := ParseSize(text)
 	if err != nil || bytes < least || bytes > most {
 		return "", fmt.Errorf("%s is not a size from 1Ki to 64Mi, such as 4096 or 4Ki", Quote(text))
@@ -207,8 +206,8 @@ func parseMode(text string) (string, error) {
 
 const maxQuoted = 64
 
-// Quote makes a user's text fit for a message: short, and with look-alike and
-// invisible characters spelled out.
+// Quote quotes a user's text for an error message. It truncates long text, and escapes invisible and non-ASCII
+// characters so that look-alikes can be told apart.
 func Quote(text string) string {
 	if len(text) > maxQuoted {
 		return strconv.QuoteToASCII(text[:maxQuoted]) + "..."

@@ -33,8 +33,9 @@ func ParseSize(text string) (int64, error) {
 	return size, nil
 }
 
-// parseQuantity reads all but the suffixes for fractions, since 500m is a mistyped 500Mi.
-// Kubernetes' own parser would add its CBOR and JSON libraries to the size and the start-up of every call.
+// parseQuantity parses a Kubernetes quantity, except for the fractional suffixes: 500m is always a mistyped 500Mi.
+// Kubernetes' own parser is not used because its CBOR and JSON libraries would add to the size and the start-up time of
+// every call.
 func parseQuantity(text string) (*big.Rat, bool) {
 	units := map[string]int64{
 		"": 1, "k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "P": 1e15, "E": 1e18,
@@ -43,7 +44,7 @@ func parseQuantity(text string) (*big.Rat, bool) {
 	suffix := strings.TrimLeft(text, "+-.0123456789")
 	number := strings.TrimSuffix(text, suffix)
 	unit, ok := units[suffix]
-	// An exponent is kept short, because its power of 10 is computed in full.
+	// Limit the exponent's length, because big.Rat computes the power of 10 in full.
 	if !ok && len(suffix) <= len("e+99") && (suffix[0] == 'e' || suffix[0] == 'E') {
 		_, err := strconv.Atoi(suffix[1:])
 		number, unit, ok = text, 1, err == nil
@@ -58,8 +59,8 @@ func parseQuantity(text string) (*big.Rat, bool) {
 	return value.Mul(value, big.NewRat(unit, 1)), true
 }
 
-// ParseTypedSize is ParseSize for what a person wrote, where a small bare
-// number means that the unit was forgotten.
+// ParseTypedSize is ParseSize for a size that a person typed. It refuses a bare number below 1 MiB, whose unit has most
+// likely been forgotten.
 func ParseTypedSize(text string) (int64, error) {
 	size, err := ParseSize(text)
 	if _, notBare := strconv.ParseFloat(strings.TrimSpace(text), 64); err == nil && notBare == nil && size < MiB {

@@ -2,36 +2,36 @@ package backends
 
 import "cmp"
 
-// Spec asks for a volume.
+// Spec describes a volume that is to be created.
 type Spec struct {
 	Key  string
 	Size int64
 
-	// Labels are the new volume's. An empty FSType or Mode means the default
-	// for a new volume, and accepts whatever an existing one has.
+	// Labels are the labels to store with the volume. An empty FSType or Mode means the default for a new volume, and
+	// matches whatever an existing one has.
 	Labels Labels
 
-	// Options has those of the backend's class options that were given.
+	// Options holds the backend's class options that the request gave.
 	Options Values
 
 	// ManyNodes asks for a volume that several nodes can use at once.
 	ManyNodes bool
 
-	// Node is the one that was selected for the claim, if one was, and Zone is that node's, if it has one.
+	// Node is the node that the scheduler selected for the claim, and Zone is that node's zone. Either may be empty.
 	Node, Zone string
 
-	// ClaimLabels are for storage that can show them, or place volumes by them.
+	// ClaimLabels are the claim's Kubernetes labels, for storage that can display them or place volumes by them.
 	ClaimLabels map[string]string
 
-	// ClaimAnnotations are those by which a claim speaks to its storage, as Portworx has some.
+	// ClaimAnnotations are the claim's annotations that are meant for its storage, such as those of Portworx.
 	ClaimAnnotations map[string]string
 
-	// Snapshot marks a clone that will only ever be cloned in turn.
+	// Snapshot marks a clone that is never opened, and is only used as the source of other clones.
 	Snapshot bool
 }
 
-// Filesystem returns the filesystem of a new device, or RawBlock, and a size for it in whole
-// units, rounded up to the least that the filesystem needs.
+// Filesystem returns the filesystem type for a new device, or RawBlock, and the device's size. That is s.Size, raised
+// to the filesystem's minimum and rounded up to a multiple of unit.
 func (s Spec) Filesystem(unit int64) (fsType string, size int64, err error) {
 	const (
 		minExt4Size = 2 * MiB   // the least that has a journal
@@ -53,24 +53,24 @@ type Volume struct {
 	Size   int64
 	Labels Labels
 
-	// Existing is the storage's own name for a borrowed volume.
+	// Existing is the storage's own name for a pre-provisioned volume, and is empty for any other.
 	Existing string
 
-	// OneNode is set where the backend reaches many nodes, but this volume does not.
+	// OneNode is set if this volume serves one node at a time, though the backend's scope is ManyNodes.
 	OneNode bool
 
-	// Unlimited is set where the backend enforces sizes, but not this volume's.
+	// Unlimited is set if this volume's size is not enforced, though the backend enforces sizes in general.
 	Unlimited bool
 
-	// Zone and Region, where set, are the only ones whose nodes can reach it.
+	// Zone and Region, if set, restrict the volume to the nodes in them.
 	Zone, Region string
 
 	// GID, unless zero, is a group that pods need in order to use the volume.
 	GID int
 }
 
-// Labels is what the engine remembers of a volume. Stored volumes hold these
-// JSON names, so they never change.
+// Labels is the metadata that the engine stores with a volume. It has nothing to do with Kubernetes labels. Stored
+// volumes hold these JSON names, so they must never change.
 type Labels struct {
 	Name   string `json:"name"`
 	FSType string `json:"fsType,omitempty"` // or RawBlock
@@ -82,7 +82,7 @@ type Labels struct {
 	// BytesPerInode, unless zero, is for mkfs.ext4.
 	BytesPerInode int64 `json:"bytesPerInode,omitempty"`
 
-	// Mode is the first mode of the volume's top directory, in octal.
+	// Mode is the initial mode of the volume's root directory, in octal.
 	Mode string `json:"mode,omitempty"`
 
 	// Owner is the namespace that may mount the volume by a plain name.
@@ -94,40 +94,43 @@ type Labels struct {
 	// SinglePod is set if that claim is ReadWriteOncePod.
 	SinglePod bool `json:"singlePod,omitempty"`
 
-	// Origin is the name of what the volume is a copy of, and Copied the Unix time of that.
+	// Origin is the full name of the volume or snapshot that this one was copied from, and Copied is the Unix time of
+	// the copy.
 	Origin string `json:"origin,omitempty"`
 	Copied int64  `json:"copied,omitempty"`
 
-	// Lineage is random, and passes to copies. It tells a volume that can be rolled back from an earlier one with its name.
+	// Lineage is a random ID that copies inherit. By it a rollback tells a snapshot of this volume from one of an
+	// earlier volume with the same name.
 	Lineage string `json:"lineage,omitempty"`
 
+	// Setup is how far the volume's initialisation has got.
 	Setup InitState `json:"setup,omitempty"`
 
-	// Unfinished is the ID of the call that is filling the volume, or reading it as
-	// a temporary copy. No other call lists or uses it.
+	// Unfinished is the ID of the job that is filling the volume, or is reading it as a temporary copy. While it is
+	// set, no other call lists or uses the volume.
 	Unfinished string `json:"unfinished,omitempty"`
 
-	// Mounted is set once the volume may hold somebody's data.
+	// Mounted means "ever used": it is set once the volume may hold user data, and stays set after an unmount.
 	Mounted bool `json:"mounted,omitempty"`
 
 	// Growing is set while the filesystem may be smaller than its device.
 	Growing bool `json:"growing,omitempty"`
 
-	// Resizing is set while resize2fs may have been cut short. It identifies
-	// the filesystem's last mount before that, so that a stale one is ignored.
+	// Resizing is set while an offline resize2fs runs, and stays set if that is interrupted. It holds the filesystem's
+	// last mount stamp, so that it can be ignored if the filesystem has been mounted since.
 	Resizing int64 `json:"resizing,omitempty"`
 
-	// GrowthLimit is the size at which the filesystem has had to stop growing.
+	// GrowthLimit, unless zero, is the size beyond which the filesystem could not safely be grown.
 	GrowthLimit int64 `json:"growthLimit,omitempty"`
 
-	// Requested is a size that Kubernetes believes the volume to have, though
-	// the growth failed. Each mount tries for it again.
+	// Requested, unless zero, is a size that Kubernetes believes the volume to have, although the growth failed. Each
+	// mount tries that growth again.
 	Requested int64 `json:"requested,omitempty"`
 }
 
-// RawBlock is the FSType of a raw block volume, which has no filesystem. Create must
-// not format one, and it must read as zeros. The mode has no label of its own because
-// an older Stowage would drop that, whereas it keeps an FSType, and refuses to mount this one.
+// RawBlock is the FSType of a raw block volume, which has no filesystem. Create must not format such a volume, and it
+// must read as zeros. The volume mode is stored in FSType because an older Stowage would drop a new label, whereas it
+// keeps an unknown FSType and refuses to mount it.
 const RawBlock = "block"
 
 // IsBlock reports whether the volume is a raw block volume.
@@ -144,19 +147,19 @@ func (l Labels) CheckVolumeMode(wantsBlock bool) error {
 	return nil
 }
 
-// InitState is how far a new volume is from its first use.
+// InitState is how far a new volume's initialisation has got.
 type InitState string
 
-// A volume passes through these in order, and goes back only with a rollback. Create returns it Blank or Formatted.
-// A raw block volume is Ready from the start, or Blank until its first mount.
+// A volume passes through these states in order, and only a rollback takes it back. Create returns it Blank or
+// Formatted. A raw block volume is either Ready from the start, or Blank until its first mount.
 const (
 	Blank      InitState = "blank"      // a device that we have never written to
-	Formatting InitState = "formatting" // our mkfs has begun, and may have been cut short
-	Formatted  InitState = "formatted"  // its top directory has yet to be prepared
+	Formatting InitState = "formatting" // our mkfs has begun, and may have been interrupted
+	Formatted  InitState = "formatted"  // its root directory has yet to be initialised
 	Ready      InitState = ""
 )
 
-// Satisfies returns ErrConflict unless the volume is all that s asks for.
+// Satisfies returns ErrConflict unless this existing volume meets everything that s asks for.
 func (v Volume) Satisfies(s Spec) error {
 	has, want := v.Labels, s.Labels
 	if has.Unfinished != want.Unfinished {

@@ -12,7 +12,7 @@ import (
 	"stowage/driver/host"
 )
 
-// blockCases are about raw block volumes.
+// blockCases test raw block volumes.
 func blockCases() []testCase {
 	hasDevices := func(f *fixture) bool { return f.pool.Kind.Block }
 	return []testCase{
@@ -33,7 +33,7 @@ func (f *fixture) newDevice(name string) string {
 	return f.mountDevice(name, name, false)
 }
 
-// writeDevice leaves its data in the cache.
+// writeDevice writes random data at offset, and does not sync it.
 func writeDevice(path string, offset int64) ([]byte, error) {
 	data := make([]byte, backends.MiB)
 	_, _ = rand.Read(data)
@@ -61,7 +61,7 @@ func (f *fixture) requireOnDevice(path string, offset int64, want []byte) {
 
 func rawDevice(f *fixture) {
 	zeros := make([]byte, backends.MiB)
-	// The space of a volume that has been deleted may come back.
+	// Write to a volume and delete it first, since the next one may be given the same blocks.
 	_, err := writeDevice(f.newDevice("data"), backends.MiB)
 	require.NoError(f, err)
 	f.unmount(f.mounts + "/data")

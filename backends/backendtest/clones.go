@@ -8,7 +8,7 @@ import (
 	"stowage/driver/host"
 )
 
-// cloneCases go through the engine and the kernel.
+// cloneCases test clones and snapshots, through the engine and the kernel.
 func cloneCases() []testCase {
 	return []testCase{
 		{name: "a clone starts with its source's data, and the two diverge", applies: has[backends.Cloner], run: divergence},

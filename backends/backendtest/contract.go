@@ -205,8 +205,8 @@ func attachment(f *fixture) {
 }
 
 func space(f *fixture) {
-	meter, _ := f.backend.(backends.UsageReporter)
-	space, err := meter.Space(f.Context())
+	reporter, _ := f.backend.(backends.UsageReporter)
+	space, err := reporter.Space(f.Context())
 	require.NoError(f, err)
 	require.Greater(f, space.Free, f.size)
 	require.GreaterOrEqual(f, space.Total, space.Free)

@@ -17,7 +17,7 @@ import (
 	"stowage/driver/host"
 )
 
-// dataCases go through the engine and the kernel.
+// dataCases mount volumes through the engine, and test what happens to their files.
 func dataCases() []testCase {
 	enforcesSize := func(f *fixture) bool { return f.pool.EnforcesSize("") }
 	hasMode := func(f *fixture) bool { return f.pool.Kind.Options.Has(backends.ModeOption) }
@@ -42,8 +42,8 @@ func (f *fixture) mountNew(name string) string {
 	return f.mount(name, engine.Request{Name: name, Size: f.size})
 }
 
-// withoutForks lasts until its result is called. A child that another test
-// starts has our descriptors until its exec, and would keep a mount busy.
+// withoutForks blocks all forks in this process until its result is called. A child that a parallel test starts shares
+// our descriptors until it execs, and would keep a mount busy.
 func withoutForks() (end func()) {
 	syscall.ForkLock.RLock()
 	return syscall.ForkLock.RUnlock

@@ -11,7 +11,7 @@ import (
 	"stowage/tests/sandbox"
 )
 
-// faultCases spoil the node's own files, of a pool whose data is elsewhere.
+// faultCases damage the node's own files in a pool whose data is stored elsewhere.
 func faultCases() []testCase {
 	isShared := func(f *fixture) bool { return f.pool.Kind.Reach != backends.OwnNode }
 	return []testCase{

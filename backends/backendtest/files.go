@@ -13,7 +13,7 @@ import (
 	"stowage/driver/engine"
 )
 
-// fileCases are of what export and import rest on.
+// fileCases test the engine's Fill and Read, on which export and import are built.
 func fileCases() []testCase {
 	return []testCase{
 		{name: "a filled volume appears whole or not at all", run: filling},

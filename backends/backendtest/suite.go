@@ -1,6 +1,6 @@
-// Package backendtest is the conformance suite that every backend passes. Its
-// cases go by what a backend can do, never by its name, and those about data
-// mount real volumes through the engine. It needs root: see package sandbox.
+// Package backendtest is the conformance suite that every backend must pass. It selects cases by what a backend can do,
+// and never by its name. The cases about data mount real volumes through the engine, so the suite needs root: see
+// package sandbox.
 package backendtest
 
 import (
@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"stowage/backends"
+	"stowage/backends/all"
 	"stowage/driver/engine"
 	"stowage/driver/pool"
 	"stowage/tests/sandbox"
@@ -19,11 +20,14 @@ import (
 
 // Subject is a backend to test.
 type Subject struct {
-	// Pool is the text of a pool.yaml. Each case gets a new name and a new root.
+	// Pool is the text of a pool.yaml. Each case replaces its name and its root with new ones.
 	Pool string
 
-	// Size is small, but one that the backend can make.
+	// Size is the size of the volumes to create. It should be the smallest that the backend supports.
 	Size int64
+
+	// Kind, if set, is the backend that Pool names. It is needed only for one that package all does not list.
+	Kind *backends.Kind
 }
 
 // Run runs every case that applies to the subject.
@@ -47,8 +51,8 @@ type testCase struct {
 	run     func(*fixture)
 }
 
-func has[Ability any](f *fixture) bool {
-	_, ok := f.backend.(Ability)
+func has[Interface any](f *fixture) bool {
+	_, ok := f.backend.(Interface)
 	return ok
 }
 
@@ -66,7 +70,11 @@ func newFixture(t *testing.T, s Subject) *fixture {
 	f := &fixture{size: s.Size, mounts: sandbox.Dir(t)}
 	var err error
 	name := backends.Key("", rand.Text()[:4])
-	f.pool, err = pool.Parse([]byte(s.Pool))
+	kinds := all.Kinds()
+	if s.Kind != nil {
+		kinds = []backends.Kind{*s.Kind}
+	}
+	f.pool, err = pool.ParseWith([]byte(s.Pool), kinds)
 	require.NoError(t, err)
 	f.pool.Name, f.pool.Root = name, sandbox.Dir(t)
 	f.backend, err = f.pool.Backend(nil)
@@ -106,7 +114,7 @@ func (f *fixture) unmount(dir string) {
 	require.NoError(f, f.engine.Unmount(f.Context(), dir))
 }
 
-// removeAll ends every case by showing that nothing is left.
+// removeAll unmounts and deletes everything at the end of a case, and checks that nothing is left behind.
 func (f *fixture) removeAll() {
 	for _, dir := range sandbox.Mounts(f, f.mounts) {
 		f.unmount(dir)

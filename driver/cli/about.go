@@ -87,7 +87,7 @@ type poolReport struct {
 	// Largest is the size of the largest volume that provision would accept.
 	Largest *int64 `json:"largest,omitempty"`
 
-	// Device and Problem are those of a node-local pool's disk.
+	// Device and Problem describe the disk of a node-local pool. See [engine.Disk].
 	Device  string `json:"device,omitempty"`
 	Problem string `json:"problem,omitempty"`
 
@@ -95,7 +95,7 @@ type poolReport struct {
 	ThinData     float64 `json:"thinData,omitempty"`
 	ThinMetadata float64 `json:"thinMetadata,omitempty"`
 
-	// Snapshots is set if the backend has them.
+	// Snapshots is set if the backend supports snapshots.
 	Snapshots bool `json:"snapshots"`
 }
 
@@ -107,11 +107,11 @@ func (r poolReport) Print(w io.Writer) {
 	}
 }
 
-func describePool(ctx context.Context, t target) (report, error) {
-	r := poolReport{Name: t.pool.Name, Backend: t.pool.Kind.Name, Reach: t.pool.Kind.Reach, Dir: t.pool.Dir(), File: t.pool.File}
-	backend, _ := t.pool.Backend(nil) // the engine has made one already
+func describePool(ctx context.Context, inv invocation) (report, error) {
+	r := poolReport{Name: inv.pool.Name, Backend: inv.pool.Kind.Name, Reach: inv.pool.Kind.Reach, Dir: inv.pool.Dir(), File: inv.pool.File}
+	backend, _ := inv.pool.Backend(nil) // it cannot fail, since engine.New succeeded
 	_, r.Snapshots = backend.(backends.Cloner)
-	space, err := t.engine.Space(ctx)
+	space, disk, err := inv.engine.SpaceAndDisk(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -119,10 +119,6 @@ func describePool(ctx context.Context, t target) (report, error) {
 		r.Total, r.Free, r.Largest = &space.Total, &space.Free, new(max(space.Free, space.Largest))
 		r.Device, r.ThinData, r.ThinMetadata = space.Storage, space.ThinData, space.ThinMetadata
 	}
-	if r.Reach != backends.OwnNode {
-		return r, nil
-	}
-	disk, err := t.engine.Disk()
 	r.Device, r.Problem = cmp.Or(r.Device, disk.Device), disk.Problem
-	return r, err
+	return r, nil
 }

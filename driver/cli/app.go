@@ -1,5 +1,5 @@
-// Package cli is the driver's command line: the protocol's verbs, and commands
-// for people.
+// Package cli is the driver's command line. It passes the protocol's verbs to package flex, and implements the commands
+// for operators.
 package cli
 
 import (
@@ -47,11 +47,11 @@ type program struct {
 	stdout, stderr io.Writer
 	status         int
 
-	// agentPools is set in the agent's container.
+	// agentPools is the agent's directory of pool files, if this process was started in the agent's container.
 	agentPools *os.File
 }
 
-// Run does what args ask, and returns the status with which the process is then to exit.
+// Run runs the verb or command in args, and returns the process's exit status.
 func Run(ctx context.Context, args []string) (status int) {
 	supervisor.DieTogether()
 	defer func() { supervisor.Report(status) }()
@@ -70,7 +70,8 @@ func Run(ctx context.Context, args []string) (status int) {
 	return p.status
 }
 
-// isPlainVerb is true of the kubelet's calls. They have no flags, and setting up the parser would add a twentieth to their time.
+// isPlainVerb reports whether this is a verb with no flags, as the kubelet's calls are. Those skip the flag parser,
+// whose set-up would add 5% to their time.
 func (p *program) isPlainVerb() bool {
 	return len(p.args) > 1 && p.agentPools == nil && !slices.Contains(p.args, "--help") &&
 		slices.ContainsFunc(flex.Verbs(), func(v flex.Verb) bool { return v.Name == p.args[1] })
@@ -90,7 +91,7 @@ func (p *program) app() *cli.App {
 		}},
 		Commands: append(p.commands(), p.transferCommands()...),
 		Action:   p.unknownVerb,
-		// Left to itself, the library prints errors and usage, and exits.
+		// By default, the library prints errors and usage itself, and exits.
 		OnUsageError:   func(_ *cli.Context, err error, _ bool) error { return err },
 		ExitErrHandler: func(*cli.Context, error) {},
 	}
@@ -98,7 +99,7 @@ func (p *program) app() *cli.App {
 		app.Commands = append(app.Commands, &cli.Command{
 			Name: verb.Name, ArgsUsage: verb.Args, Category: verbCategory,
 			Usage: strings.TrimPrefix(verb.Args+": "+verb.Summary, ": "),
-			// Otherwise a volume named "-f" would be a flag, and one named "h" a plea for help.
+			// Otherwise a volume named "-f" would be taken for a flag, and one named "h" for a request for help.
 			SkipFlagParsing: true, HideHelp: true,
 			Action: func(c *cli.Context) error {
 				if slices.Equal(c.Args().Slice(), []string{"--help"}) {

@@ -31,29 +31,31 @@ func (p *program) archiveCommands() []command {
 	}
 }
 
-// withNoDeadline is withEngine for a command that takes as long as its data needs.
-// Once it is interrupted, it has the pool's timeout to remove what it has made.
-func (p *program) withNoDeadline(run func(context.Context, *cli.Context, target) (report, error)) func(*cli.Context) (report, error) {
+// withNoDeadline is withEngine for a command that takes as long as its data needs. After an interrupt, the command gets
+// the pool's timeout to clean up.
+func (p *program) withNoDeadline(run func(context.Context, *cli.Context, invocation) (report, error)) func(*cli.Context) (report, error) {
 	return func(c *cli.Context) (_ report, err error) {
-		t := target{args: c.Args()}
-		if c.Command.Name == "export" && archive.IsStandardOutput(t.args.Get(1)) {
-			c.App.Writer = c.App.ErrWriter // nothing but the tar goes there, not even a failure in JSON
+		inv := invocation{args: c.Args()}
+		if c.Command.Name == "export" && archive.IsStandardOutput(inv.args.Get(1)) {
+			c.App.Writer = c.App.ErrWriter // standard output must carry only the tar, and no failure in JSON
 		}
-		if t.pool, err = inTime(c, p.findPool(c)); err != nil {
+		if inv.pool, err = findWithTimeout(c, p.findPool(c)); err != nil {
 			return nil, err
 		}
-		if t.engine, err = engine.New(t.pool, nil); err != nil {
+		if inv.engine, err = engine.New(inv.pool, nil); err != nil {
 			return nil, err
 		}
-		debug.SetGCPercent(100) // the roomy heap is for short calls, and would be five times a compressor's buffers
-		patience, giveUp := context.WithCancel(context.WithoutCancel(c.Context))
-		defer giveUp()
-		defer context.AfterFunc(c.Context, func() { time.AfterFunc(t.pool.Timeout+engine.RollbackTime, giveUp) })()
+		// Undo package roomyheap, which suits short calls. Its heap would be five times the size of a compressor's
+		// buffers.
+		debug.SetGCPercent(100)
+		waitCtx, cancel := context.WithCancel(context.WithoutCancel(c.Context))
+		defer cancel()
+		defer context.AfterFunc(c.Context, func() { time.AfterFunc(inv.pool.Timeout+engine.RollbackTime, cancel) })()
 
 		var result report
 		var failure error
-		if host.Within(patience, func() error {
-			result, failure = run(c.Context, c, t)
+		if host.Within(waitCtx, func() error {
+			result, failure = run(c.Context, c, inv)
 			return nil
 		}) != nil {
 			return nil, fmt.Errorf("%s is stuck, perhaps on a failing disk or a dead server, and `stowage gc` removes what it has left: %w", c.Command.Name, c.Err())
@@ -62,8 +64,8 @@ func (p *program) withNoDeadline(run func(context.Context, *cli.Context, target)
 	}
 }
 
-// towards returns the function that shows progress to a total which is only an
-// estimate, or is zero if there is none.
+// towards returns a function that shows progress towards an estimated total, which is zero if there is no estimate. It
+// returns nil if progress is not shown.
 func (b *progressBar) towards(total int64) func(done int64) {
 	if !commandline.ShowsProgress() {
 		return nil

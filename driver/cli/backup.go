@@ -49,21 +49,22 @@ func (p *program) backupCommand() *cli.Command {
 	return group
 }
 
-type backupTarget struct {
+type backupInvocation struct {
 	engine     *engine.Engine
 	repository *backup.Repository
 	bar        *progressBar
 }
 
-func (p *program) withRepository(run func(context.Context, *cli.Context, backupTarget) (report, error)) func(*cli.Context) (report, error) {
-	return p.withNoDeadline(func(ctx context.Context, c *cli.Context, t target) (report, error) {
-		// An unset variable in a script would otherwise mean another volume, or another backup.
+func (p *program) withRepository(run func(context.Context, *cli.Context, backupInvocation) (report, error)) func(*cli.Context) (report, error) {
+	return p.withNoDeadline(func(ctx context.Context, c *cli.Context, inv invocation) (report, error) {
+		// Refuse empty values. An unset variable in a script would otherwise select the default: another volume, or
+		// another backup.
 		for _, flag := range []string{"from", "id", "namespace", "claim"} {
 			if c.IsSet(flag) && c.String(flag) == "" {
 				return nil, backends.ErrInvalid.Errorf("--%s is empty; give a value, or leave it out", flag)
 			}
 		}
-		repository, err := backup.Open(ctx, t.pool)
+		repository, err := backup.Open(ctx, inv.pool)
 		if err != nil {
 			return nil, err
 		}
@@ -75,25 +76,25 @@ func (p *program) withRepository(run func(context.Context, *cli.Context, backupT
 				fmt.Fprintf(os.Stderr, "\rwaiting for the repository's lock\x1b[K")
 			}
 		}
-		return run(ctx, c, backupTarget{t.engine, repository, &bar})
+		return run(ctx, c, backupInvocation{inv.engine, repository, &bar})
 	})
 }
 
-func createBackup(ctx context.Context, c *cli.Context, t backupTarget) (report, error) {
-	read := engine.ReadRequest{Name: c.Args().First(), Live: c.Bool("live"), Progress: t.bar.show}
-	created, err := t.repository.Create(ctx, t.engine, backup.Request{IsScheduled: c.Bool("scheduled"), ReadRequest: read, Claim: c.String("claim"), Towards: t.bar.towards})
+func createBackup(ctx context.Context, c *cli.Context, inv backupInvocation) (report, error) {
+	read := engine.ReadRequest{Name: c.Args().First(), Live: c.Bool("live"), Progress: inv.bar.show}
+	created, err := inv.repository.Create(ctx, inv.engine, backup.Request{IsScheduled: c.Bool("scheduled"), ReadRequest: read, Claim: c.String("claim"), Towards: inv.bar.towards})
 	if err != nil {
 		return nil, err
 	}
 	return created, nil
 }
 
-func listBackups(ctx context.Context, _ *cli.Context, t backupTarget) (report, error) {
-	found, err := t.repository.List(ctx)
+func listBackups(ctx context.Context, _ *cli.Context, inv backupInvocation) (report, error) {
+	found, err := inv.repository.List(ctx)
 	return rowsOf[backup.Table](found, err, func(b backup.Backup) backup.Backup { return b })
 }
 
-func restoreBackup(ctx context.Context, c *cli.Context, t backupTarget) (report, error) {
+func restoreBackup(ctx context.Context, c *cli.Context, inv backupInvocation) (report, error) {
 	request, err := importRequest(c)
 	if request.ManyNodes = c.Bool("many-nodes"); err != nil {
 		return nil, err
@@ -101,19 +102,19 @@ func restoreBackup(ctx context.Context, c *cli.Context, t backupTarget) (report,
 	if request.Name == "" {
 		return nil, engine.CheckName("")
 	}
-	from, err := t.repository.Find(ctx, cmp.Or(c.String("from"), request.Name), c.String("id"))
+	from, err := inv.repository.Find(ctx, cmp.Or(c.String("from"), request.Name), c.String("id"))
 	if err != nil {
 		return nil, err
 	}
-	restored, err := t.repository.Restore(ctx, t.engine, from, request, t.bar.towards)
+	restored, err := inv.repository.Restore(ctx, inv.engine, from, request, inv.bar.towards)
 	if err != nil {
 		return nil, err
 	}
 	return restored, nil
 }
 
-func pruneBackups(ctx context.Context, c *cli.Context, t backupTarget) (report, error) {
-	pruned, err := t.repository.Prune(ctx, c.Bool("dry-run"))
+func pruneBackups(ctx context.Context, c *cli.Context, inv backupInvocation) (report, error) {
+	pruned, err := inv.repository.Prune(ctx, c.Bool("dry-run"))
 	if err != nil {
 		return nil, err
 	}

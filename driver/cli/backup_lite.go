@@ -2,5 +2,5 @@
 
 package cli
 
-// As a constant, it keeps their code out of the program.
+// hasBackups is a constant so that the linker leaves the backup code out of the lite build.
 const hasBackups = false

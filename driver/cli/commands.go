@@ -18,8 +18,8 @@ import (
 
 type report = commandline.Report
 
-// command is a command for people. It may return both a report and an error,
-// for a job that it did in part.
+// command is a command for operators, as opposed to a verb of the protocol. Its run may return both a report and an
+// error, if it did part of its work.
 type command struct {
 	name, args, summary string
 	flags               []cli.Flag
@@ -46,10 +46,10 @@ func (p *program) commands() []*cli.Command {
 		{"rm", "NAME", "Remove a volume and its data", nil, p.withEngine(remove)},
 		{"grant", "NAME NAMESPACE", "Hand a volume with a plain name to a namespace", nil, p.withEngine(grant)},
 		{"bind", "NAME NAMESPACE/CLAIM", "Record which claim has a volume; the agent does so by itself", []cli.Flag{singlePodFlag}, p.withEngine(bind)},
-		{"takeover", "NAME", "Cut off the dead node that holds a shared volume, and free the volume", nil, p.withEngine(takeOver)},
-		{"gc", "", "Release what killed calls and vanished mounts have left", nil, p.withEngine(collect)},
+		{"takeover", "NAME", "Fence the dead node that holds a shared volume, and free the volume", nil, p.withEngine(takeOver)},
+		{"gc", "", "Release what killed calls and vanished mounts have left", nil, p.withEngine(collectGarbage)},
 		{"shutdown", "", "Stop the pool's pods and release its volumes; only for systemd, as the node shuts down", nil, p.withEngine(shutDown)},
-		{"doctor", "", "Check the pool on this node, and say how to mend what is wrong", []cli.Flag{dirFlag, fixFlag}, p.doctor},
+		{"doctor", "", "Check the pool on this node, and say how to repair what is wrong", []cli.Flag{dirFlag, fixFlag}, p.doctor},
 		{"df", "", "Show the pool, and the space that it can give", nil, p.withEngine(describePool)},
 		{"backends", "", "List the backends and their options", nil, listBackends},
 		{"completion", "SHELL", "Print the completion script for bash or zsh", nil, p.completion},
@@ -97,8 +97,8 @@ func (cmd command) checkAndRun(c *cli.Context) (report, error) {
 	return cmd.run(c)
 }
 
-// finish prints the outcome. With -o json, standard output is always one JSON
-// value: the report, or else the Failure.
+// finish prints a command's outcome, and sets the exit status. With -o json, standard output is always one JSON value:
+// the report or, if there is none, the failure.
 func (p *program) finish(c *cli.Context, result report, err error) error {
 	if err != nil {
 		p.status = 1
@@ -113,29 +113,30 @@ func (p *program) finish(c *cli.Context, result report, err error) error {
 	return commandline.Write(c, result)
 }
 
-// target is a command's arguments, with its pool and that pool's engine.
-type target struct {
+// invocation holds a command's arguments, its pool, and that pool's engine.
+type invocation struct {
 	args                    cli.Args
 	quick, singlePod, reuse bool
 	pool                    pool.Pool
 	engine                  *engine.Engine
 }
 
-func (p *program) withEngine(run func(context.Context, target) (report, error)) func(*cli.Context) (report, error) {
+// withEngine adapts run into a command that finds the pool, makes its engine, and ends by the pool's timeout.
+func (p *program) withEngine(run func(context.Context, invocation) (report, error)) func(*cli.Context) (report, error) {
 	return func(c *cli.Context) (_ report, err error) {
-		t := target{args: c.Args(), quick: c.Bool("quick"), singlePod: c.Bool("single-pod"), reuse: c.Bool("reuse")}
-		if t.pool, err = inTime(c, p.findPool(c)); err != nil {
+		inv := invocation{args: c.Args(), quick: c.Bool("quick"), singlePod: c.Bool("single-pod"), reuse: c.Bool("reuse")}
+		if inv.pool, err = findWithTimeout(c, p.findPool(c)); err != nil {
 			return nil, err
 		}
-		if t.engine, err = engine.New(t.pool, nil); err != nil {
+		if inv.engine, err = engine.New(inv.pool, nil); err != nil {
 			return nil, err
 		}
-		return watchdog.Run(c.Context, t.pool.Timeout, c.Command.Name, func(ctx context.Context) (report, error) { return run(ctx, t) })
+		return watchdog.Run(c.Context, inv.pool.Timeout, c.Command.Name, func(ctx context.Context) (report, error) { return run(ctx, inv) })
 	}
 }
 
-// inTime is for finding the pool, which comes before its timeout is known.
-func inTime(c *cli.Context, find func() (pool.Pool, error)) (pool.Pool, error) {
+// findWithTimeout runs find under the default timeout, because the pool's own is not known until it has been read.
+func findWithTimeout(c *cli.Context, find func() (pool.Pool, error)) (pool.Pool, error) {
 	return watchdog.Run(c.Context, pool.DefaultTimeout, "reading the pool", func(context.Context) (pool.Pool, error) { return find() })
 }
 

@@ -10,8 +10,8 @@ import (
 	"stowage/backends"
 )
 
-// Completion is a script with the words in it. The library's own would call the
-// driver with a special last argument, which every verb would then obey.
+// completionScripts are templates for static scripts that list every word. The library's own completion would run the
+// driver with a special last argument, which a verb would take for a real one and act on.
 var completionScripts = map[string]struct{ head, row, tail string }{
 	"bash": {
 		head: `_stowage() {

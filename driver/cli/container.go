@@ -13,8 +13,8 @@ import (
 	"stowage/driver/pool"
 )
 
-// enterNode changes root to the node's if this is the agent's container, whose own
-// files would give wrong answers. It returns the agent's directory of pools, or nil.
+// enterNode changes root to the node's filesystem if this process runs in the agent's container, whose own files would
+// give wrong answers. It returns the agent's directory of pool files, or nil outside that container.
 func enterNode() (*os.File, error) {
 	root := os.Getenv(managed.RootVariable)
 	if root == "" {
@@ -33,8 +33,8 @@ func enterNode() (*os.File, error) {
 	return pools, os.Chdir("/")
 }
 
-// findPool returns the function that finds the pool for a command. In the agent's
-// container the default is the agent's only pool, and install takes the agent's file.
+// findPool returns the function that finds a command's pool. In the agent's container, --pool may be left out if the
+// agent has only one pool, and install reads the agent's pool file instead of the installed one.
 func (p *program) findPool(c *cli.Context) func() (pool.Pool, error) {
 	search := p.search(c.String("pool"), c.String("plugin-dir"))
 	if p.agentPools == nil {

@@ -39,7 +39,7 @@ func (d diagnosis) Print(w io.Writer) {
 
 func (p *program) doctor(c *cli.Context) (report, error) {
 	d := diagnosis{Findings: []finding{}}
-	for _, f := range p.examine(c, &d.Pool) {
+	for _, f := range p.diagnose(c, &d.Pool) {
 		d.Findings = append(d.Findings, finding{f, f.Fix != nil})
 	}
 	if d.Healthy = !slices.ContainsFunc(d.Findings, func(f finding) bool { return f.Severity == backends.Fault }); !d.Healthy {
@@ -48,19 +48,19 @@ func (p *program) doctor(c *cli.Context) (report, error) {
 	return d, nil
 }
 
-func (p *program) examine(c *cli.Context, name *string) []backends.Finding {
+func (p *program) diagnose(c *cli.Context, name *string) []backends.Finding {
 	chosen, err := p.installedOrChosen(c)
 	if err != nil {
 		return backends.Trouble("pool", "pool.yaml", err, "correct the file, or name another with --pool")
 	}
 	*name = chosen.Name
 	findings, err := watchdog.Run(c.Context, chosen.Timeout, "doctor", func(ctx context.Context) ([]backends.Finding, error) {
-		return examinePool(ctx, c, chosen), nil
+		return diagnosePool(ctx, c, chosen), nil
 	})
 	return append(findings, backends.Trouble("disk", chosen.Dir(), err, "see dmesg, and check the pool's disk and servers")...)
 }
 
-func examinePool(ctx context.Context, c *cli.Context, chosen pool.Pool) (findings []backends.Finding) {
+func diagnosePool(ctx context.Context, c *cli.Context, chosen pool.Pool) (findings []backends.Finding) {
 	if dir, err := pluginDir(c.String("plugin-dir")); err != nil {
 		findings = backends.Trouble("installation", "the plugin directory", err, "pass --plugin-dir")
 	} else {

@@ -13,8 +13,8 @@ import (
 	"stowage/driver/internal/archive"
 )
 
-func export(ctx context.Context, c *cli.Context, t target) (report, error) {
-	result := archive.Exported{Volume: t.args.Get(0), File: t.args.Get(1), Contents: archive.NewContents()}
+func export(ctx context.Context, c *cli.Context, inv invocation) (report, error) {
+	result := archive.Exported{Volume: inv.args.Get(0), File: inv.args.Get(1), Contents: archive.NewContents()}
 	compression, err := archive.CompressionFor(result.File)
 	if c.IsSet("compress") {
 		compression, err = archive.CompressionNamed(c.String("compress"))
@@ -30,16 +30,17 @@ func export(ctx context.Context, c *cli.Context, t target) (report, error) {
 		return nil, err
 	}
 	defer out.Discard()
-	// Otherwise a reader that has seen enough would kill the call, and leave its copy behind.
+	// Catch SIGPIPE. Otherwise a reader that closes the pipe early would kill this process before it removes its
+	// temporary copy.
 	signal.Notify(make(chan os.Signal, 1), unix.SIGPIPE)
 
 	var bar progressBar
 	defer bar.clear()
 	request := engine.ReadRequest{Name: result.Volume, Live: c.Bool("live"), Progress: bar.show}
-	err = t.engine.Read(ctx, request, func(ctx context.Context, files engine.Files) error {
+	err = inv.engine.Read(ctx, request, func(ctx context.Context, files engine.Files) error {
 		var total int64
-		if t.pool.Kind.Block {
-			_, total, _ = host.FilesystemSpace(files.Dir) // the bar does without
+		if inv.pool.Kind.Block {
+			_, total, _ = host.FilesystemSpace(files.Dir) // the progress bar works without a total
 		}
 		totals, err := archive.Pack(ctx, files.Dir, out, archive.Options{Compression: compression, ReadAhead: !files.IsLive, Progress: bar.towards(total), Note: result.Note})
 		result.Live, result.Entries, result.Bytes = files.IsLive, totals.Entries, totals.Bytes

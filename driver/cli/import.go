@@ -30,12 +30,12 @@ func (i imported) Print(w io.Writer) {
 	i.PrintNotes(w)
 }
 
-func importVolume(ctx context.Context, c *cli.Context, t target) (report, error) {
+func importVolume(ctx context.Context, c *cli.Context, inv invocation) (report, error) {
 	r, err := importRequest(c)
 	if err != nil {
 		return nil, err
 	}
-	from, err := openSource(ctx, t.args.Get(1), t.pool.Dir())
+	from, err := openSource(ctx, inv.args.Get(1), inv.pool.Dir())
 	if err != nil {
 		return nil, err
 	}
@@ -44,12 +44,12 @@ func importVolume(ctx context.Context, c *cli.Context, t target) (report, error)
 		if err != nil {
 			return nil, err
 		}
-		r.Size = totals.VolumeSize(t.pool.Kind.Block && r.FSType != "xfs")
+		r.Size = totals.VolumeSize(inv.pool.Kind.Block && r.FSType != "xfs")
 	}
 	var bar progressBar
 	defer bar.clear()
 	result := imported{Volume: r.Name, Contents: archive.NewContents()}
-	v, err := t.engine.Fill(ctx, r, func(ctx context.Context, dir string) error {
+	v, err := inv.engine.Fill(ctx, r, func(ctx context.Context, dir string) error {
 		totals, err := from.unpack(ctx, dir, archive.Options{Progress: bar.towards(from.length), Note: result.Note})
 		result.Entries, result.Bytes = totals.Entries, totals.Bytes
 		if errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT) {
@@ -79,20 +79,21 @@ func importRequest(c *cli.Context) (r engine.Request, err error) {
 	return r, nil
 }
 
-// source is a directory, or else an archive.
-type source struct {
+// importSource is what import reads: a directory if dir is set, and otherwise an archive.
+type importSource struct {
 	dir  string
 	file *os.File
 
-	// stored is set if the archive can be read twice.
+	// stored is set if the archive is a regular file, which can be read twice: once to measure it, and once to unpack
+	// it.
 	stored *io.SectionReader
 
 	// length is zero while it is not known.
 	length int64
 }
 
-func openSource(ctx context.Context, name, poolDir string) (_ *source, err error) {
-	s := &source{file: os.Stdin}
+func openSource(ctx context.Context, name, poolDir string) (_ *importSource, err error) {
+	s := &importSource{file: os.Stdin}
 	if name != "-" {
 		s.file, err = archive.Open(ctx, name, os.O_RDONLY)
 	} else if term.IsTerminal(unix.Stdin) {
@@ -120,7 +121,7 @@ func openSource(ctx context.Context, name, poolDir string) (_ *source, err error
 	return s, nil
 }
 
-func (s *source) measure(ctx context.Context) (archive.Totals, error) {
+func (s *importSource) measure(ctx context.Context) (archive.Totals, error) {
 	switch {
 	case s.dir != "":
 		totals, err := archive.MeasureDir(ctx, s.dir)
@@ -132,7 +133,7 @@ func (s *source) measure(ctx context.Context) (archive.Totals, error) {
 	return archive.Totals{}, backends.ErrInvalid.Errorf("a pipe cannot be measured before it is read; give the volume's size, such as --size 10Gi")
 }
 
-func (s *source) unpack(ctx context.Context, dir string, o archive.Options) (archive.Totals, error) {
+func (s *importSource) unpack(ctx context.Context, dir string, o archive.Options) (archive.Totals, error) {
 	if s.dir != "" {
 		return archive.Copy(ctx, s.dir, dir, o)
 	}

@@ -48,7 +48,8 @@ func (p *program) install(c *cli.Context) (report, error) {
 	})
 }
 
-// updateAgentSettings changes only those that were given.
+// updateAgentSettings stores the values of --node and --no-new-volumes, and keeps the old value of one that was not
+// given.
 func updateAgentSettings(c *cli.Context, driverDir string) error {
 	was, err := managed.Read(driverDir)
 	if host.IsUnreadable(err) {
@@ -97,13 +98,14 @@ func (p *program) inPluginDir(c *cli.Context, run func(context.Context, pool.Poo
 	})
 }
 
-// installedOrChosen puts the installed pool.yaml, which may have been edited, in the place of the built-in pool.
+// installedOrChosen finds the command's pool. If that is the built-in pool and it is installed, it returns the
+// installed pool.yaml instead, which may have been edited.
 func (p *program) installedOrChosen(c *cli.Context) (pool.Pool, error) {
-	chosen, err := inTime(c, p.findPool(c))
+	chosen, err := findWithTimeout(c, p.findPool(c))
 	if err != nil || chosen.File != "" {
 		return chosen, err
 	}
 	search := p.search(c.String("pool"), c.String("plugin-dir"))
 	search.Choice = chosen.Name
-	return inTime(c, search.Find)
+	return findWithTimeout(c, search.Find)
 }

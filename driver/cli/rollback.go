@@ -15,7 +15,7 @@ type rolledBack struct {
 	Volume   string `json:"volume"`
 	Snapshot string `json:"snapshot"`
 
-	// Kept is the snapshot of what was replaced.
+	// Kept is the new snapshot that holds the volume's former content.
 	Kept string `json:"kept"`
 }
 
@@ -23,9 +23,10 @@ func (r rolledBack) Print(w io.Writer) {
 	commandline.Printf(w, "rolled volume %q back to snapshot %q; what it held is now snapshot %q\n", r.Volume, r.Snapshot, r.Kept)
 }
 
-// rollBack takes as long as its copy needs. The pool's timeout bounds only the time without progress.
+// rollBack runs `snapshot rollback`. It takes as long as its copy needs, and the pool's timeout limits only the time
+// without progress.
 func (p *program) rollBack(c *cli.Context) (report, error) {
-	found, err := inTime(c, p.findPool(c))
+	found, err := findWithTimeout(c, p.findPool(c))
 	if err != nil {
 		return nil, err
 	}

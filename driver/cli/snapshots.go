@@ -42,33 +42,33 @@ func (list snapshots) Print(w io.Writer) {
 	}
 }
 
-func takeSnapshot(ctx context.Context, t target) (report, error) {
+func takeSnapshot(ctx context.Context, inv invocation) (report, error) {
 	var bar progressBar
 	defer bar.clear()
-	take := t.engine.TakeSnapshot
-	if t.reuse {
-		take = t.engine.EnsureSnapshot
+	take := inv.engine.TakeSnapshot
+	if inv.reuse {
+		take = inv.engine.EnsureSnapshot
 	}
-	taken, err := take(ctx, t.args.Get(0), t.args.Get(1), bar.show)
+	taken, err := take(ctx, inv.args.Get(0), inv.args.Get(1), bar.show)
 	if err != nil {
 		return nil, err
 	}
 	return snapshotOf(taken), nil
 }
 
-func listSnapshots(ctx context.Context, t target) (report, error) {
-	found, err := t.engine.Snapshots(ctx)
+func listSnapshots(ctx context.Context, inv invocation) (report, error) {
+	found, err := inv.engine.Snapshots(ctx)
 	return rowsOf[snapshots](found, err, snapshotOf)
 }
 
-func removeSnapshot(ctx context.Context, t target) (report, error) {
-	if err := t.engine.DeleteSnapshot(ctx, t.args.First()); err != nil {
+func removeSnapshot(ctx context.Context, inv invocation) (report, error) {
+	if err := inv.engine.DeleteSnapshot(ctx, inv.args.First()); err != nil {
 		return nil, err
 	}
-	return message{Status: flex.Success, Message: fmt.Sprintf("removed snapshot %q", t.args.First())}, nil
+	return message{Status: flex.Success, Message: fmt.Sprintf("removed snapshot %q", inv.args.First())}, nil
 }
 
-// progressBar draws on standard error, if anybody is watching.
+// progressBar draws progress on standard error, if [commandline.ShowsProgress] says so.
 type progressBar struct{ drawn time.Time }
 
 func (b *progressBar) show(done, total int64) {

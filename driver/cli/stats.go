@@ -33,15 +33,15 @@ func (s stats) Print(w io.Writer) {
 	}
 }
 
-func showStats(ctx context.Context, t target) (report, error) {
-	s, err := t.engine.Stats(ctx, t.args.First())
+func showStats(ctx context.Context, inv invocation) (report, error) {
+	s, err := inv.engine.Stats(ctx, inv.args.First())
 	if err != nil {
 		return nil, err
 	}
 	return stats{s.Name, volumeMode(s.Block), s.ReadOnly, s.Total, s.Used, s.Free, s.Inodes, s.Problem}, nil
 }
 
-// volumeMode is empty for a filesystem, so that its reports leave the field out.
+// volumeMode returns the mode as reports show it. It is empty for a filesystem, so that the field is left out.
 func volumeMode(isBlock bool) string {
 	if isBlock {
 		return flex.BlockMode

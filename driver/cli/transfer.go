@@ -15,29 +15,29 @@ import (
 	"stowage/driver/internal/transfer"
 )
 
-// transferCommands are the two ends of `kubectl stowage move`.
+// transferCommands returns the hidden commands send and receive, which are the two ends of `kubectl stowage move`.
 func (p *program) transferCommands() []*cli.Command {
 	return []*cli.Command{
-		{Name: "send", Hidden: true, Action: p.transfer(func(ctx context.Context, s transfer.Side, t target) (transfer.Event, error) {
-			return s.Send(ctx, t.engine)
+		{Name: "send", Hidden: true, Action: p.transfer(func(ctx context.Context, s transfer.Side, inv invocation) (transfer.Event, error) {
+			return s.Send(ctx, inv.engine)
 		})},
-		{Name: "receive", Hidden: true, Action: p.transfer(func(ctx context.Context, s transfer.Side, _ target) (transfer.Event, error) {
+		{Name: "receive", Hidden: true, Action: p.transfer(func(ctx context.Context, s transfer.Side, _ invocation) (transfer.Event, error) {
 			return s.Receive(ctx)
 		})},
 	}
 }
 
-func (p *program) transfer(run func(context.Context, transfer.Side, target) (transfer.Event, error)) cli.ActionFunc {
+func (p *program) transfer(run func(context.Context, transfer.Side, invocation) (transfer.Event, error)) cli.ActionFunc {
 	return func(c *cli.Context) error {
-		// Otherwise a peer that has gone would kill the call before it had cleaned up.
+		// Catch SIGPIPE. Otherwise the loss of the peer would kill this process before it has cleaned up.
 		signal.Notify(make(chan os.Signal, 1), unix.SIGPIPE)
 		transfer.Widen(os.Stdin)
 		transfer.Widen(os.Stdout)
 		var done transfer.Event
-		_, err := p.withNoDeadline(func(ctx context.Context, _ *cli.Context, t target) (_ report, err error) {
+		_, err := p.withNoDeadline(func(ctx context.Context, _ *cli.Context, inv invocation) (_ report, err error) {
 			resident.ReleaseStartUpPages(unix.MADV_DONTNEED)
 			debug.SetGCPercent(40) // most of the heap is buffers, which are kept to the end
-			done, err = run(ctx, transfer.Side{Pool: t.pool, In: os.Stdin, Out: p.stdout, Events: p.stderr}, t)
+			done, err = run(ctx, transfer.Side{Pool: inv.pool, In: os.Stdin, Out: p.stdout, Events: p.stderr}, inv)
 			return nil, err
 		})(c)
 		if err != nil {

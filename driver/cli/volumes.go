@@ -40,9 +40,9 @@ type mount struct {
 	ReadOnly bool   `json:"readOnly"`
 }
 
-func (t target) volume(s engine.Status) volume {
+func (inv invocation) volume(s engine.Status) volume {
 	v := volume{
-		Name: s.Labels.Name, Pool: t.pool.Name, Key: s.Key, Size: s.Size, SizeEnforced: s.SizeEnforced,
+		Name: s.Labels.Name, Pool: inv.pool.Name, Key: s.Key, Size: s.Size, SizeEnforced: s.SizeEnforced,
 		Used: s.Used, Inodes: s.Inodes, FSType: s.Labels.FSType, Owner: s.Labels.Owner, Claim: s.Labels.Claim, SinglePod: s.Labels.SinglePod,
 		Source: s.Labels.Origin, Growing: s.Labels.Growing, GrowthLimit: s.Labels.GrowthLimit, AttachedTo: s.AttachedTo, Mounts: []mount{},
 	}
@@ -116,12 +116,13 @@ func inodesIfKnown(inodes *backends.Inodes) string {
 	return fmt.Sprintf("%d/%d", inodes.Used, inodes.Total)
 }
 
-func list(ctx context.Context, t target) (report, error) {
-	statuses, err := t.engine.List(ctx, !t.quick)
-	return rowsOf[volumes](statuses, err, t.volume)
+func list(ctx context.Context, inv invocation) (report, error) {
+	statuses, err := inv.engine.List(ctx, !inv.quick)
+	return rowsOf[volumes](statuses, err, inv.volume)
 }
 
-// rowsOf reports a list that may have been read only in part.
+// rowsOf converts items to the rows of a report. If only some items could be read, it returns those rows together with
+// err.
 func rowsOf[Rows interface {
 	~[]Row
 	report
@@ -136,21 +137,21 @@ func rowsOf[Rows interface {
 	return rows, err
 }
 
-func describe(ctx context.Context, t target) (report, error) {
-	s, err := t.engine.Describe(ctx, t.args.First(), !t.quick)
+func describe(ctx context.Context, inv invocation) (report, error) {
+	s, err := inv.engine.Describe(ctx, inv.args.First(), !inv.quick)
 	if s.Key == "" {
 		return nil, err
 	}
-	return t.volume(s), err
+	return inv.volume(s), err
 }
 
-// remove differs from the verb delete in failing on a missing volume, which
-// from a person is a slip of the finger.
-func remove(ctx context.Context, t target) (report, error) {
-	name := t.args.First()
-	_, missing := t.engine.Describe(ctx, name, false)
-	// Even a missing one may have a deletion that is unfinished.
-	if err := t.engine.Delete(ctx, name); err != nil {
+// remove runs `stowage rm`. Unlike the verb delete, it fails if the volume is missing, because an operator has then
+// probably mistyped the name.
+func remove(ctx context.Context, inv invocation) (report, error) {
+	name := inv.args.First()
+	_, missing := inv.engine.Describe(ctx, name, false)
+	// Delete even a missing volume, to finish any deletion that was interrupted.
+	if err := inv.engine.Delete(ctx, name); err != nil {
 		return nil, err
 	}
 	if errors.Is(missing, backends.ErrNotFound) {
@@ -159,24 +160,24 @@ func remove(ctx context.Context, t target) (report, error) {
 	return message{Status: flex.Success, Message: fmt.Sprintf("removed volume %q", name)}, nil
 }
 
-func grant(ctx context.Context, t target) (report, error) {
-	name, namespace := t.args.Get(0), t.args.Get(1)
-	if err := t.engine.Grant(ctx, name, namespace); err != nil {
+func grant(ctx context.Context, inv invocation) (report, error) {
+	name, namespace := inv.args.Get(0), inv.args.Get(1)
+	if err := inv.engine.Grant(ctx, name, namespace); err != nil {
 		return nil, err
 	}
 	return message{Status: flex.Success, Message: fmt.Sprintf("volume %q now belongs to namespace %q", name, namespace)}, nil
 }
 
-func bind(ctx context.Context, t target) (report, error) {
-	name, claim := t.args.Get(0), t.args.Get(1)
-	if err := t.engine.Bind(ctx, name, claim, t.singlePod); err != nil {
+func bind(ctx context.Context, inv invocation) (report, error) {
+	name, claim := inv.args.Get(0), inv.args.Get(1)
+	if err := inv.engine.Bind(ctx, name, claim, inv.singlePod); err != nil {
 		return nil, err
 	}
 	return message{Status: flex.Success, Message: fmt.Sprintf("volume %q is that of claim %s", name, claim)}, nil
 }
 
-func takeOver(ctx context.Context, t target) (report, error) {
-	node, err := t.engine.TakeOver(ctx, t.args.First())
+func takeOver(ctx context.Context, inv invocation) (report, error) {
+	node, err := inv.engine.TakeOver(ctx, inv.args.First())
 	if err != nil {
 		return nil, err
 	}
@@ -186,18 +187,18 @@ func takeOver(ctx context.Context, t target) (report, error) {
 	return message{Status: flex.Success, Message: fmt.Sprintf("node %s is cut off, and the volume is free; reboot that node before it runs pods again", node)}, nil
 }
 
-func shutDown(ctx context.Context, t target) (report, error) {
-	if err := t.engine.ShutDown(ctx); err != nil {
+func shutDown(ctx context.Context, inv invocation) (report, error) {
+	if err := inv.engine.ShutDown(ctx); err != nil {
 		return nil, err
 	}
 	return message{Status: flex.Success, Message: "the pool's volumes are released"}, nil
 }
 
-type collected struct {
+type gcReport struct {
 	Cleaned []string `json:"cleaned"`
 }
 
-func (c collected) Print(w io.Writer) {
+func (c gcReport) Print(w io.Writer) {
 	for _, key := range c.Cleaned {
 		fmt.Fprintln(w, "released the leftovers of", key)
 	}
@@ -206,7 +207,7 @@ func (c collected) Print(w io.Writer) {
 	}
 }
 
-func collect(ctx context.Context, t target) (report, error) {
-	cleaned, err := t.engine.GC(ctx)
-	return collected{append([]string{}, cleaned...)}, err
+func collectGarbage(ctx context.Context, inv invocation) (report, error) {
+	cleaned, err := inv.engine.GC(ctx)
+	return gcReport{append([]string{}, cleaned...)}, err
 }

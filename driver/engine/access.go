@@ -6,14 +6,15 @@ import (
 	"stowage/backends"
 )
 
-// access is what one call may do with the volume that it names.
+// access is what one call is allowed to do with the volume that it names. accessFor derives it from the request.
 type access struct {
 	fullName string
 
-	// size, unless zero, is what the call may create the volume with, or grow it to.
+	// size is the size that the call may create the volume with, or grow it to. Zero allows neither.
 	size int64
 
-	// owner is the namespace of a new volume or, with mustOwn, of the caller.
+	// owner is the namespace that a new volume will belong to. If mustOwn is set, it is the caller's namespace, and an
+	// existing volume must belong to it too.
 	owner   string
 	mustOwn bool
 
@@ -21,9 +22,9 @@ type access struct {
 	stageOnly bool
 }
 
-// accessFor decides who may mount what. A pod's author chooses every option,
-// so it rests on the two things that the author cannot forge: the pod's
-// namespace, and a dot in the name.
+// accessFor decides which volume a request refers to, and what the caller may do with it. A pod's author controls every
+// option, so the decision rests on the two things that the author cannot forge: the pod's namespace, and a dot in the
+// volume's name, which only a PersistentVolume can have.
 func (e *Engine) accessFor(r Request) (access, error) {
 	if err := r.check(); err != nil {
 		return access{}, err
@@ -39,7 +40,7 @@ func (e *Engine) accessFor(r Request) (access, error) {
 	case r.Pod == nil:
 		return access{fullName: r.Name, size: r.Size, owner: r.Namespace}, nil
 	case IsPV(r.Name):
-		// Never created here: an empty volume on the wrong node looks like data loss.
+		// A mount never creates a PV's volume, because an empty volume on the wrong node would look like data loss.
 		return access{fullName: r.Name}, nil
 	case r.Namespace != "" && r.Namespace != r.Pod.Namespace:
 		return access{}, backends.ErrDenied.Errorf("a pod in namespace %q cannot act for %q; remove the option namespace", r.Pod.Namespace, r.Namespace)
@@ -73,8 +74,9 @@ func (r Request) check() error {
 	return nil
 }
 
-// admit keeps a plain name to one namespace. The error does not say which.
-func (a access) admit(l backends.Labels) error {
+// checkOwner returns ErrDenied if a volume with a plain name belongs to another namespace. A volume that has no owner
+// and has never been mounted is open to any namespace. The error does not reveal the owner.
+func (a access) checkOwner(l backends.Labels) error {
 	unclaimed := l.Owner == "" && !l.Mounted
 	if !a.mustOwn || l.Owner == a.owner || unclaimed {
 		return nil
@@ -82,12 +84,13 @@ func (a access) admit(l backends.Labels) error {
 	return backends.ErrDenied.Errorf("volume %[1]q does not belong to namespace %[2]q; root on the node can hand it over with `stowage grant %[1]s %[2]s`", a.fullName, a.owner)
 }
 
-// claim is the change to the labels that a mount makes, if it is admitted.
-func (a access) claim(l *backends.Labels) error {
-	if err := a.admit(*l); err != nil {
+// takeOwnership checks the owner, and then marks the volume as used and as belonging to the caller's namespace.
+func (a access) takeOwnership(l *backends.Labels) error {
+	if err := a.checkOwner(*l); err != nil {
 		return err
 	}
-	// Staging precedes the first pod, which must still be able to claim the volume.
+	// Stage runs before the first pod's mount. It must not mark the volume as used, or that pod could not take
+	// ownership of it.
 	l.Mounted = l.Mounted || !a.stageOnly
 	if a.mustOwn {
 		l.Owner = a.owner
@@ -95,8 +98,7 @@ func (a access) claim(l *backends.Labels) error {
 	return nil
 }
 
-// Grant makes a namespace the owner of a provisioned volume with a plain name.
-// Mounts that exist stay.
+// Grant makes a namespace the owner of a provisioned volume with a plain name. Existing mounts are not affected.
 func (e *Engine) Grant(ctx context.Context, name, namespace string) error {
 	if err := checkFullName(name); err != nil {
 		return err
@@ -107,14 +109,14 @@ func (e *Engine) Grant(ctx context.Context, name, namespace string) error {
 	if isInline(name) {
 		return backends.ErrInvalid.Errorf("%q is an inline volume, which stays private to its namespace", name)
 	}
-	if IsPV(name) || isBorrowed(name) {
+	if IsPV(name) || isPreProvisioned(name) {
 		return backends.ErrInvalid.Errorf("only its PersistentVolume reaches %q; bind that to a claim in %q", name, namespace)
 	}
-	return e.change(ctx, e.keyOf(name), func(ctx context.Context, h *held) error {
-		v, err := h.lookup(ctx, name)
+	return e.withLockAndRelease(ctx, e.keyOf(name), func(ctx context.Context, lv *lockedVolume) error {
+		v, err := lv.lookup(ctx, name)
 		if err != nil {
 			return err
 		}
-		return h.setLabels(ctx, &v, func(l *backends.Labels) { l.Owner = namespace })
+		return lv.setLabels(ctx, &v, func(l *backends.Labels) { l.Owner = namespace })
 	})
 }

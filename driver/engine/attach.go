@@ -7,8 +7,8 @@ import (
 	"stowage/backends"
 )
 
-// attaching runs op on a volume under its lock.
-func (e *Engine) attaching(ctx context.Context, name string, op func(context.Context, *held, backends.Attacher, backends.Volume) error) error {
+// withAttacher looks a volume up and runs op on it under its lock. It fails if the backend is not an Attacher.
+func (e *Engine) withAttacher(ctx context.Context, name string, op func(context.Context, *lockedVolume, backends.Attacher, backends.Volume) error) error {
 	attacher, ok := e.backend.(backends.Attacher)
 	if !ok {
 		return backends.ErrInvalid.Errorf("the backend %s has no devices to attach", e.pool.Kind.Name)
@@ -16,12 +16,12 @@ func (e *Engine) attaching(ctx context.Context, name string, op func(context.Con
 	if err := checkFullName(name); err != nil {
 		return err
 	}
-	return e.fromAnywhere().change(ctx, e.keyOf(name), func(ctx context.Context, h *held) error {
-		v, err := h.lookup(ctx, name)
+	return e.forController().withLockAndRelease(ctx, e.keyOf(name), func(ctx context.Context, lv *lockedVolume) error {
+		v, err := lv.lookup(ctx, name)
 		if err != nil {
 			return err
 		}
-		return op(ctx, h, attacher, v)
+		return op(ctx, lv, attacher, v)
 	})
 }
 
@@ -30,13 +30,13 @@ func (e *Engine) Attach(ctx context.Context, r Request, node string) (device str
 	if err := checkNode(node); err != nil {
 		return "", err
 	}
-	err = e.attaching(ctx, r.FullName(), func(ctx context.Context, h *held, a backends.Attacher, v backends.Volume) error {
+	err = e.withAttacher(ctx, r.FullName(), func(ctx context.Context, lv *lockedVolume, a backends.Attacher, v backends.Volume) error {
 		if aliaser, ok := e.backend.(backends.Aliaser); ok && v.Existing != "" {
 			if err := aliaser.Alias(ctx, v, e.keyOf(r.Name)); err != nil {
 				return err
 			}
 		}
-		return h.untidily(func() (err error) {
+		return lv.withDirtyMark(func() (err error) {
 			device, err = a.Attach(ctx, v, node)
 			return err
 		})
@@ -46,51 +46,53 @@ func (e *Engine) Attach(ctx context.Context, r Request, node string) (device str
 
 // AwaitDevice returns the device of a volume that is attached to this node.
 func (e *Engine) AwaitDevice(ctx context.Context, name string) (device string, err error) {
-	err = e.attaching(ctx, name, func(ctx context.Context, _ *held, a backends.Attacher, v backends.Volume) (err error) {
+	err = e.withAttacher(ctx, name, func(ctx context.Context, _ *lockedVolume, a backends.Attacher, v backends.Volume) (err error) {
 		device, err = a.AwaitDevice(ctx, v)
 		return err
 	})
 	return device, err
 }
 
-// IsAttached is false for a volume that does not exist.
+// IsAttached reports whether a volume is attached to a node. It returns false for a volume that does not exist.
 func (e *Engine) IsAttached(ctx context.Context, name, node string) (attached bool, err error) {
-	err = e.ifAttached(ctx, name, node, func(context.Context, *held, backends.Attacher, backends.Volume) error {
+	err = e.ifAttached(ctx, name, node, func(context.Context, *lockedVolume, backends.Attacher, backends.Volume) error {
 		attached = true
 		return nil
 	})
 	return attached, err
 }
 
-// Detach undoes Attach, unless the volume is mounted. A volume that is missing,
-// or is not attached to this node, is success.
+// Detach undoes Attach, and returns ErrInUse if the volume is still mounted. It succeeds if the volume is missing, or
+// is not attached to the node.
 func (e *Engine) Detach(ctx context.Context, name, node string) error {
-	return e.ifAttached(ctx, name, node, func(ctx context.Context, h *held, a backends.Attacher, v backends.Volume) error {
-		if err := h.requireUnused(ctx); err != nil {
+	return e.ifAttached(ctx, name, node, func(ctx context.Context, lv *lockedVolume, a backends.Attacher, v backends.Volume) error {
+		if err := lv.requireUnused(ctx); err != nil {
 			return err
 		}
-		return h.untidily(func() error { return a.Detach(ctx, v, node) })
+		return lv.withDirtyMark(func() error { return a.Detach(ctx, v, node) })
 	})
 }
 
-func (e *Engine) ifAttached(ctx context.Context, name, node string, op func(context.Context, *held, backends.Attacher, backends.Volume) error) error {
+// ifAttached runs op if the volume exists and is attached to the node. Kubernetes passes only a PV's name here, so a
+// name that is not found is also tried as the alias of a pre-provisioned volume.
+func (e *Engine) ifAttached(ctx context.Context, name, node string, op func(context.Context, *lockedVolume, backends.Attacher, backends.Volume) error) error {
 	if err := checkNode(node); err != nil {
 		return err
 	}
 	if e.pool.Kind.AttachesRemotely {
 		node = backends.InstanceOf(node)
 	}
-	onNode := func(ctx context.Context, h *held, a backends.Attacher, v backends.Volume) error {
+	onNode := func(ctx context.Context, lv *lockedVolume, a backends.Attacher, v backends.Volume) error {
 		if attached, err := isAttachedTo(ctx, a, v, node); !attached {
 			return err
 		}
-		return op(ctx, h, a, v)
+		return op(ctx, lv, a, v)
 	}
-	err := e.attaching(ctx, name, onNode)
+	err := e.withAttacher(ctx, name, onNode)
 	if aliaser, ok := e.backend.(backends.Aliaser); ok && errors.Is(err, backends.ErrNotFound) {
 		var existing string
 		if existing, err = aliaser.Resolve(ctx, e.keyOf(name)); existing != "" {
-			err = e.attaching(ctx, borrowedPrefix+existing, onNode)
+			err = e.withAttacher(ctx, preProvisionedPrefix+existing, onNode)
 		}
 	}
 	if errors.Is(err, backends.ErrNotFound) {
@@ -103,25 +105,25 @@ func isAttachedTo(ctx context.Context, a backends.Attacher, v backends.Volume, n
 	if checker, ok := a.(backends.AttachmentChecker); ok {
 		return checker.IsAttachedTo(ctx, v, node)
 	}
-	holder, err := a.AttachedTo(ctx, v)
-	return holder == node, err
+	owner, err := a.AttachedTo(ctx, v)
+	return owner == node, err
 }
 
-// TakeOver frees a volume from a node that is dead, having made sure that the
-// node can never write to it again. It returns that node, if there was one.
+// TakeOver frees a volume that a dead node still holds, after fencing that node so that it can never write to the
+// volume again. It returns the node's name, or "" if no node held the volume.
 func (e *Engine) TakeOver(ctx context.Context, fullName string) (node string, err error) {
 	fencer, ok := e.backend.(backends.Fencer)
 	if !ok {
-		return "", backends.ErrInvalid.Errorf("the backend %s keeps no hold that a dead node could leave behind", e.pool.Kind.Name)
+		return "", backends.ErrInvalid.Errorf("the backend %s takes no lock that a dead node could leave behind", e.pool.Kind.Name)
 	}
 	if err := checkFullName(fullName); err != nil {
 		return "", err
 	}
-	err = e.change(ctx, e.keyOf(fullName), func(ctx context.Context, h *held) error {
-		if err := h.requireUnused(ctx); err != nil {
+	err = e.withLockAndRelease(ctx, e.keyOf(fullName), func(ctx context.Context, lv *lockedVolume) error {
+		if err := lv.requireUnused(ctx); err != nil {
 			return err
 		}
-		v, err := h.find(ctx, fullName) // a dead node may have been importing it
+		v, err := lv.find(ctx, fullName) // not lookup, since the dead node may have been importing it
 		if err == nil {
 			node, err = fencer.Evict(ctx, v)
 		}

@@ -15,25 +15,27 @@ import (
 	"stowage/driver/host"
 )
 
-// A raw block volume has no filesystem. Its mount is a bind of a device's node on
-// a file, and for as long as it has one, a [host.Holder] keeps the device open.
+// A raw block volume has no filesystem. Mounting it means bind-mounting its device file onto an empty file. A bind
+// mount does not keep a device open, so a [host.Holder] does that for as long as the volume has any mount.
 
-// heldDevice is the content of holderMark.
-type heldDevice struct {
+// holderDocument is the content of holderMark.
+type holderDocument struct {
 	host.Versioned
 	host.Holder
 }
 
-// holderOfVolume returns what the volume's mark says of its holder, or nil if it has no mark. It needs no lock.
-func (e *Engine) holderOfVolume(key string) (*host.Holder, error) {
-	var mark heldDevice
+// readHolder returns the holder that is stored in the volume's holderMark, or nil if there is no such mark. It does not
+// need the volume's lock.
+func (e *Engine) readHolder(key string) (*host.Holder, error) {
+	var mark holderDocument
 	if err := host.ReadDocument(e.path(recordsDir, key, string(holderMark)), &mark); err != nil {
 		return nil, host.IgnoreMissing(err)
 	}
 	return &mark.Holder, nil
 }
 
-// checkVolumeMode refuses a raw block volume where there can be none.
+// checkVolumeMode refuses a request for a raw block volume if the backend has no devices, or if the volume is a pod's
+// own and not a PV.
 func (e *Engine) checkVolumeMode(r Request, fullName string) error {
 	switch {
 	case r.Block && !e.pool.Kind.Block:
@@ -44,36 +46,38 @@ func (e *Engine) checkVolumeMode(r Request, fullName string) error {
 	return nil
 }
 
-// errNoFiles is for the calls that work on a volume's files.
+// errNoFiles is the error for a call that needs a volume's files, and was given a raw block volume.
 func errNoFiles(name string) error {
 	return backends.ErrInvalid.Errorf("%q is a raw block volume, and has no files to export, import, back up or move; take a snapshot, or mount it and copy the device with dd", name)
 }
 
-// requireSameMode keeps existing storage, which has no label to go by, from being a filesystem and a raw device at once.
-func (h *held) requireSameMode(r Request) error {
-	uses, err := h.uses(h.key)
-	if i := slices.IndexFunc(uses, func(u use) bool { return u.mounted && u.Block != r.Block }); i >= 0 {
-		return backends.ErrConflict.Errorf("the storage is mounted with the other volumeMode at %s; unmount that first", uses[i].Dir)
+// requireSameMode refuses to mount a pre-provisioned volume as a filesystem and as a raw device at the same time. Such
+// a volume has no label that records its mode, so its current mounts are checked instead.
+func (lv *lockedVolume) requireSameMode(r Request) error {
+	refs, err := lv.mountRefs(lv.key)
+	if i := slices.IndexFunc(refs, func(ref mountRef) bool { return ref.mounted && ref.Block != r.Block }); i >= 0 {
+		return backends.ErrConflict.Errorf("the storage is mounted with the other volumeMode at %s; unmount that first", refs[i].Dir)
 	}
 	return err
 }
 
-// stageDevice is stage for a raw block volume. It writes nothing to the device.
-func (s *staged) stageDevice(ctx context.Context) error {
-	if err := host.ProbeDevice(s.device.Name()); err != nil {
-		return backends.ErrUnavailable.Errorf("volume %q has failed: %w; see dmesg, and stop all of its pods, after which it mounts afresh", s.volume.Labels.Name, err)
+// prepareRawBlock is prepareAndMount for a raw block volume. It checks that the device can be read and marks the volume
+// Ready, and writes nothing to the device.
+func (w *workMount) prepareRawBlock(ctx context.Context) error {
+	if err := host.ProbeDevice(w.device.Name()); err != nil {
+		return backends.ErrUnavailable.Errorf("volume %q has failed: %w; see dmesg, and stop all of its pods, so that it is mounted again from scratch", w.volume.Labels.Name, err)
 	}
-	s.isMounted = true
-	return s.setLabels(ctx, func(l *backends.Labels) { l.Setup = backends.Ready })
+	w.isMounted = true
+	return w.setLabels(ctx, func(l *backends.Labels) { l.Setup = backends.Ready })
 }
 
-// hold opens the holder of the volume's device, and sets it up if need be.
-func (s *staged) hold() (loop host.Loop, err error) {
-	holder, err := host.HolderFor(s.device, targetID(s.path(recordsDir, s.key)))
+// openHolder opens the holder of the volume's device, and first creates it if it does not exist.
+func (w *workMount) openHolder() (loop host.Loop, err error) {
+	holder, err := host.HolderFor(w.device, targetID(w.path(recordsDir, w.key)))
 	if err != nil {
 		return loop, err
 	}
-	earlier, err := s.holderOfVolume(s.key)
+	earlier, err := w.readHolder(w.key)
 	if err != nil {
 		return loop, err
 	}
@@ -84,27 +88,28 @@ func (s *staged) hold() (loop host.Loop, err error) {
 		if exists, err := earlier.Exists(); err != nil {
 			return loop, err
 		} else if exists {
-			return loop, backends.ErrUnavailable.Errorf("volume %q has lost its device %s, which its pods still have; stop them all, after which it mounts afresh", s.volume.Labels.Name, earlier.Path)
+			return loop, backends.ErrUnavailable.Errorf("volume %q has lost its device %s, which its pods still have; stop them all, so that it is mounted again from scratch", w.volume.Labels.Name, earlier.Path)
 		}
 	}
-	if err := host.WriteDocument(s.markPath(holderMark), &heldDevice{Holder: holder}); err != nil {
+	if err := host.WriteDocument(w.markPath(holderMark), &holderDocument{Holder: holder}); err != nil {
 		return loop, err
 	}
 	return holder.Hold()
 }
 
-// commitDevice makes the open volume's device appear at path, unless it is there already.
-func (s *staged) commitDevice(path string, readOnly bool) error {
-	holder, err := s.hold()
+// publishDevice bind-mounts the volume's device at path, unless it is there already. A read-only mount gets the holder,
+// which refuses writes, in place of the device.
+func (w *workMount) publishDevice(path string, readOnly bool) error {
+	holder, err := w.openHolder()
 	if err != nil {
 		return err
 	}
 	defer holder.Close()
 	host.Checkpoint("held")
-	node, other := s.device.Name(), holder.Name()
+	node, other := w.device.Name(), holder.Name()
 	if readOnly {
 		node, other = other, node
-		// An earlier reader may have left data in the cache that a writer has since changed.
+		// Drop the holder's page cache, which may hold blocks that a writer has changed since they were read.
 		if err := unix.IoctlSetInt(int(holder.Fd()), unix.BLKFLSBUF, 0); err != nil {
 			return os.NewSyscallError("BLKFLSBUF", err)
 		}
@@ -118,9 +123,9 @@ func (s *staged) commitDevice(path string, readOnly bool) error {
 	case isSameDevice(path, node):
 		return nil
 	case isSameDevice(path, other):
-		return mountedOtherwise(path, readOnly)
+		return errReadOnlyMismatch(path, readOnly)
 	}
-	return occupied(path)
+	return errTargetOccupied(path)
 }
 
 func isSameDevice(a, b string) bool {
@@ -129,23 +134,24 @@ func isSameDevice(a, b string) bool {
 	return firstErr == nil && secondErr == nil && first == second
 }
 
-// growDevice finishes a growth of the storage, so that readers see it too.
-func (s *staged) growDevice(ctx context.Context) error {
-	size, err := s.device.Seek(0, io.SeekEnd)
+// growDevice finishes the growth of a raw block volume. It resizes the holder, so that read-only mounts see the new
+// size too.
+func (w *workMount) growDevice(ctx context.Context) error {
+	size, err := w.device.Seek(0, io.SeekEnd)
 	if err != nil {
 		return err
 	}
-	if size < s.volume.Size {
-		return backends.ErrUnavailable.Errorf("volume %q has its new storage, but %s still has only %s; try again, or restart its pods", s.volume.Labels.Name, s.device.Name(), backends.FormatSize(size))
+	if size < w.volume.Size {
+		return backends.ErrUnavailable.Errorf("volume %q has its new storage, but %s still has only %s; try again, or restart its pods", w.volume.Labels.Name, w.device.Name(), backends.FormatSize(size))
 	}
-	if err := s.resizeHolder(); err != nil {
+	if err := w.resizeHolder(); err != nil {
 		return err
 	}
-	return s.endGrowth(ctx, size)
+	return w.endGrowth(ctx, size)
 }
 
-func (h *held) resizeHolder() error {
-	holder, err := h.holderOfVolume(h.key)
+func (lv *lockedVolume) resizeHolder() error {
+	holder, err := lv.readHolder(lv.key)
 	if holder == nil {
 		return err
 	}
@@ -159,21 +165,22 @@ func (h *held) resizeHolder() error {
 	return loop.RereadSize()
 }
 
-// withDeviceOriginal is withOriginal for a raw block volume, whose writers nothing can make wait.
-func (s *staged) withDeviceOriginal(op func(backends.CloneSource) error) error {
+// withRawBlockCloneSource is withCloneSource for a raw block volume. There is no filesystem to freeze, so the capture
+// watches the device's write counters, and fails if anything was written meanwhile.
+func (w *workMount) withRawBlockCloneSource(op func(backends.CloneSource) error) error {
 	wasWritten := func() bool { return false }
 	check := func() error {
 		if !wasWritten() {
 			return nil
 		}
-		return backends.ErrInUse.Errorf("%w: the writers of the raw block volume %q cannot be made to wait; stop them for the copy, or keep the pool on storage that copies in an instant, such as a filesystem with reflinks",
-			backends.ErrWritten, s.volume.Labels.Name)
+		return backends.ErrInUse.Errorf("%w: the raw block volume %q cannot be frozen; stop its writers for the copy, or keep the pool on storage that copies in an instant, such as a filesystem with reflinks",
+			backends.ErrWritten, w.volume.Labels.Name)
 	}
-	return op(backends.CloneSource{Volume: s.volume, Check: check, Hold: func(capture func() error) error {
-		if err := s.device.Sync(); err != nil {
+	return op(backends.CloneSource{Volume: w.volume, Check: check, Hold: func(capture func() error) error {
+		if err := w.device.Sync(); err != nil {
 			return err
 		}
-		wasWritten = host.WatchWrites(s.device.Name())
+		wasWritten = host.WatchWrites(w.device.Name())
 		if err := capture(); err != nil {
 			return err
 		}
@@ -182,21 +189,22 @@ func (s *staged) withDeviceOriginal(op func(backends.CloneSource) error) error {
 	}})
 }
 
-// releaseHolder writes the device out, and lets go of it.
-func (h *held) releaseHolder(ctx context.Context) error {
-	holder, err := h.holderOfVolume(h.key)
+// releaseHolder flushes the device and removes its holder, if it has one.
+func (lv *lockedVolume) releaseHolder(ctx context.Context) error {
+	holder, err := lv.readHolder(lv.key)
 	if holder == nil {
 		return err
 	}
-	// As with a filesystem, a disk that has failed must not keep the pod from stopping.
-	if err := h.unsticking(ctx, holder.Flush); err != nil {
-		log.Printf("the last writes to %s may be lost: %v", h.key, err)
+	// A failed flush is only logged, because a broken disk must not keep the pod from stopping.
+	if err := lv.withIOAbort(ctx, holder.Flush); err != nil {
+		log.Printf("the last writes to %s may be lost: %v", lv.key, err)
 	}
 	return holder.Release(ctx)
 }
 
-// removeFile removes the file on which a device was bound, and so also the copies of that bind in other mount namespaces.
-func (r record) removeFile() error {
+// removeBindFile removes the file onto which a raw block volume was bind-mounted. That also makes the kernel remove the
+// copies of the bind mount in other mount namespaces.
+func (r record) removeBindFile() error {
 	if !r.Block {
 		return nil
 	}
@@ -212,9 +220,9 @@ func (r record) removeFile() error {
 
 func isEmptyFile(info fs.FileInfo) bool { return info.Mode().IsRegular() && info.Size() == 0 }
 
-// checkDeviceAt fails if the node that is bound at path no longer works. It needs no lock.
+// checkDeviceAt fails if the device that is bind-mounted at path no longer works. It does not need the volume's lock.
 func (e *Engine) checkDeviceAt(ctx context.Context, key, path string) error {
-	holder, err := e.holderOfVolume(key)
+	holder, err := e.readHolder(key)
 	if holder == nil {
 		return errors.Join(errors.New("nothing is known to hold its device"), err)
 	}

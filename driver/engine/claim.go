@@ -15,12 +15,12 @@ func (e *Engine) Bind(ctx context.Context, name, claim string, singlePod bool) e
 	if err := checkClaim(claim); err != nil {
 		return err
 	}
-	return e.change(ctx, e.keyOf(name), func(ctx context.Context, h *held) error {
-		v, err := h.lookup(ctx, name)
+	return e.withLockAndRelease(ctx, e.keyOf(name), func(ctx context.Context, lv *lockedVolume) error {
+		v, err := lv.lookup(ctx, name)
 		if err != nil {
 			return err
 		}
-		return h.setLabels(ctx, &v, func(l *backends.Labels) { l.Claim, l.SinglePod = claim, singlePod })
+		return lv.setLabels(ctx, &v, func(l *backends.Labels) { l.Claim, l.SinglePod = claim, singlePod })
 	})
 }
 
@@ -31,25 +31,25 @@ func checkClaim(claim string) error {
 	return nil
 }
 
-// requireOnlyPod enforces ReadWriteOncePod, which the scheduler cannot for a pod that names
-// its own node. With alone, no other mount may exist, whether or not it is a pod's.
-func (h *held) requireOnlyPod(v backends.Volume, dir string, alone bool) error {
+// requireOnlyPod enforces ReadWriteOncePod, because the scheduler does not see pods that set their own nodeName. If
+// alone is set, it refuses any other mount of the volume, and not only another pod's.
+func (lv *lockedVolume) requireOnlyPod(v backends.Volume, dir string, alone bool) error {
 	if !alone && (!v.Labels.SinglePod || !isPodVolume(dir)) {
 		return nil
 	}
-	uses, err := h.uses(h.key)
-	for _, u := range uses {
-		if u.doubt != nil {
-			return u.inUse()
+	refs, err := lv.mountRefs(lv.key)
+	for _, ref := range refs {
+		if ref.statusErr != nil {
+			return ref.errInUse()
 		}
-		if !u.mounted || u.Staged || u.Job || u.Dir == dir {
+		if !ref.mounted || ref.Staged || ref.Job || ref.Dir == dir {
 			continue
 		}
 		if alone {
-			return backends.ErrInUse.Errorf("volume %q is for one pod at a time, and is mounted at %s; stop that pod, or unmount it, first", v.Labels.Name, u.Dir)
+			return backends.ErrInUse.Errorf("volume %q is for one pod at a time, and is mounted at %s; stop that pod, or unmount it, first", v.Labels.Name, ref.Dir)
 		}
-		if isPodVolume(u.Dir) && podDirOf(u.Dir) != podDirOf(dir) {
-			return backends.ErrInUse.Errorf("claim %s is ReadWriteOncePod, and another pod has it mounted at %s; stop that pod first", v.Labels.Claim, u.Dir)
+		if isPodVolume(ref.Dir) && podDirOf(ref.Dir) != podDirOf(dir) {
+			return backends.ErrInUse.Errorf("claim %s is ReadWriteOncePod, and another pod has it mounted at %s; stop that pod first", v.Labels.Claim, ref.Dir)
 		}
 	}
 	return err

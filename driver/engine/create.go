@@ -37,64 +37,68 @@ func (e *Engine) Create(ctx context.Context, r Request) (v backends.Volume, err 
 	if r.ReadOnly || r.Ephemeral {
 		return v, backends.ErrInvalid.Errorf("readOnly and ephemeral are options of a mount, and a new volume would not keep them; remove them here")
 	}
-	if err := e.releaseOrigin(ctx, origin); err != nil {
+	if err := e.releaseCloneSource(ctx, origin); err != nil {
 		return v, err
 	}
-	err = e.change(ctx, e.keyOf(r.Name), func(ctx context.Context, h *held) error {
-		s := h.spec(r.Name, r)
+	err = e.withLockAndRelease(ctx, e.keyOf(r.Name), func(ctx context.Context, lv *lockedVolume) error {
+		s := lv.spec(r.Name, r)
 		s.Labels.Origin = origin
-		switch v, err = h.lookup(ctx, r.Name); {
+		switch v, err = lv.lookup(ctx, r.Name); {
 		case err == nil:
 			err = checkExisting(v, s)
 		case !errors.Is(err, backends.ErrNotFound):
 		case origin != "":
-			if err = cmp.Or(h.checkTakesVolumes(), h.checkNotMeantInline(ctx, r, origin)); err == nil {
-				v, err = h.clone(ctx, s, func(_, _ int64) {})
+			if err = cmp.Or(lv.checkAcceptsNewVolumes(), lv.checkNotMeantInline(ctx, r, origin)); err == nil {
+				v, err = lv.clone(ctx, s, func(_, _ int64) {})
 			}
 		default:
-			v, err = h.create(ctx, s)
+			v, err = lv.create(ctx, s)
 		}
 		return err
 	})
 	return v, err
 }
 
-func (h *held) spec(fullName string, r Request) backends.Spec {
+// spec translates a request into what the backend needs to create the volume.
+func (lv *lockedVolume) spec(fullName string, r Request) backends.Spec {
 	labels := backends.Labels{Name: fullName, FSType: r.FSType, Mode: r.Mode, Owner: r.Namespace, Claim: r.Claim, SinglePod: r.SinglePod}
-	labels.BytesPerInode, _ = strconv.ParseInt(r.Options[backends.BytesPerInodeOption.Name], 10, 64) // zero if it is not given
+	// This leaves zero, the default, if the option is not given.
+	labels.BytesPerInode, _ = strconv.ParseInt(r.Options[backends.BytesPerInodeOption.Name], 10, 64)
 	if r.Block {
 		labels.FSType, labels.Mode, labels.BytesPerInode = backends.RawBlock, "", 0
 	}
-	return backends.Spec{Key: h.key, Size: r.Size, Labels: labels, Options: r.Options, ManyNodes: r.ManyNodes, Node: r.Node, Zone: r.Zone, ClaimLabels: r.ClaimLabels, ClaimAnnotations: r.ClaimAnnotations}
+	return backends.Spec{Key: lv.key, Size: r.Size, Labels: labels, Options: r.Options, ManyNodes: r.ManyNodes, Node: r.Node, Zone: r.Zone, ClaimLabels: r.ClaimLabels, ClaimAnnotations: r.ClaimAnnotations}
 }
 
-func (h *held) create(ctx context.Context, s backends.Spec) (v backends.Volume, err error) {
+// create makes a new, empty volume, after checking that the pool accepts one of this size.
+func (lv *lockedVolume) create(ctx context.Context, s backends.Spec) (v backends.Volume, err error) {
 	size := s.Size
-	if h.pool.Kind.Block {
+	if lv.pool.Kind.Block {
 		_, size, err = s.Filesystem(1)
 	}
-	if err := cmp.Or(err, h.checkTakesVolumes()); err != nil {
+	if err := cmp.Or(err, lv.checkAcceptsNewVolumes()); err != nil {
 		return v, err
 	}
-	if err := h.reserve(ctx, s.Labels.Name, size); err != nil {
+	if err := lv.reserveInlineSpace(ctx, s.Labels.Name, size); err != nil {
 		return v, err
 	}
 	s.Labels.Mode = cmp.Or(s.Labels.Mode, backends.ModeOption.Default)
-	if _, ok := h.backend.(backends.Reverter); ok {
+	if _, ok := lv.backend.(backends.Reverter); ok {
 		s.Labels.Lineage = rand.Text()
 	}
-	return h.add(ctx, func() (backends.Volume, error) { return h.backend.Create(ctx, s) })
+	return lv.addVolume(ctx, func() (backends.Volume, error) { return lv.backend.Create(ctx, s) })
 }
 
-// add is the common part of creating and cloning.
-func (h *held) add(ctx context.Context, build func() (backends.Volume, error)) (v backends.Volume, err error) {
-	h.refillReserve()
-	err = h.untidily(func() (err error) {
+// addVolume runs build, which creates or clones a volume, under the dirty mark. It refills the reserve first, so that
+// the new volume cannot take the reserve's space.
+func (lv *lockedVolume) addVolume(ctx context.Context, build func() (backends.Volume, error)) (v backends.Volume, err error) {
+	lv.refillReserve()
+	err = lv.withDirtyMark(func() (err error) {
 		v, err = build()
-		return refuseIfFull(err)
+		return asErrNoSpace(err)
 	})
 	if err == nil {
-		h.rememberStorage(ctx)
+		lv.recordStorageID(ctx)
 	}
 	return v, err
 }
@@ -105,25 +109,26 @@ func (e *Engine) Delete(ctx context.Context, fullName string) error {
 	if err := checkFullName(fullName); err != nil {
 		return err
 	}
-	if isBorrowed(fullName) {
+	if isPreProvisioned(fullName) {
 		return backends.ErrDenied.Errorf("Stowage deletes only what it created; remove %s with the storage's own tools", backends.Quote(fullName))
 	}
-	return e.change(ctx, e.keyOf(fullName), func(ctx context.Context, h *held) error {
-		if err := h.requireUnused(ctx); err != nil {
+	return e.withLockAndRelease(ctx, e.keyOf(fullName), func(ctx context.Context, lv *lockedVolume) error {
+		if err := lv.requireUnused(ctx); err != nil {
 			return err
 		}
-		return h.delete(ctx)
+		return lv.delete(ctx)
 	})
 }
 
-// delete does not take storage that is absent, or another's, for storage without the volume.
-func (h *held) delete(ctx context.Context) error {
-	if err := h.checkStorage(ctx); err != nil {
+// delete removes the volume. It checks the pool's identity first: on a missing disk or on the wrong storage the volume
+// would seem to be gone already, and the call would wrongly succeed.
+func (lv *lockedVolume) delete(ctx context.Context) error {
+	if err := lv.checkStorageIdentity(ctx); err != nil {
 		return err
 	}
-	if err := h.backend.Delete(ctx, h.key); err != nil {
+	if err := lv.backend.Delete(ctx, lv.key); err != nil {
 		return err
 	}
-	_, err := h.checkDisk(ctx) // it may have gone meanwhile
+	_, err := lv.checkDiskIdentity(ctx) // the disk may have been unmounted meanwhile
 	return err
 }

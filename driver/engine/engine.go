@@ -1,20 +1,3 @@
-// Package engine is the lifecycle of a pool's volumes on one node: who may
-// mount them, locks, records, staging, growth and clean-up. It knows nothing
-// of FlexVolume's calls and replies.
-//
-// It keeps this in the pool's directory:
-//
-//	records/KEY/        the volume's lock
-//	records/KEY/ID      a record: the volume may be mounted at one directory
-//	records/KEY/.NAME   a mark: see marks.go
-//	targets/ID          a link to a record, for calls that know only the directory
-//	staging/KEY/        the volume may be open; a call mounts it here to prepare it
-//	inline/KEY          a size that an inline volume is about to have
-//	jobs/KEY.ID/        a long call on the volume's files: see job.go
-//	reserve/            space that is given up when the disk is full
-//
-// All of it is written before the thing that it stands for, and removed after.
-// So it says what may exist; the kernel and the storage say what does.
 package engine
 
 import (
@@ -35,21 +18,22 @@ const (
 	stagingDir = "staging"
 	inlineDir  = "inline"
 
-	// RollbackTime is how long an operation may run on after its context ends.
+	// RollbackTime is how long an operation may keep running after its context has ended, in order to clean up.
 	RollbackTime = 3 * time.Second
 )
 
-// Engine operates on one pool. Every operation converges when it is repeated,
-// even after a kill, and any number may run at once in separate processes.
+// Engine operates on one pool. Every operation is idempotent, even if an earlier attempt was killed, and any number of
+// them may run at once in separate processes.
 type Engine struct {
 	pool    pool.Pool
 	backend backends.Backend
 
-	// offNode is set for a call that may come from a machine without the pool's directory.
-	offNode bool
+	// onController is set for a call that the controller manager may make, from a machine that does not have the pool's
+	// directory.
+	onController bool
 
-	// lockPatience, unless zero, is how long to wait for a volume's lock.
-	lockPatience time.Duration
+	// lockTimeout limits the wait for a volume's lock. Zero means waiting until the context ends.
+	lockTimeout time.Duration
 }
 
 // New returns the pool's engine, or an error if this process cannot mount.
@@ -67,7 +51,7 @@ func (e *Engine) path(elements ...string) string {
 
 func (e *Engine) keyOf(name string) string { return backends.Key(e.pool.Name, name) }
 
-// lookup refuses a volume that a job has yet to finish.
+// lookup returns the volume with this full name. It returns ErrInUse for one that a job is still filling.
 func (e *Engine) lookup(ctx context.Context, name string) (backends.Volume, error) {
 	v, err := e.find(ctx, name)
 	if err == nil && v.Labels.Unfinished != "" {
@@ -76,27 +60,29 @@ func (e *Engine) lookup(ctx context.Context, name string) (backends.Volume, erro
 	return v, err
 }
 
+// find is lookup, but also returns unfinished volumes. It reports ErrNotFound only after checking the pool's identity,
+// because on the wrong storage every volume would seem to be missing.
 func (e *Engine) find(ctx context.Context, name string) (backends.Volume, error) {
-	if existing, ok := strings.CutPrefix(name, borrowedPrefix); ok {
-		borrower, ok := e.backend.(backends.PreProvisioned)
+	if existing, ok := strings.CutPrefix(name, preProvisionedPrefix); ok {
+		provider, ok := e.backend.(backends.PreProvisioned)
 		if !ok {
 			return backends.Volume{}, backends.ErrInvalid.Errorf("the backend %s serves only volumes that it made; remove the option existing", e.pool.Kind.Name)
 		}
-		v, err := borrower.Borrow(ctx, e.keyOf(name), existing)
+		v, err := provider.Borrow(ctx, e.keyOf(name), existing)
 		v.Labels = backends.Labels{Name: name, Mounted: true}
-		if exists(e.path(recordsDir, e.keyOf(name), string(holderMark))) {
+		if host.MayExist(e.path(recordsDir, e.keyOf(name), string(holderMark))) {
 			v.Labels.FSType = backends.RawBlock
 		}
 		return v, err
 	}
 	v, err := e.backend.Lookup(ctx, e.keyOf(name))
 	if _, hasID := e.backend.(backends.Identifier); hasID && err == nil {
-		e.rememberStorage(ctx)
+		e.recordStorageID(ctx)
 	}
 	if !errors.Is(err, backends.ErrNotFound) {
 		return v, err
 	}
-	if err := e.checkStorage(ctx); err != nil {
+	if err := e.checkStorageIdentity(ctx); err != nil {
 		return v, err
 	}
 	where := ""
@@ -109,17 +95,18 @@ func (e *Engine) find(ctx context.Context, name string) (backends.Volume, error)
 	return v, backends.ErrNotFound.Errorf("pool %q has no volume %q%s; `stowage ls` shows what it has, and provision makes one", e.pool.Name, name, where)
 }
 
-// held is a volume whose lock this process has. The volume need not exist.
-type held struct {
+// lockedVolume is a volume whose lock this process holds. The volume need not exist yet. Having one of these is the
+// proof that a method may change the volume, its records and its marks.
+type lockedVolume struct {
 	*Engine
 	key string
 
-	// unmounted is the ID of the directory that this call was asked to unmount.
-	unmounted string
+	// unmountedTarget is the target ID of the directory that this call has just unmounted on request, if any.
+	unmountedTarget string
 
-	// keepsData stops a release from removing even an ephemeral volume.
-	keepsData bool
+	// keepEphemeral stops release from deleting an ephemeral volume. doctor and shutdown never remove data.
+	keepEphemeral bool
 
-	// leftover is why the last release could not remove all that it should have.
-	leftover error
+	// cleanupErr is why the last release could not remove all the files that it should have. gc reports it.
+	cleanupErr error
 }

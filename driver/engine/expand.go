@@ -12,68 +12,69 @@ import (
 	"stowage/driver/host"
 )
 
-// GrowStorage makes a volume at least size bytes, and leaves its filesystem for
-// Grow or the next mount. If dir is where the volume is mounted, that settles
-// which volume a plain name means.
+// GrowStorage makes a volume at least size bytes, and leaves its filesystem for Grow or the next mount. dir may be
+// empty. If the volume is mounted there, its record tells whether a plain name means an inline or a provisioned volume.
 func (e *Engine) GrowStorage(ctx context.Context, r Request, dir string, size int64) error {
-	return e.fromAnywhere().growing(ctx, r, dir, func(ctx context.Context, h *held, v backends.Volume) error {
-		// To open a shared volume could take it from the node that is about to need it.
+	return e.forController().withVolumeToGrow(ctx, r, dir, func(ctx context.Context, lv *lockedVolume, v backends.Volume) error {
+		// Open the volume only if it is node-local or in use here. Opening a shared one could lock out a node that is
+		// about to mount it.
 		isLocal := e.pool.Kind.Reach == backends.OwnNode
-		if v.Labels.IsBlock() && (isLocal || h.hasMark(holderMark)) {
-			return h.grow(ctx, v, size)
+		if v.Labels.IsBlock() && (isLocal || lv.hasMark(holderMark)) {
+			return lv.grow(ctx, v, size)
 		}
 		if e.pool.Kind.Block && isLocal && size > v.Size {
-			if err := h.withOpen(ctx, v, func(_ context.Context, s *staged) error { return s.checkLimit(size) }); err != nil {
+			if err := lv.withOpen(ctx, v, func(_ context.Context, w *workMount) error { return w.checkLimit(size) }); err != nil {
 				return err
 			}
 		}
-		_, err := h.growStorage(ctx, v, size)
+		_, err := lv.growStorage(ctx, v, size)
 		return err
 	})
 }
 
-// Grow is GrowStorage, and then grows the filesystem. Where the kernel refuses
-// that for a mounted volume it returns ErrInUse, and the next mount does it.
+// Grow grows a volume's storage, as GrowStorage does, and then its filesystem. If the kernel refuses to grow the
+// filesystem while it is mounted, Grow returns ErrInUse, and the next mount finishes the growth.
 //
-// The kubelet starts no pod until this has succeeded. So for a pod that is waiting
-// at dir it fails only once, and then leaves the growth to later mounts.
+// The kubelet does not start a pod until this call has succeeded. So if a pod is waiting at dir, Grow reports a failure
+// only once. On the retry it succeeds, and stores the size in the labels for later mounts to try.
 func (e *Engine) Grow(ctx context.Context, r Request, dir string, size int64) error {
-	return e.growing(ctx, r, dir, func(ctx context.Context, h *held, v backends.Volume) error {
-		isPodWaiting := h.isPodWaiting(dir)
-		if isPodWaiting && h.readMark(reportedMark) == dir {
+	return e.withVolumeToGrow(ctx, r, dir, func(ctx context.Context, lv *lockedVolume, v backends.Volume) error {
+		isPodWaiting := lv.isPodWaiting(dir)
+		if isPodWaiting && lv.readMark(growthReportedMark) == dir {
 			log.Printf("the pod at %s starts without the growth of %s to %s", dir, v.Labels.Name, backends.FormatSize(size))
-			if err := h.setLabels(ctx, &v, func(l *backends.Labels) { l.Requested = size }); err != nil {
+			if err := lv.setLabels(ctx, &v, func(l *backends.Labels) { l.Requested = size }); err != nil {
 				log.Printf("that growth will not be tried again: %v", err)
 			}
 			return nil
 		}
 		if isPodWaiting {
-			_ = h.setMark(reportedMark, dir) // first, in case the growth never returns
+			_ = lv.setMark(growthReportedMark, dir) // set beforehand, in case the growth hangs
 		}
-		err := h.grow(ctx, v, size)
+		err := lv.grow(ctx, v, size)
 		if err == nil {
-			return h.clearMarks(reportedMark)
+			return lv.clearMarks(growthReportedMark)
 		}
-		_ = h.setMark(growthMark, err.Error()) // it is only for doctor
+		_ = lv.setMark(growthErrorMark, err.Error()) // only doctor reads it
 		return err
 	})
 }
 
-func (h *held) grow(ctx context.Context, v backends.Volume, size int64) error {
-	// This request replaces any that is outstanding.
-	if err := h.setLabels(ctx, &v, func(l *backends.Labels) { l.Requested = min(l.Requested, size) }); err != nil {
+// grow grows the storage and, for a device, opens the volume and grows what is on it.
+func (lv *lockedVolume) grow(ctx context.Context, v backends.Volume, size int64) error {
+	// This request supersedes a larger one that is still outstanding.
+	if err := lv.setLabels(ctx, &v, func(l *backends.Labels) { l.Requested = min(l.Requested, size) }); err != nil {
 		return err
 	}
-	if !h.pool.Kind.Block {
-		_, err := h.growStorage(ctx, v, size)
+	if !lv.pool.Kind.Block {
+		_, err := lv.growStorage(ctx, v, size)
 		return err
 	}
-	// A borrowed volume cannot remember that its filesystem is behind.
+	// A pre-provisioned volume has no labels, so always assume that its filesystem may be smaller than its device.
 	v.Labels.Growing = v.Labels.Growing || v.Existing != ""
 	if size <= v.Size && !v.Labels.Growing {
 		return nil
 	}
-	err := h.withOpen(ctx, v, func(ctx context.Context, s *staged) error { return s.grow(ctx, size) })
+	err := lv.withOpen(ctx, v, func(ctx context.Context, w *workMount) error { return w.grow(ctx, size) })
 	if errors.Is(err, host.ErrOnlineGrowth) && v.Existing != "" {
 		return backends.ErrInUse.Errorf("volume %q has its new storage, but %w; stop its pods, and run expandfs from a shell", v.Labels.Name, err)
 	}
@@ -83,26 +84,27 @@ func (h *held) grow(ctx context.Context, v backends.Volume, size int64) error {
 	return err
 }
 
-// isPodWaiting reports whether dir is the mount of a pod that has started no
-// container since. The kubelet makes a file in PODS/UID/containers/NAME/ for each start.
-func (h *held) isPodWaiting(dir string) bool {
-	resolved, err := resolve(dir)
+// isPodWaiting reports whether dir is a pod's mount, and the pod has started no container since it was mounted. It can
+// tell because the kubelet creates a file in pods/UID/containers/NAME/ each time that it starts one.
+func (lv *lockedVolume) isPodWaiting(dir string) bool {
+	resolved, err := resolveTarget(dir)
 	if err != nil || !isPodVolume(resolved) {
 		return false
 	}
-	mounted, err := os.Stat(h.path(recordsDir, h.key, targetID(resolved)))
+	mounted, err := os.Stat(lv.path(recordsDir, lv.key, targetID(resolved)))
 	if err != nil {
 		return false
 	}
 	containers := filepath.Join(podDirOf(resolved), "containers")
-	entries, _ := os.ReadDir(containers) // there is none before the first start
+	entries, _ := os.ReadDir(containers) // the directory is missing before the first start
 	return !slices.ContainsFunc(entries, func(container os.DirEntry) bool {
 		info, err := container.Info()
 		return err == nil && !info.ModTime().Before(mounted.ModTime())
 	})
 }
 
-func (e *Engine) growing(ctx context.Context, r Request, dir string, op func(context.Context, *held, backends.Volume) error) error {
+// withVolumeToGrow finds the volume that a growth request refers to, and runs op on it under its lock.
+func (e *Engine) withVolumeToGrow(ctx context.Context, r Request, dir string, op func(context.Context, *lockedVolume, backends.Volume) error) error {
 	if err := CheckName(r.Name); err != nil {
 		return err
 	}
@@ -110,28 +112,29 @@ func (e *Engine) growing(ctx context.Context, r Request, dir string, op func(con
 	if err != nil {
 		return err
 	}
-	return e.change(ctx, e.keyOf(fullName), func(ctx context.Context, h *held) error {
-		v, err := h.lookup(ctx, fullName)
+	return e.withLockAndRelease(ctx, e.keyOf(fullName), func(ctx context.Context, lv *lockedVolume) error {
+		v, err := lv.lookup(ctx, fullName)
 		if err != nil {
 			return err
 		}
 		if v.Existing != "" && r.Block {
-			v.Labels.FSType = backends.RawBlock // it has no label to go by
+			v.Labels.FSType = backends.RawBlock // a pre-provisioned volume has no label for its mode
 		}
-		return op(ctx, h, v)
+		return op(ctx, lv, v)
 	})
 }
 
-// volumeAt returns the full name of the volume that was mounted at dir as name.
+// volumeAt returns the full name of the volume that is mounted at dir under the short name name. If dir is empty or has
+// no record, it returns name.
 func (e *Engine) volumeAt(dir, name string) (string, error) {
 	if dir == "" {
 		return name, nil
 	}
-	dir, err := resolve(dir)
+	dir, err := resolveTarget(dir)
 	if err != nil {
 		return "", err
 	}
-	key, err := e.holderOf(targetID(dir))
+	key, err := e.keyAtTarget(targetID(dir))
 	if key == "" || key == e.keyOf(name) {
 		return name, err
 	}

@@ -8,32 +8,33 @@ import (
 	"stowage/driver/host"
 )
 
-// Fill makes a new volume, and has fill write its files in dir. The volume appears,
-// whole and on disk, only if fill succeeds. r.Name may be NAMESPACE/NAME, for an
-// inline volume. fill has no deadline and no lock, and must leave nothing open in dir.
+// Fill creates a volume, and calls fill to write its files in dir. The volume becomes visible only after fill has
+// succeeded and the data is on disk. r.Name may be NAMESPACE/NAME, for an inline volume.
+//
+// fill runs with no deadline and without the volume's lock. It must leave nothing open in dir.
 func (e *Engine) Fill(ctx context.Context, r Request, fill func(ctx context.Context, dir string) error) (v backends.Volume, err error) {
 	if err := e.checkFillable(&r); err != nil {
 		return v, err
 	}
 	j := job{e, e.keyOf(r.Name), newJobID()}
 	err = j.run(ctx, func() error {
-		if err := e.briefly(ctx, j.key, func(ctx context.Context, h *held) (err error) {
-			if v, err = j.create(ctx, h, r); err != nil {
+		if err := e.withLockAndTimeout(ctx, j.key, func(ctx context.Context, lv *lockedVolume) (err error) {
+			if v, err = j.create(ctx, lv, r); err != nil {
 				return err
 			}
-			return j.mount(ctx, h, v, true, false)
+			return j.mount(ctx, lv, v, true, false)
 		}); err != nil {
 			return err
 		}
-		if err := fill(ctx, j.dir()); err != nil {
+		if err := fill(ctx, j.mountDir()); err != nil {
 			return err
 		}
-		if err := host.Flush(j.dir()); err != nil {
+		if err := host.Flush(j.mountDir()); err != nil {
 			return err
 		}
 		host.Checkpoint("filled")
-		return e.briefly(ctx, j.key, func(ctx context.Context, h *held) error {
-			return h.updateLabels(ctx, &v, func(l *backends.Labels) error {
+		return e.withLockAndTimeout(ctx, j.key, func(ctx context.Context, lv *lockedVolume) error {
+			return lv.updateLabels(ctx, &v, func(l *backends.Labels) error {
 				if l.Unfinished != j.id {
 					return backends.ErrConflict.Errorf("another node has replaced volume %q meanwhile", r.Name)
 				}
@@ -45,7 +46,7 @@ func (e *Engine) Fill(ctx context.Context, r Request, fill func(ctx context.Cont
 	return v, err
 }
 
-// checkFillable also gives an inline volume its owner.
+// checkFillable checks a request to Fill. For an inline volume it also sets r.Namespace to the owner.
 func (e *Engine) checkFillable(r *Request) (err error) {
 	if isInline(r.Name) {
 		*r, err = e.asInline(*r)
@@ -70,19 +71,19 @@ func (e *Engine) checkFillable(r *Request) (err error) {
 	return nil
 }
 
-// create makes the job's unfinished volume.
-func (j job) create(ctx context.Context, h *held, r Request) (backends.Volume, error) {
-	switch v, err := h.lookup(ctx, r.Name); {
+// create makes the job's volume, with the label Unfinished that hides it from other calls.
+func (j job) create(ctx context.Context, lv *lockedVolume, r Request) (backends.Volume, error) {
+	switch v, err := lv.lookup(ctx, r.Name); {
 	case err == nil:
 		return v, backends.ErrConflict.Errorf("volume %q exists, and is never overwritten; use another name, or remove it first", r.Name)
 	case !errors.Is(err, backends.ErrNotFound):
 		return v, err
 	}
-	s := h.spec(r.Name, r)
+	s := lv.spec(r.Name, r)
 	s.Labels.Unfinished = j.id
-	v, err := h.create(ctx, s)
-	if err == nil && v.Labels.Mounted { // as only storage with immutable labels says of a new volume
-		return v, backends.ErrInvalid.Errorf("the backend %s cannot change a volume's labels, and so cannot hide one until it is whole; provision and mount a volume, and unpack into it with tar", h.pool.Kind.Name)
+	v, err := lv.create(ctx, s)
+	if err == nil && v.Labels.Mounted { // only a backend with immutable labels says this of a new volume
+		return v, backends.ErrInvalid.Errorf("the backend %s cannot change a volume's labels, and so cannot hide one until it is whole; provision and mount a volume, and unpack into it with tar", lv.pool.Kind.Name)
 	}
 	return v, err
 }

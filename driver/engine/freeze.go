@@ -14,81 +14,85 @@ import (
 )
 
 const (
-	// freezeShare is the part of the pool's timeout, one in so many, for which a copy may keep writers waiting.
-	freezeShare = 4
+	// A copy may block a volume's writers for the pool's timeout divided by freezeLimitDivisor.
+	freezeLimitDivisor = 4
 
-	// slowCopyRest is how long a volume is spared after a copy has frozen it in vain.
-	slowCopyRest = time.Hour
+	// freezeBackoff is how long a volume is not frozen again after a copy ran out of time while it was frozen.
+	freezeBackoff = time.Hour
 )
 
-func (e *Engine) freezeLimit() time.Duration { return e.pool.Timeout / freezeShare }
+func (e *Engine) freezeLimit() time.Duration { return e.pool.Timeout / freezeLimitDivisor }
 
-// checkCopyCanEnd keeps the retries of a copy that takes too long from freezing the volume again and again.
-func (h *held) checkCopyCanEnd() error {
-	tried, _ := time.ParseDuration(h.readMark(slowCopyMark))
-	info, err := os.Stat(h.markPath(slowCopyMark))
-	if err != nil || tried < h.freezeLimit() || time.Since(info.ModTime()) > slowCopyRest {
+// checkFreezeBackoff refuses to freeze a volume whose copy recently ran out of time, unless the limit has been raised
+// since. Otherwise every retry would block its writers again, and fail again.
+func (lv *lockedVolume) checkFreezeBackoff() error {
+	tried, _ := time.ParseDuration(lv.readMark(slowCopyMark))
+	info, err := os.Stat(lv.markPath(slowCopyMark))
+	if err != nil || tried < lv.freezeLimit() || time.Since(info.ModTime()) > freezeBackoff {
 		return nil //nolint:nilerr // there is no mark
 	}
-	return backends.ErrInvalid.Errorf("a recent copy kept the volume's writers waiting for %s and still did not finish, so none is tried for an hour; stop its pods for the copy, or raise timeout in pool.yaml", tried)
+	return backends.ErrInvalid.Errorf("a recent copy froze the volume for %s and still did not finish, so none is tried for an hour; stop its pods for the copy, or raise timeout in pool.yaml", tried)
 }
 
-// whileFrozen runs op while the volume's writers wait.
-func (s *staged) whileFrozen(ctx context.Context, op func() error) error {
-	// What is written now need not be written while they wait.
-	if err := host.Flush(s.dir); err != nil {
+// whileFrozen runs op with the volume's filesystem frozen, for at most freezeLimit.
+func (w *workMount) whileFrozen(ctx context.Context, op func() error) error {
+	// Flush first, so that there is less to write out while the writers are blocked.
+	if err := host.Flush(w.dir); err != nil {
 		return err
 	}
-	if err := s.setMark(frozenMark, ""); err != nil {
+	if err := w.setMark(frozenMark, ""); err != nil {
 		return err
 	}
-	brief, cancel := context.WithTimeout(ctx, s.freezeLimit())
+	shortCtx, cancel := context.WithTimeout(ctx, w.freezeLimit())
 	defer cancel()
-	err := host.WhileFrozen(brief, s.dir, op)
+	err := host.WhileFrozen(shortCtx, w.dir, op)
 	if errors.Is(err, context.DeadlineExceeded) {
-		err = errors.Join(fmt.Errorf("a copy may freeze a volume for %s: %w", s.freezeLimit(), err), s.setMark(slowCopyMark, s.freezeLimit().String()))
+		err = errors.Join(fmt.Errorf("a copy may freeze a volume for %s: %w", w.freezeLimit(), err), w.setMark(slowCopyMark, w.freezeLimit().String()))
 	}
-	return errors.Join(err, s.clearMarks(frozenMark))
+	return errors.Join(err, w.clearMarks(frozenMark))
 }
 
-// thawAbandoned is for a copy that was killed together with its guard. It comes
-// before any unmount, after which nothing could reach the filesystem to thaw it.
-func (h *held) thawAbandoned(ctx context.Context) error {
-	if !h.hasMark(frozenMark) {
+// thawAfterKilledCopy thaws a volume that was left frozen because a copy was killed together with its thaw guard (see
+// [host.WhileFrozen]). It must run before any unmount, since a filesystem can be thawed only through a mount.
+func (lv *lockedVolume) thawAfterKilledCopy(ctx context.Context) error {
+	if !lv.hasMark(frozenMark) {
 		return nil
 	}
-	uses, err := h.uses(h.key)
-	dirs := []string{h.path(stagingDir, h.key)}
-	for _, u := range uses {
-		dirs = append(dirs, u.Dir)
+	refs, err := lv.mountRefs(lv.key)
+	dirs := []string{lv.path(stagingDir, lv.key)}
+	for _, ref := range refs {
+		dirs = append(dirs, ref.Dir)
 	}
 	for _, dir := range dirs {
 		if mounted, _ := host.IsMountPoint(dir); mounted {
-			err = errors.Join(err, h.thaw(ctx, dir))
+			err = errors.Join(err, lv.thaw(ctx, dir))
 		}
 	}
 	if err != nil {
 		return err
 	}
-	return h.clearMarks(frozenMark)
+	return lv.clearMarks(frozenMark)
 }
 
-// thawIfAbandoned thaws the volume through its mount at dir, unless a pod has it
-// elsewhere. A backup hook that froze it has then gone with its pod.
-func (h *held) thawIfAbandoned(ctx context.Context, dir string) {
-	if mounted, _ := host.IsMountPoint(dir); !mounted || !h.pool.Kind.Block {
-		return // it would be the node's own filesystem
+// thawUnlessInUse thaws the volume through its mount at dir, unless a pod has it mounted elsewhere. If no pod does, a
+// backup hook that froze it has gone with its pod, and nothing else would thaw it.
+func (lv *lockedVolume) thawUnlessInUse(ctx context.Context, dir string) {
+	if mounted, _ := host.IsMountPoint(dir); !mounted || !lv.pool.Kind.Block {
+		return // the thaw would reach the node's own filesystem
 	}
-	uses, err := h.uses(h.key)
-	if err != nil || slices.ContainsFunc(uses, func(u use) bool { return u.Block || u.mounted && !u.Staged && !u.Job && u.id != targetID(dir) }) {
+	refs, err := lv.mountRefs(lv.key)
+	if err != nil || slices.ContainsFunc(refs, func(ref mountRef) bool {
+		return ref.Block || ref.mounted && !ref.Staged && !ref.Job && ref.id != targetID(dir)
+	}) {
 		return
 	}
-	if err := h.thaw(ctx, dir); err != nil {
-		log.Printf("%s may be frozen: %v", h.key, err)
+	if err := lv.thaw(ctx, dir); err != nil {
+		log.Printf("%s may be frozen: %v", lv.key, err)
 	}
 }
 
-// thaw waits for the filesystem's lock, which the kernel holds while it writes the volume out.
-func (h *held) thaw(ctx context.Context, dir string) error {
-	return h.unsticking(ctx, func() error { return host.Thaw(dir) })
+// thaw thaws the filesystem at dir. It can block, because the kernel holds the filesystem's lock while it writes the
+// volume out.
+func (lv *lockedVolume) thaw(ctx context.Context, dir string) error {
+	return lv.withIOAbort(ctx, func() error { return host.Thaw(dir) })
 }

@@ -9,12 +9,14 @@ import (
 	"stowage/driver/pool"
 )
 
-// KubeletAppliesFSGroup reports whether the kubelet is to give every file of the pool's volumes to a pod's fsGroup.
+// KubeletAppliesFSGroup reports whether the kubelet should recursively change the group of the pool's volumes to a
+// pod's fsGroup.
 func KubeletAppliesFSGroup(p pool.Pool) bool {
 	return !p.Kind.KeepsOwnership || p.Settings[backends.RecursiveFSGroupOption.Name] == "true"
 }
 
-// checkFSGroup keeps the kubelet from a shared tree that Stowage did not make, since it cannot be told to spare one volume.
+// checkFSGroup refuses a mount that would let the kubelet change the group of every file in a pre-provisioned shared
+// directory. The driver can turn that off only for a whole pool, and not for one volume.
 func (e *Engine) checkFSGroup(r Request) error {
 	if r.FSGroup != nil && !r.ReadOnly && r.Existing != "" && e.pool.Kind.KeepsOwnership && KubeletAppliesFSGroup(e.pool) {
 		return backends.ErrDenied.Errorf("pool %q has recursiveFSGroup, so the kubelet would give every file of %s to the pod's fsGroup; use supplementalGroups, or a pool without that setting", e.pool.Name, backends.Quote(r.Existing))
@@ -22,16 +24,16 @@ func (e *Engine) checkFSGroup(r Request) error {
 	return nil
 }
 
-// applyFSGroup lets a pod's fsGroup write to a volume on which the kubelet has
-// been told not to. It does what the kubelet would, but to the top directory
-// alone, and never to existing storage.
-func (s *staged) applyFSGroup(r Request) {
-	if r.FSGroup == nil || r.ReadOnly || r.Block || s.volume.Existing != "" || KubeletAppliesFSGroup(s.pool) {
+// applyFSGroup lets a pod's fsGroup write to the volume, in a pool where the kubelet has been told not to apply it. It
+// sets the group and the mode as the kubelet would, but only on the root directory, and never on a pre-provisioned
+// volume.
+func (w *workMount) applyFSGroup(r Request) {
+	if r.FSGroup == nil || r.ReadOnly || r.Block || w.volume.Existing != "" || KubeletAppliesFSGroup(w.pool) {
 		return
 	}
-	// The kubelet too starts the pod if this fails, as it does where the server squashes root.
-	if err := giveToGroup(s.dir, *r.FSGroup); err != nil {
-		log.Printf("%s is mounted without being given to the fsGroup %d: %v", s.volume.Labels.Name, *r.FSGroup, err)
+	// A failure is only logged, as the kubelet would do. It is expected where the server squashes root.
+	if err := giveToGroup(w.dir, *r.FSGroup); err != nil {
+		log.Printf("%s is mounted without being given to the fsGroup %d: %v", w.volume.Labels.Name, *r.FSGroup, err)
 	}
 }
 

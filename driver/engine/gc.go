@@ -11,28 +11,29 @@ import (
 	"stowage/driver/host"
 )
 
-// traces is what a scan of the pool found for one key.
-type traces struct {
-	targets []string
-	debris  bool
+// scanResult is what a scan of the pool found for one key: the target links that lead to it, and whether the backend
+// has leftovers of it.
+type scanResult struct {
+	targets      []string
+	hasLeftovers bool
 }
 
-// GC releases what killed calls and vanished mounts have left, and returns the
-// keys that had some. The only data that it removes is that of ephemeral
-// volumes whose pods are gone, and of deletions, copies and imports that were cut short.
+// GC releases what killed calls and vanished mounts have left behind, and returns the keys that it cleaned up. The only
+// data that it removes is that of ephemeral volumes whose pods are gone, and of interrupted deletions, copies and
+// imports.
 func (e *Engine) GC(ctx context.Context) (cleaned []string, err error) {
-	if _, err := e.checkDisk(ctx); err != nil {
+	if _, err := e.checkDiskIdentity(ctx); err != nil {
 		return nil, err
 	}
 	defer e.refillReserve()
-	// What needs no server is under way first, in case the server takes all of the time.
+	// Start the node's own clean-up first, because an unresponsive server may use up all of the time.
 	found, err := e.scanNode()
-	outcomes := make(chan []collected, 1)
+	outcomes := make(chan []gcResult, 1)
 	go func() { outcomes <- e.collectAll(ctx, found) }()
-	cleaned, jobsErr := e.clearDeadJobs(ctx)
-	debris, debrisErr := e.findDebris(ctx)
-	errs := []error{err, jobsErr, debrisErr}
-	for _, outcome := range append(e.collectAll(ctx, debris), <-outcomes...) {
+	cleaned, jobsErr := e.cleanUpDeadJobs(ctx)
+	leftovers, leftoversErr := e.findLeftovers(ctx)
+	errs := []error{err, jobsErr, leftoversErr}
+	for _, outcome := range append(e.collectAll(ctx, leftovers), <-outcomes...) {
 		if outcome.isCleaned {
 			cleaned = append(cleaned, outcome.key)
 		}
@@ -48,106 +49,112 @@ func (e *Engine) GC(ctx context.Context) (cleaned []string, err error) {
 	return slices.Compact(cleaned), errors.Join(errs...)
 }
 
-func (e *Engine) findDebris(ctx context.Context) (map[string]traces, error) {
-	sweeper, ok := e.backend.(backends.Cleaner)
+// findLeftovers asks the backend for the keys of which a killed call has left something in the storage.
+func (e *Engine) findLeftovers(ctx context.Context) (map[string]scanResult, error) {
+	cleaner, ok := e.backend.(backends.Cleaner)
 	if !ok {
 		return nil, nil
 	}
 	var keys []string
 	var listErr error
 	err := host.Within(ctx, func() error {
-		keys, listErr = sweeper.Debris(ctx)
+		keys, listErr = cleaner.Debris(ctx)
 		return nil
 	})
 	if err != nil {
-		return nil, fmt.Errorf("looking for debris in the storage: %w", err)
+		return nil, fmt.Errorf("looking for leftovers in the storage: %w", err)
 	}
-	found := map[string]traces{}
+	found := map[string]scanResult{}
 	for _, key := range keys {
-		found[key] = traces{debris: true}
+		found[key] = scanResult{hasLeftovers: true}
 	}
 	return found, listErr
 }
 
-// collected is what became of one key.
-type collected struct {
+// gcResult is the outcome of collecting one key.
+type gcResult struct {
 	key       string
 	isCleaned bool
 	err       error
 }
 
-func (e *Engine) collectAll(ctx context.Context, found map[string]traces) []collected {
-	return forEach(ctx, slices.Sorted(maps.Keys(found)), func(key string) collected {
-		c := collected{key: key}
+func (e *Engine) collectAll(ctx context.Context, found map[string]scanResult) []gcResult {
+	return forEach(ctx, slices.Sorted(maps.Keys(found)), func(key string) gcResult {
+		c := gcResult{key: key}
 		if e.hasLongCall(key) {
 			return c
 		}
-		c.err = e.locked(ctx, key, func(ctx context.Context, h *held) error {
-			before := h.countState(found[key].targets)
-			err := h.collect(ctx, found[key])
-			c.isCleaned = c.isCleaned || h.countState(found[key].targets) < before || found[key].debris && err == nil
+		c.err = e.withLock(ctx, key, func(ctx context.Context, lv *lockedVolume) error {
+			before := lv.countState(found[key].targets)
+			err := lv.collectGarbage(ctx, found[key])
+			c.isCleaned = c.isCleaned || lv.countState(found[key].targets) < before || found[key].hasLeftovers && err == nil
 			return err
 		})
 		return c
-	}, func(key string) collected { return collected{key: key, err: fmt.Errorf("it is stuck: %w", ctx.Err())} })
+	}, func(key string) gcResult { return gcResult{key: key, err: fmt.Errorf("it is stuck: %w", ctx.Err())} })
 }
 
-func (e *Engine) scanNode() (map[string]traces, error) {
-	found := map[string]traces{}
+// scanNode returns every key that has state in the pool's directory on this node.
+func (e *Engine) scanNode() (map[string]scanResult, error) {
+	found := map[string]scanResult{}
 	var errs []error
 	for _, dir := range []string{recordsDir, stagingDir, inlineDir} {
 		entries, err := host.ReadDir(e.path(dir))
 		errs = append(errs, err)
 		for _, entry := range entries {
 			if backends.IsKey(entry.Name()) {
-				found[entry.Name()] = traces{}
+				found[entry.Name()] = scanResult{}
 			}
 		}
 	}
 	targets, err := host.ReadDir(e.path(targetsDir))
 	for _, target := range targets {
-		key, err := e.holderOf(target.Name())
+		key, err := e.keyAtTarget(target.Name())
 		errs = append(errs, err)
 		if key != "" {
-			found[key] = traces{targets: append(found[key].targets, target.Name())}
+			found[key] = scanResult{targets: append(found[key].targets, target.Name())}
 		}
 	}
 	return found, errors.Join(append(errs, err)...)
 }
 
-func (h *held) collect(ctx context.Context, found traces) error {
-	remaining, err := h.release(ctx)
-	errs := []error{err, h.leftover}
-	if isWatched, _ := isHeld(h.markPath(idleMark)); !isWatched {
-		errs = append(errs, h.clearMarks(idleMark))
+// collectGarbage releases one volume, and removes its stale marks, its dangling links and its leftovers. If the volume
+// is still mounted, it also has the backend restore its reserved space.
+func (lv *lockedVolume) collectGarbage(ctx context.Context, found scanResult) error {
+	remaining, err := lv.release(ctx)
+	errs := []error{err, lv.cleanupErr}
+	if isCopying, _ := isLocked(lv.markPath(idleMark)); !isCopying {
+		errs = append(errs, lv.clearMarks(idleMark))
 	}
-	for _, u := range remaining {
-		errs = append(errs, u.doubt)
+	for _, ref := range remaining {
+		errs = append(errs, ref.statusErr)
 	}
-	if reserver, ok := h.backend.(backends.Reserver); ok && slices.ContainsFunc(remaining, func(u use) bool { return !u.Job }) {
-		errs = append(errs, reserver.Reserve(ctx, h.key))
+	if reserver, ok := lv.backend.(backends.Reserver); ok && slices.ContainsFunc(remaining, func(ref mountRef) bool { return !ref.Job }) {
+		errs = append(errs, reserver.Reserve(ctx, lv.key))
 	}
 	for _, id := range found.targets {
-		h.dropDanglingTarget(id)
+		lv.removeDanglingTarget(id)
 	}
-	if found.debris {
-		errs = append(errs, h.sweep(ctx))
+	if found.hasLeftovers {
+		errs = append(errs, lv.cleanLeftovers(ctx))
 	}
 	return errors.Join(errs...)
 }
 
-func (h *held) countState(targets []string) (count int) {
-	paths := []string{h.path(inlineDir, h.key)}
-	if mounted, _ := host.IsMountPoint(h.path(stagingDir, h.key)); mounted {
-		count++ // without looking inside, where a dead server would hang us
+// countState counts the volume's entries under inline/, staging/ and targets/. A drop in the count shows that a
+// clean-up removed something.
+func (lv *lockedVolume) countState(targets []string) (count int) {
+	paths := []string{lv.path(inlineDir, lv.key)}
+	if mounted, _ := host.IsMountPoint(lv.path(stagingDir, lv.key)); mounted {
+		count++ // without a stat, which would hang if the server is dead
 	} else {
-		paths = append(paths, h.path(stagingDir, h.key))
+		paths = append(paths, lv.path(stagingDir, lv.key))
 	}
 	for _, id := range targets {
-		paths = append(paths, h.path(targetsDir, id))
+		paths = append(paths, lv.path(targetsDir, id))
 	}
 	for _, path := range paths {
-		if exists(path) {
+		if host.MayExist(path) {
 			count++
 		}
 	}

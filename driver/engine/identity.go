@@ -10,10 +10,10 @@ import (
 	"stowage/driver/internal/identity"
 )
 
-// checkDisk returns ErrUnavailable unless the pool's directory is the one that
-// it was installed with. A pool from before there were identities gets one here.
-func (e *Engine) checkDisk(ctx context.Context) (identity.State, error) {
-	if e.offNode {
+// checkDiskIdentity returns ErrUnavailable unless the pool's directory is the one that the pool was installed with, as
+// it is not when its disk is unmounted. A pool that was installed by a release without identities gets one here.
+func (e *Engine) checkDiskIdentity(ctx context.Context) (identity.State, error) {
+	if e.onController {
 		return identity.State{}, nil
 	}
 	s, err := identity.Check(e.pool)
@@ -50,10 +50,10 @@ func updateIdentity(ctx context.Context, driverDir string, change func(*identity
 	return i.Write(driverDir)
 }
 
-// checkStorage comes before the engine believes that something is absent, or
-// makes it. It is checkDisk, and also asks shared storage whether it is the pool's.
-func (e *Engine) checkStorage(ctx context.Context) error {
-	s, err := e.checkDisk(ctx)
+// checkStorageIdentity calls checkDiskIdentity, and also checks that shared storage is the one that the pool has used
+// before. The engine calls it before it concludes that a volume is missing, and so before it creates one.
+func (e *Engine) checkStorageIdentity(ctx context.Context) error {
+	s, err := e.checkDiskIdentity(ctx)
 	if err != nil {
 		return err
 	}
@@ -69,19 +69,20 @@ func (e *Engine) checkStorageID(ctx context.Context, want string) error {
 	if err != nil || id == want {
 		return err
 	}
-	return foreignStorage{backends.ErrUnavailable.Errorf(
+	return wrongStorageError{backends.ErrUnavailable.Errorf(
 		"the %[2]s storage that answers is not the one that held the volumes of pool %[1]q; correct its address or restore it or, if those volumes are gone for good, run `stowage --pool %[1]s install --new-storage`",
 		e.pool.Name, e.pool.Kind.Name)}
 }
 
-// foreignStorage is storage that answers, and is not the pool's.
-type foreignStorage struct{ error }
+// wrongStorageError means that the storage answers, but does not have the pool's identity.
+type wrongStorageError struct{ error }
 
-func (f foreignStorage) Unwrap() error { return f.error }
+func (f wrongStorageError) Unwrap() error { return f.error }
 
-// rememberStorage is called once the storage has shown one of the pool's volumes, and so is the right one.
-func (e *Engine) rememberStorage(ctx context.Context) {
-	s, err := e.checkDisk(ctx)
+// recordStorageID gives shared storage an identity if it has none, and stores that on this node. Call it only after the
+// storage has returned one of the pool's volumes, which proves that it is the right storage.
+func (e *Engine) recordStorageID(ctx context.Context) {
+	s, err := e.checkDiskIdentity(ctx)
 	identifier, ok := e.backend.(backends.Identifier)
 	if err != nil || !ok || s.ID == "" || s.StorageID != "" {
 		return
@@ -95,10 +96,10 @@ func (e *Engine) rememberStorage(ctx context.Context) {
 	}
 }
 
-// fromAnywhere returns the engine for a call that the controller manager may
-// make. Its container has the plugin directory, but not the pool's.
-func (e *Engine) fromAnywhere() *Engine {
+// forController returns the engine for a call that the controller manager may make. Its container has the plugin
+// directory but not the pool's, so the identity check and the reserve are skipped.
+func (e *Engine) forController() *Engine {
 	remote := *e
-	remote.offNode = e.pool.Kind.AttachesRemotely
+	remote.onController = e.pool.Kind.AttachesRemotely
 	return &remote
 }

@@ -11,11 +11,11 @@ import (
 	"stowage/driver/pool"
 )
 
-// defaultInlineShare is the part of a pool, one in so many, that inline
-// volumes may take in all where the pool sets no maxTotal.
-const defaultInlineShare = 10
+// If the pool sets no maxTotal, its inline volumes together may take its size divided by defaultInlineDivisor.
+const defaultInlineDivisor = 10
 
-// asInline checks a person's request to make the inline volume NAMESPACE/NAME, and gives it its owner.
+// asInline checks an operator's request to create the inline volume NAMESPACE/NAME, and returns it with that namespace
+// as the owner.
 func (e *Engine) asInline(r Request) (Request, error) {
 	namespace, name, _ := strings.Cut(r.Name, "/")
 	switch {
@@ -24,7 +24,7 @@ func (e *Engine) asInline(r Request) (Request, error) {
 	case r.Namespace != "" && r.Namespace != namespace, r.Claim != "":
 		return r, backends.ErrInvalid.Errorf("the inline volume %q belongs to namespace %q, and can have no other owner and no claim", r.Name, namespace)
 	case r.Pod != nil:
-		return r, backends.ErrDenied.Errorf("only a person can restore an inline volume; leave out the keys that come from Kubernetes")
+		return r, backends.ErrDenied.Errorf("only an operator can restore an inline volume; leave out the keys that come from Kubernetes")
 	case !e.pool.Inline.Admits(namespace):
 		return r, backends.ErrDenied.Errorf("pool %q allows no inline volumes in namespace %q; use a plain name, or add it to inline.namespaces in pool.yaml", e.pool.Name, namespace)
 	}
@@ -32,77 +32,77 @@ func (e *Engine) asInline(r Request) (Request, error) {
 	return r, nil
 }
 
-// reserve checks that the pool's bounds let a volume have this size, if it is
-// an inline one. The size then counts against other calls until the release,
-// so that no lock on the whole pool need be held while the volume is made.
-func (h *held) reserve(ctx context.Context, fullName string, size int64) error {
+// reserveInlineSpace checks that an inline volume of this size fits within the pool's maxSize and maxTotal, and does
+// nothing for other volumes. It leaves a reservation that other calls count until release removes it, so that the pool
+// need not stay locked while the volume is created.
+func (lv *lockedVolume) reserveInlineSpace(ctx context.Context, fullName string, size int64) error {
 	if !isInline(fullName) {
 		return nil
 	}
-	if limit := h.pool.Inline.MaxSize; limit > 0 && size > limit {
+	if limit := lv.pool.Inline.MaxSize; limit > 0 && size > limit {
 		return backends.ErrDenied.Errorf("%s is more than the %s that pool %q allows an inline volume; ask for less, use a claim, or raise inline.maxSize",
-			backends.FormatSize(size), backends.FormatSize(limit), h.pool.Name)
+			backends.FormatSize(size), backends.FormatSize(limit), lv.pool.Name)
 	}
-	limit, err := h.inlineTotalLimit(ctx)
+	limit, err := lv.inlineTotalLimit(ctx)
 	if limit == 0 || err != nil {
 		return err
 	}
-	if err := host.MakeDir(h.path(inlineDir)); err != nil {
+	if err := host.MakeDir(lv.path(inlineDir)); err != nil {
 		return err
 	}
-	lock, err := host.LockDir(ctx, h.path(inlineDir))
+	lock, err := host.LockDir(ctx, lv.path(inlineDir))
 	if err != nil {
 		return err
 	}
 	defer lock.Close()
 
-	others, err := h.otherInlineBytes(ctx)
+	others, err := lv.otherInlineBytes(ctx)
 	if err != nil {
 		return err
 	}
 	if others+size > limit {
 		return backends.ErrNoSpace.Errorf("%s does not fit: other inline volumes have %s of the %s that pool %q allows them; ask for less, remove one with `stowage rm`, or raise inline.maxTotal",
-			backends.FormatSize(size), backends.FormatSize(others), backends.FormatSize(limit), h.pool.Name)
+			backends.FormatSize(size), backends.FormatSize(others), backends.FormatSize(limit), lv.pool.Name)
 	}
-	if err := h.cancelReservation(); err != nil {
+	if err := lv.releaseInlineSpace(); err != nil {
 		return err
 	}
-	// A link is a small file that appears whole.
-	return os.Symlink(strconv.FormatInt(size, 10), h.path(inlineDir, h.key))
+	// The size is stored as the target of a symbolic link, because a link is created atomically.
+	return os.Symlink(strconv.FormatInt(size, 10), lv.path(inlineDir, lv.key))
 }
 
-func (h *held) cancelReservation() error {
-	if err := host.CheckDir(h.path(inlineDir)); err != nil {
+func (lv *lockedVolume) releaseInlineSpace() error {
+	if err := host.CheckDir(lv.path(inlineDir)); err != nil {
 		return host.IgnoreMissing(err)
 	}
-	return host.IgnoreMissing(os.Remove(h.path(inlineDir, h.key)))
+	return host.IgnoreMissing(os.Remove(lv.path(inlineDir, lv.key)))
 }
 
-// inlineTotalLimit is zero if there is none.
-func (h *held) inlineTotalLimit(ctx context.Context) (int64, error) {
-	meter, ok := h.backend.(backends.UsageReporter)
-	if h.pool.Inline.MaxTotal > 0 || !ok {
-		return h.pool.Inline.MaxTotal, nil
+// inlineTotalLimit returns how many bytes all inline volumes together may have, or zero if there is no limit.
+func (lv *lockedVolume) inlineTotalLimit(ctx context.Context) (int64, error) {
+	reporter, ok := lv.backend.(backends.UsageReporter)
+	if lv.pool.Inline.MaxTotal > 0 || !ok {
+		return lv.pool.Inline.MaxTotal, nil
 	}
-	space, err := meter.Space(ctx)
-	return max(space.Total/defaultInlineShare, 1), err
+	space, err := reporter.Space(ctx)
+	return max(space.Total/defaultInlineDivisor, 1), err
 }
 
-// otherInlineBytes reads the reservations first. One is dropped only after its
-// volume exists, so in this order none is missed.
-func (h *held) otherInlineBytes(ctx context.Context) (total int64, err error) {
-	reservations, err := host.ReadDir(h.path(inlineDir))
+// otherInlineBytes adds up the sizes of the other inline volumes and reservations. It reads the reservations before the
+// volumes: a reservation is removed only after its volume exists, so in this order none is missed.
+func (lv *lockedVolume) otherInlineBytes(ctx context.Context) (total int64, err error) {
+	reservations, err := host.ReadDir(lv.path(inlineDir))
 	if err != nil {
 		return 0, err
 	}
 	sizes := map[string]int64{}
 	for _, reservation := range reservations {
-		if text, err := os.Readlink(h.path(inlineDir, reservation.Name())); err == nil {
+		if text, err := os.Readlink(lv.path(inlineDir, reservation.Name())); err == nil {
 			sizes[reservation.Name()], _ = strconv.ParseInt(text, 10, 64)
 		}
 	}
-	// A volume that cannot be read is not counted, rather than stop every other.
-	volumes, err := h.backend.List(ctx)
+	// Leave out a volume that cannot be read, so that it does not block the creation of every other.
+	volumes, err := lv.backend.List(ctx)
 	if _, err := splitListError(err); err != nil {
 		return 0, err
 	}
@@ -111,7 +111,7 @@ func (h *held) otherInlineBytes(ctx context.Context) (total int64, err error) {
 			sizes[v.Key] = max(sizes[v.Key], v.Size)
 		}
 	}
-	delete(sizes, h.key)
+	delete(sizes, lv.key)
 	for _, size := range sizes {
 		total += size
 	}

@@ -10,27 +10,26 @@ import (
 	"stowage/driver/host"
 )
 
-// inodes counts those of a volume that has its own filesystem. It returns nil
-// where they are not known, and prefers a mount's count, since the superblock lags.
-func (e *Engine) inodes(ctx context.Context, v backends.Volume) *backends.Inodes {
+// inodes returns the inode counts of a volume that has its own filesystem, or nil if they are not known. It prefers to
+// ask one of the mounts in refs, because the superblock on disk lags behind.
+func (e *Engine) inodes(ctx context.Context, v backends.Volume, refs []mountRef) *backends.Inodes {
 	if !e.pool.Kind.Block || v.Labels.IsBlock() {
 		return nil
 	}
-	uses, _ := e.uses(v.Key) // with none, the storage is asked
-	for _, u := range uses {
-		if inodes := inodesAt(u.Dir); inodes != nil {
+	for _, ref := range refs {
+		if inodes := inodesAt(ref.Dir); inodes != nil {
 			return inodes
 		}
 	}
-	if meter, ok := e.backend.(backends.InodeReporter); ok {
-		if inodes, err := meter.Inodes(ctx, v); err == nil && inodes.Total > 0 {
+	if reporter, ok := e.backend.(backends.InodeReporter); ok {
+		if inodes, err := reporter.Inodes(ctx, v); err == nil && inodes.Total > 0 {
 			return &inodes
 		}
 	}
 	return nil
 }
 
-// inodesAt is nil unless a filesystem that works is mounted at dir.
+// inodesAt returns the inode counts of the filesystem that is mounted at dir, or nil if none is or it does not answer.
 func inodesAt(dir string) *backends.Inodes {
 	var stat unix.Statfs_t
 	if visible, _ := host.IsMountPoint(dir); !visible || unix.Statfs(dir, &stat) != nil {
@@ -39,9 +38,10 @@ func inodesAt(dir string) *backends.Inodes {
 	return &backends.Inodes{Total: int64(stat.Files), Used: int64(stat.Files - stat.Ffree)}
 }
 
-func (e *Engine) examineInodes(ctx context.Context, v backends.Volume) []backends.Finding {
-	inodes := e.inodes(ctx, v)
-	if inodes == nil || inodes.Total-inodes.Used > inodes.Total/lowSpaceShare {
+func (e *Engine) diagnoseInodes(ctx context.Context, v backends.Volume) []backends.Finding {
+	refs, _ := e.mountRefs(v.Key) // diagnoseRecords reports an error
+	inodes := e.inodes(ctx, v, refs)
+	if inodes == nil || inodes.Total-inodes.Used > inodes.Total/lowSpaceDivisor {
 		return nil
 	}
 	return []backends.Finding{{

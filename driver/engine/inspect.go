@@ -30,8 +30,8 @@ type Mount struct {
 	ReadOnly bool
 }
 
-// List returns the pool's volumes by name. It takes no lock. If some cannot be
-// read, it returns the others together with an error.
+// List returns the pool's volumes, sorted by name. It takes no lock. If some volumes cannot be read, it returns the
+// others together with an error.
 func (e *Engine) List(ctx context.Context, withUse bool) ([]Status, error) {
 	volumes, err := e.Contents(ctx)
 	volumes = slices.DeleteFunc(volumes, func(v backends.Volume) bool { return isSnapshot(v.Labels.Name) || v.Labels.Unfinished != "" })
@@ -52,20 +52,22 @@ func (e *Engine) List(ctx context.Context, withUse bool) ([]Status, error) {
 	return statuses, errors.Join(errs...)
 }
 
-// Contents returns the pool's volumes and snapshots by name, as the storage has them.
+// Contents returns everything that the storage lists for the pool, including snapshots and unfinished volumes, sorted
+// by name.
 func (e *Engine) Contents(ctx context.Context) ([]backends.Volume, error) {
-	if err := e.checkStorage(ctx); err != nil {
+	if err := e.checkStorageIdentity(ctx); err != nil {
 		return nil, err
 	}
 	volumes, err := e.backend.List(ctx)
 	if len(volumes) > 0 {
-		e.rememberStorage(ctx)
+		e.recordStorageID(ctx)
 	}
 	slices.SortFunc(volumes, func(a, b backends.Volume) int { return strings.Compare(a.Labels.Name, b.Labels.Name) })
 	return volumes, err
 }
 
-// splitListError tells the volumes that List could not read from a failure of the storage itself.
+// splitListError splits an error from Backend.List into the volumes that could not be read, and any failure of the
+// storage itself.
 func splitListError(err error) (unreadable []backends.VolumeError, rest error) {
 	if volume, ok := err.(backends.VolumeError); ok { //nolint:errorlint // this walks the tree itself
 		return []backends.VolumeError{volume}, nil
@@ -86,7 +88,7 @@ func (e *Engine) Describe(ctx context.Context, fullName string, withUse bool) (S
 	if err := checkFullName(fullName); err != nil {
 		return Status{}, err
 	}
-	if _, err := e.checkDisk(ctx); err != nil {
+	if _, err := e.checkDiskIdentity(ctx); err != nil {
 		return Status{}, err
 	}
 	v, err := e.lookup(ctx, fullName)
@@ -98,14 +100,14 @@ func (e *Engine) Describe(ctx context.Context, fullName string, withUse bool) (S
 
 func (e *Engine) status(ctx context.Context, v backends.Volume, withUse bool) (Status, error) {
 	s := Status{Volume: v, SizeEnforced: e.pool.EnforcesSize(v.Key) && !v.Unlimited}
-	uses, err := e.uses(v.Key)
+	refs, err := e.mountRefs(v.Key)
 	errs := []error{err}
-	for _, u := range uses {
-		errs = append(errs, u.doubt)
-		if u.mounted && u.doubt == nil {
-			m := Mount{Dir: u.Dir}
-			if _, err := host.Probe(ctx, u.Dir); err == nil {
-				m.ReadOnly, _ = u.isReadOnly() // unknown in another mount namespace
+	for _, ref := range refs {
+		errs = append(errs, ref.statusErr)
+		if ref.mounted && ref.statusErr == nil {
+			m := Mount{Dir: ref.Dir}
+			if _, err := host.Probe(ctx, ref.Dir); err == nil {
+				m.ReadOnly, _ = ref.isReadOnly() // this stays false if it cannot be told
 			}
 			s.Mounts = append(s.Mounts, m)
 		}
@@ -116,12 +118,13 @@ func (e *Engine) status(ctx context.Context, v backends.Volume, withUse bool) (S
 		errs = append(errs, err)
 	}
 	if withUse && !v.Labels.IsBlock() {
-		s.Used, s.Inodes = e.used(ctx, s), e.inodes(ctx, v)
+		s.Used, s.Inodes = e.used(ctx, s), e.inodes(ctx, v, refs)
 	}
 	return s, errors.Join(errs...)
 }
 
-// used prefers a mounted filesystem's own count, since its superblock lags.
+// used returns the bytes in use in a volume, or nil if that is not known. It prefers to ask a mount, because the
+// superblock on disk lags behind.
 func (e *Engine) used(ctx context.Context, s Status) *int64 {
 	for _, m := range s.Mounts {
 		if visible, _ := host.IsMountPoint(m.Dir); visible && e.pool.Kind.Block {
@@ -130,8 +133,8 @@ func (e *Engine) used(ctx context.Context, s Status) *int64 {
 			}
 		}
 	}
-	if meter, ok := e.backend.(backends.UsageReporter); ok {
-		if used, err := meter.Used(ctx, s.Volume); err == nil {
+	if reporter, ok := e.backend.(backends.UsageReporter); ok {
+		if used, err := reporter.Used(ctx, s.Volume); err == nil {
 			return &used
 		}
 	}
@@ -146,12 +149,12 @@ func (e *Engine) RequireUnmounted() error {
 	}
 	entries, err := host.ReadDir(e.path(recordsDir))
 	for _, entry := range entries {
-		uses, err := e.uses(entry.Name())
+		refs, err := e.mountRefs(entry.Name())
 		if err != nil {
 			return err
 		}
-		if i := slices.IndexFunc(uses, func(u use) bool { return u.mounted }); i >= 0 {
-			return uses[i].inUse()
+		if i := slices.IndexFunc(refs, func(ref mountRef) bool { return ref.mounted }); i >= 0 {
+			return refs[i].errInUse()
 		}
 	}
 	return err

@@ -5,7 +5,7 @@ import (
 	"strings"
 )
 
-// The kubelet asks for a pod's volume at one of these, below its own directory:
+// The kubelet mounts a pod's volume at one of these paths, below its own directory:
 //
 //	pods/UID/volumes/VENDOR~DRIVER/NAME                      FlexVolume
 //	pods/UID/volumes/kubernetes.io~csi/PV/mount              CSI
@@ -15,7 +15,8 @@ const (
 	csiDevicesDir = "/plugins/kubernetes.io/csi/volumeDevices/publish"
 )
 
-// podDirOf returns pods/UID for the directory of a pod's volume, and otherwise nothing.
+// podDirOf returns the kubelet's directory pods/UID for the pod that a mount directory belongs to, or "" if dir is not
+// a pod's volume.
 func podDirOf(dir string) string {
 	parent := filepath.Dir(dir)
 	grandparent := filepath.Dir(parent)
@@ -33,7 +34,7 @@ func podDirOf(dir string) string {
 
 func isPodVolume(dir string) bool { return podDirOf(dir) != "" }
 
-// isKubeletDir is also true of the directories at which the kubelet stages volumes.
+// isKubeletDir reports whether dir is a pod's volume, or a directory at which the kubelet stages volumes.
 func isKubeletDir(dir string) bool {
 	return isPodVolume(dir) || strings.Contains(dir, "/kubernetes.io/flexvolume/") || strings.Contains(dir, "/plugins/kubernetes.io/csi/")
 }

@@ -13,28 +13,30 @@ import (
 	"stowage/driver/host"
 )
 
-// errLocked means that another call held a volume's lock for all of lockPatience.
+// errLocked means that a volume's lock did not become free within lockTimeout.
 var errLocked = errors.New("another call, or a tool that it started, holds its lock")
 
-// change runs op under the volume's lock, and then releases whatever is no
-// longer needed. That is the rollback too. If the release fails, op's result
-// stands, and what is left waits for the next call or for gc.
-func (e *Engine) change(ctx context.Context, key string, op func(context.Context, *held) error) error {
-	return e.locked(ctx, key, func(ctx context.Context, h *held) error {
+// withLockAndRelease runs op under the volume's lock, and then releases whatever no mount needs, whether or not op
+// succeeded. That release is also how a failed call is rolled back. If the release fails, op's result is still
+// returned, and the next call or gc tries again.
+func (e *Engine) withLockAndRelease(ctx context.Context, key string, op func(context.Context, *lockedVolume) error) error {
+	return e.withLock(ctx, key, func(ctx context.Context, lv *lockedVolume) error {
 		defer func() {
 			rollback, cancel := withRollbackTime(ctx)
 			defer cancel()
-			if _, err := h.release(rollback); err != nil {
+			if _, err := lv.release(rollback); err != nil {
 				log.Printf("left for gc: %s: %v", key, err)
 			}
 		}()
-		if err := h.clearMarks(idleMark); err != nil && !errors.Is(err, unix.EROFS) {
+		// Tell any copy that is running without the lock that the volume has been touched. See markIfIdle.
+		if err := lv.clearMarks(idleMark); err != nil && !errors.Is(err, unix.EROFS) {
 			return err
 		}
-		return op(ctx, h)
+		return op(ctx, lv)
 	})
 }
 
+// withRollbackTime returns a context for cleaning up, which has RollbackTime more if ctx has already ended.
 func withRollbackTime(ctx context.Context) (context.Context, context.CancelFunc) {
 	if ctx.Err() == nil {
 		return context.WithCancel(ctx)
@@ -42,42 +44,41 @@ func withRollbackTime(ctx context.Context) (context.Context, context.CancelFunc)
 	return context.WithTimeout(context.WithoutCancel(ctx), RollbackTime)
 }
 
-// withShareOfTime gives a step one part in so many of the time that is left.
-func withShareOfTime(ctx context.Context, parts time.Duration) (context.Context, context.CancelFunc) {
+// withFractionOfTimeLeft returns a context that has the time left in ctx divided by divisor.
+func withFractionOfTimeLeft(ctx context.Context, divisor time.Duration) (context.Context, context.CancelFunc) {
 	if deadline, ok := ctx.Deadline(); ok {
-		return context.WithTimeout(ctx, time.Until(deadline)/parts)
+		return context.WithTimeout(ctx, time.Until(deadline)/divisor)
 	}
 	return context.WithCancel(ctx)
 }
 
-// locked runs op under the volume's lock, which op's tools inherit. Everything
-// that writes to the pool comes through here, so this is where it is refused if
-// the pool's disk is absent, and repeated if that disk is full.
-func (e *Engine) locked(ctx context.Context, key string, op func(context.Context, *held) error) error {
-	if _, err := e.checkDisk(ctx); err != nil {
+// withLock runs op under the volume's lock, which the tools that op starts inherit. Every operation that writes to the
+// pool goes through here. So this is where a missing disk is refused, and where op is retried if the disk is full.
+func (e *Engine) withLock(ctx context.Context, key string, op func(context.Context, *lockedVolume) error) error {
+	if _, err := e.checkDiskIdentity(ctx); err != nil {
 		return err
 	}
-	return e.withReserve(ctx, func() error {
+	return e.retryIfDiskFull(ctx, func() error {
 		lock, err := e.lock(ctx, key)
 		if err != nil {
 			return err
 		}
-		defer dropLock(ctx, lock)
-		h := &held{Engine: e, key: key}
-		if err := h.thawAbandoned(ctx); err != nil {
+		defer unlock(ctx, lock)
+		lv := &lockedVolume{Engine: e, key: key}
+		if err := lv.thawAfterKilledCopy(ctx); err != nil {
 			log.Printf("%s may be frozen: %v", key, err)
 		}
-		return op(host.Inherit(ctx, lock), h)
+		return op(host.Inherit(ctx, lock), lv)
 	})
 }
 
 func (e *Engine) lock(ctx context.Context, key string) (*os.File, error) {
-	if e.lockPatience == 0 {
+	if e.lockTimeout == 0 {
 		return takeLock(ctx, e.path(recordsDir, key))
 	}
-	brief, cancel := context.WithTimeout(ctx, e.lockPatience)
+	shortCtx, cancel := context.WithTimeout(ctx, e.lockTimeout)
 	defer cancel()
-	lock, err := takeLock(brief, e.path(recordsDir, key))
+	lock, err := takeLock(shortCtx, e.path(recordsDir, key))
 	if errors.Is(err, context.DeadlineExceeded) {
 		err = errLocked
 	}
@@ -91,9 +92,10 @@ func takeLock(ctx context.Context, dir string) (*os.File, error) {
 	return host.LockNewDir(ctx, dir)
 }
 
-// dropLock removes the directory if it is empty. Once ctx has ended, a tool that
-// was left to finish may share the lock, so then it must first be won afresh.
-func dropLock(ctx context.Context, lock *os.File) {
+// unlock releases a volume's lock, and removes the lock's directory if it is empty. If ctx has ended, a tool such as
+// e2fsck may still be running with the same descriptor. So the directory is then opened again, and removed only if the
+// lock can be taken afresh.
+func unlock(ctx context.Context, lock *os.File) {
 	if ctx.Err() != nil {
 		lock.Close()
 		var err error

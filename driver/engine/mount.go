@@ -11,20 +11,20 @@ import (
 	"stowage/driver/host"
 )
 
-// Request asks for a volume. All but Name is optional.
+// Request describes the volume that a call asks for. Every field but Name is optional.
 type Request struct {
 	Name   string
 	Size   int64
 	FSType string
 	Mode   string
 
-	// Block asks for a raw block volume, and then FSType and Mode do not apply. Its mount is a device's node.
+	// Block asks for a raw block volume, which is mounted as a device file. FSType and Mode then do not apply.
 	Block bool
 
 	// MountOptions are separated by commas, as for mount(8). Create only checks them.
 	MountOptions string
 
-	// Existing names storage that Stowage did not create, in place of Name.
+	// Existing is the storage's own name for a pre-provisioned volume, which is then used in place of Name.
 	Existing string
 
 	// FromSnapshot or FromVolume names what a new volume is to be a copy of.
@@ -38,31 +38,30 @@ type Request struct {
 
 	ClaimAnnotations map[string]string
 
-	// Namespace is to own the volume, and Claim is what it is made for.
+	// Namespace is the owner of a new volume, and Claim is the NAMESPACE/NAME of the claim that it is created for.
 	Namespace string
 	Claim     string
 
-	// SinglePod is set if that claim is ReadWriteOncePod. For a mount, it asks to be the only one.
+	// SinglePod is set if that claim is ReadWriteOncePod. In a mount, it asks for this to be the volume's only mount.
 	SinglePod bool
 
 	ReadOnly  bool
 	Ephemeral bool
 
-	// FSGroup is the pod's, if it has one.
+	// FSGroup is the pod's fsGroup, or nil if it has none.
 	FSGroup *int
 
 	// Pod is nil when the caller is root at a shell.
 	Pod *Pod
 }
 
-// Pod is what the kubelet vouches for.
+// Pod identifies the pod that a mount is for. It comes from the kubelet, so the pod's author cannot forge it.
 type Pod struct {
 	Namespace string
 	UID       string
 }
 
-// Mount makes the volume appear at dir, if the caller may have it. Nothing
-// appears there unless it succeeds.
+// Mount mounts the volume at dir, if the caller is allowed to use it. If Mount fails, nothing is mounted at dir.
 func (e *Engine) Mount(ctx context.Context, dir string, r Request) error {
 	a, err := e.accessFor(r)
 	if err = cmp.Or(err, e.checkFSGroup(r)); err != nil {
@@ -71,7 +70,8 @@ func (e *Engine) Mount(ctx context.Context, dir string, r Request) error {
 	return e.mount(ctx, dir, r, a)
 }
 
-// Stage mounts a volume that exists at dir, on behalf of no pod.
+// Stage mounts an existing volume at dir on behalf of no pod. It serves FlexVolume's mountdevice and CSI's
+// NodeStageVolume.
 func (e *Engine) Stage(ctx context.Context, dir string, r Request) error {
 	if err := CheckName(r.Name); err != nil {
 		return err
@@ -79,6 +79,8 @@ func (e *Engine) Stage(ctx context.Context, dir string, r Request) error {
 	return e.mount(ctx, dir, r, access{fullName: r.FullName(), stageOnly: true})
 }
 
+// mount is the common part of Mount and Stage. It records the target, finds or creates the volume, opens and prepares
+// it at the work mount, and then publishes it at dir.
 func (e *Engine) mount(ctx context.Context, dir string, r Request, a access) error {
 	if r.FromSnapshot != "" || r.FromVolume != "" {
 		return backends.ErrInvalid.Errorf("a mount never makes a copy; give fromSnapshot or fromVolume to provision, and then mount without it")
@@ -95,34 +97,34 @@ func (e *Engine) mount(ctx context.Context, dir string, r Request, a access) err
 	if dir, err = e.checkTarget(ctx, dir, key, r.Block); err != nil {
 		return err
 	}
-	return e.change(ctx, key, func(ctx context.Context, h *held) error {
-		if err := h.claimTarget(record{Volume: a.fullName, Dir: dir, Staged: a.stageOnly, Ephemeral: a.ephemeral, Block: r.Block}); err != nil {
+	return e.withLockAndRelease(ctx, key, func(ctx context.Context, lv *lockedVolume) error {
+		if err := lv.recordTarget(record{Volume: a.fullName, Dir: dir, Staged: a.stageOnly, Ephemeral: a.ephemeral, Block: r.Block}); err != nil {
 			return err
 		}
 		host.Checkpoint("recorded")
-		v, err := h.obtain(ctx, r, a)
+		v, err := lv.getOrCreate(ctx, r, a)
 		if err != nil {
 			return err
 		}
-		if err := h.requireOnlyPod(v, dir, r.SinglePod && !a.stageOnly); err != nil {
+		if err := lv.requireOnlyPod(v, dir, r.SinglePod && !a.stageOnly); err != nil {
 			return err
 		}
-		return h.withOpen(ctx, v, func(ctx context.Context, s *staged) error {
-			s.options = options
-			if err := s.stageFor(ctx, a, r.ReadOnly); err != nil {
+		return lv.withOpen(ctx, v, func(ctx context.Context, w *workMount) error {
+			w.options = options
+			if err := w.prepareFor(ctx, a, r.ReadOnly); err != nil {
 				return err
 			}
-			s.applyFSGroup(r)
+			w.applyFSGroup(r)
 			host.Checkpoint("staged")
 			if r.Block {
-				return s.commitDevice(dir, r.ReadOnly)
+				return w.publishDevice(dir, r.ReadOnly)
 			}
-			return commit(s.dir, dir, options.flags&^filesystemFlags)
+			return publish(w.dir, dir, options.flags&^filesystemFlags)
 		})
 	})
 }
 
-// fsType is what the request asks for as a volume's label.
+// fsType returns the FSType label that corresponds to the request.
 func (r Request) fsType() string {
 	if r.Block {
 		return backends.RawBlock
@@ -130,36 +132,39 @@ func (r Request) fsType() string {
 	return r.FSType
 }
 
-// stageFor readies an open volume for a caller, and claims it.
-func (s *staged) stageFor(ctx context.Context, a access, readOnly bool) error {
-	if err := a.admit(s.volume.Labels); err != nil {
+// prepareFor does all that must precede publishing: it checks the owner, mounts the volume at the work mount, takes
+// ownership, and tries any outstanding growth.
+func (w *workMount) prepareFor(ctx context.Context, a access, readOnly bool) error {
+	if err := a.checkOwner(w.volume.Labels); err != nil {
 		return err
 	}
-	if err := s.stage(ctx, readOnly); err != nil {
+	if err := w.prepareAndMount(ctx, readOnly); err != nil {
 		return err
 	}
-	if err := s.checkSyncs(); err != nil && !readOnly {
+	if err := w.checkSyncOptions(); err != nil && !readOnly {
 		return err
 	}
-	// Of two namespaces on two nodes that find it unclaimed, the storage admits one.
-	claimed := s.volume.Labels
-	err := a.claim(&claimed)
-	if err == nil && claimed != s.volume.Labels {
-		err = s.updateLabels(ctx, &s.volume, a.claim)
+	// Two namespaces on two nodes may both find the volume unowned. takeOwnership checks again within the update, so
+	// only one of them succeeds.
+	claimed := w.volume.Labels
+	err := a.takeOwnership(&claimed)
+	if err == nil && claimed != w.volume.Labels {
+		err = w.updateLabels(ctx, &w.volume, a.takeOwnership)
 	}
 	if err != nil || readOnly {
 		return err
 	}
-	return s.growForMount(ctx, a.size)
+	return w.growForMount(ctx, a.size)
 }
 
-// obtain finds the volume, or creates it where the caller may.
-func (h *held) obtain(ctx context.Context, r Request, a access) (backends.Volume, error) {
-	v, err := h.lookup(ctx, a.fullName)
+// getOrCreate looks the volume up and checks that it matches the request. If it is missing, it is created where the
+// caller is allowed to.
+func (lv *lockedVolume) getOrCreate(ctx context.Context, r Request, a access) (backends.Volume, error) {
+	v, err := lv.lookup(ctx, a.fullName)
 	if errors.Is(err, backends.ErrNotFound) {
 		if a.size > 0 {
 			r.Namespace = a.owner
-			return h.create(ctx, h.spec(a.fullName, r))
+			return lv.create(ctx, lv.spec(a.fullName, r))
 		}
 		if a.mustOwn {
 			return v, backends.ErrNotFound.Errorf("%w; for an inline volume, add the option size", err)
@@ -168,12 +173,12 @@ func (h *held) obtain(ctx context.Context, r Request, a access) (backends.Volume
 	if err != nil {
 		return v, err
 	}
-	if err := a.admit(v.Labels); err != nil {
+	if err := a.checkOwner(v.Labels); err != nil {
 		return v, err
 	}
 	if v.Existing != "" {
-		v.Labels.FSType = r.fsType() // it has no label to go by
-		return v, h.requireSameMode(r)
+		v.Labels.FSType = r.fsType() // a pre-provisioned volume has no label for its filesystem
+		return v, lv.requireSameMode(r)
 	}
 	if err := v.Labels.CheckVolumeMode(r.Block); err != nil {
 		return v, err

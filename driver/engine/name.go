@@ -18,32 +18,34 @@ const (
 //	NAME                  provisioned
 //	NAMESPACE/NAME        inline
 //	NAMESPACE/NAME/UID    inline and ephemeral
-//	existing:NAME         borrowed, by the storage's own name for it
+//	existing:NAME         pre-provisioned, by the storage's own name for it
 //	snapshot:NAME         a snapshot, which no caller can name as a volume
 //	rollback:NAME         the draft of what a volume is being rolled back to
 
 const (
-	borrowedPrefix = "existing:"
-	snapshotPrefix = "snapshot:"
-	rollbackPrefix = "rollback:"
+	preProvisionedPrefix = "existing:"
+	snapshotPrefix       = "snapshot:"
+	rollbackPrefix       = "rollback:"
 )
 
 func isSnapshot(fullName string) bool { return strings.HasPrefix(fullName, snapshotPrefix) }
 
-func isBorrowed(fullName string) bool { return strings.HasPrefix(fullName, borrowedPrefix) }
+func isPreProvisioned(fullName string) bool { return strings.HasPrefix(fullName, preProvisionedPrefix) }
 
-func isInline(fullName string) bool { return strings.Contains(fullName, "/") && !isBorrowed(fullName) }
+func isInline(fullName string) bool {
+	return strings.Contains(fullName, "/") && !isPreProvisioned(fullName)
+}
 
-// FullName is that of a volume that is not inline. Two PVs for the same
-// existing storage get one name, and so one lock and one device.
+// FullName returns the full name of the requested volume, assuming that it is not inline. Two PVs for the same
+// pre-provisioned volume get the same full name, and so share one lock and one device.
 func (r Request) FullName() string {
 	if r.Existing != "" {
-		return borrowedPrefix + r.Existing
+		return preProvisionedPrefix + r.Existing
 	}
 	return r.Name
 }
 
-// shortName is what the caller called the volume.
+// shortName returns the name that the caller used: the full name without an inline volume's namespace and pod UID.
 func shortName(fullName string) string {
 	parts := strings.Split(fullName, "/")
 	return parts[min(1, len(parts)-1)]
@@ -66,9 +68,9 @@ func CheckName(name string) error {
 	return nil
 }
 
-// checkFullName also accepts the names of inline and borrowed volumes.
+// checkFullName is CheckName, but also accepts the full names of inline and pre-provisioned volumes.
 func checkFullName(fullName string) error {
-	if isBorrowed(fullName) {
+	if isPreProvisioned(fullName) {
 		return nil // the backend checks it
 	}
 	parts := strings.SplitN(fullName, "/", 3)

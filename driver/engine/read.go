@@ -12,7 +12,7 @@ import (
 	"stowage/driver/host"
 )
 
-// copyPrefix starts the name of a temporary copy. With its dot, no pod can ask for it.
+// copyPrefix starts the name of a temporary copy. Because it has a dot, no pod can name such a copy as its own volume.
 const copyPrefix = "export."
 
 // ReadRequest asks for the files of a volume.
@@ -20,28 +20,27 @@ type ReadRequest struct {
 	// Name is a volume's full name, or snapshot:NAME.
 	Name string
 
-	// Live asks for the volume itself, even where it could be copied.
+	// Live asks to read the volume itself, even if the backend could copy it first.
 	Live bool
 
-	// Progress, if set, is for a copy that takes time.
+	// Progress, if set, is called while a slow copy is being made.
 	Progress func(done, total int64)
 }
 
-// Files is a volume's content, for as long as the function that was given it runs.
+// Files is the content of a volume. It is valid only until the function that Read passed it to returns.
 type Files struct {
-	// Dir is read-only.
+	// Dir is where the files are mounted, read-only.
 	Dir string
 
 	// Volume is the volume or snapshot that was asked for.
 	Volume backends.Volume
 
-	// IsLive is set if Dir is the volume itself, whose pods may be changing it,
-	// and not a copy of one instant.
+	// IsLive is set if Dir is the volume itself, which its pods may be changing, and not a point-in-time copy.
 	IsLive bool
 }
 
-// Read gives read the files of a volume or a snapshot, from a temporary copy where
-// the backend can make one. read has no deadline and no lock, and must leave nothing open in the directory.
+// Read calls read with the files of a volume or a snapshot. They come from a temporary copy if the backend can make
+// one. read runs with no deadline and without the volume's lock, and must leave nothing open in the directory.
 func (e *Engine) Read(ctx context.Context, r ReadRequest, read func(context.Context, Files) error) error {
 	snapshot, isOfSnapshot := strings.CutPrefix(r.Name, snapshotPrefix)
 	cloner, canCopy := e.backend.(backends.Cloner)
@@ -69,26 +68,27 @@ func (e *Engine) Read(ctx context.Context, r ReadRequest, read func(context.Cont
 			return err
 		}
 		host.Checkpoint("readable")
-		files.Dir = j.dir()
+		files.Dir = j.mountDir()
 		return read(ctx, files)
 	})
 }
 
 func (j job) mountLive(ctx context.Context, name string) (v backends.Volume, err error) {
-	err = j.briefly(ctx, j.key, func(ctx context.Context, h *held) error {
-		if v, err = h.lookup(ctx, name); err != nil {
+	err = j.withLockAndTimeout(ctx, j.key, func(ctx context.Context, lv *lockedVolume) error {
+		if v, err = lv.lookup(ctx, name); err != nil {
 			return err
 		}
-		return j.mount(ctx, h, v, false, true)
+		return j.mount(ctx, lv, v, false, true)
 	})
 	return v, err
 }
 
-// mountCopy returns the source. It has the lock of the copy throughout, for which nobody waits.
+// mountCopy makes the temporary copy, mounts it, and returns the volume that was copied. It holds the copy's lock
+// throughout, which blocks nobody, because no other call knows the copy's name.
 func (j job) mountCopy(ctx context.Context, cloner backends.Cloner, r ReadRequest) (source backends.Volume, err error) {
 	const attempts = 3
-	err = j.change(ctx, j.key, func(ctx context.Context, h *held) (err error) {
-		done, err := h.announceLongCall()
+	err = j.withLockAndRelease(ctx, j.key, func(ctx context.Context, lv *lockedVolume) (err error) {
+		done, err := lv.markLongCall()
 		if err != nil {
 			return err
 		}
@@ -96,7 +96,7 @@ func (j job) mountCopy(ctx context.Context, cloner backends.Cloner, r ReadReques
 		var v backends.Volume
 		for attempt := range attempts {
 			c := copier{job: j, ReadRequest: r}
-			v, err = c.copy(ctx, h, cloner, attempt == 0)
+			v, err = c.copy(ctx, lv, cloner, attempt == 0)
 			if source = c.source; !errors.Is(err, errSourceUsed) {
 				break
 			}
@@ -108,31 +108,31 @@ func (j job) mountCopy(ctx context.Context, cloner backends.Cloner, r ReadReques
 		if err != nil {
 			return err
 		}
-		return j.mount(ctx, h, v, true, true)
+		return j.mount(ctx, lv, v, true, true)
 	})
 	return source, err
 }
 
 var errSourceUsed = backends.ErrUnavailable.Errorf("the volume kept changing while it was being copied; try again")
 
-// copier clones a volume. Unlike held.clone, it has the source's lock only for the
-// moment that the copy stands for, so that pods can start and stop meanwhile.
+// copier makes the temporary copy for Read. Unlike lockedVolume.clone, it holds the source's lock only during the final
+// capture, so that pods can start and stop while the bulk is copied.
 type copier struct {
 	job
 	ReadRequest
 	source backends.Volume
 }
 
-func (c *copier) copy(ctx context.Context, h *held, cloner backends.Cloner, mayWatch bool) (v backends.Volume, err error) {
+func (c *copier) copy(ctx context.Context, lv *lockedVolume, cloner backends.Cloner, mayCopyUnlocked bool) (v backends.Volume, err error) {
 	isLocal := c.pool.Kind.Reach == backends.OwnNode
 	var idle *os.File
-	err = c.briefly(ctx, c.keyOf(c.Name), func(ctx context.Context, source *held) error {
+	err = c.withLockAndTimeout(ctx, c.keyOf(c.Name), func(ctx context.Context, source *lockedVolume) error {
 		v, err := source.lookup(ctx, c.Name)
 		if err == nil && v.Labels.IsBlock() {
 			return errNoFiles(c.Name)
 		}
-		if c.source = v; err == nil && isLocal && (mayWatch || isSnapshot(c.Name)) {
-			idle, err = source.watchIfIdle(ctx, c.source)
+		if c.source = v; err == nil && isLocal && (mayCopyUnlocked || isSnapshot(c.Name)) {
+			idle, err = source.markIfIdle(ctx, c.source)
 		}
 		return err
 	})
@@ -141,38 +141,39 @@ func (c *copier) copy(ctx context.Context, h *held, cloner backends.Cloner, mayW
 	}
 	from := backends.CloneSource{
 		Volume: c.source, HoldLimit: c.freezeLimit(), Progress: c.Progress,
-		Hold:   func(capture func() error) error { return c.hold(ctx, capture) },
-		Unused: func() ([]backends.Extent, error) { return nil, nil }, // a released backend may call it
+		Hold:   func(capture func() error) error { return c.captureLocked(ctx, capture) },
+		Unused: func() ([]backends.Extent, error) { return nil, nil }, // deprecated, but an older backend may call it
 	}
 	if from.Progress == nil {
 		from.Progress = func(_, _ int64) {}
 	}
 	if idle != nil {
-		defer c.endWatch(ctx, idle)
-		from.HoldLimit, from.Hold = 0, func(capture func() error) error { return c.unlessUsed(ctx, idle, capture) }
+		defer c.clearIdleMark(ctx, idle)
+		from.HoldLimit, from.Hold = 0, func(capture func() error) error { return c.captureIfStillIdle(ctx, idle, capture) }
 	}
-	// As a snapshot, a node-local copy takes only the space of its data. It is written to only to replay a journal, or by a repair.
+	// A node-local copy is made as a snapshot, so that it takes only the space of its data. Nothing writes to it but a
+	// journal replay or a repair.
 	labels := backends.Labels{Name: copyPrefix + c.id, Origin: c.Name, Unfinished: c.id}
-	spec, err := inherit(backends.Spec{Key: h.key, Labels: labels, Snapshot: isLocal}, c.source, c.pool.Kind.Block)
+	spec, err := cloneSpec(backends.Spec{Key: lv.key, Labels: labels, Snapshot: isLocal}, c.source, c.pool.Kind.Block)
 	if err != nil {
 		return v, err
 	}
-	return h.add(ctx, func() (backends.Volume, error) { return cloner.Clone(ctx, from, spec) })
+	return lv.addVolume(ctx, func() (backends.Volume, error) { return cloner.Clone(ctx, from, spec) })
 }
 
-// hold captures under the source's lock, with its writers waiting.
-func (c *copier) hold(ctx context.Context, capture func() error) error {
-	return c.briefly(ctx, c.source.Key, func(ctx context.Context, source *held) error {
+// captureLocked runs capture under the source's lock, with the source frozen if it is mounted.
+func (c *copier) captureLocked(ctx context.Context, capture func() error) error {
+	return c.withLockAndTimeout(ctx, c.source.Key, func(ctx context.Context, source *lockedVolume) error {
 		if err := c.checkSource(ctx); err != nil {
 			return err
 		}
-		return source.withOriginal(ctx, c.source, func(from backends.CloneSource) error {
-			return source.unlessRelabelled(ctx, from)(func() error { return refuseIfFull(capture()) })
+		return source.withCloneSource(ctx, c.source, func(from backends.CloneSource) error {
+			return source.holdAndCheckLabels(ctx, from)(func() error { return asErrNoSpace(capture()) })
 		})
 	})
 }
 
-// checkSource fails if the labels that the copy has inherited are out of date.
+// checkSource fails if the source's labels or size have changed since the copy took them over.
 func (c *copier) checkSource(ctx context.Context) error {
 	now, err := c.lookup(ctx, c.Name)
 	if err == nil && now != c.source {
@@ -181,27 +182,28 @@ func (c *copier) checkSource(ctx context.Context) error {
 	return err
 }
 
-// watchIfIdle returns a mark that the next call on the volume removes, or nil if
-// anything has the volume now. An idle volume is copied in one pass, with no lock.
-func (h *held) watchIfIdle(ctx context.Context, v backends.Volume) (*os.File, error) {
-	if attacher, ok := h.backend.(backends.Attacher); ok {
+// markIfIdle sets idleMark and returns it open, or returns nil if the volume is in use. The next call on the volume
+// removes the mark. So an idle volume can be copied in one pass without its lock, and the copy is valid if the mark is
+// still there at the end.
+func (lv *lockedVolume) markIfIdle(ctx context.Context, v backends.Volume) (*os.File, error) {
+	if attacher, ok := lv.backend.(backends.Attacher); ok {
 		if node, err := attacher.AttachedTo(ctx, v); node != "" || err != nil {
 			return nil, err
 		}
 	}
 	isIdle := false
-	err := h.withOriginal(ctx, v, func(from backends.CloneSource) error {
+	err := lv.withCloneSource(ctx, v, func(from backends.CloneSource) error {
 		isIdle = from.HoldLimit == 0
 		return nil
 	})
 	if err != nil || !isIdle {
 		return nil, err
 	}
-	mark, err := host.OpenNoFollow(h.markPath(idleMark), os.O_RDONLY|os.O_CREATE)
+	mark, err := host.OpenNoFollow(lv.markPath(idleMark), os.O_RDONLY|os.O_CREATE)
 	if err != nil {
 		return nil, err
 	}
-	// The lock keeps gc from taking it for a killed call's.
+	// Lock the mark, so that gc does not remove it as the leftover of a killed call.
 	if err := unix.Flock(int(mark.Fd()), unix.LOCK_EX); err != nil {
 		mark.Close()
 		return nil, os.NewSyscallError("flock", err)
@@ -209,30 +211,31 @@ func (h *held) watchIfIdle(ctx context.Context, v backends.Volume) (*os.File, er
 	return mark, nil
 }
 
-// unlessUsed needs no lock: a call removes the mark before it touches the volume.
-func (c *copier) unlessUsed(ctx context.Context, idle *os.File, capture func() error) error {
+// captureIfStillIdle runs capture, and fails if the source was used meanwhile. It needs no lock, because every call
+// removes idleMark before it touches the volume.
+func (c *copier) captureIfStillIdle(ctx context.Context, idle *os.File, capture func() error) error {
 	if err := capture(); err != nil {
 		return err
 	}
 	host.Checkpoint("copied-idle")
-	uses, err := c.uses(c.source.Key) // an older driver, which knows no mark, still writes a record
+	refs, err := c.mountRefs(c.source.Key) // an older driver ignores the mark, but does write a record
 	if err != nil {
 		return err
 	}
-	if !isSnapshot(c.Name) && (!host.IsCurrent(idle) || len(uses) > 0) {
+	if !isSnapshot(c.Name) && (!host.IsCurrent(idle) || len(refs) > 0) {
 		return errSourceUsed
 	}
 	return c.checkSource(ctx)
 }
 
-func (c *copier) endWatch(ctx context.Context, idle *os.File) {
+func (c *copier) clearIdleMark(ctx context.Context, idle *os.File) {
 	defer idle.Close()
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), RollbackTime)
 	defer cancel()
-	_ = c.locked(ctx, c.source.Key, func(_ context.Context, h *held) error { // the next call or gc tries again
+	_ = c.withLock(ctx, c.source.Key, func(_ context.Context, lv *lockedVolume) error { // the next call or gc tries again
 		if !host.IsCurrent(idle) {
-			return nil // it may be another copy's by now
+			return nil // the mark at that path may now belong to another copy
 		}
-		return h.clearMarks(idleMark)
+		return lv.clearMarks(idleMark)
 	})
 }

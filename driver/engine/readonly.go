@@ -13,110 +13,114 @@ import (
 	"stowage/driver/internal/blockfs"
 )
 
-// All mounts of a device share one filesystem in the kernel, which is either
-// read-only or writable. While only readers have it, it is read-only, and so is
-// the device of an xfs, which writes to its log even under a read-only mount, if it can.
-// The first writer makes both writable, and the readers' own mounts stay read-only.
+// All mounts of a device share one filesystem in the kernel, which is either read-only or writable. While a volume has
+// only read-only mounts, that filesystem is kept read-only. For xfs the device is made read-only too, because xfs
+// writes to its log even under a read-only mount if it can. The first writable mount makes both writable again, and the
+// existing read-only bind mounts stay read-only.
 
-// mountSource mounts the open volume at the staging directory.
-func (s *staged) mountSource(readOnly bool) (err error) {
+// mountSource mounts the open volume at the work mount.
+func (w *workMount) mountSource(readOnly bool) (err error) {
 	switch {
-	case s.device == nil:
-		err = s.mountWith(0)
-	case s.isShared:
-		err = s.join(readOnly)
+	case w.device == nil:
+		err = w.mountWith(0)
+	case w.mountedElsewhere:
+		err = w.mountAgain(readOnly)
 	case readOnly:
-		err = s.mountForReaders()
+		err = w.mountReadOnly()
 	default:
-		if err = s.endReadOnly(); err == nil {
-			err = s.mountWith(0)
+		if err = w.endReadOnly(); err == nil {
+			err = w.mountWith(0)
 		}
 	}
-	s.isMounted = err == nil
+	w.isMounted = err == nil
 	return err
 }
 
-func (s *staged) mountWith(flags uintptr) error {
-	return host.MountSourceWith(s.source, s.volume.Labels, s.dir, flags|s.options.flags&filesystemFlags, s.options.forFilesystem(s.volume.Labels.FSType)...)
+func (w *workMount) mountWith(flags uintptr) error {
+	return host.MountSourceWith(w.source, w.volume.Labels, w.dir, flags|w.options.flags&filesystemFlags, w.options.forFilesystem(w.volume.Labels.FSType)...)
 }
 
-func (s *staged) mountForReaders() error {
-	if err := s.unprotectDevice(); err != nil {
+// mountReadOnly makes the first mount of a filesystem, for a caller that must not write to it.
+func (w *workMount) mountReadOnly() error {
+	if err := w.makeDeviceWritable(); err != nil {
 		return err
 	}
-	wasProtected, err := blockfs.IsReadOnly(s.device)
+	wasReadOnly, err := blockfs.IsReadOnly(w.device)
 	if err != nil {
 		return err
 	}
-	if wasProtected {
-		return s.mountWith(unix.MS_RDONLY) // by somebody else, so it is left so
+	if wasReadOnly {
+		return w.mountWith(unix.MS_RDONLY) // somebody else made the device read-only, so set no mark
 	}
-	if s.volume.Labels.FSType != "xfs" {
-		return cmp.Or(s.setMark(readOnlyMark, ""), s.mountWith(unix.MS_RDONLY))
+	if w.volume.Labels.FSType != "xfs" {
+		return cmp.Or(w.setMark(readOnlyMark, ""), w.mountWith(unix.MS_RDONLY))
 	}
-	if err := s.setMark(readOnlyMark, bootID()+" "+s.device.Name()); err != nil {
+	if err := w.setMark(readOnlyMark, bootID()+" "+w.device.Name()); err != nil {
 		return err
 	}
-	// A device that vanished with its last mount would still be read-only for its next user.
-	if s.source.Pin != nil {
-		if err := s.source.Pin(); err != nil {
+	// Pin the device. If it vanished with its last mount, the read-only flag would stay set for the next user of its
+	// number.
+	if w.source.Pin != nil {
+		if err := w.source.Pin(); err != nil {
 			return err
 		}
 	}
-	if err := blockfs.SetReadOnly(s.device, true); err != nil {
+	if err := blockfs.SetReadOnly(w.device, true); err != nil {
 		return err
 	}
-	if err := s.mountWith(unix.MS_RDONLY); !errors.Is(err, unix.EROFS) {
+	if err := w.mountWith(unix.MS_RDONLY); !errors.Is(err, unix.EROFS) {
 		return err
 	}
-	// It was not unmounted cleanly. Without its journal replayed, it would show old or torn data.
-	if err := s.unprotectDevice(); err != nil {
+	// The filesystem was not unmounted cleanly. Let the kernel replay its journal, or it would show old or torn data.
+	if err := w.makeDeviceWritable(); err != nil {
 		return err
 	}
-	return s.mountWith(unix.MS_RDONLY)
+	return w.mountWith(unix.MS_RDONLY)
 }
 
-// join mounts a filesystem that is mounted already. The kernel refuses flags that differ from those it has.
-func (s *staged) join(readOnly bool) error {
-	isForReaders := s.hasMark(readOnlyMark)
+// mountAgain mounts a filesystem that is already mounted elsewhere. The kernel refuses a read-only flag that differs
+// from the filesystem's, so both are tried. For a writer, a filesystem that we mounted read-only is then remounted
+// writable.
+func (w *workMount) mountAgain(readOnly bool) error {
+	isForReaders := w.hasMark(readOnlyMark)
 	first, second := uintptr(0), uintptr(unix.MS_RDONLY)
 	if isForReaders {
 		first, second = second, first
 	}
-	flags, err := first, s.mountWith(first)
+	flags, err := first, w.mountWith(first)
 	if errors.Is(err, unix.EBUSY) || errors.Is(err, unix.EACCES) {
-		flags, err = second, s.mountWith(second)
+		flags, err = second, w.mountWith(second)
 	}
 	switch {
 	case err != nil || readOnly:
 		return err
 	case flags == 0:
-		return s.endReadOnly()
+		return w.endReadOnly()
 	case !isForReaders:
-		return backends.ErrUnavailable.Errorf("the filesystem of volume %q has become read-only, as it does after errors; see dmesg, and stop all of its pods, after which it mounts afresh", s.volume.Labels.Name)
+		return backends.ErrUnavailable.Errorf("the filesystem of volume %q has become read-only, as it does after errors; see dmesg, and stop all of its pods, so that it is mounted again from scratch", w.volume.Labels.Name)
 	}
-	if err := s.unprotectDevice(); err != nil {
+	if err := w.makeDeviceWritable(); err != nil {
 		return err
 	}
-	if err := s.mountWith(unix.MS_REMOUNT); err != nil {
+	if err := w.mountWith(unix.MS_REMOUNT); err != nil {
 		return err
 	}
-	return s.clearMarks(readOnlyMark)
+	return w.clearMarks(readOnlyMark)
 }
 
-func (h *held) endReadOnly() error {
-	if err := h.unprotectDevice(); err != nil {
+func (lv *lockedVolume) endReadOnly() error {
+	if err := lv.makeDeviceWritable(); err != nil {
 		return err
 	}
-	return h.clearMarks(readOnlyMark)
+	return lv.clearMarks(readOnlyMark)
 }
 
-// unprotectDevice makes writable the device that mountForReaders made read-only.
-func (h *held) unprotectDevice() error {
-	text, err := os.ReadFile(h.markPath(readOnlyMark))
+// makeDeviceWritable clears the read-only flag that mountReadOnly set on the device, if it did.
+func (lv *lockedVolume) makeDeviceWritable() error {
+	text, err := os.ReadFile(lv.markPath(readOnlyMark))
 	boot, path, _ := strings.Cut(string(text), " ")
 	if err != nil || boot != bootID() {
-		return host.IgnoreMissing(err) // after a reboot the path may be another device's
+		return host.IgnoreMissing(err) // after a reboot, the path may name another device
 	}
 	device, err := os.Open(path)
 	if errors.Is(err, unix.ENXIO) || errors.Is(err, unix.ENODEV) {

@@ -14,19 +14,20 @@ import (
 	"stowage/driver/host"
 )
 
-// record says that a volume may be mounted at Dir.
+// record is the file that says that a volume may be mounted at Dir. It is written before the mount and removed after
+// the unmount, so only the kernel can say whether the mount exists.
 type record struct {
 	host.Versioned
 	Volume string `json:"volume"`
 	Dir    string `json:"dir"`
 
-	// Namespace is the mount namespace in which Dir is to be understood.
+	// Namespace is the mount namespace of the call that made the record, in which Dir is valid.
 	Namespace string `json:"mountNamespace"`
 
 	// Staged marks the mount that Stage made, as opposed to a pod's.
 	Staged bool `json:"staged,omitempty"`
 
-	// Ephemeral marks a volume that ends with this mount.
+	// Ephemeral marks a volume that is deleted when its last mount ends.
 	Ephemeral bool `json:"ephemeral,omitempty"`
 
 	// Job marks a job's mount, which is needed only while the job is alive.
@@ -36,23 +37,24 @@ type record struct {
 	Block bool `json:"block,omitempty"`
 }
 
-// use is a record together with what the kernel says of it.
-type use struct {
+// mountRef is a record together with whether the kernel really has that mount.
+type mountRef struct {
 	record
 	id      string
 	mounted bool
 
-	// doubt is why nothing is known. Such a use counts as mounted.
-	doubt error
+	// statusErr is why the record could not be read or checked. To be safe, such a mountRef counts as mounted.
+	statusErr error
 }
 
+// targetID returns the file name of the record, and of the link in targets/, for a mount directory.
 func targetID(dir string) string {
 	sum := sha256.Sum256([]byte(dir))
 	return hex.EncodeToString(sum[:16])
 }
 
-// holderOf returns the key of the volume that may be mounted at a target, if any.
-func (e *Engine) holderOf(id string) (string, error) {
+// keyAtTarget returns the key of the volume that has a record for a target, or "" if none has.
+func (e *Engine) keyAtTarget(id string) (string, error) {
 	if err := host.CheckDir(e.path(targetsDir)); err != nil {
 		return "", host.IgnoreMissing(err)
 	}
@@ -67,54 +69,54 @@ func (e *Engine) holderOf(id string) (string, error) {
 	return key, nil
 }
 
-// writeRecord claims a target for the volume. Of two volumes that race for
-// one directory, only one can make the link.
-func (h *held) writeRecord(r record) (err error) {
+// writeRecord creates the target's link and then its record. If two volumes race for one directory, only one can create
+// the link, and the other gets ErrConflict.
+func (lv *lockedVolume) writeRecord(r record) (err error) {
 	if r.Namespace, err = host.MountNamespace(); err != nil {
 		return err
 	}
 	id := targetID(r.Dir)
-	path := h.path(recordsDir, h.key, id)
-	if err := host.MakeDir(h.path(targetsDir)); err != nil {
+	path := lv.path(recordsDir, lv.key, id)
+	if err := host.MakeDir(lv.path(targetsDir)); err != nil {
 		return err
 	}
-	err = os.Symlink(filepath.Join("..", recordsDir, h.key, id), h.path(targetsDir, id))
+	err = os.Symlink(filepath.Join("..", recordsDir, lv.key, id), lv.path(targetsDir, id))
 	if errors.Is(err, fs.ErrExist) {
-		var holder string
-		if holder, err = h.holderOf(id); err == nil && holder != h.key {
-			return occupied(r.Dir)
+		var owner string
+		if owner, err = lv.keyAtTarget(id); err == nil && owner != lv.key {
+			return errTargetOccupied(r.Dir)
 		}
 	}
 	if err != nil {
 		return err
 	}
 	if err := host.WriteDocument(path, &r); err != nil {
-		if !exists(path) {
-			_ = h.removeRecord(id)
+		if !host.MayExist(path) {
+			_ = lv.removeRecord(id)
 		}
 		return err
 	}
 	return nil
 }
 
-func occupied(dir string) error {
+func errTargetOccupied(dir string) error {
 	return backends.ErrConflict.Errorf("something else is mounted at %s; unmount it first, or use another directory", dir)
 }
 
-func (h *held) removeRecord(id string) error {
+func (lv *lockedVolume) removeRecord(id string) error {
 	for _, name := range []string{id, host.DraftName(id)} {
-		if err := host.IgnoreMissing(os.Remove(h.path(recordsDir, h.key, name))); err != nil {
+		if err := host.IgnoreMissing(os.Remove(lv.path(recordsDir, lv.key, name))); err != nil {
 			return err
 		}
 	}
-	if holder, err := h.holderOf(id); holder != h.key {
+	if owner, err := lv.keyAtTarget(id); owner != lv.key {
 		return err
 	}
-	return os.Remove(h.path(targetsDir, id))
+	return os.Remove(lv.path(targetsDir, id))
 }
 
-// uses reads a volume's records. It needs no lock.
-func (e *Engine) uses(key string) ([]use, error) {
+// mountRefs reads a volume's records, and checks each against the kernel. It does not need the volume's lock.
+func (e *Engine) mountRefs(key string) ([]mountRef, error) {
 	entries, err := host.ReadDir(e.path(recordsDir, key))
 	if err != nil {
 		return nil, err
@@ -123,30 +125,30 @@ func (e *Engine) uses(key string) ([]use, error) {
 	if err != nil {
 		return nil, err
 	}
-	var uses []use
+	var refs []mountRef
 	for _, entry := range entries {
 		if strings.HasPrefix(entry.Name(), ".") {
 			continue
 		}
-		u := use{id: entry.Name()}
-		switch err := host.ReadDocument(e.path(recordsDir, key, u.id), &u.record); {
+		ref := mountRef{id: entry.Name()}
+		switch err := host.ReadDocument(e.path(recordsDir, key, ref.id), &ref.record); {
 		case errors.Is(err, fs.ErrNotExist):
 			continue
 		case err != nil:
-			u.record = record{}
-			u.doubt = fmt.Errorf("%w; unmounting its directory clears this record, or remove it if nothing is mounted", err)
-		case u.Job:
-			u.mounted, u.doubt = isHeld(filepath.Dir(u.Dir))
+			ref.record = record{}
+			ref.statusErr = fmt.Errorf("%w; unmounting its directory clears this record, or remove it if nothing is mounted", err)
+		case ref.Job:
+			ref.mounted, ref.statusErr = isLocked(filepath.Dir(ref.Dir))
 		default:
-			u.mounted, u.doubt = u.isMounted(namespace)
+			ref.mounted, ref.statusErr = ref.isMounted(namespace)
 		}
-		u.mounted = u.mounted || u.doubt != nil
-		uses = append(uses, u)
+		ref.mounted = ref.mounted || ref.statusErr != nil
+		refs = append(refs, ref)
 	}
-	return uses, nil
+	return refs, nil
 }
 
-// isMounted also asks the namespace that made the record, since a kubelet in a
+// isMounted reports whether Dir is a mount point, here or in the mount namespace that made the record. A kubelet in a
 // container has mounts that gc, run from a shell, does not see.
 func (r record) isMounted(ownNamespace string) (bool, error) {
 	mounted, err := host.IsMountPoint(r.Dir)
@@ -156,7 +158,7 @@ func (r record) isMounted(ownNamespace string) (bool, error) {
 	return host.IsMountPointIn(r.Namespace, r.Dir)
 }
 
-// isReadOnly is for a mount that is visible here.
+// isReadOnly reports whether the mount is read-only. The mount must be visible in this mount namespace.
 func (r record) isReadOnly() (bool, error) {
 	if r.Block {
 		return host.IsDeviceReadOnly(r.Dir)
@@ -164,26 +166,21 @@ func (r record) isReadOnly() (bool, error) {
 	return host.IsReadOnly(r.Dir)
 }
 
-// podIsGone does not go by Dir itself, which the kubelet also removes after a failed
-// mount. If the kubelet's pods directory is not visible here, the pod is taken to exist.
+// podIsGone reports whether the kubelet has removed the directory of the record's pod. It does not test Dir itself,
+// which the kubelet also removes after a failed mount. If the kubelet's pods directory is not visible here, it assumes
+// that the pod still exists.
 func (r record) podIsGone() bool {
 	pod := filepath.Join(r.Dir, "../../..") // only FlexVolume has ephemeral volumes
-	return !exists(pod) && exists(filepath.Dir(pod))
+	return !host.MayExist(pod) && host.MayExist(filepath.Dir(pod))
 }
 
-// inUse explains why a volume with this use cannot be taken away.
-func (u use) inUse() error {
-	if u.doubt != nil {
-		return backends.ErrInUse.Errorf("the volume may be mounted: %w", u.doubt)
+// errInUse returns the ErrInUse that explains why this mount prevents an operation.
+func (ref mountRef) errInUse() error {
+	if ref.statusErr != nil {
+		return backends.ErrInUse.Errorf("the volume may be mounted: %w", ref.statusErr)
 	}
-	if u.Job {
-		return backends.ErrInUse.Errorf("volume %q is being exported or imported; wait for that, or interrupt it", u.Volume)
+	if ref.Job {
+		return backends.ErrInUse.Errorf("volume %q is being exported or imported; wait for that, or interrupt it", ref.Volume)
 	}
-	return backends.ErrInUse.Errorf("volume %q is mounted at %s; stop its pod, or unmount it, first", u.Volume, u.Dir)
-}
-
-// exists is true unless path is known to be absent.
-func exists(path string) bool {
-	_, err := os.Lstat(path)
-	return !errors.Is(err, fs.ErrNotExist)
+	return backends.ErrInUse.Errorf("volume %q is mounted at %s; stop its pod, or unmount it, first", ref.Volume, ref.Dir)
 }

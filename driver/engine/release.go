@@ -14,174 +14,179 @@ import (
 	"stowage/driver/host"
 )
 
-// release gives up all that the volume holds on this node and no mount needs,
-// and returns the uses that remain. Rollback, Unmount and GC are all this.
+// release frees everything that the volume has on this node and that no mount needs: the work mount, the records of
+// mounts that have ended and, if no mount is left, the open device and the marks. It returns the mounts that remain.
+// Rolling back a failed call, Unmount and GC all come down to this function.
 //
-// It must work on a full or read-only pool, or pods could not stop. So a record
-// that cannot be removed is only logged: it claims no more than "may exist".
-func (h *held) release(ctx context.Context) (remaining []use, err error) {
-	staging := h.path(stagingDir, h.key)
-	wasStaged := host.CheckDir(h.path(stagingDir)) == nil
+// It must work on a full or read-only pool, or pods could not stop. So a failure to remove a file is only logged and
+// kept in cleanupErr. A stale record is harmless, because it says only that a mount may exist.
+func (lv *lockedVolume) release(ctx context.Context) (remaining []mountRef, err error) {
+	staging := lv.path(stagingDir, lv.key)
+	wasStaged := host.CheckDir(lv.path(stagingDir)) == nil
 	if wasStaged {
-		// Before any look at it, which would hang if its server is dead.
-		if err := h.unmount(ctx, staging); err != nil {
+		// Unmount before any stat of the directory, which would hang if the volume's server is dead.
+		if err := lv.unmount(ctx, staging); err != nil {
 			return nil, err
 		}
-		wasStaged = exists(staging)
+		wasStaged = host.MayExist(staging)
 	}
-	uses, err := h.uses(h.key)
+	refs, err := lv.mountRefs(lv.key)
 	if err != nil {
 		return nil, err
 	}
-	var ended []use
-	for _, u := range uses {
-		if u.Job && !u.mounted {
-			// What a dead job has started may still be using its mount.
-			u.doubt = h.unmountJob(ctx, u.Dir)
-			u.mounted = u.doubt != nil
+	var ended []mountRef
+	for _, ref := range refs {
+		if ref.Job && !ref.mounted {
+			// A process that the dead job started may still be using its mount, and then the unmount fails.
+			ref.statusErr = lv.unmountJob(ctx, ref.Dir)
+			ref.mounted = ref.statusErr != nil
 		}
-		if u.mounted && u.id != h.unmounted {
-			remaining = append(remaining, u)
+		if ref.mounted && ref.id != lv.unmountedTarget {
+			remaining = append(remaining, ref)
 		} else {
-			ended = append(ended, u)
-			_ = u.removeFile() // endUse tries again
+			ended = append(ended, ref)
+			_ = ref.removeBindFile() // removeEndedMount tries again
 		}
 	}
-	if len(remaining) == 0 && (wasStaged || len(ended) > 0 || h.hasMark(holderMark)) {
-		if err := h.close(ctx); err != nil {
+	if len(remaining) == 0 && (wasStaged || len(ended) > 0 || lv.hasMark(holderMark)) {
+		if err := lv.close(ctx); err != nil {
 			return nil, err
 		}
 	}
 
-	leftovers := []error{h.sweepAbandoned(ctx), h.cancelReservation()}
+	leftovers := []error{lv.cleanIfDirty(ctx), lv.releaseInlineSpace()}
 	if len(remaining) == 0 {
-		leftovers = append(leftovers, h.clearMarks(readOnlyMark, growthMark, reportedMark, slowCopyMark, longCallMark, holderMark, holderDraft))
+		leftovers = append(leftovers, lv.clearMarks(readOnlyMark, growthErrorMark, growthReportedMark, slowCopyMark, longCallMark, holderMark, holderTempMark))
 	}
 	if wasStaged {
 		leftovers = append(leftovers, os.Remove(staging))
 	}
-	for _, u := range ended {
-		leftovers = append(leftovers, h.endUse(ctx, u, remaining))
+	for _, ref := range ended {
+		leftovers = append(leftovers, lv.removeEndedMount(ctx, ref, remaining))
 	}
-	if h.leftover = errors.Join(leftovers...); h.leftover != nil {
-		log.Printf("left for gc: %s: %v", h.key, h.leftover)
+	if lv.cleanupErr = errors.Join(leftovers...); lv.cleanupErr != nil {
+		log.Printf("left for gc: %s: %v", lv.key, lv.cleanupErr)
 	}
 	return remaining, nil
 }
 
-// close is for a volume that has no mounts left.
-func (h *held) close(ctx context.Context) error {
-	if err := h.releaseHolder(ctx); err != nil {
+// close has the backend close a volume that has no mounts left.
+func (lv *lockedVolume) close(ctx context.Context) error {
+	if err := lv.releaseHolder(ctx); err != nil {
 		return err
 	}
-	if err := h.unprotectDevice(); err != nil {
+	if err := lv.makeDeviceWritable(); err != nil {
 		return err
 	}
-	return h.backend.Close(ctx, h.key)
+	return lv.backend.Close(ctx, lv.key)
 }
 
-// endUse removes the record of a mount that has ended, and an ephemeral volume with its last one.
-func (h *held) endUse(ctx context.Context, u use, remaining []use) error {
+// removeEndedMount removes the record of a mount that has ended. If that was the last mount of an ephemeral volume, it
+// deletes the volume first.
+func (lv *lockedVolume) removeEndedMount(ctx context.Context, ref mountRef, remaining []mountRef) error {
 	switch {
-	case u.Volume == "" && !host.IsUnreadable(u.doubt):
-		// The record may be read another time, and may be all that says that the volume is ephemeral.
-		return u.doubt
-	case u.Ephemeral && len(remaining) == 0:
-		if gone, err := h.discardEphemeral(ctx, u); !gone {
+	case ref.Volume == "" && !host.IsUnreadable(ref.statusErr):
+		// Keep a record that failed to be read this time. It may be the only evidence that the volume is ephemeral.
+		return ref.statusErr
+	case ref.Ephemeral && len(remaining) == 0:
+		if gone, err := lv.deleteEphemeral(ctx, ref); !gone {
 			return err
 		}
-	case u.Ephemeral && !slices.ContainsFunc(remaining, func(other use) bool { return !other.Job }):
-		return nil // the record has it removed after the job
+	case ref.Ephemeral && !slices.ContainsFunc(remaining, func(other mountRef) bool { return !other.Job }):
+		return nil // keep the record, so that the volume is deleted when the job ends
 	}
-	if err := u.removeFile(); err != nil {
+	if err := ref.removeBindFile(); err != nil {
 		return err
 	}
-	return h.removeRecord(u.id)
+	return lv.removeRecord(ref.id)
 }
 
-// discardEphemeral deletes an ephemeral volume, unless its pod may come back to
-// it: after a reboot the mount is gone, but the pod and its directory are not.
-func (h *held) discardEphemeral(ctx context.Context, u use) (gone bool, err error) {
-	if h.keepsData {
+// deleteEphemeral deletes an ephemeral volume, unless it has been used and its pod may mount it again. That is the case
+// after a reboot, when the mount is gone but the pod and its directory are not.
+func (lv *lockedVolume) deleteEphemeral(ctx context.Context, ref mountRef) (gone bool, err error) {
+	if lv.keepEphemeral {
 		return false, nil
 	}
-	if u.id != h.unmounted && !u.podIsGone() {
-		v, err := h.backend.Lookup(ctx, h.key)
+	if ref.id != lv.unmountedTarget && !ref.podIsGone() {
+		v, err := lv.backend.Lookup(ctx, lv.key)
 		if v.Labels.Mounted || err != nil && !errors.Is(err, backends.ErrNotFound) {
 			return false, err
 		}
 	}
-	err = h.delete(ctx)
+	err = lv.delete(ctx)
 	return err == nil, err
 }
 
 // requireUnused releases the volume, and returns ErrInUse if it is still mounted.
-func (h *held) requireUnused(ctx context.Context) error {
-	remaining, err := h.release(ctx)
+func (lv *lockedVolume) requireUnused(ctx context.Context) error {
+	remaining, err := lv.release(ctx)
 	if len(remaining) > 0 {
-		return remaining[0].inUse()
+		return remaining[0].errInUse()
 	}
 	return err
 }
 
-// Unmount undoes Mount or Stage. After a volume's last mount it undoes all
-// that the first one set up. A directory with nothing on it is success.
+// Unmount undoes Mount or Stage. With a volume's last mount it also closes the volume on this node. It succeeds if
+// nothing is mounted at dir.
 func (e *Engine) Unmount(ctx context.Context, dir string) error {
-	dir, err := resolve(dir)
+	dir, err := resolveTarget(dir)
 	if err != nil {
 		return err
 	}
-	if _, err := e.checkDisk(ctx); err != nil {
-		// The records are out of reach, so nothing says whose mount this is. The pod must still stop.
+	if _, err := e.checkDiskIdentity(ctx); err != nil {
+		// The records are on the missing disk, so there is no way to tell whose mount this is. Unmount it anyway,
+		// because the pod must be able to stop.
 		return host.Unmount(dir)
 	}
 	id := targetID(dir)
-	key, err := e.holderOf(id)
+	key, err := e.keyAtTarget(id)
 	if err != nil {
 		log.Printf("unmounting %s without its record: %v", dir, err)
 	}
 	if key == "" {
 		return unmountUnrecorded(dir)
 	}
-	return e.locked(ctx, key, func(ctx context.Context, h *held) error {
-		if holder, err := h.holderOf(id); holder != key {
+	return e.withLock(ctx, key, func(ctx context.Context, lv *lockedVolume) error {
+		if owner, err := lv.keyAtTarget(id); owner != key {
 			return err // another call has unmounted it meanwhile
 		}
-		if err := h.checkUnstage(id); err != nil {
+		if err := lv.checkUnstage(id); err != nil {
 			return err
 		}
-		h.thawIfAbandoned(ctx, dir) // once it is unmounted, nothing could
-		if err := h.unmount(ctx, dir); err != nil {
+		lv.thawUnlessInUse(ctx, dir) // that is impossible after the unmount
+		if err := lv.unmount(ctx, dir); err != nil {
 			return err
 		}
-		h.unmounted = id
-		_, err := h.release(ctx)
+		lv.unmountedTarget = id
+		_, err := lv.release(ctx)
 		if errors.Is(err, backends.ErrInUse) && isKubeletDir(dir) {
-			// The kubelet removes the directory only after a success, and until then containers may keep copies of its mount.
+			// Containers may keep copies of the mount until its directory is removed, and the kubelet removes the
+			// directory only after this call succeeds. So drop those copies here, and try again.
 			if err := host.DropMountCopies(dir); err != nil {
 				log.Printf("other mount namespaces may keep %s: %v", dir, err)
 			}
-			_, err = h.release(ctx)
+			_, err = lv.release(ctx)
 		}
 		if errors.Is(err, unix.EROFS) || host.IsUnreadable(err) {
-			log.Printf("left for gc: %s: %v", key, err) // no retry mends the pool's files, and the pod must stop
+			log.Printf("left for gc: %s: %v", key, err) // a retry cannot repair the pool's files, and the pod must stop
 		} else if err != nil {
 			return err
 		}
-		h.dropDanglingTarget(id)
+		lv.removeDanglingTarget(id)
 		return nil
 	})
 }
 
-// unmount blocks in the kernel until the volume's data is written.
-func (h *held) unmount(ctx context.Context, dir string) error {
-	return h.unsticking(ctx, func() error { return host.Unmount(dir) })
+// unmount unmounts dir. It blocks in the kernel until the volume's data has been written.
+func (lv *lockedVolume) unmount(ctx context.Context, dir string) error {
+	return lv.withIOAbort(ctx, func() error { return host.Unmount(dir) })
 }
 
-// unsticking runs a step that waits for the volume's writes, which on a node that has been cut off may never end.
-func (h *held) unsticking(ctx context.Context, step func() error) error {
-	const tooLong = 2 * time.Second
-	if fencer, ok := h.backend.(backends.Fencer); ok {
+// withIOAbort runs a step that waits for the volume's writes. On a node that has been fenced those never finish, so
+// while the step lasts, a Fencer is asked at intervals to abort them.
+func (lv *lockedVolume) withIOAbort(ctx context.Context, step func() error) error {
+	const interval = 2 * time.Second
+	if fencer, ok := lv.backend.(backends.Fencer); ok {
 		ctx, done := context.WithCancel(ctx)
 		defer done()
 		go func() {
@@ -189,8 +194,8 @@ func (h *held) unsticking(ctx context.Context, step func() error) error {
 				select {
 				case <-ctx.Done():
 					return
-				case <-time.After(tooLong):
-					_ = fencer.Unstick(ctx, h.key) // the next round tries again
+				case <-time.After(interval):
+					_ = fencer.Unstick(ctx, lv.key) // the next round tries again
 				}
 			}
 		}()
@@ -198,31 +203,32 @@ func (h *held) unsticking(ctx context.Context, step func() error) error {
 	return step()
 }
 
-// checkUnstage refuses to remove a staging mount from under the volume's pods.
-func (h *held) checkUnstage(id string) error {
+// checkUnstage refuses to remove the mount that Stage made while pods still have the volume mounted.
+func (lv *lockedVolume) checkUnstage(id string) error {
 	var own record
-	_ = host.ReadDocument(h.path(recordsDir, h.key, id), &own) // a damaged record must not keep a mount
+	_ = host.ReadDocument(lv.path(recordsDir, lv.key, id), &own) // a damaged record must not prevent the unmount
 	if !own.Staged {
 		return nil
 	}
-	uses, err := h.uses(h.key)
-	for _, u := range uses {
-		if u.mounted && !u.Staged && !u.Job && u.doubt == nil {
-			return u.inUse()
+	refs, err := lv.mountRefs(lv.key)
+	for _, ref := range refs {
+		if ref.mounted && !ref.Staged && !ref.Job && ref.statusErr == nil {
+			return ref.errInUse()
 		}
 	}
 	return err
 }
 
-// dropDanglingTarget removes the link of a call that died before its record.
-func (h *held) dropDanglingTarget(id string) {
-	if !exists(h.path(recordsDir, h.key, id)) {
-		_ = h.removeRecord(id) // gc tries again
+// removeDanglingTarget removes a target's link if it has no record, as happens when a call is killed between creating
+// the two.
+func (lv *lockedVolume) removeDanglingTarget(id string) {
+	if !host.MayExist(lv.path(recordsDir, lv.key, id)) {
+		_ = lv.removeRecord(id) // gc tries again
 	}
 }
 
-// unmountUnrecorded lets a pod stop though the records are lost. Any other
-// mount is not ours to remove.
+// unmountUnrecorded handles a directory that has no record. It unmounts one of the kubelet's, so that a pod can stop
+// though the records are lost. It refuses any other, which may not be ours.
 func unmountUnrecorded(dir string) error {
 	if mounted, err := host.IsMountPoint(dir); !mounted {
 		return err

@@ -12,20 +12,20 @@ import (
 	"stowage/driver/host"
 )
 
-// Locks, records and labels take a few blocks and inodes of the pool's disk. So
-// that a volume can be mounted and deleted though that disk is full, the pool keeps
-// some small files, which it removes when it needs their space and makes again when it can.
+// Locks, records and labels need a few blocks and inodes on the pool's disk. So that volumes can still be mounted and
+// deleted when that disk is full, the pool keeps a reserve of small files. It removes some when it needs their space,
+// and creates them again when it can.
 const (
-	reserveDir    = "reserve"
-	reserveFiles  = 128
-	reserveFile   = 16 << 10
-	spendAttempts = 12
+	reserveDir      = "reserve"
+	reserveFiles    = 128
+	reserveFileSize = 16 << 10
+	spendAttempts   = 12
 )
 
-// withReserve repeats op, with more of the reserve given up each time, while it fails for a full disk.
-// Whatever filled the disk may take what is freed, so it is not all freed at once.
-func (e *Engine) withReserve(ctx context.Context, op func() error) error {
-	if e.offNode {
+// retryIfDiskFull runs op, and retries it while it fails because the disk is full, each time after freeing more of the
+// reserve. The reserve is not freed all at once, because whatever filled the disk may take the freed space.
+func (e *Engine) retryIfDiskFull(ctx context.Context, op func() error) error {
+	if e.onController {
 		return op()
 	}
 	defer e.refillReserve()
@@ -37,13 +37,15 @@ func (e *Engine) withReserve(ctx context.Context, op func() error) error {
 	return err
 }
 
-// isDiskFull is false for a refusal, such as that of a new volume for which there is no room.
+// isDiskFull reports whether err is a raw ENOSPC or EDQUOT. It is false for a deliberate refusal, such as ErrNoSpace
+// for a new volume.
 func isDiskFull(err error) bool {
 	return (errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT)) && !errors.As(err, new(backends.Failure))
 }
 
-// refuseIfFull keeps a step that makes or grows a volume from being given the reserve.
-func refuseIfFull(err error) error {
+// asErrNoSpace turns a full disk into ErrNoSpace. Steps that create or grow a volume use it, so that retryIfDiskFull
+// does not spend the reserve on them.
+func asErrNoSpace(err error) error {
 	if isDiskFull(err) {
 		return backends.ErrNoSpace.Errorf("%w; free some space on that filesystem, or raise its quota", err)
 	}
@@ -60,22 +62,24 @@ func (e *Engine) spendReserve(files int) {
 	}
 }
 
-// reserveCount is how many files the reserve has: fewer on a small disk, of which it takes little.
+// reserveCount returns how many files the reserve should have. On a small disk it is limited to 1% of the space and an
+// eighth of the inodes.
 func (e *Engine) reserveCount() int {
 	var stat unix.Statfs_t
 	if unix.Statfs(e.pool.Dir(), &stat) != nil {
 		return reserveFiles
 	}
-	count := min(reserveFiles, stat.Blocks*uint64(stat.Frsize)/reserveFile/100)
+	count := min(reserveFiles, stat.Blocks*uint64(stat.Frsize)/reserveFileSize/100)
 	if stat.Files > 0 { // some filesystems have no fixed number
 		count = min(count, stat.Files/8)
 	}
 	return int(max(count, 1))
 }
 
-// refillReserve makes last the file that is spent first, so that one look shows a whole reserve.
+// refillReserve creates the missing files of the reserve. File 0 is spent first and created last, so if it exists, the
+// reserve is complete.
 func (e *Engine) refillReserve() {
-	if exists(e.reservePath(0)) || host.CheckDir(e.pool.Dir()) != nil || host.MakeDir(e.path(reserveDir)) != nil {
+	if host.MayExist(e.reservePath(0)) || host.CheckDir(e.pool.Dir()) != nil || host.MakeDir(e.path(reserveDir)) != nil {
 		return
 	}
 	for n := e.reserveCount() - 1; n >= 0; n-- {
@@ -85,7 +89,7 @@ func (e *Engine) refillReserve() {
 		} else if err != nil {
 			return
 		}
-		err = unix.Fallocate(int(f.Fd()), 0, 0, reserveFile)
+		err = unix.Fallocate(int(f.Fd()), 0, 0, reserveFileSize)
 		f.Close()
 		if err != nil && !errors.Is(err, unix.EOPNOTSUPP) {
 			_ = os.Remove(f.Name())

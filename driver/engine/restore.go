@@ -7,7 +7,8 @@ import (
 	"stowage/backends"
 )
 
-// forCreate checks a request to Create, which alone may name an inline volume, as NAMESPACE/NAME, to make it as a copy.
+// forCreate checks a request to Create. The name may be that of an inline volume, NAMESPACE/NAME, only if the volume is
+// to be a copy of something.
 func (e *Engine) forCreate(r Request) (Request, error) {
 	if !isInline(r.Name) || r.FromSnapshot == "" && r.FromVolume == "" {
 		return r, r.check()
@@ -15,7 +16,7 @@ func (e *Engine) forCreate(r Request) (Request, error) {
 	return e.asInline(r)
 }
 
-// checkExisting is for a Create that finds its volume there.
+// checkExisting decides whether Create may return a volume that already exists.
 func checkExisting(v backends.Volume, s backends.Spec) error {
 	if name := v.Labels.Name; isInline(name) && v.Labels.Origin != s.Labels.Origin {
 		return backends.ErrConflict.Errorf("the inline volume %[1]q exists; put it back with `stowage snapshot rollback SNAPSHOT`, or remove it first with `stowage rm %[1]s`", name)
@@ -23,7 +24,8 @@ func checkExisting(v backends.Volume, s backends.Spec) error {
 	return v.Satisfies(s)
 }
 
-// checkNotMeantInline refuses a copy with a plain name that looks meant for a pod's inline volume, and that the pod would never get.
+// checkNotMeantInline refuses a copy with a plain name if the caller seems to be restoring a pod's inline volume. The
+// pod would mount NAMESPACE/NAME, and would never see the copy.
 func (e *Engine) checkNotMeantInline(ctx context.Context, r Request, origin string) error {
 	if r.Namespace == "" || IsPV(r.Name) || isInline(r.Name) {
 		return nil

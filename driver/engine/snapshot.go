@@ -10,14 +10,13 @@ import (
 	"stowage/backends"
 )
 
-// Snapshot is a volume as it once was. Its name is the pool's to give out, and
-// it outlives the volume.
+// Snapshot is a point-in-time copy of a volume. Its name is unique in the pool, and it outlives the volume.
 type Snapshot struct {
 	Name, Volume string
 	Size         int64
 	Taken        time.Time
 
-	// Claim is the one that had the volume then, if any.
+	// Claim is the claim that had the volume when the snapshot was taken, if any.
 	Claim string
 
 	// Block is set for a snapshot of a raw block volume.
@@ -28,13 +27,14 @@ func snapshotOf(v backends.Volume) Snapshot {
 	return Snapshot{Name: strings.TrimPrefix(v.Labels.Name, snapshotPrefix), Volume: v.Labels.Origin, Size: v.Size, Taken: time.Unix(v.Labels.Copied, 0).UTC(), Claim: v.Labels.Claim, Block: v.Labels.IsBlock()}
 }
 
-// TakeSnapshot refuses a name that is taken, even by a snapshot of the same
-// volume: the caller would believe that it had today's data.
+// TakeSnapshot takes a snapshot of a volume. It refuses a name that is in use, even by a snapshot of the same volume,
+// because the caller would mistake the old data for the current.
 func (e *Engine) TakeSnapshot(ctx context.Context, volume, name string, progress func(done, total int64)) (Snapshot, error) {
 	return e.takeSnapshot(ctx, volume, name, false, progress)
 }
 
-// EnsureSnapshot is TakeSnapshot for a caller that repeats its calls. It returns a snapshot of the same volume that has the name already.
+// EnsureSnapshot is an idempotent TakeSnapshot, for callers that retry, as CSI does. If a snapshot of the same volume
+// already has the name, it returns that.
 func (e *Engine) EnsureSnapshot(ctx context.Context, volume, name string, progress func(done, total int64)) (Snapshot, error) {
 	return e.takeSnapshot(ctx, volume, name, true, progress)
 }
@@ -43,18 +43,18 @@ func (e *Engine) takeSnapshot(ctx context.Context, volume, name string, reuse bo
 	if err := errors.Join(checkFullName(volume), CheckName(name)); err != nil {
 		return taken, err
 	}
-	if err := e.releaseOrigin(ctx, volume); err != nil {
+	if err := e.releaseCloneSource(ctx, volume); err != nil {
 		return taken, err
 	}
 	fullName := snapshotPrefix + name
-	err = e.change(ctx, e.keyOf(fullName), func(ctx context.Context, h *held) error {
-		v, err := h.lookup(ctx, fullName)
+	err = e.withLockAndRelease(ctx, e.keyOf(fullName), func(ctx context.Context, lv *lockedVolume) error {
+		v, err := lv.lookup(ctx, fullName)
 		if err == nil && (!reuse || v.Labels.Origin != volume) {
 			old := snapshotOf(v)
 			return backends.ErrConflict.Errorf("snapshot %q exists, taken of %q at %s; use another name, or remove it first", name, old.Volume, old.Taken.Format(time.RFC3339))
 		}
 		if errors.Is(err, backends.ErrNotFound) {
-			v, err = h.clone(ctx, backends.Spec{Key: h.key, Labels: backends.Labels{Name: fullName, Origin: volume}, Snapshot: true}, progress)
+			v, err = lv.clone(ctx, backends.Spec{Key: lv.key, Labels: backends.Labels{Name: fullName, Origin: volume}, Snapshot: true}, progress)
 		}
 		taken = snapshotOf(v)
 		return err
@@ -62,8 +62,8 @@ func (e *Engine) takeSnapshot(ctx context.Context, volume, name string, reuse bo
 	return taken, err
 }
 
-// Snapshots returns the pool's, oldest first. If some cannot be read, it
-// returns the others together with an error.
+// Snapshots returns the pool's snapshots, oldest first. If some cannot be read, it returns the others together with an
+// error.
 func (e *Engine) Snapshots(ctx context.Context) (snapshots []Snapshot, err error) {
 	volumes, err := e.Contents(ctx)
 	for _, v := range volumes {
@@ -75,18 +75,18 @@ func (e *Engine) Snapshots(ctx context.Context) (snapshots []Snapshot, err error
 	return snapshots, err
 }
 
-// DeleteSnapshot leaves whole the volumes that were made from it. For one that
-// is missing it returns ErrNotFound, having removed whatever a killed call left of it.
+// DeleteSnapshot deletes a snapshot, which does not affect the volumes that were made from it. If the snapshot is
+// missing, it removes whatever a killed call left of it, and returns ErrNotFound.
 func (e *Engine) DeleteSnapshot(ctx context.Context, name string) error {
 	if err := CheckName(name); err != nil {
 		return err
 	}
-	return e.change(ctx, e.keyOf(snapshotPrefix+name), func(ctx context.Context, h *held) error {
-		_, missing := h.lookup(ctx, snapshotPrefix+name)
+	return e.withLockAndRelease(ctx, e.keyOf(snapshotPrefix+name), func(ctx context.Context, lv *lockedVolume) error {
+		_, missing := lv.lookup(ctx, snapshotPrefix+name)
 		if missing != nil && !errors.Is(missing, backends.ErrNotFound) {
 			return missing
 		}
-		if err := h.delete(ctx); err != nil {
+		if err := lv.delete(ctx); err != nil {
 			return err
 		}
 		return missing

@@ -16,7 +16,8 @@ type Stats struct {
 	Name            string
 	Block, ReadOnly bool
 
-	// These are nil where they are not known, or would be those of the node's own disk. A raw block volume has only Total.
+	// These are nil if they are not known, or would describe the node's own disk and not the volume. A raw block volume
+	// has only Total.
 	Total, Used, Free *int64
 	Inodes            *backends.Inodes
 
@@ -53,16 +54,17 @@ func (e *Engine) Stats(ctx context.Context, dir string) (s Stats, err error) {
 	return s, err
 }
 
-// mountedAt returns ErrNotFound unless one of the pool's volumes is mounted at dir.
+// mountedAt returns the key and the record of the volume that is mounted at dir, or ErrNotFound if none of the pool's
+// is.
 func (e *Engine) mountedAt(ctx context.Context, dir string) (key string, r record, err error) {
-	if dir, err = resolve(dir); err != nil {
+	if dir, err = resolveTarget(dir); err != nil {
 		return "", r, err
 	}
-	if _, err := e.checkDisk(ctx); err != nil {
+	if _, err := e.checkDiskIdentity(ctx); err != nil {
 		return "", r, err
 	}
 	mounted := false
-	if key, err = e.holderOf(targetID(dir)); key != "" {
+	if key, err = e.keyAtTarget(targetID(dir)); key != "" {
 		if err = host.ReadDocument(e.path(recordsDir, key, targetID(dir)), &r); err == nil {
 			mounted, err = host.IsMountPoint(dir)
 		}
@@ -81,6 +83,6 @@ func (e *Engine) checkMount(ctx context.Context, key string, r record) (remedy s
 	if !e.pool.Kind.Block {
 		return deadClientRemedy, asDeadClient(err)
 	}
-	mounts, _ := mountsByDir() // without the table, less is checked
+	mounts, _ := mountsByDir() // without the mount table, some checks are skipped
 	return e.checkMountedFilesystem(ctx, r.Dir, mounts[r.Dir], err)
 }

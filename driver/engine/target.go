@@ -14,9 +14,9 @@ import (
 	"stowage/driver/host"
 )
 
-// resolve gives a directory one spelling, so that Unmount finds what Mount
-// recorded. It does not look at the directory itself, whose server may be dead.
-func resolve(dir string) (string, error) {
+// resolveTarget returns the canonical path of a mount directory, so that Unmount finds the record that Mount wrote. It
+// resolves only the parent, because a stat of the directory itself would hang if its server is dead.
+func resolveTarget(dir string) (string, error) {
 	if dir == "" {
 		return "", backends.ErrInvalid.Errorf("the directory is empty text; give a path, such as /mnt/data")
 	}
@@ -27,10 +27,9 @@ func resolve(dir string) (string, error) {
 	return filepath.Join(host.FollowLinks(filepath.Dir(dir)), filepath.Base(dir)), nil
 }
 
-// checkTarget returns the resolved directory, if the volume with this key may
-// be mounted there.
+// checkTarget checks that the volume with this key may be mounted at dir, and returns the canonical path.
 func (e *Engine) checkTarget(ctx context.Context, dir, key string, isBlock bool) (string, error) {
-	dir, err := resolve(dir)
+	dir, err := resolveTarget(dir)
 	if err != nil {
 		return "", err
 	}
@@ -42,7 +41,7 @@ func (e *Engine) checkTarget(ctx context.Context, dir, key string, isBlock bool)
 	case err != nil:
 		return "", backends.ErrInvalid.Errorf("cannot mount there: %w", err)
 	case info.Mode().Type() == fs.ModeDevice:
-		// As it is when a raw block volume is mounted there.
+		// A device file is acceptable only as an existing mount of a raw block volume, when a call is retried.
 		if mounted, err := host.IsMountPoint(dir); !mounted || !isBlock {
 			return "", cmp.Or(err, backends.ErrConflict.Errorf("%s is a device already; unmount it first, or use another path", dir))
 		}
@@ -51,41 +50,44 @@ func (e *Engine) checkTarget(ctx context.Context, dir, key string, isBlock bool)
 	case !isBlock && !info.IsDir():
 		return "", backends.ErrInvalid.Errorf("%s is a file or a symbolic link; give a directory", dir)
 	}
-	return dir, e.evict(ctx, targetID(dir), key)
+	return dir, e.clearStaleTarget(ctx, targetID(dir), key)
 }
 
-// evict clears another volume's claim to a target, unless it is mounted there.
-func (e *Engine) evict(ctx context.Context, id, key string) error {
-	holder, err := e.holderOf(id)
-	if holder == "" || holder == key {
+// clearStaleTarget removes the record and the link that another volume has for a target, unless that volume is really
+// mounted there.
+func (e *Engine) clearStaleTarget(ctx context.Context, id, key string) error {
+	owner, err := e.keyAtTarget(id)
+	if owner == "" || owner == key {
 		return err
 	}
-	return e.change(ctx, holder, func(_ context.Context, h *held) error {
-		h.dropDanglingTarget(id)
+	return e.withLockAndRelease(ctx, owner, func(_ context.Context, lv *lockedVolume) error {
+		lv.removeDanglingTarget(id)
 		return nil
 	})
 }
 
-// claimTarget records the mount that is about to be made.
-func (h *held) claimTarget(r record) error {
+// recordTarget writes the record for a mount that is about to be made. It refuses a directory at which something else
+// is mounted.
+func (lv *lockedVolume) recordTarget(r record) error {
 	mounted, err := host.IsMountPoint(r.Dir)
 	if err != nil {
 		return err
 	}
-	if mounted && !exists(h.path(recordsDir, h.key, targetID(r.Dir))) {
-		return occupied(r.Dir)
+	if mounted && !host.MayExist(lv.path(recordsDir, lv.key, targetID(r.Dir))) {
+		return errTargetOccupied(r.Dir)
 	}
-	return h.writeRecord(r)
+	return lv.writeRecord(r)
 }
 
-// commit makes the staged volume appear at dir, unless it is there already.
-func commit(staging, dir string, flags uintptr) error {
+// publish bind-mounts the work mount at dir, unless the volume is already mounted there. This is the step that commits
+// a mount.
+func publish(staging, dir string, flags uintptr) error {
 	mounted, err := host.IsMountPoint(dir)
 	if err != nil {
 		return err
 	}
 	if mounted {
-		return checkRepeat(staging, dir, flags)
+		return checkExistingMount(staging, dir, flags)
 	}
 	if err := os.MkdirAll(dir, 0o750); err != nil {
 		return err
@@ -93,22 +95,23 @@ func commit(staging, dir string, flags uintptr) error {
 	return host.PublishWith(staging, dir, flags)
 }
 
-func checkRepeat(staging, dir string, flags uintptr) error {
+// checkExistingMount makes a repeated mount succeed, if dir already has this volume with the same flags.
+func checkExistingMount(staging, dir string, flags uintptr) error {
 	ours, err := os.Stat(staging)
 	if err != nil {
 		return err
 	}
 	if there, err := os.Stat(dir); err != nil || !os.SameFile(ours, there) {
-		return occupied(dir)
+		return errTargetOccupied(dir)
 	}
 	var stat unix.Statfs_t
 	if err := unix.Statfs(dir, &stat); err != nil {
 		return &fs.PathError{Op: "statfs", Path: dir, Err: err}
 	}
-	// statfs has the same values for these flags as mount.
+	// For these flags, statfs's ST_ constants have the same values as mount's MS_ constants.
 	has := uintptr(stat.Flags)
 	if (flags^has)&unix.MS_RDONLY != 0 {
-		return mountedOtherwise(dir, flags&unix.MS_RDONLY != 0)
+		return errReadOnlyMismatch(dir, flags&unix.MS_RDONLY != 0)
 	}
 	if flags&^has&(unix.MS_NOEXEC|unix.MS_NOATIME|unix.MS_NODIRATIME) != 0 {
 		return backends.ErrConflict.Errorf("the volume is already mounted at %s with other mountOptions; unmount it first", dir)
@@ -116,7 +119,7 @@ func checkRepeat(staging, dir string, flags uintptr) error {
 	return nil
 }
 
-func mountedOtherwise(dir string, readOnly bool) error {
+func errReadOnlyMismatch(dir string, readOnly bool) error {
 	other := map[bool]string{true: "writable", false: "read-only"}[readOnly]
 	return backends.ErrConflict.Errorf("the volume is already mounted %s at %s; unmount it first", other, dir)
 }

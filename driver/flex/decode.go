@@ -10,12 +10,10 @@ import (
 	"stowage/backends"
 )
 
-// decodeObject reads a call's JSON argument. It never decodes into a struct:
-// encoding/json would fold a key that a pod's author may set, with "ſ" for "s",
-// onto one that only the kubelet may.
+// decodeObject parses a call's JSON argument. It does not decode into a struct, because encoding/json matches keys with
+// Unicode case folding: a pod's author could write "ſ" for "s", and so set a key that only the kubelet may set.
 //
-// With an error it also returns what it had read. Its errors never quote the
-// text, which may hold secrets.
+// On an error it also returns what it has read so far. Its errors never quote the text, which may hold secrets.
 func decodeObject(text string) (map[string]string, error) {
 	object := map[string]string{}
 	decoder := json.NewDecoder(strings.NewReader(text))
@@ -49,7 +47,7 @@ func decodeObject(text string) (map[string]string, error) {
 			break // the closing brace
 		}
 		if _, twice := object[key]; twice {
-			return object, givenTwice(key)
+			return object, errGivenTwice(key)
 		}
 		object[key] = ""
 		if token, err = next(); err != nil {
@@ -72,6 +70,6 @@ func decodeObject(text string) (map[string]string, error) {
 	return object, nil
 }
 
-func givenTwice(key string) error {
+func errGivenTwice(key string) error {
 	return backends.ErrInvalid.Errorf("%s is given twice; remove one", backends.Quote(key))
 }

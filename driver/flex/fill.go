@@ -6,7 +6,8 @@ import (
 	"stowage/driver/pool"
 )
 
-// Fill is provision, with its JSON, for a volume that appears only once fill has written its files. See [engine.Engine.Fill].
+// Fill is the verb provision for a volume that must not appear until fill has written its files. options is that verb's
+// JSON. See [engine.Engine.Fill].
 func Fill(ctx context.Context, p pool.Pool, options string, fill func(ctx context.Context, dir string) error) (*Volume, error) {
 	verb, _ := findVerb("provision")
 	c, err := verb.prepare(p, []string{options})
@@ -17,5 +18,5 @@ func Fill(ctx context.Context, p pool.Pool, options string, fill func(ctx contex
 	if err != nil {
 		return nil, err
 	}
-	return c.made(v).Volume, nil
+	return c.volumeReply(v).Volume, nil
 }

@@ -9,7 +9,7 @@ import (
 
 const fsGroupKey = kubernetesPrefix + "mounterArgs.FsGroup"
 
-// fsGroupOf returns nil for a pod that has none, since 0 is a group too.
+// fsGroupOf returns the pod's fsGroup, or nil if it has none. It returns a pointer because 0 is a valid group.
 func fsGroupOf(object map[string]string) (*int, error) {
 	if object[fsGroupKey] == "" {
 		return nil, nil

@@ -9,16 +9,16 @@ import (
 	"stowage/backends"
 )
 
-// StandardInput takes the place of a verb's JSON, and has the driver read that from there.
-// Any process on the node can read a call's arguments, and so the secrets in them.
+// StandardInput, given in place of a verb's JSON, makes the driver read the JSON from standard input. That keeps
+// secrets out of the arguments, which any process on the node can read.
 const StandardInput = "-"
 
 // maxInput has room for the largest Secret, in base64.
 const maxInput = 2 * backends.MiB
 
-// withInput returns the arguments with their JSON in place.
+// withInput replaces StandardInput in a verb's arguments with the JSON from input.
 func withInput(verb string, args []string, input io.Reader) ([]string, error) {
-	v, _ := findVerb(verb) // an unknown one has no arguments
+	v, _ := findVerb(verb) // an unknown verb has no Args
 	i := slices.Index(strings.Fields(v.Args), "JSON")
 	if i < 0 || i >= len(args) || args[i] != StandardInput {
 		return args, nil

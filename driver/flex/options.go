@@ -25,8 +25,8 @@ const (
 	podUIDKey       = kubernetesPrefix + "pod.uid"
 	secretPrefix    = kubernetesPrefix + "secret/"
 
-	// A provisioner tells of the claim that it is serving: its NAMESPACE/NAME,
-	// whether it wants several nodes at once, or only one pod, its node, that node's zone, and its labels.
+	// These keys describe the claim that a provisioner is serving: its NAMESPACE/NAME, whether it asks for several
+	// nodes at once or for only one pod, its selected node, that node's zone, and its labels.
 	ClaimKey         = kubernetesPrefix + "claim"
 	ManyNodesKey     = kubernetesPrefix + "claim.manyNodes"
 	SinglePodKey     = kubernetesPrefix + "claim.singlePod"
@@ -34,11 +34,11 @@ const (
 	ZoneKey          = kubernetesPrefix + "claim.zone"
 	ClaimLabelPrefix = kubernetesPrefix + "claim.label/"
 
-	// ClaimAnnotationPrefix starts those of its annotations that storage may read.
+	// ClaimAnnotationPrefix starts the keys of those of the claim's annotations that are meant for the storage.
 	ClaimAnnotationPrefix = kubernetesPrefix + "claim.annotation/"
 )
 
-// The options that say how a volume is to be used, and the values of the first, as Kubernetes spells them.
+// These are the options for the volume mode and the mount options, and the two volume modes, as Kubernetes spells them.
 const (
 	VolumeModeKey   = "volumeMode"
 	MountOptionsKey = "mountOptions"
@@ -47,7 +47,7 @@ const (
 	BlockMode      = "Block"
 )
 
-// CommonOptions are those of every backend.
+// CommonOptions returns the options that every backend accepts.
 func CommonOptions() backends.Options {
 	return backends.Options{
 		{Name: "name", Scope: backends.PodScope, Help: "The volume, where " + NameKey + " is absent"},
@@ -75,7 +75,8 @@ func parseVolumeMode(text string) (string, error) {
 	return "", fmt.Errorf("%s is neither %s nor %s", backends.Quote(text), FilesystemMode, BlockMode)
 }
 
-// notEmpty keeps a script's unset variable from giving an empty volume in place of a copy.
+// notEmpty refuses an empty value. An unset variable in a script would otherwise create an empty volume instead of a
+// copy.
 func notEmpty(text string) (string, error) {
 	if text == "" {
 		return "", errors.New("it is empty; give a name, or remove the option")
@@ -99,7 +100,8 @@ func inUnit(unit string) func(string) (int64, error) {
 	}
 }
 
-// parseRequest checks a call's options against those of the pool's backend.
+// parseRequest validates a call's options against the option table of the pool's backend, and turns them into a request
+// for the engine.
 func parseRequest(object map[string]string, kind backends.Kind, settings backends.Values) (r engine.Request, err error) {
 	values, classOnly, err := checkOwnKeys(object, kind, settings)
 	if err != nil {
@@ -112,7 +114,7 @@ func parseRequest(object map[string]string, kind backends.Kind, settings backend
 	if namespace, ok := object[podNamespaceKey]; ok {
 		r.Pod = &engine.Pod{Namespace: namespace, UID: object[podUIDKey]}
 		if classOnly != "" && !engine.IsPV(r.Name) {
-			return r, notForPods(classOnly)
+			return r, errNotForPods(classOnly)
 		}
 	}
 	if size := cmp.Or(values["requestBytes"], values["requestMiB"], values["requestGiB"], values["size"]); size != "" {
@@ -143,7 +145,7 @@ func parseRequest(object map[string]string, kind backends.Kind, settings backend
 	return r, nil
 }
 
-func notForPods(option string) error {
+func errNotForPods(option string) error {
 	return backends.ErrDenied.Errorf("a pod's own volume may not set %s; use a claim, or a PersistentVolume with a dot in its name", option)
 }
 
@@ -158,12 +160,12 @@ func withPrefix(object map[string]string, prefix string) map[string]string {
 	return found
 }
 
-// checkOwnKeys returns the options that are not Kubernetes', and the name of
-// one that a pod may not set, if there is one.
+// checkOwnKeys validates and returns the options whose keys do not start with kubernetes.io/. classOnly is the name of
+// one of them that a pod may not set, if there is any.
 func checkOwnKeys(object map[string]string, kind backends.Kind, settings backends.Values) (values backends.Values, classOnly string, err error) {
 	table := append(CommonOptions(), kind.Options...)
 	if !table.Has(backends.FSTypeOption) {
-		table = append(table, backends.FSTypeOption) // for fsTypeOf to explain
+		table = append(table, backends.FSTypeOption) // accept it here, so that fsTypeOf can give a clearer error
 	}
 	values = backends.Values{}
 	for _, key := range slices.Sorted(maps.Keys(object)) {
@@ -172,7 +174,8 @@ func checkOwnKeys(object map[string]string, kind backends.Kind, settings backend
 		}
 		if row, found := table.FindInTree(key); found {
 			if _, fromPod := object[podNamespaceKey]; fromPod && !engine.IsPV(object[NameKey]) {
-				return nil, "", notForPods(row.Name) // before the check, whose error shows the pool's settings
+				// Refuse before CheckInTree, whose error would reveal the pool's settings.
+				return nil, "", errNotForPods(row.Name)
 			}
 			if err := table.CheckInTree(row, object[key], settings); err != nil {
 				return nil, "", err
@@ -191,7 +194,7 @@ func checkOwnKeys(object map[string]string, kind backends.Kind, settings backend
 		case backends.PodScope, backends.InTreeScope:
 		}
 		if _, twice := values[option.Name]; twice {
-			return nil, "", givenTwice(option.Name)
+			return nil, "", errGivenTwice(option.Name)
 		}
 		if values[option.Name], err = option.Check(object[key]); err != nil {
 			return nil, "", backends.ErrInvalid.Errorf("%s: %w", option.Name, err)

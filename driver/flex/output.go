@@ -25,25 +25,26 @@ const (
 	logName    = "stowage.log"
 	maxLogSize = 1 << 20
 
-	// logPatience is how long a call that has answered waits for its log.
-	logPatience = watchdog.Margin - 100*time.Millisecond
+	// logTimeout is how long a call waits for its log to be written after it has replied.
+	logTimeout = watchdog.Margin - 100*time.Millisecond
 )
 
-// callLog keeps a call's lines until it has answered, so that a log on a disk that hangs holds nothing up.
+// callLog buffers a call's log until the call has replied, so that a disk that hangs cannot delay the reply.
 type callLog struct {
-	secrets guard
+	secrets redactor
 
 	mutex sync.Mutex
 	lines bytes.Buffer
 
-	// opened yields true once the standard streams lead to the pool's log, or is closed if they never will.
+	// opened receives true once the standard streams lead to the pool's log, and is closed without that if they never
+	// will.
 	opened chan bool
 }
 
-// takeOutput returns the only way left to the caller's standard output. The
-// kubelet parses both streams as one JSON value, so a word from a library or a
-// child would fail the call, and a child that kept them open would hang it.
-func takeOutput(secrets guard) (io.WriteCloser, *callLog) {
+// takeOutput moves the caller's standard output to a private descriptor, which it returns, and points both standard
+// streams at /dev/null. The kubelet parses both streams together as one JSON value. So any output from a library or a
+// child process would fail the call, and a child that kept them open would hang it.
+func takeOutput(secrets redactor) (io.WriteCloser, *callLog) {
 	l := &callLog{secrets: secrets}
 	log.SetFlags(log.LstdFlags | log.LUTC | log.Lmsgprefix)
 	log.SetPrefix(fmt.Sprintf("[%d] ", os.Getpid()))
@@ -54,11 +55,12 @@ func takeOutput(secrets guard) (io.WriteCloser, *callLog) {
 	if err != nil {
 		return os.Stdout, l
 	}
-	pointStreamsAt(os.DevNull, 0)
+	redirectStreams(os.DevNull, 0)
 	return os.NewFile(uintptr(private), "stdout"), l
 }
 
-// Write takes one entry. Any further lines of it are indented, so that none can pass for an entry.
+// Write adds one log entry. It indents the entry's continuation lines, so that a user's text cannot pass for a new
+// entry.
 func (l *callLog) Write(entry []byte) (int, error) {
 	l.mutex.Lock()
 	defer l.mutex.Unlock()
@@ -71,12 +73,13 @@ func (l *callLog) Write(entry []byte) (int, error) {
 	return len(entry), nil
 }
 
-// open sends both streams to the pool's log, in the background. If that fails they stay discarded.
+// open redirects both standard streams to the pool's log file, in the background. If that fails, they stay on
+// /dev/null.
 func (l *callLog) open(p pool.Pool) {
 	l.opened = make(chan bool, 1)
 	go func() {
 		defer close(l.opened)
-		// Without the pool's own disk, the log would land on the one beneath.
+		// If the pool's disk is not mounted, the log would be written to the disk beneath it.
 		if _, err := identity.Check(p); err != nil {
 			return
 		}
@@ -90,7 +93,7 @@ func (l *callLog) open(p pool.Pool) {
 		case info.Size() >= maxLogSize:
 			rotate(path)
 		}
-		l.opened <- pointStreamsAt(path, os.O_CREATE|os.O_APPEND)
+		l.opened <- redirectStreams(path, os.O_CREATE|os.O_APPEND)
 	}()
 }
 
@@ -98,9 +101,9 @@ func (l *callLog) flush() {
 	if l.opened == nil {
 		return
 	}
-	brief, cancel := context.WithTimeout(context.Background(), logPatience)
+	shortCtx, cancel := context.WithTimeout(context.Background(), logTimeout)
 	defer cancel()
-	_ = host.Within(brief, func() error {
+	_ = host.Within(shortCtx, func() error {
 		if !<-l.opened {
 			return nil
 		}
@@ -111,14 +114,15 @@ func (l *callLog) flush() {
 	})
 }
 
-// rotate keeps one old log. Of the calls that find the log full, one moves it.
+// rotate renames a full log, replacing the previous old one. The lock ensures that only one of several concurrent calls
+// does so.
 func rotate(path string) {
 	f, err := host.OpenNoFollow(path, os.O_RDONLY)
 	if err != nil {
 		return
 	}
 	defer f.Close()
-	if mine, _ := host.TryLock(f); !mine {
+	if locked, _ := host.TryLock(f); !locked {
 		return
 	}
 	if info, err := os.Lstat(path); err == nil && info.Size() >= maxLogSize {
@@ -126,7 +130,7 @@ func rotate(path string) {
 	}
 }
 
-func pointStreamsAt(path string, flags int) (ok bool) {
+func redirectStreams(path string, flags int) (ok bool) {
 	f, err := host.OpenNoFollow(path, os.O_WRONLY|flags)
 	if err != nil {
 		return false

@@ -15,10 +15,10 @@ type Reply struct {
 	Code    Code   `json:"code,omitempty"`
 	Message string `json:"message,omitempty"`
 
-	// Capabilities is left out rather than null, at which a kubelet panics.
+	// Capabilities must be omitted rather than null, because null makes the kubelet panic.
 	Capabilities *Capabilities `json:"capabilities,omitempty"`
 
-	// Pool is init's word to a provisioner.
+	// Pool describes the pool to a provisioner, in the reply to init.
 	Pool *Pool `json:"pool,omitempty"`
 
 	Device     string  `json:"device,omitempty"`
@@ -27,7 +27,8 @@ type Reply struct {
 	Volume     *Volume `json:"volume,omitempty"`
 }
 
-// Capabilities are all spelled out, since most of Kubernetes' defaults are true.
+// Capabilities is what init tells the kubelet. Every field is always written, because most of Kubernetes' defaults are
+// true.
 type Capabilities struct {
 	Attach           bool `json:"attach"`
 	FSGroup          bool `json:"fsGroup"`
@@ -36,19 +37,20 @@ type Capabilities struct {
 	SELinuxRelabel   bool `json:"selinuxRelabel"`
 }
 
-// Pool is what the driver serves.
+// Pool describes the pool that the driver serves.
 type Pool struct {
 	Name  string               `json:"name"`
 	Reach backends.AccessScope `json:"reach"`
 
-	// These say whether its volumes are devices, can be copied and can grow, and whether df knows its space.
+	// These say whether the pool's volumes are devices, can be copied and can grow, and whether df can measure the
+	// pool.
 	Block     bool `json:"block,omitempty"`
 	Snapshots bool `json:"snapshots,omitempty"`
 	Grows     bool `json:"grows,omitempty"`
 	Measures  bool `json:"measures,omitempty"`
 }
 
-// Volume is what provision made, for the PersistentVolume that will stand for it.
+// Volume describes what provision created, so that the caller can write a PersistentVolume for it.
 type Volume struct {
 	Size        int64                `json:"size"`
 	FSType      string               `json:"fsType,omitempty"`
@@ -66,8 +68,8 @@ type Volume struct {
 // Status is the outcome, as Kubernetes spells it.
 type Status string
 
-// The statuses. The kubelet remembers NotSupported for the verb, and then stops
-// calling it for every volume. So it is never the answer to one volume's problem.
+// The statuses. The kubelet remembers NotSupported for a verb, and never calls that verb again for any volume. So it
+// must never be the answer to a problem with one volume.
 const (
 	Success      Status = "Success"
 	Failure      Status = "Failure"
@@ -99,7 +101,7 @@ var codes = map[backends.Failure]Code{
 	backends.ErrUnavailable: Unavailable,
 }
 
-// systemErrors come with no remedy of their own.
+// systemErrors gives a code and a remedy to errors from the system, which have neither.
 var systemErrors = []struct {
 	err    error
 	code   Code

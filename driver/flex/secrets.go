@@ -9,8 +9,8 @@ import (
 	"stowage/backends"
 )
 
-// minRedacted is the shortest secret that is blanked out of messages. Blanking
-// a shorter one would garble them, and give it away by its gaps.
+// minRedacted is the length of the shortest secret that is redacted from messages. Redacting a shorter one would garble
+// ordinary words, and the gaps would reveal it.
 const minRedacted = 4
 
 // parseSecrets decodes the Secret that came with a call. One final newline is
@@ -27,31 +27,31 @@ func parseSecrets(object map[string]string) (backends.Secrets, error) {
 	return secrets, nil
 }
 
-// guard keeps a call's secrets out of what it says. No error should hold one;
-// this is for the error that does.
-type guard struct {
+// redactor removes a call's secrets from its reply and its log. No error should contain a secret, so this is a second
+// line of defence.
+type redactor struct {
 	// present is true if the call carries secrets, however malformed it is.
 	present bool
 	texts   []string
 }
 
-func guardFor(args []string) (g guard) {
+func newRedactor(args []string) (r redactor) {
 	for _, arg := range args {
-		g.present = g.present || strings.Contains(arg, secretPrefix)
+		r.present = r.present || strings.Contains(arg, secretPrefix)
 		object, _ := decodeObject(arg)
 		for _, encoded := range withPrefix(object, secretPrefix) {
 			plain, _ := base64.StdEncoding.DecodeString(encoded)
-			g.present = true
-			g.texts = append(g.texts, encoded, strings.TrimSpace(string(plain)))
+			r.present = true
+			r.texts = append(r.texts, encoded, strings.TrimSpace(string(plain)))
 		}
 	}
-	// One secret may be part of another.
-	slices.SortFunc(g.texts, func(a, b string) int { return len(b) - len(a) })
-	return g
+	// Redact the longest first, since one secret may contain another.
+	slices.SortFunc(r.texts, func(a, b string) int { return len(b) - len(a) })
+	return r
 }
 
-func (g guard) redact(text string) string {
-	for _, secret := range g.texts {
+func (r redactor) redact(text string) string {
+	for _, secret := range r.texts {
 		if len(secret) >= minRedacted {
 			text = strings.ReplaceAll(text, secret, "[secret]")
 		}

@@ -29,13 +29,13 @@ func Serve(ctx context.Context, verb string, args []string, findPool func() (poo
 	if err != nil {
 		return Refuse(os.Stdout, nil, err)
 	}
-	secrets := guardFor(append([]string{verb}, args...))
+	secrets := newRedactor(append([]string{verb}, args...))
 	stdout, lines := takeOutput(secrets)
 	defer lines.flush()
 	defer stdout.Close() //nolint:errcheck // the write has reported
 
 	var subject string
-	reply := recovered(func() Reply {
+	reply := recoverPanic(func() Reply {
 		p, err := watchdog.Run(ctx, pool.DefaultTimeout, "reading the pool", func(context.Context) (pool.Pool, error) { return findPool() })
 		if err == nil {
 			lines.open(p)
@@ -54,7 +54,7 @@ func Serve(ctx context.Context, verb string, args []string, findPool func() (poo
 			return FailureOf(err)
 		}
 		subject = c.subject()
-		return advised(runWithDeadline(ctx, v, c), p)
+		return withKubectlAdvice(runWithDeadline(ctx, v, c), p)
 	})
 
 	reply.Message = secrets.redact(reply.Message)
@@ -65,13 +65,13 @@ func Serve(ctx context.Context, verb string, args []string, findPool func() (poo
 
 // Refuse answers a call that could not be parsed, and returns its exit status.
 func Refuse(stdout io.Writer, args []string, err error) int {
-	secrets := guardFor(args)
+	secrets := newRedactor(args)
 	return write(stdout, FailureOf(backends.ErrInvalid.Errorf("%s", secrets.redact(err.Error()))), secrets)
 }
 
-func write(stdout io.Writer, reply Reply, secrets guard) int {
+func write(stdout io.Writer, reply Reply, secrets redactor) int {
 	err := commandline.WriteJSON(stdout, reply, "")
-	// The kubelet logs the whole argv of a call that exits otherwise, and still
+	// A call with secrets always exits 0, because the kubelet logs all the arguments of a call that does not. It still
 	// reads the status from the reply.
 	if secrets.present || reply.Status == Success && err == nil {
 		return 0
@@ -81,7 +81,7 @@ func write(stdout io.Writer, reply Reply, secrets guard) int {
 
 func runWithDeadline(ctx context.Context, v Verb, c *call) Reply {
 	reply, err := watchdog.Run(ctx, c.pool.Timeout, v.Name, func(ctx context.Context) (Reply, error) {
-		return recovered(func() Reply {
+		return recoverPanic(func() Reply {
 			reply, err := v.run(ctx, c)
 			if err != nil {
 				return FailureOf(err)
@@ -96,16 +96,17 @@ func runWithDeadline(ctx context.Context, v Verb, c *call) Reply {
 	return reply
 }
 
-// advised makes a failure's advice fit for whoever reads it in a pod's events.
-func advised(reply Reply, p pool.Pool) Reply {
+// withKubectlAdvice rewrites the commands that a failure suggests into their kubectl form, for whoever reads it in a
+// pod's events.
+func withKubectlAdvice(reply Reply, p pool.Pool) Reply {
 	if reply.Status == Failure {
-		settings, _ := managed.Of(p) // without them the advice is for the node's shell
+		settings, _ := managed.Of(p) // without the settings, the advice stays as it is
 		reply.Message = managed.ForKubectl(reply.Message, settings.Node, p.Name)
 	}
 	return reply
 }
 
-func recovered(run func() Reply) (reply Reply) {
+func recoverPanic(run func() Reply) (reply Reply) {
 	defer func() {
 		if cause := recover(); cause != nil {
 			log.Printf("panic: %v\n%s", cause, debug.Stack())
@@ -115,7 +116,7 @@ func recovered(run func() Reply) (reply Reply) {
 	return run()
 }
 
-// subject is what the log says of a call. It never has the options themselves.
+// subject describes a call for the log. It never includes the options, which may hold secrets.
 func (c *call) subject() (text string) {
 	for _, part := range []string{c.request.Name, c.args["NAME"], c.args["DIR"], c.args["NODE"]} {
 		if part != "" {
@@ -128,7 +129,8 @@ func (c *call) subject() (text string) {
 	return text
 }
 
-// loggedVerb hides a first argument that is not a word, and so may be options.
+// loggedVerb returns the verb for the log. It hides one that is not a plain word, which may be misplaced JSON with
+// secrets.
 func loggedVerb(verb string) string {
 	if engine.CheckName(verb) != nil {
 		return "(malformed verb)"

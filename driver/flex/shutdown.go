@@ -11,14 +11,14 @@ import (
 	"stowage/driver/pool"
 )
 
-// scheduleShutdown has systemd run `stowage shutdown` before it takes the network
-// down. It comes before the mount, which a killed call may leave, and never costs one.
+// scheduleShutdown has systemd run `stowage shutdown` before it stops the network. It is called before the mount, so
+// that a mount which a killed call leaves is covered too. A failure is only logged.
 func scheduleShutdown(ctx context.Context, p pool.Pool) {
 	if !p.Kind.NeedsNetwork {
 		return
 	}
-	const patience = 10 * time.Second
-	ctx, cancel := context.WithTimeout(ctx, min(patience, p.Timeout/4))
+	const timeout = 10 * time.Second
+	ctx, cancel := context.WithTimeout(ctx, min(timeout, p.Timeout/4))
 	defer cancel()
 	file, err := filepath.Abs(p.File)
 	if err == nil {

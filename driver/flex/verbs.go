@@ -14,7 +14,7 @@ import (
 	"stowage/driver/pool"
 )
 
-// Verb is one row of the protocol.
+// Verb describes one verb of the protocol.
 type Verb struct {
 	Name string
 
@@ -27,7 +27,7 @@ type Verb struct {
 	run          func(context.Context, *call) (Reply, error)
 }
 
-// call is a verb's arguments, checked.
+// call holds a verb's validated arguments, and the engine that will run it.
 type call struct {
 	pool    pool.Pool
 	engine  *engine.Engine
@@ -35,7 +35,7 @@ type call struct {
 	args    map[string]string
 }
 
-// Verbs returns the protocol. Any other verb is NotSupported.
+// Verbs returns all of the protocol's verbs. Any other verb is answered with NotSupported.
 func Verbs() []Verb {
 	return []Verb{
 		{Name: "init", Summary: "Report the driver's capabilities", run: initialise},
@@ -63,7 +63,7 @@ func findVerb(name string) (Verb, bool) {
 	return verbs[i], true
 }
 
-// prepare checks everything that it can before anything is changed.
+// prepare parses and validates a verb's arguments, and makes the engine. It changes nothing.
 func (v Verb) prepare(p pool.Pool, args []string) (*call, error) {
 	c := &call{pool: p, args: map[string]string{}}
 	names := strings.Fields(v.Args)
@@ -92,7 +92,7 @@ func (v Verb) prepare(p pool.Pool, args []string) (*call, error) {
 		if c.request, err = parseRequest(object, p.Kind, p.Settings); err != nil {
 			return nil, err
 		}
-		// provision checks its own, since it may be given the name of an inline volume.
+		// provision may be given NAMESPACE/NAME for an inline volume, which the engine checks.
 		if err := engine.CheckName(c.request.Name); err != nil && (v.Name != "provision" || !strings.Contains(c.request.Name, "/")) {
 			return nil, err
 		}
@@ -102,17 +102,18 @@ func (v Verb) prepare(p pool.Pool, args []string) (*call, error) {
 	return c, err
 }
 
-// enforcesSize asks the pool's disk, for which init must not wait. With no answer, it is false.
+// enforcesSize reports whether the pool enforces the sizes of new volumes. Finding out may touch the pool's disk, which
+// must not hang init, so it returns false after a short timeout.
 func enforcesSize(ctx context.Context, p pool.Pool) bool {
-	const patience = 500 * time.Millisecond
+	const timeout = 500 * time.Millisecond
 	backend, _ := p.Backend(nil)
 	if _, asks := backend.(backends.QuotaEnforcer); !asks {
 		return p.Kind.EnforcesSize
 	}
-	brief, cancel := context.WithTimeout(ctx, patience)
+	shortCtx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	var enforces bool
-	err := host.Within(brief, func() error {
+	err := host.Within(shortCtx, func() error {
 		enforces = p.EnforcesSize("")
 		return nil
 	})
@@ -121,7 +122,7 @@ func enforcesSize(ctx context.Context, p pool.Pool) bool {
 
 func describePool(p pool.Pool) *Pool {
 	described := &Pool{Name: p.Name, Reach: p.Kind.Reach, Block: p.Kind.Block}
-	backend, _ := p.Backend(nil) // finding the pool has made one already
+	backend, _ := p.Backend(nil) // it cannot fail, since finding the pool made one
 	_, described.Snapshots = backend.(backends.Cloner)
 	_, described.Grows = backend.(backends.Grower)
 	_, described.Measures = backend.(backends.UsageReporter)
@@ -134,38 +135,38 @@ func initialise(ctx context.Context, c *call) (Reply, error) {
 		FSGroup:          engine.KubeletAppliesFSGroup(c.pool),
 		RequiresFSResize: true,
 		SELinuxRelabel:   !c.pool.Kind.KeepsOwnership && !c.pool.Kind.KeepsLabels,
-		// The kubelet measures a volume by statfs. Where that shows the node's
-		// disk, no figure is better than a wrong one.
+		// The kubelet measures a volume with statfs. Without an enforced size that shows the node's whole disk, and a
+		// wrong figure is worse than none.
 		SupportsMetrics: enforcesSize(ctx, c.pool),
 	}}, nil
 }
 
 func provision(ctx context.Context, c *call) (Reply, error) {
 	v, err := c.engine.Create(ctx, c.request)
-	return c.made(v), err
+	return c.volumeReply(v), err
 }
 
-func (c *call) made(v backends.Volume) Reply {
-	made := &Volume{
+func (c *call) volumeReply(v backends.Volume) Reply {
+	volume := &Volume{
 		Size:        v.Size,
 		FSType:      v.Labels.FSType,
 		Reach:       c.pool.Kind.Reach,
 		Labels:      map[string]string{pool.Label: c.pool.Name, pool.Vendor + "/backend": c.pool.Kind.Name},
 		Annotations: map[string]string{pool.Vendor + "/key": v.Key},
 	}
-	made.Topology = map[string]string{"topology.kubernetes.io/zone": v.Zone, "topology.kubernetes.io/region": v.Region}
-	maps.DeleteFunc(made.Topology, func(_, value string) bool { return value == "" })
+	volume.Topology = map[string]string{"topology.kubernetes.io/zone": v.Zone, "topology.kubernetes.io/region": v.Region}
+	maps.DeleteFunc(volume.Topology, func(_, value string) bool { return value == "" })
 	if v.Labels.IsBlock() {
-		made.FSType, made.VolumeMode = "", BlockMode
+		volume.FSType, volume.VolumeMode = "", BlockMode
 	}
 	if v.OneNode {
-		made.Reach = backends.OneNode
+		volume.Reach = backends.OneNode
 	}
 	if v.GID != 0 {
 		// The kubelet adds this group to every pod that mounts the PV.
-		made.Annotations["pv.beta.kubernetes.io/gid"] = strconv.Itoa(v.GID)
+		volume.Annotations["pv.beta.kubernetes.io/gid"] = strconv.Itoa(v.GID)
 	}
-	return Reply{VolumeName: v.Labels.Name, Volume: made}
+	return Reply{VolumeName: v.Labels.Name, Volume: volume}
 }
 
 func remove(ctx context.Context, c *call) (Reply, error) {
@@ -215,16 +216,16 @@ func expand(grow func(e *engine.Engine, ctx context.Context, r engine.Request, d
 	}
 }
 
-// expandStorage tells a caller that gave no directory the size to which the storage was rounded.
-// With a directory, the name may be that of an inline volume.
+// expandStorage serves expandvolume. If the caller gave no directory, the reply also has the size to which the storage
+// was rounded up. With a directory it does not, because the name may then be an inline volume's short name.
 func expandStorage(ctx context.Context, c *call) (Reply, error) {
 	reply, err := expand((*engine.Engine).GrowStorage)(ctx, c)
 	if err != nil || c.args["DIR"] != "" {
 		return reply, err
 	}
-	// The growth is done, even if the volume cannot be read again.
+	// Ignore an error: the growth has succeeded, even if the volume cannot be read again.
 	if grown, _ := c.engine.Describe(ctx, c.request.FullName(), false); grown.Key != "" {
-		reply = c.made(grown.Volume)
+		reply = c.volumeReply(grown.Volume)
 	}
 	return reply, nil
 }

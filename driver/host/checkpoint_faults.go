@@ -21,7 +21,7 @@ func Checkpoint(step string) {
 			_ = unix.Pause()
 		}
 	case "stop:" + step:
-		// To this thread, which would otherwise run on until another had taken the signal.
+		// Signal this thread. If another thread took the signal, this one would run on for a moment.
 		runtime.LockOSThread()
 		defer runtime.UnlockOSThread()
 		_ = unix.Tgkill(os.Getpid(), unix.Gettid(), unix.SIGSTOP)

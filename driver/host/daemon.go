@@ -16,9 +16,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Serve starts a tool that stays in the foreground to serve a mount or a
-// device, and returns once ready says so. If that fails, the tool is killed.
-// It inherits nothing but its Stdin: not the lock, and not the caller's streams.
+// Serve starts a long-running tool that serves a mount or a device, and returns once ready reports true. If that fails,
+// it kills the tool. The tool must stay in the foreground. It gets c.Stdin, and inherits neither the volume's lock nor
+// the caller's streams.
 func (c Command) Serve(ctx context.Context, ready func() (bool, error)) (*os.Process, error) {
 	return c.serve(ctx, func(int) error { return nil }, ready)
 }
@@ -44,7 +44,7 @@ func (c Command) serve(ctx context.Context, started func(pid int) error, ready f
 		return nil, err
 	}
 
-	// ready may block in the kernel until the tool answers or dies.
+	// Poll in a goroutine, because ready may block in the kernel until the tool answers or dies.
 	waiting, stop := context.WithCancel(ctx)
 	defer stop()
 	answered := make(chan error, 1)
@@ -63,12 +63,12 @@ func (c Command) serve(ctx context.Context, started func(pid int) error, ready f
 	return cmd.Process, nil
 }
 
-// ServeLastingly is Serve for a tool that pods depend on. It leaves the
-// caller's cgroups, all of whose processes a restart of the kubelet may kill.
+// ServeLastingly is Serve for a tool that pods depend on. It moves the tool out of the caller's cgroups, because a
+// restart of the kubelet may kill every process in those.
 func (c Command) ServeLastingly(ctx context.Context, ready func() (bool, error)) error {
-	// It does so at once: if this call is killed, the next adopts the tool where it is.
+	// Move the tool before it is ready. If this call is killed, the next one uses the running tool as it finds it.
 	_, err := c.serve(ctx, func(pid int) error {
-		// A tool that has exited already is reported as that.
+		// ESRCH means that the tool has exited, which serve reports more clearly.
 		if err := leaveCgroups(pid); err != nil && !errors.Is(err, unix.ESRCH) {
 			return fmt.Errorf("moving %s out of its caller's cgroup: %w", c.Name, err)
 		}
@@ -86,7 +86,7 @@ func leaveCgroups(pid int) error {
 		return os.WriteFile(filepath.Join(cgroup, "cgroup.procs"), []byte(strconv.Itoa(pid)), 0)
 	}
 	for _, h := range hierarchies {
-		// In a container the top is not the real root, and may only have children.
+		// In a container, the top cgroup is not the real root, and may refuse processes because it has children.
 		if err = join(h.Mountpoint); errors.Is(err, unix.EBUSY) {
 			own := filepath.Join(h.Mountpoint, "stowage")
 			err = errors.Join(os.MkdirAll(own, 0o755), join(own))
@@ -96,27 +96,27 @@ func leaveCgroups(pid int) error {
 	return errors.Join(errs...)
 }
 
-// Arguments returns the command line of the process with this directory in /proc.
+// Arguments returns the command line of a process, given its directory in /proc.
 func Arguments(proc string) []string {
 	cmdline, _ := os.ReadFile(filepath.Join(proc, "cmdline")) // it may have exited
 	return strings.Split(string(cmdline), "\x00")
 }
 
-// Server picks out a tool that Serve started, in this call or another.
+// Server identifies a tool that Serve started, in this call or in an earlier one.
 type Server struct {
 	Tool string
 
-	// Marks are arguments that only that run of the tool has.
+	// Marks are arguments that tell this process from other instances of the tool.
 	Marks []string
 }
 
-// Is reports whether a directory in /proc is its.
+// Is reports whether a directory in /proc belongs to the server.
 func (s Server) Is(proc string) bool {
 	args := Arguments(proc)
 	return filepath.Base(args[0]) == s.Tool && !slices.ContainsFunc(s.Marks, func(mark string) bool { return !slices.Contains(args, mark) })
 }
 
-// find returns its directory in /proc, or nil if it is not running.
+// find opens the server's directory in /proc. It returns nil if the server is not running.
 func (s Server) find() *os.File {
 	processes, _ := filepath.Glob("/proc/[0-9]*")
 	if i := slices.IndexFunc(processes, s.Is); i >= 0 {
@@ -126,7 +126,8 @@ func (s Server) find() *os.File {
 	return nil
 }
 
-// Signal goes by descriptor, since a pid may be reused, or be of another namespace.
+// Signal sends a signal to the server, if it is running. It uses a pidfd, because a pid may be reused, or may belong to
+// another pid namespace.
 func (s Server) Signal(signal unix.Signal) {
 	if proc := s.find(); proc != nil {
 		defer proc.Close()
@@ -136,17 +137,18 @@ func (s Server) Signal(signal unix.Signal) {
 	}
 }
 
-// End waits for it to exit, now that its mount or device is gone, and kills it if it does not.
+// End waits for the server to exit after its mount or device has been removed, and kills it if it does not.
 func (s Server) End(ctx context.Context) {
-	const patience = 10 * time.Second // on a busy node, signing off from its server takes seconds
+	// On a busy node, a client can take seconds to disconnect from its storage.
+	const timeout = 10 * time.Second
 	proc := s.find()
 	if proc == nil {
 		return
 	}
 	defer proc.Close()
-	brief, cancel := context.WithTimeout(ctx, patience)
+	shortCtx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	if Poll(brief, func() (bool, error) { return !s.Is(proc.Name()), nil }) != nil {
+	if Poll(shortCtx, func() (bool, error) { return !s.Is(proc.Name()), nil }) != nil {
 		s.Signal(unix.SIGKILL)
 	}
 }

@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// PublishDevice binds a device's node on the file at path, which it makes if need be.
+// PublishDevice bind-mounts the device file node onto the file at path, which it creates if necessary.
 func PublishDevice(node, path string) error {
 	if err := os.MkdirAll(filepath.Dir(path), 0o750); err != nil {
 		return err
@@ -24,7 +24,7 @@ func PublishDevice(node, path string) error {
 	return mount(node, path, "", unix.MS_BIND, "")
 }
 
-// readDeviceAttribute reads a file in the sysfs directory of the device whose node is at path.
+// readDeviceAttribute reads a sysfs attribute of the block device at path.
 func readDeviceAttribute(path, name string) (string, error) {
 	number, err := DeviceAt(path)
 	if err != nil {
@@ -34,13 +34,13 @@ func readDeviceAttribute(path, name string) (string, error) {
 	return strings.TrimSpace(string(text)), err
 }
 
-// IsDeviceReadOnly does not open the device.
+// IsDeviceReadOnly reports whether the block device at path is read-only. It reads sysfs, and does not open the device.
 func IsDeviceReadOnly(path string) (bool, error) {
 	flag, err := readDeviceAttribute(path, "ro")
 	return flag == "1", err
 }
 
-// DeviceSize does not open the device.
+// DeviceSize returns the size in bytes of the block device at path. It reads sysfs, and does not open the device.
 func DeviceSize(path string) (size int64, err error) {
 	const sector = 512
 	text, err := readDeviceAttribute(path, "size")
@@ -50,14 +50,14 @@ func DeviceSize(path string) (size int64, err error) {
 	return size * sector, err
 }
 
-// ProbeDevice reads the start of a device, past its cache. It waits for as long as the device does.
+// ProbeDevice checks that a device works by reading its first page with direct I/O. It blocks if the device does.
 func ProbeDevice(path string) error {
 	f, err := os.OpenFile(path, os.O_RDONLY|unix.O_DIRECT, 0)
 	if err != nil {
 		return err
 	}
 	defer f.Close()
-	// Direct I/O needs memory that is aligned, as a mapping is.
+	// Direct I/O needs an aligned buffer, which mmap provides.
 	page, err := unix.Mmap(-1, 0, os.Getpagesize(), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_ANON|unix.MAP_PRIVATE)
 	if err != nil {
 		return os.NewSyscallError("mmap", err)
@@ -69,17 +69,18 @@ func ProbeDevice(path string) error {
 	return err
 }
 
-// WatchWrites returns a function that reports whether anything may have been written to a device since.
+// WatchWrites returns a function that reports whether anything may have been written to a device since WatchWrites was
+// called.
 func WatchWrites(path string) (wasWritten func() bool) {
 	before := countWrites(path)
 	return func() bool {
-		// In this order, a write that ends in between is counted.
+		// Read the writes in flight before the counters, so that a write that completes in between is not missed.
 		inFlight, _ := readDeviceAttribute(path, "inflight")
 		return !strings.HasSuffix(inFlight, " 0") || before == "" || countWrites(path) != before
 	}
 }
 
-// countWrites returns the sectors that have been written and discarded, or nothing if the kernel does not count them.
+// countWrites returns a device's counters of sectors written and discarded, or "" if the kernel does not keep them.
 func countWrites(path string) string {
 	const written, discarded = 6, 13 // see the kernel's Documentation/block/stat.rst
 	isCounting, _ := readDeviceAttribute(path, "queue/iostats")

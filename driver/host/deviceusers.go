@@ -14,19 +14,20 @@ import (
 	"stowage/backends"
 )
 
-// deviceNode is a block device's own node, in /dev.
+// deviceNode is a block device's file in /dev.
 type deviceNode struct {
 	path string
 
-	// number is the device's, and filesystem that of /dev.
+	// number is the device's own number, and filesystem is the device number of /dev.
 	number, filesystem uint64
 }
 
-// deviceNodes are devices that callers have been given. The kernel does not say
-// who uses a device, so these methods look through all of the node's processes.
+// deviceNodes are the device files that have been published for a raw block volume. The kernel does not report who uses
+// a device, so these methods search all of the machine's processes and mounts.
 type deviceNodes []deviceNode
 
-// nodes returns the holder's device and the one that it holds, or else ErrNoLoop.
+// nodes returns the device files of the holder and of the device under it. It returns ErrNoLoop if the holder does not
+// exist.
 func (h Holder) nodes() (deviceNodes, error) {
 	loop, err := h.Open()
 	if err != nil {
@@ -44,7 +45,7 @@ func (nodes deviceNodes) has(number uint64) bool {
 	return slices.ContainsFunc(nodes, func(n deviceNode) bool { return n.number == number })
 }
 
-// isBoundBy reports whether a mount is a bind of one of the nodes.
+// isBoundBy reports whether m is a bind mount of one of the device files.
 func (nodes deviceNodes) isBoundBy(m *mountinfo.Info) bool {
 	name := filepath.Base(strings.TrimSuffix(m.Root, "//deleted"))
 	return slices.ContainsFunc(nodes, func(n deviceNode) bool {
@@ -52,8 +53,9 @@ func (nodes deviceNodes) isBoundBy(m *mountinfo.Info) bool {
 	})
 }
 
-// isOpenIn reports whether a process has one of the devices open through a bind, or through a node
-// of its own, as a container has. Through /dev it may be udev, or the storage's client, such as rbd-nbd.
+// isOpenIn reports whether a process has one of the devices open through a bind mount, or through a device file of its
+// own, as a container has. An open through /dev does not count, because it may be that of udev, or of the storage's
+// client, such as rbd-nbd.
 func (nodes deviceNodes) isOpenIn(process string) bool {
 	descriptors, _ := os.ReadDir(filepath.Join(process, "fd")) // it may have exited
 	return slices.ContainsFunc(descriptors, func(descriptor os.DirEntry) bool {
@@ -66,17 +68,17 @@ func (nodes deviceNodes) isOpenIn(process string) bool {
 	})
 }
 
-// loopsOnTop returns the loop devices, other than the holder, that have one of the
-// devices as their file. The kubelet sets one up for each pod.
-func (nodes deviceNodes) loopsOnTop(mounts []*mountinfo.Info) (loops []string) {
+// stackedLoops returns the loop devices, other than the holder, that are backed by one of the devices. The kubelet
+// creates one for each pod.
+func (nodes deviceNodes) stackedLoops(mounts []*mountinfo.Info) (loops []string) {
 	isOurs := map[string]bool{}
 	for _, n := range nodes {
 		isOurs[n.path] = true
 	}
-	// It goes by names, since to look at another loop device's file would wait for its server, which may be dead.
+	// Compare names only. A stat of another loop device's backing file would hang if that file's server is dead.
 	attributes, _ := filepath.Glob("/sys/block/loop*/loop/backing_file")
 	for _, attribute := range attributes {
-		text, _ := os.ReadFile(attribute) // the device may be going
+		text, _ := os.ReadFile(attribute) // the device may have just been detached
 		loop, file := "/dev/"+filepath.Base(filepath.Dir(filepath.Dir(attribute))), strings.TrimSuffix(string(text), "\n")
 		isBind := slices.ContainsFunc(mounts, func(m *mountinfo.Info) bool { return m.Mountpoint == file && nodes.isBoundBy(m) })
 		if !isOurs[loop] && (isOurs[file] || isBind) {
@@ -96,8 +98,8 @@ func (nodes deviceNodes) checkUnused() error {
 		return err
 	}
 	for _, n := range nodes {
-		// A device whose client is dead may not even open.
-		if claimed, _ := isClaimed(n.path); claimed {
+		// Ignore the error: a device whose client is dead may fail to open at all.
+		if exclusive, _ := isOpenedExclusively(n.path); exclusive {
 			return backends.ErrInUse.Errorf("%s is still mounted, or is part of another device, perhaps in a container; undo that first", n.path)
 		}
 	}
@@ -105,14 +107,14 @@ func (nodes deviceNodes) checkUnused() error {
 	if i := slices.IndexFunc(processes, nodes.isOpenIn); i >= 0 {
 		return backends.ErrInUse.Errorf("process %s still has the volume's device open; stop it first", filepath.Base(processes[i]))
 	}
-	if loops := nodes.loopsOnTop(mounts); len(loops) > 0 {
+	if loops := nodes.stackedLoops(mounts); len(loops) > 0 {
 		return backends.ErrInUse.Errorf("%[1]s still has the volume's device; if nothing needs it, run `losetup --detach %[1]s`", loops[0])
 	}
 	return err
 }
 
-// isClaimed reports whether a filesystem, a tool or a device on top has the device to itself.
-func isClaimed(device string) (bool, error) {
+// isOpenedExclusively reports whether a filesystem, a tool or a stacked device has the device open with O_EXCL.
+func isOpenedExclusively(device string) (bool, error) {
 	f, err := os.OpenFile(device, os.O_RDONLY|unix.O_EXCL, 0)
 	if errors.Is(err, unix.EBUSY) {
 		return true, nil
@@ -126,13 +128,13 @@ func isClaimed(device string) (bool, error) {
 // IsDeviceBusy reports whether a device is mounted, in any mount namespace,
 // or held by a tool such as e2fsck, or by a [Holder].
 func IsDeviceBusy(device string) (bool, error) {
-	claimed, claimErr := isClaimed(device)
+	exclusive, openErr := isOpenedExclusively(device)
 	var stat unix.Stat_t
-	if claimed || unix.Stat(device, &stat) != nil {
-		return claimed, claimErr
+	if exclusive || unix.Stat(device, &stat) != nil {
+		return exclusive, openErr
 	}
 	if held, err := (Holder{Device: stat.Rdev}).Exists(); held || err != nil {
 		return held, err
 	}
-	return false, claimErr
+	return false, openErr
 }

@@ -10,12 +10,12 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A container's /dev is a copy of the node's, made when it started. The kernel
-// neither adds nor removes files there, so Stowage does that for its own devices.
+// A container's /dev is a copy of the node's, made when the container started. The kernel does not add or remove device
+// files there, so the functions in this file do that for Stowage's own devices.
 
 func sysDir(device string) string { return filepath.Join("/sys/block", filepath.Base(device)) }
 
-// openDevice opens a device that the kernel has, and makes its file if need be.
+// openDevice opens a device that exists in the kernel, and first creates its device file if that is missing.
 func openDevice(path string) (*os.File, error) {
 	if f, err := os.OpenFile(path, os.O_RDWR, 0); !errors.Is(err, fs.ErrNotExist) {
 		return f, err
@@ -34,12 +34,14 @@ func openDevice(path string) (*os.File, error) {
 	return os.OpenFile(path, os.O_RDWR, 0)
 }
 
-// removeStaleFile removes the file of a device that the kernel no longer has. To open it would bring the device back.
+// removeStaleFile removes the file of a device that the kernel no longer has, because opening it would create the
+// device again.
 func removeStaleFile(path string) {
 	if _, err := os.Lstat(path); err != nil {
 		return
 	}
 	if _, err := os.Lstat(sysDir(path)); errors.Is(err, fs.ErrNotExist) {
-		_ = os.Remove(path) // a file that stays serves the number's next device
+		// If the file stays, it is still correct for the next device with this number.
+		_ = os.Remove(path)
 	}
 }

@@ -15,20 +15,19 @@ import (
 
 const maxDocumentSize = 1 << 20
 
-// Versioned is embedded by whatever is stored with WriteDocument.
+// Versioned must be embedded in every struct that is stored with WriteDocument.
 type Versioned struct {
 	Version int `json:"version"`
 
-	// stored is the text that was read, from which a write keeps the fields
-	// that only a newer Stowage knows.
+	// stored is the JSON that was read. A later write copies from it the fields that only a newer Stowage knows.
 	stored string
 }
 
 func (v *Versioned) header() *Versioned { return v }
 
-// FormatVersion is the version that a kind of document is written in, and the
-// newest that can be read. A kind that an older Stowage must no longer use
-// overrides it, together with a migration, and leaves the other kinds as they are.
+// FormatVersion returns the version in which a type of document is written, which is also the newest that can be read.
+// To keep older releases from using one type of document, override this method on that type and add a migration. Other
+// types are not affected.
 func (*Versioned) FormatVersion() int { return 1 }
 
 // Document is a pointer to a struct that embeds Versioned.
@@ -53,7 +52,7 @@ func encodeDocument(doc Document) ([]byte, error) {
 	if err != nil || len(stored) == 0 {
 		return data, err
 	}
-	// The fields that this version knows are those that survive a round trip.
+	// Find the fields that this version knows by decoding the stored JSON and encoding it again.
 	original := reflect.New(reflect.TypeOf(doc).Elem()).Interface()
 	if err := json.Unmarshal(stored, original); err != nil {
 		return nil, err
@@ -65,7 +64,7 @@ func encodeDocument(doc Document) ([]byte, error) {
 	return keepUnknown(data, stored, known)
 }
 
-// keepUnknown adds to a JSON object the fields, at any depth, that stored has and known lacks.
+// keepUnknown copies into a JSON object the fields, at any depth, that are in stored but not in known.
 func keepUnknown(object, stored, known json.RawMessage) (json.RawMessage, error) {
 	fields, knownFields := fieldsOf(object), fieldsOf(known)
 	if fields == nil {
@@ -86,7 +85,7 @@ func keepUnknown(object, stored, known json.RawMessage) (json.RawMessage, error)
 	return json.Marshal(fields)
 }
 
-// fieldsOf is nil for a value that is not an object.
+// fieldsOf returns the fields of a JSON object, or nil for any other value.
 func fieldsOf(value json.RawMessage) (fields map[string]json.RawMessage) {
 	_ = json.Unmarshal(value, &fields)
 	return fields
@@ -94,7 +93,8 @@ func fieldsOf(value json.RawMessage) (fields map[string]json.RawMessage) {
 
 // ReadDocument fills doc from a file that WriteDocument wrote.
 func ReadDocument(path string, doc Document) error {
-	f, err := OpenNoFollow(path, os.O_RDONLY|unix.O_NONBLOCK) // or a pipe in its place would never open
+	// O_NONBLOCK keeps the open from hanging if somebody has put a FIFO there.
+	f, err := OpenNoFollow(path, os.O_RDONLY|unix.O_NONBLOCK)
 	if err != nil {
 		return err
 	}
@@ -104,20 +104,20 @@ func ReadDocument(path string, doc Document) error {
 		return err
 	}
 	if err := decodeDocument(path, data, doc); err != nil {
-		return unreadable{err}
+		return unreadableError{err}
 	}
 	return nil
 }
 
-type unreadable struct{ error }
+type unreadableError struct{ error }
 
-func (u unreadable) Unwrap() error { return u.error }
+func (u unreadableError) Unwrap() error { return u.error }
 
-// IsUnreadable reports whether ReadDocument found a file damaged, or of a newer format.
-func IsUnreadable(err error) bool { return errors.As(err, new(unreadable)) }
+// IsUnreadable reports whether err means that ReadDocument found a file damaged, or in a newer format.
+func IsUnreadable(err error) bool { return errors.As(err, new(unreadableError)) }
 
 func decodeDocument(where string, data []byte, doc Document) error {
-	// A newer format may not decode, but its version does.
+	// Check the version before the error. A newer format may fail to decode, but its version is still filled in.
 	err := json.Unmarshal(data, doc)
 	switch version := doc.header().Version; {
 	case version > doc.FormatVersion():
@@ -136,7 +136,8 @@ type labelsDocument struct {
 	Labels backends.Labels `json:"labels"`
 }
 
-// FormatVersion keeps the first release from a raw block volume that is not Ready, which it would format.
+// FormatVersion is 2 for a raw block volume that is not yet Ready. That makes the first release refuse the volume,
+// which it would otherwise format.
 func (d *labelsDocument) FormatVersion() int {
 	if d.Labels.IsBlock() && d.Labels.Setup != backends.Ready {
 		return 2
@@ -144,21 +145,21 @@ func (d *labelsDocument) FormatVersion() int {
 	return 1
 }
 
-// EncodeLabels returns one line of text, for storage that keeps text with a volume.
+// EncodeLabels returns labels as one line of JSON, for storage that can keep a string with a volume.
 func EncodeLabels(l backends.Labels) (string, error) {
 	text, err := encodeDocument(&labelsDocument{Labels: l})
 	return string(text), err
 }
 
-// DecodeLabels undoes EncodeLabels. Its errors say where the text is from.
+// DecodeLabels undoes EncodeLabels. where names the origin of the text in errors.
 func DecodeLabels(where, text string) (backends.Labels, error) {
 	var document labelsDocument
 	err := decodeDocument(where, []byte(text), &document)
 	return document.Labels, err
 }
 
-// EditLabels applies a change to text from EncodeLabels, and keeps the labels
-// that this version does not know. It calls store with the new text, if the labels differ.
+// EditLabels applies change to labels that EncodeLabels produced, and preserves any that this version does not know. If
+// the labels have changed, it calls store with the new text.
 func EditLabels(where, text string, change func(*backends.Labels) error, store func(text string) error) error {
 	var document labelsDocument
 	if err := decodeDocument(where, []byte(text), &document); err != nil {

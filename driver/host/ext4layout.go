@@ -18,7 +18,8 @@ type ext4Layout struct {
 	hasMetaBG, is64Bit             bool
 }
 
-// The offsets are those of struct ext4_super_block in the kernel's ext4.h.
+// ext4LayoutOf reads the layout from a superblock. The offsets are those of struct ext4_super_block in the kernel's
+// ext4.h.
 func ext4LayoutOf(b []byte) ext4Layout {
 	const (
 		firstBlockAt, blocksPerGroupAt, inodesPerGroupAt = 0x14, 0x20, 0x28
@@ -44,10 +45,10 @@ func (s Superblock) tableBlocks() int64 {
 	return divideUp(groups, s.BlockSize/s.layout.descriptorSize) + s.layout.reservedBlocks
 }
 
-// GrowthLimit is the size up to which the filesystem can safely grow, mounted or not.
+// GrowthLimit returns the size up to which the filesystem can safely grow, either while mounted or offline.
 //
-// The kernel never moves data to grow an ext4. resize2fs does once the descriptor
-// table is full, and can corrupt the filesystem as it does so.
+// The kernel never moves data to grow a mounted ext4. Offline, resize2fs does move data once the descriptor table is
+// full, and can corrupt the filesystem as it does so. The offline limit therefore stops there.
 func (s Superblock) GrowthLimit(mounted bool) int64 {
 	if s.FSType != "ext4" {
 		return backends.MaxSize
@@ -68,14 +69,14 @@ func (s Superblock) GrowthLimit(mounted bool) int64 {
 // fills reports whether an ext4 is as large as it can be on a device of this size.
 func (s Superblock) fills(size int64) bool {
 	const (
-		largestPage = 64 << 10 // resize2fs rounds down to a page
+		largestPage = 64 << 10 // resize2fs rounds the size down to a whole page
 		slack       = 64       // bitmaps, and the 50 blocks of data that a group must have
 	)
 	l := s.layout
 	if size-s.Size < largestPage {
 		return true
 	}
-	// A last group with no room for its own tables is left out.
+	// A last group that has no room for its own tables is not created, so a remainder that small also counts as filled.
 	tables := divideUp(l.inodesPerGroup*l.inodeSize, s.BlockSize) + s.tableBlocks() + slack
 	return (s.Size/s.BlockSize-l.firstBlock)%l.blocksPerGroup == 0 && (size-s.Size)/s.BlockSize <= tables
 }

@@ -14,7 +14,7 @@ import (
 
 const extentsPerRequest = 512
 
-// ioctl is for the requests that package unix has no function for.
+// ioctl makes a request for which package unix has no function.
 func ioctl[Argument any](f *os.File, request uintptr, argument *Argument) error {
 	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, f.Fd(), request, uintptr(unsafe.Pointer(argument))); errno != 0 {
 		return errno
@@ -56,19 +56,19 @@ func UnusedExtents(dir string) (unused []backends.Extent, err error) {
 		specialOwner, free = 0x10, 1
 		last               = 0x20
 	)
-	top, err := os.Open(dir)
+	root, err := os.Open(dir)
 	if err != nil {
 		return nil, err
 	}
-	defer top.Close()
-	// Older kernels' xfs would not answer until the thaw.
-	if stat := new(unix.Statfs_t); unix.Fstatfs(int(top.Fd()), stat) != nil || stat.Type == unix.XFS_SUPER_MAGIC && !KernelIsAtLeast(5, 15) {
+	defer root.Close()
+	// Before Linux 5.15, a frozen xfs would block this request until it is thawed.
+	if stat := new(unix.Statfs_t); unix.Fstatfs(int(root.Fd()), stat) != nil || stat.Type == unix.XFS_SUPER_MAGIC && !KernelIsAtLeast(5, 15) {
 		return nil, nil
 	}
 	r := mapRequest{room: extentsPerRequest}
 	r.high = mapping{device: math.MaxUint32, flags: math.MaxUint32, physical: math.MaxUint64, owner: math.MaxUint64, offset: math.MaxUint64}
 	for r.low.flags&last == 0 {
-		if err := ioctl(top, getMap, &r); err != nil {
+		if err := ioctl(root, getMap, &r); err != nil {
 			return nil, fmt.Errorf("mapping the free space of %s: %w", dir, err)
 		}
 		if r.filled == 0 {
@@ -84,7 +84,7 @@ func UnusedExtents(dir string) (unused []backends.Extent, err error) {
 	return unused, nil
 }
 
-// WrittenExtents returns, in order, the parts of a file that may not read as zero.
+// WrittenExtents returns, in order, the parts of a file that are not holes, and so may hold data.
 func WrittenExtents(f *os.File) (written []backends.Extent, err error) {
 	for e := (backends.Extent{}); ; written = append(written, e) {
 		if e.Start, err = f.Seek(e.End, unix.SEEK_DATA); errors.Is(err, unix.ENXIO) {
@@ -139,7 +139,8 @@ func AllocatedExtents(f *os.File) (allocated []backends.Extent) {
 	return allocated
 }
 
-// SharedExtents returns where on its disk a file has blocks that other files have too.
+// SharedExtents returns the physical extents, as offsets on the disk, that a file shares with other files through
+// reflinks.
 func SharedExtents(f *os.File) (shared []backends.Extent, err error) {
 	const isShared = 0x2000
 	err = mapFile(f, func(e fileExtent) {

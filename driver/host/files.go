@@ -13,26 +13,27 @@ import (
 	"stowage/backends"
 )
 
-// ReplaceFile writes a dot-file beside path, syncs it and renames it, so that
-// no reader and no crash finds path half written. The caller must be the only
-// writer, and calls Sync on the directory if the change must survive a crash.
+// ReplaceFile replaces path atomically. It writes a temporary file beside it, syncs that and renames it, so that
+// neither a reader nor a crash can see half of the data. The caller must be the only writer, and must call Sync on the
+// directory if the change has to survive a crash.
 func ReplaceFile(path string, data []byte, mode fs.FileMode) error {
-	draft := filepath.Join(filepath.Dir(path), DraftName(filepath.Base(path)))
-	f, err := OpenNoFollow(draft, os.O_WRONLY|os.O_CREATE|os.O_TRUNC)
+	temp := filepath.Join(filepath.Dir(path), DraftName(filepath.Base(path)))
+	f, err := OpenNoFollow(temp, os.O_WRONLY|os.O_CREATE|os.O_TRUNC)
 	if err != nil {
 		return err
 	}
 	_, err = f.Write(data)
 	if err = cmp.Or(err, f.Chmod(mode), f.Sync(), f.Close()); err == nil {
-		err = os.Rename(draft, path)
+		err = os.Rename(temp, path)
 	}
 	if err != nil {
-		_ = os.Remove(draft)
+		_ = os.Remove(temp)
 	}
 	return err
 }
 
-// DraftName is the file that a killed ReplaceFile may leave beside name.
+// DraftName returns the name of the temporary file that ReplaceFile writes for name, and may leave behind if it is
+// killed.
 func DraftName(name string) string { return "." + name + ".new" }
 
 // FinalName undoes DraftName, and leaves any other name as it is.
@@ -53,7 +54,7 @@ func Sync(path string) error {
 	return f.Sync()
 }
 
-// Flush writes out all that is cached of the filesystem at dir.
+// Flush writes out all cached data of the filesystem that holds dir.
 func Flush(dir string) error {
 	f, err := os.Open(dir)
 	if err != nil {
@@ -63,11 +64,11 @@ func Flush(dir string) error {
 	return os.NewSyscallError("syncfs", unix.Syncfs(int(f.Fd())))
 }
 
-// OpenNoFollow opens a file that the pool owns, which is never a symbolic link.
+// OpenNoFollow opens one of the pool's own files. It refuses a symbolic link, which Stowage would not have put there.
 func OpenNoFollow(path string, flags int) (*os.File, error) {
 	f, err := os.OpenFile(path, flags|unix.O_NOFOLLOW, 0o600)
 	if errors.Is(err, unix.ELOOP) {
-		return nil, plantedError(path)
+		return nil, errUnexpectedFile(path)
 	}
 	return f, err
 }
@@ -76,12 +77,12 @@ func OpenNoFollow(path string, flags int) (*os.File, error) {
 func CheckDir(path string) error {
 	info, err := os.Lstat(path)
 	if err == nil && !info.IsDir() {
-		return plantedError(path)
+		return errUnexpectedFile(path)
 	}
 	return err
 }
 
-// MakeDir creates a private directory and its parents, and then is CheckDir.
+// MakeDir creates a directory and its parents with mode 0700. If path exists, it must pass CheckDir.
 func MakeDir(path string) error {
 	err := CheckDir(path)
 	if errors.Is(err, fs.ErrNotExist) {
@@ -90,11 +91,12 @@ func MakeDir(path string) error {
 	return err
 }
 
-func plantedError(path string) error {
+func errUnexpectedFile(path string) error {
 	return backends.ErrInvalid.Errorf("%s is a symbolic link or another file that Stowage did not put there; move it away", path)
 }
 
-// ReadDir is os.ReadDir for a directory of the pool's, which may not exist yet.
+// ReadDir is os.ReadDir for one of the pool's own directories. It treats a missing directory as empty, and refuses a
+// symbolic link.
 func ReadDir(path string) ([]fs.DirEntry, error) {
 	if err := CheckDir(path); err != nil {
 		return nil, IgnoreMissing(err)
@@ -103,7 +105,7 @@ func ReadDir(path string) ([]fs.DirEntry, error) {
 	return entries, IgnoreMissing(err)
 }
 
-// FollowLinks resolves as much of an absolute path as exists.
+// FollowLinks resolves the symbolic links in as much of an absolute path as exists.
 func FollowLinks(path string) string {
 	if resolved, err := filepath.EvalSymlinks(path); err == nil {
 		return resolved
@@ -114,7 +116,14 @@ func FollowLinks(path string) string {
 	return filepath.Join(FollowLinks(filepath.Dir(path)), filepath.Base(path))
 }
 
-// IgnoreMissing drops the error of a path that does not exist.
+// MayExist returns false only if path is known not to exist. A dangling link counts as existing, and so does a path
+// that cannot be checked, so that an error is never mistaken for absence.
+func MayExist(path string) bool {
+	_, err := os.Lstat(path)
+	return !errors.Is(err, fs.ErrNotExist)
+}
+
+// IgnoreMissing returns nil if err says that a path does not exist, and otherwise err.
 func IgnoreMissing(err error) error {
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
@@ -130,15 +139,15 @@ func MakeMutable(dir string) error {
 		return err
 	}
 	defer f.Close()
-	// A filesystem with no such flags reports none.
+	// A filesystem that does not support these flags returns an error and zero.
 	if flags, _ := unix.IoctlGetUint32(int(f.Fd()), unix.FS_IOC_GETFLAGS); flags&immutable != 0 {
 		return unix.IoctlSetPointerInt(int(f.Fd()), unix.FS_IOC_SETFLAGS, int(flags&^immutable))
 	}
 	return nil
 }
 
-// FilesystemSpace measures the filesystem that holds path, or that would.
-// Free leaves out the blocks kept for root, as the kubelet does.
+// FilesystemSpace measures the filesystem that holds path or, if path does not exist, its nearest existing parent. Free
+// excludes the blocks that are reserved for root, as the kubelet's figure does.
 func FilesystemSpace(path string) (space backends.Space, used int64, err error) {
 	var stat unix.Statfs_t
 	for err = unix.Statfs(path, &stat); errors.Is(err, unix.ENOENT) && path != "/"; err = unix.Statfs(path, &stat) {

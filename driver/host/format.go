@@ -21,13 +21,13 @@ type Disk struct {
 	// ID, if set, is the UUID that the filesystem is to have.
 	ID string
 
-	// SectorSize, if set, is that of the device through which it will be mounted.
+	// SectorSize, if set, is the sector size of the device through which the filesystem will be mounted.
 	SectorSize int
 
-	// BytesPerInode, if set, is the ratio that an ext4 is to have.
+	// BytesPerInode, if set, is passed to mkfs.ext4 as -i.
 	BytesPerInode int64
 
-	// Zeroed promises that it reads as zero throughout.
+	// Zeroed promises that the whole disk reads as zeros, so that mkfs need not clear it.
 	Zeroed bool
 }
 
@@ -64,12 +64,13 @@ func Format(ctx context.Context, disk Disk, fsType string) error {
 	return nil
 }
 
-// ext4Features replace those of the node's mke2fs.conf. With meta_bg in the
-// place of resize_inode, a filesystem grows by any factor without moving data.
+// ext4Features replace the features in the node's mke2fs.conf. They have meta_bg instead of resize_inode, so that the
+// filesystem can grow by any factor without moving data.
 const ext4Features = "none,has_journal,ext_attr,dir_index,filetype,extent,64bit,flex_bg,meta_bg," +
 	"sparse_super,large_file,huge_file,dir_nlink,extra_isize,metadata_csum"
 
-// Both argument lists turn discarding off, since it would undo a reservation.
+// ext4Arguments returns the arguments of mkfs.ext4. Like xfsArguments it turns discarding off, because that would free
+// the blocks that have been reserved for the volume.
 
 func ext4Arguments(disk Disk) []string {
 	extended := "nodiscard"
@@ -83,17 +84,17 @@ func ext4Arguments(disk Disk) []string {
 	if disk.BytesPerInode > 0 {
 		args = append(args, "-i", strconv.FormatInt(disk.BytesPerInode, 10))
 	}
-	// Left to itself, mkfs gives a disk below 512 MiB small blocks and four
-	// times the inodes, which it keeps however far it grows. Only the very
-	// smallest need that, or the journal would take most of them.
+	// By default, mkfs gives a disk below 512 MiB small blocks and four times as many inodes, and the filesystem keeps
+	// both however far it grows. Only the very smallest disks need small blocks, without which the journal would fill
+	// most of them.
 	if disk.Size >= 32*backends.MiB || disk.SectorSize > 1024 {
 		args = append(args, "-T", "default", "-b", "4096")
 	}
 	return append(args, disk.Path)
 }
 
-// newXFSFeatures are those that Linux 5.8 lacks, each with the first mkfs.xfs
-// that has it. An earlier one refuses even the option that turns it off.
+// newXFSFeatures are the xfs features that Linux 5.8 lacks, each with the first version of mkfs.xfs that has it. An
+// earlier mkfs.xfs rejects even the option that turns the feature off.
 var newXFSFeatures = []struct {
 	since        []int
 	flag, option string
@@ -109,7 +110,7 @@ var newXFSFeatures = []struct {
 func xfsArguments(disk Disk, versionText string) []string {
 	args := []string{"-q", "-f", "-K", "-m", "crc=1,finobt=1,reflink=1,rmapbt=0", "-i", "sparse=1"}
 	var major, minor int
-	_, _ = fmt.Sscanf(versionText, "mkfs.xfs version %d.%d", &major, &minor) // Format checks the outcome
+	_, _ = fmt.Sscanf(versionText, "mkfs.xfs version %d.%d", &major, &minor) // Format verifies the resulting features
 	for _, feature := range newXFSFeatures {
 		if slices.Compare([]int{major, minor}, feature.since) >= 0 {
 			args = append(args, feature.flag, feature.option)
@@ -124,8 +125,8 @@ func xfsArguments(disk Disk, versionText string) []string {
 	return append(args, disk.Path)
 }
 
-// IsBlank looks for positive evidence that a device holds nothing. blkid
-// alone is none: it says the same of a blank disk, a damaged one and a missing one.
+// IsBlank reports whether a device reads as zeros in its first and last MiB, and has no signature that blkid knows.
+// blkid alone is not enough, because it gives the same answer for a blank disk, a damaged one and a missing one.
 func IsBlank(ctx context.Context, device *os.File) (bool, error) {
 	size, err := device.Seek(0, io.SeekEnd)
 	if err != nil {
@@ -144,8 +145,8 @@ func IsBlank(ctx context.Context, device *os.File) (bool, error) {
 	return signature == "" && err == nil, err
 }
 
-// Signature returns the kind of filesystem, partition table or other content
-// that blkid recognises on a device, or nothing.
+// Signature returns the type of filesystem, partition table or other content that blkid finds on a device, or "" if it
+// finds none.
 func Signature(ctx context.Context, device string) (string, error) {
 	const nothingFound = 2
 	found, err := Command{Name: "blkid", Args: []string{"-p", "-s", "TYPE", "-s", "PTTYPE", "-o", "value", device}}.Run(ctx)

@@ -17,37 +17,37 @@ import (
 	"stowage/backends"
 )
 
-// A frozen filesystem stays frozen when the process that froze it dies, and
-// its writers then wait for ever. So a second process, the guard, does the
-// freezing, and thaws when the first lets go, dies or runs out of time.
+// A frozen filesystem stays frozen when the process that froze it dies, and its writers then block for ever. So the
+// freezing is done by a second process, the thaw guard. It thaws the filesystem when its standard input is closed,
+// which also happens if the driver dies, or when its time is up.
 const (
 	guardName = "stowage-thaw-guard"
 
 	freezeRequest = 0xc0045877 // FIFREEZE
 	thawRequest   = 0xc0045878 // FITHAW
 
-	// The guard's exit statuses, other than 0 for having held on until it was told.
-	guardFailed  = 1
-	guardRefused = 3
-	guardGaveUp  = 4
+	// These are the guard's exit statuses. Zero means that the filesystem stayed frozen until the driver released it.
+	guardFailed        = 1
+	guardAlreadyFrozen = 3
+	guardTimedOut      = 4
 )
 
-// WhileFrozen runs op while the filesystem mounted at dir is flushed and takes
-// no writes. It fails if that did not last until op had finished.
+// WhileFrozen runs op while the filesystem mounted at dir is frozen. It fails if the filesystem was thawed before op
+// finished, as it is at ctx's deadline.
 func WhileFrozen(ctx context.Context, dir string, op func() error) error {
-	top, err := os.Open(dir)
+	root, err := os.Open(dir)
 	if err != nil {
 		return err
 	}
-	defer top.Close()
+	defer root.Close()
 	limit := time.Hour
 	if deadline, ok := ctx.Deadline(); ok {
 		limit = time.Until(deadline)
 	}
-	var complaint bytes.Buffer
+	var errorText bytes.Buffer
 	guard := &exec.Cmd{
-		Path: "/proc/self/exe", Args: []string{guardName, limit.String()}, Dir: "/", Stderr: &complaint,
-		ExtraFiles: append([]*os.File{top}, inherited(ctx)...), SysProcAttr: &syscall.SysProcAttr{Setsid: true},
+		Path: "/proc/self/exe", Args: []string{guardName, limit.String()}, Dir: "/", Stderr: &errorText,
+		ExtraFiles: append([]*os.File{root}, inherited(ctx)...), SysProcAttr: &syscall.SysProcAttr{Setsid: true},
 	}
 	releasePipe, inErr := guard.StdinPipe()
 	frozen, outErr := guard.StdoutPipe()
@@ -57,7 +57,7 @@ func WhileFrozen(ctx context.Context, dir string, op func() error) error {
 	if err := guard.Start(); err != nil {
 		return fmt.Errorf("starting the process that freezes the volume: %w", err)
 	}
-	if _, unfrozen := frozen.Read(make([]byte, 1)); unfrozen == nil {
+	if _, readErr := frozen.Read(make([]byte, 1)); readErr == nil {
 		Checkpoint("frozen")
 		err = op()
 	}
@@ -65,45 +65,46 @@ func WhileFrozen(ctx context.Context, dir string, op func() error) error {
 	switch exit := guard.Wait(); ExitStatus(exit) {
 	case 0:
 		return err
-	case guardRefused:
+	case guardAlreadyFrozen:
 		return backends.ErrInUse.Errorf("another program has frozen the volume; try again when it has finished, or thaw it with `fsfreeze -u`")
-	case guardGaveUp:
+	case guardTimedOut:
 		return fmt.Errorf("the volume's writers could be kept waiting no longer: %w", context.DeadlineExceeded)
 	default:
-		return errors.Join(fmt.Errorf("the volume did not stay frozen (%w): %s", exit, bytes.TrimSpace(complaint.Bytes())), Thaw(dir))
+		return errors.Join(fmt.Errorf("the volume did not stay frozen (%w): %s", exit, bytes.TrimSpace(errorText.Bytes())), Thaw(dir))
 	}
 }
 
-// Thaw succeeds for a filesystem that is not frozen.
+// Thaw thaws the filesystem mounted at dir. It succeeds if that is not frozen.
 func Thaw(dir string) error {
-	top, err := os.Open(dir)
+	root, err := os.Open(dir)
 	if err != nil {
 		return err
 	}
-	defer top.Close()
-	if err := unix.IoctlSetInt(int(top.Fd()), thawRequest, 0); err != nil && !errors.Is(err, unix.EINVAL) {
+	defer root.Close()
+	if err := unix.IoctlSetInt(int(root.Fd()), thawRequest, 0); err != nil && !errors.Is(err, unix.EINVAL) {
 		return fmt.Errorf("thawing %s: %w", dir, err)
 	}
 	return nil
 }
 
-// IsGuard reports whether WhileFrozen started this process. A program that can
-// reach WhileFrozen must then call Guard, and nothing else.
+// IsGuard reports whether WhileFrozen started this process as a thaw guard. The main function of any program that uses
+// WhileFrozen must check this first, and if so call Guard and nothing else.
 func IsGuard() bool { return len(os.Args) == 2 && os.Args[0] == guardName }
 
-// Guard is the guard's whole life, and returns its exit status.
+// Guard is the main function of the thaw guard, and returns its exit status.
 func Guard() int {
-	const top = 3
+	const root = 3
 	signal.Ignore(unix.SIGPIPE, unix.SIGHUP, unix.SIGINT, unix.SIGTERM)
-	// Whatever kills the driver's whole cgroup is not to reach us. Failing that, gc thaws.
+	// Leave the driver's cgroups, so as to survive a kill of all of their processes. If that fails and the guard is
+	// killed, the next call or gc thaws the volume.
 	_ = leaveCgroups(os.Getpid())
 	limit, err := time.ParseDuration(os.Args[1])
 	timeUp := time.After(limit)
 	if err == nil {
-		err = unix.IoctlSetInt(top, freezeRequest, 0)
+		err = unix.IoctlSetInt(root, freezeRequest, 0)
 	}
 	if errors.Is(err, unix.EBUSY) {
-		return guardRefused
+		return guardAlreadyFrozen
 	}
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "freezing:", err)
@@ -119,10 +120,10 @@ func Guard() int {
 	select {
 	case <-released:
 	case <-timeUp:
-		status = guardGaveUp
+		status = guardTimedOut
 	}
-	// This fails if somebody else has thawed it meanwhile, which spoils the copy.
-	if err := unix.IoctlSetInt(top, thawRequest, 0); err != nil {
+	// This fails if another program has thawed the filesystem meanwhile, in which case the copy is not consistent.
+	if err := unix.IoctlSetInt(root, thawRequest, 0); err != nil {
 		fmt.Fprintln(os.Stderr, "thawing:", err)
 		return guardFailed
 	}

@@ -17,8 +17,8 @@ import (
 // ErrOnlineGrowth means that the filesystem can grow only while unmounted.
 var ErrOnlineGrowth = errors.New("the kernel refuses to grow this filesystem while it is mounted")
 
-// GrowMounted makes the filesystem fill its device, as far as its
-// [Superblock.GrowthLimit], through a writable mount at dir.
+// GrowMounted grows a filesystem to fill its device, up to its [Superblock.GrowthLimit], through a writable mount at
+// dir.
 func GrowMounted(ctx context.Context, device *os.File, dir string) error {
 	super, size, err := growthTarget(device, true)
 	if err != nil {
@@ -30,8 +30,8 @@ func GrowMounted(ctx context.Context, device *os.File, dir string) error {
 	if super.fills(size) {
 		return nil
 	}
-	// resize2fs would go through the device's first mount, which may be
-	// read-only, and would not tell a refusal from a fault.
+	// Use the ioctl directly. resize2fs would go through the device's first mount, which may be read-only, and its exit
+	// status does not tell a refusal from a failure.
 	const resizeFS = 0x40086610 // EXT4_IOC_RESIZE_FS
 	blocks := uint64(size / super.BlockSize)
 	err = Within(ctx, func() error { return ioctlAt(dir, resizeFS, &blocks) })
@@ -62,7 +62,7 @@ func growXFS(ctx context.Context, dir string, size int64) error {
 	if _, err := (Command{Name: "xfs_growfs", Args: []string{"-d", dir}}).Run(ctx); err != nil {
 		return err
 	}
-	// The superblock on the device lags behind while it is mounted.
+	// Ask the kernel for the new size, because the superblock on the device lags behind while it is mounted.
 	const getGeometry = 0x80705864 // XFS_IOC_FSGEOMETRY_V1
 	var geometry struct {
 		blockSize uint32
@@ -73,28 +73,28 @@ func growXFS(ctx context.Context, dir string, size int64) error {
 	if err := ioctlAt(dir, getGeometry, &geometry); err != nil {
 		return fmt.Errorf("measuring the filesystem at %s: %w", dir, err)
 	}
-	const smallestGroup = 64 // in blocks; a shorter remainder is left out
+	const smallestGroup = 64 // in blocks; xfs leaves a shorter remainder unused
 	if has := int64(geometry.blocks) * int64(geometry.blockSize); size-has > smallestGroup*int64(geometry.blockSize) {
-		return notGrown(has, size)
+		return errNotGrown(has, size)
 	}
 	return nil
 }
 
-// checkGrown does not take a tool's word for it.
+// checkGrown reads the superblock to verify that an ext4 has really grown.
 func checkGrown(device *os.File, size int64) error {
 	super, err := ReadSuperblock(device)
 	if err == nil && (super.FSType != "ext4" || !super.fills(size)) {
-		return notGrown(super.Size, size)
+		return errNotGrown(super.Size, size)
 	}
 	return err
 }
 
-func notGrown(has, want int64) error {
+func errNotGrown(has, want int64) error {
 	return fmt.Errorf("the growth reported success, but the filesystem has %s and not %s; check the node's resize2fs and xfs_growfs",
 		backends.FormatSize(has), backends.FormatSize(want))
 }
 
-// GrowUnmounted makes an unmounted ext4 fill its device, as far as its [Superblock.GrowthLimit].
+// GrowUnmounted grows an unmounted ext4 to fill its device, up to its [Superblock.GrowthLimit].
 func GrowUnmounted(ctx context.Context, device string) error {
 	f, err := os.Open(device)
 	if err != nil {
@@ -112,41 +112,44 @@ func GrowUnmounted(ctx context.Context, device string) error {
 	return err
 }
 
-// ResizeExt4 is GrowUnmounted for a caller that can be killed. It calls begin
-// once the filesystem has proved sound, and before anything is written. If it
-// fails or is killed after that, RepairResize must come before the next mount.
+// ResizeExt4 is GrowUnmounted for a caller that must recover from being killed. It calls begin after e2fsck has found
+// the filesystem clean, and before anything is written. If it fails or is killed after that, RepairResize must run
+// before the next mount.
 func ResizeExt4(ctx context.Context, device *os.File, begin func(Superblock) error) error {
 	super, size, err := growthTarget(device, false)
 	if err != nil || super.fills(size) {
 		return err
 	}
-	// A repair here could mark the filesystem as damaged, and so keep it from its pod.
+	// Check without repairing. A failed repair could mark the filesystem as damaged, and then its pod could not mount
+	// it.
 	if _, err := (Command{Name: "e2fsck", Args: []string{"-f", "-n", device.Name()}}).Run(ctx); err != nil {
 		return fmt.Errorf("the filesystem is grown only if e2fsck finds it sound: %w", err)
 	}
 	if err := begin(super); err != nil {
 		return err
 	}
-	// Without -f, resize2fs insists on a check that has written its date to the superblock.
-	resize := Command{Name: "resize2fs", Args: []string{"-f", device.Name(), strconv.FormatInt(size/1024, 10) + "K"}, Env: []string{wholeSuperblock}}
+	// Without -f, resize2fs demands a recent check that is recorded in the superblock, which e2fsck -n does not do.
+	resize := Command{Name: "resize2fs", Args: []string{"-f", device.Name(), strconv.FormatInt(size/1024, 10) + "K"}, Env: []string{atomicSuperblockEnv}}
 	if _, err := resize.Run(ctx); err != nil {
 		return err
 	}
 	return checkGrown(device, size)
 }
 
-// RepairResize mends an ext4 whose ResizeExt4 was cut short, at its old size or
-// its new one. It accepts all that e2fsck proposes, which is safe only because
-// the filesystem was sound, and no block of a file has been moved.
+// RepairResize repairs an ext4 after an interrupted ResizeExt4, and leaves it at either its old size or its new one. It
+// accepts everything that e2fsck proposes. That is safe only because the filesystem was clean before, and the resize
+// moved no file data.
 func RepairResize(ctx context.Context, device *os.File) error {
 	// A resize2fs that has just been killed may still hold the device.
-	brief, cancel := context.WithTimeout(ctx, time.Second)
+	shortCtx, cancel := context.WithTimeout(ctx, time.Second)
 	defer cancel()
-	_ = Poll(brief, func() (bool, error) { // if it never lets go, e2fsck says so
+	// If the device stays busy, e2fsck reports that.
+	_ = Poll(shortCtx, func() (bool, error) {
 		busy, err := IsDeviceBusy(device.Name())
 		return !busy, err
 	})
-	// resize2fs marks the superblock before its first change, and clears the mark with its last.
+	// resize2fs sets the superblock's error flag before its first change and clears it with its last, so without the
+	// flag there is nothing to repair.
 	if super, err := ReadSuperblock(device); err != nil || !super.HasErrors {
 		return err
 	}

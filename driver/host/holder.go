@@ -13,21 +13,21 @@ import (
 	"stowage/backends"
 )
 
-// holderPrefix starts the name that the kernel keeps for a holder's file.
+// holderPrefix starts the backing file name that is stored in a holder's loop device, by which it is recognised.
 const holderPrefix = "stowage-holder:"
 
-// Holder is a read-only loop device on top of a raw block volume's device.
+// Holder is a read-only loop device that is stacked on a raw block volume's device to keep it open.
 //
-// A mounted filesystem keeps its device open, and a bind of the device's node does
-// not. With nothing to hold it the device could vanish, and its number, to which
-// the bind leads, pass to another volume. Readers are given the holder in place of the
-// device, since a read-only mount does not stop writes through a device's node.
+// A mounted filesystem keeps its device open, but a bind mount of a device file does not. Without the holder, the
+// device could vanish and its number be reused, and the pod's bind mount would then lead to another volume. Read-only
+// mounts are given the holder instead of the device, because a read-only bind mount does not prevent writes through a
+// device file.
 type Holder struct {
-	// Device and Path are the number and the node of the device that is held.
+	// Device and Path are the number and the device file of the device that is held.
 	Device uint64 `json:"device"`
 	Path   string `json:"path"`
 
-	// ID tells the volume from another that has that number after a reboot. It has up to 48 bytes.
+	// ID distinguishes the volume from another that gets the same device number after a reboot. It has up to 48 bytes.
 	ID string `json:"id"`
 }
 
@@ -43,15 +43,15 @@ func HolderFor(device *os.File, id string) (h Holder, err error) {
 
 func (h Holder) numbers() LoopNumbers { return LoopNumbersFor(h.Device, 0) }
 
-// matches takes any holder of the device if h has no ID.
+// matches reports whether a loop device is this holder. If h has no ID, any holder of the device matches.
 func (h Holder) matches(status *unix.LoopInfo64) bool {
 	return status.Rdevice == h.Device && strings.HasPrefix(unix.ByteSliceToString(status.File_name[:]), holderPrefix+h.ID)
 }
 
-// Open returns ErrNoLoop if the holder does not exist.
+// Open opens the holder's loop device. It returns ErrNoLoop if the holder does not exist.
 func (h Holder) Open() (Loop, error) { return h.numbers().Find(h.matches) }
 
-// Exists asks the kernel.
+// Exists reports whether the kernel has the holder's loop device.
 func (h Holder) Exists() (bool, error) {
 	loop, err := h.Open()
 	if errors.Is(err, ErrNoLoop) {
@@ -62,11 +62,11 @@ func (h Holder) Exists() (bool, error) {
 	return true, loop.Close()
 }
 
-// Hold opens the holder, and sets it up if need be. It lasts until Release.
+// Hold opens the holder, and first creates it if necessary. The holder stays until Release is called.
 func (h Holder) Hold() (Loop, error) {
 	loop, err := h.Open()
 	if err == nil {
-		// A Release may have begun.
+		// An interrupted Release may have set autoclear.
 		if err = loop.SetAutoclear(false); err != nil {
 			loop.Close()
 		}
@@ -89,20 +89,22 @@ func (h Holder) Hold() (Loop, error) {
 	return h.numbers().Configure(&config)
 }
 
-// Flush writes out what the kernel and the storage have cached of the device.
+// Flush writes out the device's cached data, in the kernel and in the storage.
 func (h Holder) Flush() error {
-	// Without the holder, the node could be another volume's.
+	// If the holder is gone, the device file may now lead to another volume.
 	if exists, err := h.Exists(); !exists {
 		return err
 	}
 	return Sync(h.Path)
 }
 
-// Release removes the holder. It returns ErrInUse while anything could still reach the volume through a node that was given out.
+// Release removes the holder. It returns ErrInUse while anything could still reach the volume through a device file
+// that was published.
 func (h Holder) Release(ctx context.Context) error {
 	nodes, err := h.nodes()
 	if errors.Is(err, ErrNoLoop) {
-		h.numbers().Remove(ctx, h.matches) // a killed call may have added a device, and not set it up
+		// A killed call may have added a loop device without configuring it.
+		h.numbers().Remove(ctx, h.matches)
 		return nil
 	} else if err != nil {
 		return err
@@ -124,7 +126,8 @@ func (h Holder) Release(ctx context.Context) error {
 	return backends.ErrInUse.Errorf("%[1]s is still open; `fuser -v %[1]s` lists the processes", loop.Name())
 }
 
-// Check fails unless the node that is bound at path still leads to the volume, and that answers a read.
+// Check fails unless the device file that is bind-mounted at path still leads to the volume, and the volume can be
+// read.
 func (h Holder) Check(ctx context.Context, path string) error {
 	nodes, err := h.nodes()
 	if err != nil && !errors.Is(err, ErrNoLoop) {
@@ -137,10 +140,10 @@ func (h Holder) Check(ctx context.Context, path string) error {
 	if !nodes.has(number) {
 		return errors.New("its loop device has been detached, so this node may lead to another device")
 	}
-	return patiently(ctx, func() error { return ProbeDevice(h.Path) })
+	return withProbeTimeout(ctx, func() error { return ProbeDevice(h.Path) })
 }
 
-// DeviceAt returns the number of the block device whose node is at path.
+// DeviceAt returns the number of the block device at path.
 func DeviceAt(path string) (uint64, error) {
 	var stat unix.Stat_t
 	if err := unix.Stat(path, &stat); err != nil {

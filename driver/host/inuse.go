@@ -32,27 +32,28 @@ func CheckUnmounted(path string) error {
 	if err != nil {
 		return fmt.Errorf("reading the mount table: %w", err)
 	}
-	var holder mountinfo.Info
+	var parentMount mountinfo.Info
 	for _, m := range mounts {
 		if uint64(m.ID) == parent.Mnt_id {
-			holder = *m
+			parentMount = *m
 		}
 		if Contains(path, m.Mountpoint) {
 			return backends.ErrInUse.Errorf("the mount at %s involves %s; unmount it first", m.Mountpoint, path)
 		}
 	}
-	if holder.Mountpoint == "" {
-		// In a chroot to a plain directory, only the end of the path in its filesystem is known.
+	if parentMount.Mountpoint == "" {
+		// In a chroot to a plain directory, the mount table omits the mount that holds path. Only the end of its path
+		// within the filesystem is known, so match on that.
 		return checkNamespaces(mounts, func(m *mountinfo.Info) bool { return strings.Contains(m.Root+"/", path+"/") })
 	}
-	inFilesystem := filepath.Join(holder.Root, strings.TrimPrefix(path, holder.Mountpoint))
+	inFilesystem := filepath.Join(parentMount.Root, strings.TrimPrefix(path, parentMount.Mountpoint))
 	return checkNamespaces(mounts, func(m *mountinfo.Info) bool {
-		return m.Major == holder.Major && m.Minor == holder.Minor && Contains(inFilesystem, m.Root)
+		return m.Major == parentMount.Major && m.Minor == parentMount.Minor && Contains(inFilesystem, m.Root)
 	})
 }
 
-// CheckShareUnmounted is CheckUnmounted for a directory of a network filesystem,
-// given by its path within that, or by the end of that path. It looks at all clients, since each may have a device of its own.
+// CheckShareUnmounted is CheckUnmounted for a directory of a network filesystem, given by its path within that
+// filesystem, or by the end of that path. It checks the mounts of all clients, because each may have its own device number.
 func CheckShareUnmounted(path string) error {
 	mounts, err := mountinfo.GetMounts(nil)
 	if err != nil {
@@ -69,7 +70,8 @@ func isShareClient(fsType string) bool {
 	return strings.HasPrefix(fsType, "fuse") || slices.Contains([]string{"nfs", "nfs4", "cifs", "smb3", "ceph"}, fsType)
 }
 
-// checkNamespaces returns ErrInUse for a matching mount in this process's table, or in any other.
+// checkNamespaces returns ErrInUse if there is a matching mount in own, which is this process's mount table, or in any
+// other mount namespace.
 func checkNamespaces(own []*mountinfo.Info, matches func(*mountinfo.Info) bool) error {
 	check := func(mounts []*mountinfo.Info, where string) error {
 		for _, m := range mounts {
@@ -86,10 +88,10 @@ func checkNamespaces(own []*mountinfo.Info, matches func(*mountinfo.Info) bool) 
 	if err != nil {
 		return err
 	}
-	seen := map[string]bool{viewOf("self"): true}
+	seen := map[string]bool{mountViewOf("self"): true}
 	for _, process := range processes {
 		if pid := process.Name(); pid[0] >= '1' && pid[0] <= '9' {
-			view := viewOf(pid)
+			view := mountViewOf(pid)
 			if seen[view] {
 				continue
 			}
@@ -103,7 +105,7 @@ func checkNamespaces(own []*mountinfo.Info, matches func(*mountinfo.Info) bool) 
 			seen[view] = view != ""
 		}
 	}
-	// A namespace that is bound to a file needs no process.
+	// A mount namespace that is bind-mounted on a file stays alive without any process.
 	for _, m := range own {
 		if m.FSType == "nsfs" && strings.HasPrefix(m.Root, "mnt:") {
 			mounts, err := mountsOfNamespace(m.Mountpoint)
@@ -115,8 +117,9 @@ func checkNamespaces(own []*mountinfo.Info, matches func(*mountinfo.Info) bool) 
 	return nil
 }
 
-// viewOf is the same for processes that see the same mounts. It is empty if that cannot be told.
-func viewOf(pid string) string {
+// mountViewOf returns a string that is equal for processes that see the same mounts: their mount namespace and root
+// directory. It returns "" if the namespace cannot be read.
+func mountViewOf(pid string) string {
 	namespace, err := os.Readlink("/proc/" + pid + "/ns/mnt")
 	if err != nil {
 		return ""
@@ -138,7 +141,8 @@ func readMounts(table string) ([]*mountinfo.Info, error) {
 	return mountinfo.GetMountsFromReader(f, nil)
 }
 
-// mountsOfNamespace sends a thread into the namespace, which may have no /proc.
+// mountsOfNamespace reads the mount table of the namespace that is bound at file, by moving a thread into it. It opens
+// /proc beforehand, because the namespace may not have one.
 func mountsOfNamespace(file string) (mounts []*mountinfo.Info, err error) {
 	namespace, err := os.Open(file)
 	if err != nil {
@@ -164,8 +168,8 @@ func mountsOfNamespace(file string) (mounts []*mountinfo.Info, err error) {
 	return mounts, nil
 }
 
-// onThrowawayThread runs op on a thread that ends with it. That is never the
-// main thread, whose namespace stands for the whole process in /proc.
+// onThrowawayThread runs op on an OS thread that exits afterwards, so that op may change the thread's namespaces. It
+// never uses the main thread, whose namespaces /proc shows for the whole process.
 func onThrowawayThread(op func()) {
 	done := make(chan struct{})
 	go func() {

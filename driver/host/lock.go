@@ -38,7 +38,7 @@ func TryLock(f *os.File) (bool, error) {
 	return true, nil
 }
 
-// Poll calls try, ever less often, until it is done or fails, or ctx ends.
+// Poll calls try with exponential backoff until it reports done or fails, or until ctx ends.
 func Poll(ctx context.Context, try func() (done bool, err error)) error {
 	const shortest, longest = 500 * time.Microsecond, 20 * time.Millisecond
 	for pause := shortest; ; pause = min(2*pause, longest) {
@@ -53,7 +53,8 @@ func Poll(ctx context.Context, try func() (done bool, err error)) error {
 	}
 }
 
-// LockNewDir is LockDir for a directory that exists only as a lock. It makes it if need be.
+// LockNewDir is LockDir for a directory that exists only while it is needed. It creates the directory if necessary, and
+// retries if another process removes it meanwhile.
 func LockNewDir(ctx context.Context, dir string) (*os.File, error) {
 	for ctx.Err() == nil {
 		var lock *os.File
@@ -63,7 +64,7 @@ func LockNewDir(ctx context.Context, dir string) (*os.File, error) {
 		}
 		switch {
 		case errors.Is(err, fs.ErrNotExist), errors.Is(err, fs.ErrExist):
-			// The last holder removed the directory under us.
+			// The previous holder has just removed the directory.
 		case err != nil:
 			return nil, err
 		case IsCurrent(lock):
@@ -75,15 +76,16 @@ func LockNewDir(ctx context.Context, dir string) (*os.File, error) {
 	return nil, fmt.Errorf("locking %s: %w", dir, ctx.Err())
 }
 
-// RemoveLockDir closes such a directory. It removes it if it is empty, and no other process has its lock.
+// RemoveLockDir releases a lock from LockNewDir. It also removes the directory if that is empty and no other process
+// holds the lock.
 func RemoveLockDir(lock *os.File) {
 	defer lock.Close()
-	if mine, _ := TryLock(lock); mine && IsCurrent(lock) {
+	if locked, _ := TryLock(lock); locked && IsCurrent(lock) {
 		_ = os.Remove(lock.Name()) // fails while it holds files
 	}
 }
 
-// IsCurrent reports whether f's name still leads to f.
+// IsCurrent reports whether f's path still names the open file, which it does not once the file is removed or replaced.
 func IsCurrent(f *os.File) bool {
 	opened, err := f.Stat()
 	if err != nil {

@@ -30,7 +30,8 @@ func Check() error {
 	return nil
 }
 
-// IsMountPoint neither reads the mount table nor waits on a dead server.
+// IsMountPoint reports whether something is mounted at path. It does not read the mount table, and does not block on a
+// dead server.
 func IsMountPoint(path string) (bool, error) {
 	var stat unix.Statx_t
 	switch err := unix.Statx(unix.AT_FDCWD, path, unix.AT_STATX_DONT_SYNC, 0, &stat); {
@@ -65,7 +66,7 @@ func MountSource(source backends.Source, l backends.Labels, dir string) error {
 	return MountSourceWith(source, l, dir, 0)
 }
 
-// MountSourceWith is MountSource with more flags of mount(2), and more of the filesystem's own options, for a device.
+// MountSourceWith is MountSource with additional mount(2) flags and filesystem options. They apply only to a device.
 func MountSourceWith(source backends.Source, l backends.Labels, dir string, flags uintptr, options ...string) error {
 	if source.Device == "" {
 		return mount(source.Dir, dir, "", unix.MS_BIND, "")
@@ -75,7 +76,8 @@ func MountSourceWith(source backends.Source, l backends.Labels, dir string, flag
 		// Zeroing inode tables through a loop device punches holes in its file.
 		options = append(options, "noinit_itable")
 	case l.FSType == "xfs" && l.Origin != "":
-		// A copy has its original's UUID, which cannot be changed while its log is dirty.
+		// A copy has its source's UUID, which cannot be changed while its log is dirty, and xfs refuses to mount
+		// duplicates.
 		options = append(options, "nouuid")
 	}
 	err := mount(source.Device, dir, l.FSType, volumeFlags|flags, strings.Join(options, ","))
@@ -85,8 +87,8 @@ func MountSourceWith(source backends.Source, l backends.Labels, dir string, flag
 	return err
 }
 
-// Publish makes the mount at staging appear at dir too. The flags are set on
-// staging first, so that dir is never seen without them.
+// Publish bind-mounts staging at dir. It sets the mount flags on staging first, so that dir is never visible without
+// them.
 func Publish(staging, dir string, readOnly bool) error {
 	if readOnly {
 		return PublishWith(staging, dir, unix.MS_RDONLY)
@@ -94,7 +96,7 @@ func Publish(staging, dir string, readOnly bool) error {
 	return PublishWith(staging, dir, 0)
 }
 
-// PublishWith is Publish with any of the flags that each mount has for itself.
+// PublishWith is Publish with any per-mount flags, such as MS_NOEXEC.
 func PublishWith(staging, dir string, flags uintptr) error {
 	current, err := mountFlags(staging)
 	if err != nil {
@@ -107,7 +109,7 @@ func PublishWith(staging, dir string, flags uintptr) error {
 	if err := mount("", staging, "", flags, ""); err != nil {
 		return err
 	}
-	// Otherwise whatever is later mounted below dir would appear in the pool.
+	// Make the mount private, or whatever is later mounted below dir would propagate into the pool's directory.
 	if err := mount("", staging, "", unix.MS_PRIVATE, ""); err != nil {
 		return err
 	}
@@ -121,17 +123,17 @@ func mount(source, dir, fsType string, flags uintptr, options string) error {
 	return nil
 }
 
-// Unmount removes every mount at dir. It never looks inside them, which would
-// hang on a dead server, and never detaches one that is in use.
+// Unmount removes every mount at dir, and succeeds if there is none. It never accesses the mounted filesystem, which
+// would hang on a dead server, and never lazily detaches one that is in use.
 func Unmount(dir string) error {
-	// A process that is only looking at it, as the kubelet does to measure it, soon lets go.
-	const pause, patience = 10 * time.Millisecond, 300 * time.Millisecond
+	// Retry EBUSY for a moment, because the kubelet briefly opens volumes to measure them.
+	const pause, timeout = 10 * time.Millisecond, 300 * time.Millisecond
 	for waited := time.Duration(0); ; {
 		switch err := unix.Unmount(dir, unix.UMOUNT_NOFOLLOW); {
 		case err == nil:
 		case errors.Is(err, unix.EINVAL), errors.Is(err, unix.ENOENT), errors.Is(err, unix.ENOTDIR):
 			return nil
-		case errors.Is(err, unix.EBUSY) && waited < patience:
+		case errors.Is(err, unix.EBUSY) && waited < timeout:
 			time.Sleep(pause)
 			waited += pause
 		case errors.Is(err, unix.EBUSY):
@@ -142,8 +144,8 @@ func Unmount(dir string) error {
 	}
 }
 
-// Disconnect takes a mount out of the tree at once. Its filesystem lives on for
-// as long as anything else has it open or mounted.
+// Disconnect lazily unmounts dir, with MNT_DETACH. The filesystem lives on for as long as anything else has it open or
+// mounted.
 func Disconnect(dir string) error {
 	err := unix.Unmount(dir, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW)
 	if err != nil && !errors.Is(err, unix.EINVAL) && !errors.Is(err, unix.ENOENT) {
@@ -152,9 +154,8 @@ func Disconnect(dir string) error {
 	return nil
 }
 
-// RemoveMountPoint is Disconnect, and then removes dir, so that a killed call's
-// client, which may still be starting, cannot mount there. On a read-only
-// filesystem dir stays.
+// RemoveMountPoint calls Disconnect and then removes dir, so that a client which a killed call started cannot still
+// mount there. On a read-only filesystem, dir is left in place.
 func RemoveMountPoint(dir string) error {
 	const attempts = 3
 	var err error = unix.EBUSY

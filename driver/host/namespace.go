@@ -8,7 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// MountNamespace identifies this process's view of the mounts.
+// MountNamespace returns the identifier of this process's mount namespace.
 func MountNamespace() (string, error) {
 	return os.Readlink("/proc/self/ns/mnt")
 }
@@ -21,10 +21,10 @@ func IsMountPointIn(namespace, path string) (bool, error) {
 		return false, err
 	}
 	for _, link := range links {
-		if theirs, _ := os.Readlink(link); theirs != namespace {
+		if actual, _ := os.Readlink(link); actual != namespace {
 			continue
 		}
-		// A process may exit under us, or have changed its root, so one "no" is not enough.
+		// Ask every process in the namespace, because any one of them may have exited or changed its root.
 		process := filepath.Dir(filepath.Dir(link))
 		if mounted, err := IsMountPoint(filepath.Join(process, "root", path)); mounted || err != nil {
 			return mounted, err
@@ -33,9 +33,9 @@ func IsMountPointIn(namespace, path string) (bool, error) {
 	return false, nil
 }
 
-// DropMountCopies replaces an empty directory with a new one. A container that
-// started with a private view of dir has a copy of what was mounted there then, and
-// the kernel takes that away only once the mount point is removed: see mount_namespaces(7).
+// DropMountCopies removes the copies that other mount namespaces have of a former mount at dir, by replacing the empty
+// directory with a new one. A container that started with private propagation has a copy of whatever was mounted at
+// that time, and the kernel drops it only when the mount point is removed: see mount_namespaces(7).
 func DropMountCopies(dir string) error {
 	info, err := os.Lstat(dir)
 	if err != nil {

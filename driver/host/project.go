@@ -32,7 +32,7 @@ type fileAttributes struct {
 	_                       [8]byte
 }
 
-// quotactl acts on the filesystem that holds path, or that would.
+// quotactl runs a project quota command on the filesystem that holds path, or its nearest accessible parent.
 func quotactl[Argument any](path string, command, project uint32, argument *Argument) error {
 	fd, err := unix.Open(path, unix.O_PATH|unix.O_CLOEXEC, 0)
 	if (errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EACCES)) && path != "/" {
@@ -48,7 +48,7 @@ func quotactl[Argument any](path string, command, project uint32, argument *Argu
 	return nil
 }
 
-// EnforcesProjectQuotas reports whether path's filesystem does. It needs no privilege.
+// EnforcesProjectQuotas reports whether the filesystem that holds path enforces project quotas. It needs no privilege.
 func EnforcesProjectQuotas(path string) bool {
 	const enforced = 1 << 5 // FS_QUOTA_PDQ_ENFD
 	state := struct {       // fs_quota_statv
@@ -59,15 +59,15 @@ func EnforcesProjectQuotas(path string) bool {
 	return quotactl(path, getQuotaState, 0, &state) == nil && state.flags&enforced != 0
 }
 
-// Quota is a project's, in bytes. A Limit of zero is none.
+// Quota is a project's limit and usage in bytes. A Limit of zero means no limit.
 type Quota struct {
 	Limit, Used int64
 
-	// IsVacant is true of a project with no files and no limits.
+	// IsVacant is set if the project has no files and no limits, so that its ID is free.
 	IsVacant bool
 }
 
-// ProjectQuota reads one on path's filesystem.
+// ProjectQuota reads a project's quota on the filesystem that holds path.
 func ProjectQuota(path string, project uint32) (Quota, error) {
 	var q diskQuota
 	if err := quotactl(path, getQuota, project, &q); err != nil && !errors.Is(err, unix.ENOENT) {
@@ -77,13 +77,13 @@ func ProjectQuota(path string, project uint32) (Quota, error) {
 	return Quota{Limit: int64(q.hardBlocks) * quotaBlockSize, Used: int64(q.usedBytes), IsVacant: q == diskQuota{}}, nil
 }
 
-// LimitProject rounds the limit up to a whole block.
+// LimitProject sets a project's hard limit in bytes, rounded up to a whole quota block.
 func LimitProject(path string, project uint32, limit int64) error {
 	const blockLimits = 1 // QIF_BLIMITS
 	return quotactl(path, setQuota, project, &diskQuota{hardBlocks: uint64(limit+quotaBlockSize-1) / quotaBlockSize, valid: blockLimits})
 }
 
-// ProjectOf returns the project to which a directory's new files go.
+// ProjectOf returns the project ID of a directory, which its new files inherit.
 func ProjectOf(dir string) (project uint32, err error) {
 	err = withAttributes(dir, func(_ *os.File, a *fileAttributes) error {
 		project = a.project

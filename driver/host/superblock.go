@@ -9,7 +9,7 @@ import (
 	"stowage/backends"
 )
 
-// Superblock is what a filesystem says of itself.
+// Superblock holds the fields of an ext4 or xfs superblock that Stowage uses.
 type Superblock struct {
 	// FSType is "ext4", "xfs", or empty for anything else.
 	FSType    string
@@ -17,20 +17,21 @@ type Superblock struct {
 	BlockSize int64
 	Size      int64
 
-	// Used is as of the last unmount.
+	// Used is the bytes in use as of the last unmount.
 	Used int64
 
-	// Inodes is as of then too. It is zero for xfs, which has no fixed number.
+	// Inodes is also as of the last unmount. It is zero for xfs, which has no fixed number of them.
 	Inodes backends.Inodes
 
-	// NeedsCheck is set for an ext4 that replaying its journal will not mend.
+	// NeedsCheck is set for an ext4 that needs e2fsck, and not just a replay of its journal.
 	NeedsCheck bool
 
-	// HasErrors is set for an ext4 in which the kernel or a tool has found
-	// errors. Unlike NeedsCheck, it also means something while it is mounted.
+	// HasErrors is set for an ext4 in which the kernel or a tool has found errors. Unlike NeedsCheck, it is also
+	// meaningful while the filesystem is mounted.
 	HasErrors bool
 
-	// Unfinished is set while mkfs.xfs is at work. mkfs.ext4 writes its superblock last.
+	// Unfinished is set if mkfs.xfs has not finished. ext4 needs no such flag, because mkfs.ext4 writes its superblock
+	// last.
 	Unfinished bool
 
 	// LastMount is zero until the first writable mount. On ext4 it changes with each one.
@@ -42,8 +43,8 @@ type Superblock struct {
 	hasNewFeatures bool
 }
 
-// ReadSuperblock reads the start of a device or an image. It runs no tool,
-// since every mount calls it.
+// ReadSuperblock reads the superblock of a device or an image. It parses the bytes itself, because running a tool would
+// slow down every mount.
 func ReadSuperblock(disk io.ReaderAt) (Superblock, error) {
 	const ext4Offset = 1024
 	start := make([]byte, 2*ext4Offset)
@@ -67,13 +68,13 @@ func formatUUID(b []byte) string {
 	return fmt.Sprintf("%x-%x-%x-%x-%x", b[:4], b[4:6], b[6:8], b[8:10], b[10:16])
 }
 
-// The offsets are those of struct xfs_dsb in the kernel's xfs_format.h.
+// xfsSuperblock parses an xfs superblock. The offsets are those of struct xfs_dsb in the kernel's xfs_format.h.
 func xfsSuperblock(b []byte) Superblock {
 	const (
 		blockSizeAt, blocksAt, idAt, inProgressAt, freeBlocksAt   = 4, 8, 32, 126, 144
 		readOnlyFeaturesAt, incompatibleFeaturesAt, logSequenceAt = 212, 216, 240
 
-		// Linux 5.8 knows the first three of each kind.
+		// Linux 5.8 knows the lowest three bits of each set of features.
 		oldFeatures = 0b111
 	)
 	be := binary.BigEndian
@@ -86,7 +87,7 @@ func xfsSuperblock(b []byte) Superblock {
 	}
 }
 
-// The offsets are those of struct ext4_super_block in the kernel's ext4.h.
+// ext4Superblock parses an ext4 superblock. The offsets are those of struct ext4_super_block in the kernel's ext4.h.
 func ext4Superblock(b []byte) Superblock {
 	const (
 		inodesAt, freeInodesAt         = 0x00, 0x10

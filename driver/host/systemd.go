@@ -9,12 +9,12 @@ import (
 	"time"
 )
 
-// kubelets are the services that would start a stopped container again.
+// kubelets are the systemd units that may run a kubelet, which would restart a container that has been stopped.
 const kubelets = "kubelet.service k3s.service k3s-agent.service rke2-server.service rke2-agent.service " +
 	"k0sworker.service k0scontroller.service snap.microk8s.daemon-kubelite.service edgecore.service"
 
-// ShutdownJob is a run of this program as the node shuts down: after the
-// kubelet has stopped, and while the network and every mount are still there.
+// ShutdownJob describes a run of this program while the node shuts down: after the kubelet has stopped, but while the
+// network and all mounts are still up.
 type ShutdownJob struct {
 	Unit, Description string
 	Command           string
@@ -22,11 +22,12 @@ type ShutdownJob struct {
 	Timeout           time.Duration
 }
 
-// Schedule lasts until the next boot, and may be repeated. Without systemd it does nothing.
-// systemd also runs the job if somebody stops its unit, so the job must ask IsShuttingDown.
+// Schedule creates a transient systemd unit for the job, which lasts until the next boot. It is idempotent, and does
+// nothing without systemd. systemd also runs the job if somebody stops the unit by hand, so the job must check
+// IsShuttingDown.
 func (j ShutdownJob) Schedule(ctx context.Context) error {
-	isScheduled := func() bool { return isPresent("/run/systemd/transient/" + j.Unit) }
-	if !isPresent("/run/systemd/system") || isScheduled() {
+	isScheduled := func() bool { return MayExist("/run/systemd/transient/" + j.Unit) }
+	if !MayExist("/run/systemd/system") || isScheduled() {
 		return nil
 	}
 	program, err := os.Executable()
@@ -48,13 +49,8 @@ func (j ShutdownJob) Schedule(ctx context.Context) error {
 	return nil
 }
 
-// IsShuttingDown is false unless systemd says so.
+// IsShuttingDown reports whether systemd says that the node is shutting down.
 func IsShuttingDown(ctx context.Context) bool {
 	state, _ := Command{Name: "systemctl", Args: []string{"is-system-running"}}.Run(ctx) // it fails for every state but "running"
 	return strings.TrimSpace(string(state)) == "stopping"
-}
-
-func isPresent(path string) bool {
-	_, err := os.Lstat(path)
-	return err == nil
 }

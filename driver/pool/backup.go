@@ -23,21 +23,21 @@ type Backup struct {
 	// PasswordFile and EnvFile are names in the pool's credentials, or full paths. EnvFile may be empty.
 	PasswordFile, EnvFile string
 
-	// Every is zero if the agent is to take none.
+	// Every is the interval between the agent's scheduled backups, or zero if there are none.
 	Every time.Duration
 
 	Keep Keep
 }
 
-// Keep counts the backups of each volume that stay: the newest, and the newest of each
-// of so many hours, days and so on. If all are zero, every backup stays.
+// Keep says how many backups of each volume to keep, as restic's --keep flags do: the last so many, and the newest of
+// each of so many hours, days and so on. If all are zero, every backup is kept.
 type Keep struct{ Last, Hourly, Daily, Weekly, Monthly, Yearly int }
 
 func (p *Pool) readBackup(node *yaml.Node) error {
 	if node == nil {
 		return nil
 	}
-	section, err := readBlock(node, keys("repository", "passwordFile", "envFile", "every", "keep"))
+	section, err := readMapping(node, keys("repository", "passwordFile", "envFile", "every", "keep"))
 	if err != nil {
 		return err
 	}
@@ -57,7 +57,7 @@ func (p *Pool) readBackup(node *yaml.Node) error {
 	)
 }
 
-// setRepository refuses a relative path, which would lead into the volume that restic is reading.
+// setRepository refuses a relative path, because restic's working directory is the volume that it is reading.
 func (b *Backup) setRepository(text string) error {
 	kind, rest, _ := strings.Cut(text, ":")
 	isRemote := rest != "" && slices.Contains([]string{"s3", "sftp", "rest", "b2", "azure", "gs", "swift", "rclone"}, kind)
@@ -68,7 +68,8 @@ func (b *Backup) setRepository(text string) error {
 	return nil
 }
 
-// credential does not quote the value, which may be the secret itself.
+// credential returns a setter for the name of a credentials file. Its error does not quote the value, in case the user
+// has pasted the secret itself.
 func credential(into *string) func(string) error {
 	return func(text string) error {
 		if !filepath.IsAbs(text) && (text == "" || text[0] == '.' || strings.Contains(text, "/")) {
@@ -92,7 +93,7 @@ func (k *Keep) read(node *yaml.Node) error {
 	if node != nil && node.Kind != yaml.MappingNode {
 		return fmt.Errorf("line %d: keep takes counts, such as {last: 4, daily: 7}", node.Line)
 	}
-	section, err := readBlock(node, keys(names...))
+	section, err := readMapping(node, keys(names...))
 	for i, name := range names {
 		err = cmp.Or(err, section.scalar(name, func(text string) (err error) {
 			if *counts[i], err = strconv.Atoi(text); err != nil || *counts[i] < 0 {

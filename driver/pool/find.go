@@ -3,13 +3,13 @@ package pool
 import (
 	"errors"
 	"io"
-	"io/fs"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"strings"
 
 	"stowage/backends"
+	"stowage/driver/host"
 )
 
 const maxFileSize = 64 << 10
@@ -22,16 +22,16 @@ type Search struct {
 	// Executable is argv[0].
 	Executable string
 
-	// Root, if set, overrides the pool's own.
+	// Root, if set, overrides the root in the pool's file.
 	Root string
 
-	// PluginDir is asked for a Choice that is a name, and passed on to the pool.
+	// PluginDir finds the kubelet's plugin directory. Find calls it if Choice is a name, and also stores it in the
+	// Pool.
 	PluginDir func() (string, error)
 }
 
-// Find returns the chosen pool, or else the one beside the executable, or else
-// the built-in one. A file that is there but broken is always an error, as is
-// a pool that this build cannot serve.
+// Find returns the pool that Choice names, or else the one beside the executable, or else the built-in one. It never
+// falls back from a file that exists but is invalid, or from a pool that this build cannot serve.
 func (s Search) Find() (Pool, error) {
 	file, err := s.file()
 	if err != nil {
@@ -55,7 +55,7 @@ func (s Search) Find() (Pool, error) {
 
 func (s Search) file() (string, error) {
 	if s.Choice == "" {
-		// As it was invoked: a link in a plugin directory is that directory's pool.
+		// Do not resolve symbolic links: a link to the driver in a plugin directory must use that directory's pool.
 		executable, _ := exec.LookPath(s.Executable)
 		if executable == "" {
 			return "", nil
@@ -84,20 +84,14 @@ func InstalledIn(pluginDir, name string) string {
 	return pluginDir
 }
 
-// fileIn returns the pool's file in dir, if there is one. An installed pool that
-// has lost its file is then an error, rather than the built-in pool.
+// fileIn returns the path of the pool's file in dir, or "" if no pool is installed there. An identity file alone also
+// counts, so that a pool which has lost its file is an error, and is not replaced by the built-in pool.
 func fileIn(dir string) string {
 	file := filepath.Join(dir, FileName)
-	if isAbsent(file) && isAbsent(filepath.Join(dir, IdentityFile)) {
+	if !host.MayExist(file) && !host.MayExist(filepath.Join(dir, IdentityFile)) {
 		return ""
 	}
 	return file
-}
-
-// isAbsent is false for a dangling link, and for a file that cannot be examined.
-func isAbsent(path string) bool {
-	_, err := os.Lstat(path)
-	return errors.Is(err, fs.ErrNotExist)
 }
 
 // Load reads a pool's file.

@@ -10,10 +10,10 @@ import (
 	"stowage/backends"
 )
 
-// Labels are those that a node must have, all of them.
+// Labels are the labels that a node must all have in order to get the pool.
 type Labels map[string]string
 
-// Match reports whether a node with these labels of its own is chosen.
+// Match reports whether a node with these labels has all of l.
 func (l Labels) Match(node map[string]string) bool {
 	for key, want := range l {
 		if value, found := node[key]; !found || value != want {
@@ -23,7 +23,8 @@ func (l Labels) Match(node map[string]string) bool {
 	return true
 }
 
-// readNodes follows Kubernetes' syntax of labels, whose own library the driver does not link.
+// readNodes parses the section nodes. It checks Kubernetes' label syntax itself, because the driver does not link
+// Kubernetes' libraries.
 func (p *Pool) readNodes(node *yaml.Node) error {
 	if node == nil {
 		return nil

@@ -19,14 +19,17 @@ import (
 // maxNameLength keeps "stowage-NAME" a valid label value.
 const maxNameLength = 55
 
-// Parse reads the text of a pool's file. It works on YAML's nodes, so that an
-// error has a line, and a value stays as it was typed, whatever its YAML type.
-func Parse(text []byte) (Pool, error) {
+// Parse parses the text of a pool's file. It works on YAML nodes rather than a struct, so that errors have line
+// numbers, and values stay as they were typed whatever their YAML type.
+func Parse(text []byte) (Pool, error) { return ParseWith(text, all.Kinds()) }
+
+// ParseWith is Parse for a pool whose backend is one of kinds, which need not be built into the driver.
+func ParseWith(text []byte, kinds []backends.Kind) (Pool, error) {
 	document, err := onlyDocument(text)
 	if err != nil {
 		return Pool{}, err
 	}
-	top, err := readBlock(document.Content[0], keys("name", "backend", "root", "settings", "attach", "inline", "timeout", "nodes", "backup", "csi"))
+	top, err := readMapping(document.Content[0], keys("name", "backend", "root", "settings", "attach", "inline", "timeout", "nodes", "backup", "csi"))
 	if err != nil {
 		return Pool{}, err
 	}
@@ -38,7 +41,7 @@ func Parse(text []byte) (Pool, error) {
 	p := Pool{Root: defaultRoot, Timeout: DefaultTimeout, document: document}
 	if err := cmp.Or(
 		top.scalar("name", p.setName),
-		top.scalar("backend", p.setKind),
+		top.scalar("backend", func(text string) error { return p.setKind(text, kinds) }),
 		top.scalar("root", p.setRoot),
 		top.scalar("timeout", p.setTimeout),
 		top.scalar("csi", p.setCSI),
@@ -93,9 +96,9 @@ func (p *Pool) setName(text string) error {
 	return nil
 }
 
-func (p *Pool) setKind(text string) error {
+func (p *Pool) setKind(text string, kinds []backends.Kind) error {
 	var names []string
-	for _, kind := range all.Kinds() {
+	for _, kind := range kinds {
 		if kind.Name == strings.ToLower(text) {
 			p.Kind, p.ControllerAttaches = kind, kind.AttachesRemotely
 			return nil
@@ -145,14 +148,14 @@ func (p *Pool) setAttach(text string) error {
 }
 
 func (p *Pool) readSettings(node *yaml.Node) error {
-	settings, err := readBlock(node, p.Kind.Options)
+	settings, err := readMapping(node, p.Kind.Options)
 	if err != nil {
 		return err
 	}
 	p.Settings = backends.Values{}
 	for _, option := range p.Kind.Options {
 		switch given := settings[option.Name]; {
-		case option.Scope == backends.InTreeScope: // it may have the name of a setting
+		case option.Scope == backends.InTreeScope: // skipped, since it may share its name with a setting
 		case given != nil && option.Scope != backends.PoolScope:
 			return fmt.Errorf("line %d: %s is chosen for each volume; move it to the StorageClass's parameters", given.Line, option.Name)
 		case given != nil && option.List:
@@ -186,7 +189,7 @@ func (p *Pool) readInline(node *yaml.Node) error {
 	if node != nil || p.Kind.InlineByDefault {
 		p.Inline.Namespaces = []string{"*"}
 	}
-	inline, err := readBlock(node, keys("namespaces", "maxSize", "maxTotal"))
+	inline, err := readMapping(node, keys("namespaces", "maxSize", "maxTotal"))
 	if err != nil {
 		return err
 	}

@@ -16,13 +16,13 @@ const (
 	// FileName is the pool's file in a plugin directory.
 	FileName = "pool.yaml"
 
-	// IdentityFile is beside it, and says which disk and storage the pool was installed with.
+	// IdentityFile is beside FileName, and records which disk and storage the pool was installed with.
 	IdentityFile = ".identity.json"
 
-	// AgentFile is there too, with the settings of the agent that installed the pool.
+	// AgentFile is beside FileName, and holds the settings of the agent that installed the pool.
 	AgentFile = ".agent.json"
 
-	// ResticFile is there too, if the agent has brought restic in its image.
+	// ResticFile is beside FileName, and is the copy of restic from the agent's image, if that has one.
 	ResticFile = ".restic"
 
 	// Vendor starts the name of every pool's driver.
@@ -31,7 +31,7 @@ const (
 	// Label names the pool on Kubernetes' objects.
 	Label = Vendor + "/pool"
 
-	// CSIOnlyDir takes the place of the plugin directory, for a pool with CSI, on a node that can have none.
+	// CSIOnlyDir is where a pool with CSI is installed on a node that cannot have a FlexVolume plugin directory.
 	CSIOnlyDir = "/var/lib/" + Vendor + "-drivers"
 
 	// DefaultTimeout is the deadline of a call, unless the pool sets another.
@@ -72,9 +72,9 @@ type Pool struct {
 	document *yaml.Node
 }
 
-// Inline bounds the volumes that pods create by mounting them.
+// Inline holds the limits on inline volumes, which pods create by mounting them.
 type Inline struct {
-	// Namespaces may hold "*". Without any, inline volumes are off.
+	// Namespaces are those whose pods may have inline volumes, or "*" for all. If it is empty, none may.
 	Namespaces []string
 
 	// MaxSize and MaxTotal are zero where the pool does not set them.
@@ -87,12 +87,12 @@ func (i Inline) Admits(namespace string) bool {
 	return slices.Contains(i.Namespaces, "*") || slices.Contains(i.Namespaces, namespace)
 }
 
-// EnforcesSize reports whether writes stop at the size of the volume with this
-// key or, given none, at that of a new volume.
+// EnforcesSize reports whether the size of the volume with this key is enforced or, if key is empty, whether that of a
+// new volume would be.
 func (p Pool) EnforcesSize(key string) bool {
 	backend, _ := p.Backend(nil)
-	if rationer, ok := backend.(backends.QuotaEnforcer); ok {
-		return rationer.EnforcesSize(key)
+	if enforcer, ok := backend.(backends.QuotaEnforcer); ok {
+		return enforcer.EnforcesSize(key)
 	}
 	return p.Kind.EnforcesSize
 }
@@ -103,11 +103,12 @@ func (p Pool) Dir() string { return filepath.Join(p.Root, p.Name) }
 // Driver is the name by which Kubernetes knows the pool.
 func (p Pool) Driver() string { return Vendor + "/" + p.Name }
 
-// Provisioner returns the name of a pool's provisioner, and of its StorageClass.
-// It has no slash, or the scheduler would not heed the pool's free space.
+// Provisioner returns the name of a pool's provisioner, which is also that of its StorageClass. It has no slash,
+// because the scheduler would then ignore the pool's free space.
 func Provisioner(name string) string { return Vendor + "-" + name }
 
-// CSIDriver returns the name of a pool's CSI driver. That of the longest pool just fits CSI's 63 characters.
+// CSIDriver returns the name of a pool's CSI driver. With the longest pool name, it just fits CSI's limit of 63
+// characters.
 func CSIDriver(name string) string { return name + "." + Vendor }
 
 // CSIClass returns the name of the StorageClass of a pool's CSI driver.
@@ -124,8 +125,8 @@ func (p Pool) Backend(secrets backends.Secrets) (backends.Backend, error) {
 	return p.Kind.New(backends.Config{Pool: p.Name, Dir: p.Dir(), Settings: p.Settings, ControllerAttaches: p.ControllerAttaches, Secrets: secrets})
 }
 
-// Text is the pool's file, comments included, with the root that is in force.
-// The kubelet will not have the STOWAGE_ROOT of whoever installed it.
+// Text returns the pool's file, comments included, with root set to the root in effect. The installer writes this,
+// because the kubelet will not have the installer's STOWAGE_ROOT.
 func (p Pool) Text() ([]byte, error) {
 	var root yaml.Node
 	root.SetString(p.Root)
@@ -147,9 +148,9 @@ func (p Pool) Text() ([]byte, error) {
 	return text.Bytes(), err
 }
 
-func indexOfKey(mapping *yaml.Node, name string) int {
-	for i := 0; i < len(mapping.Content); i += 2 {
-		if _, err := keys(name).Find(mapping.Content[i].Value); err == nil {
+func indexOfKey(node *yaml.Node, name string) int {
+	for i := 0; i < len(node.Content); i += 2 {
+		if _, err := keys(name).Find(node.Content[i].Value); err == nil {
 			return i
 		}
 	}

@@ -9,8 +9,8 @@ import (
 	"stowage/backends"
 )
 
-// block is a YAML mapping whose keys are all known. A key with no value is left out.
-type block map[string]*yaml.Node
+// mapping is a YAML mapping whose keys have all been checked. Keys with a null value are left out.
+type mapping map[string]*yaml.Node
 
 func keys(names ...string) backends.Options {
 	table := make(backends.Options, len(names))
@@ -22,8 +22,8 @@ func keys(names ...string) backends.Options {
 
 func isNull(node *yaml.Node) bool { return node.ShortTag() == "!!null" }
 
-func readBlock(node *yaml.Node, known backends.Options) (block, error) {
-	found := block{}
+func readMapping(node *yaml.Node, known backends.Options) (mapping, error) {
+	found := mapping{}
 	if node == nil {
 		return found, nil
 	}
@@ -51,9 +51,9 @@ func readBlock(node *yaml.Node, known backends.Options) (block, error) {
 	return found, nil
 }
 
-// scalar passes the text of a key to set, if the key is there.
-func (b block) scalar(key string, set func(text string) error) error {
-	node := b[key]
+// scalar calls set with the value of key, if the key is present, and adds the line number to any error.
+func (m mapping) scalar(key string, set func(text string) error) error {
+	node := m[key]
 	if node == nil {
 		return nil
 	}
@@ -66,7 +66,7 @@ func (b block) scalar(key string, set func(text string) error) error {
 	return nil
 }
 
-// items reads a list, or one line with commas.
+// items returns the items of a YAML list, or of a comma-separated scalar.
 func items(node *yaml.Node) []string {
 	var list []string
 	if node.Kind != yaml.SequenceNode {

@@ -21,7 +21,8 @@ func kernelRelease() string {
 	return unix.ByteSliceToString(name.Release[:])
 }
 
-// KernelIsAtLeast goes by the version alone, and so misses what a distribution has backported.
+// KernelIsAtLeast compares the running kernel's version number. It knows nothing of features that a distribution has
+// backported.
 func KernelIsAtLeast(major, minor int) bool {
 	var hasMajor, hasMinor int
 	_, _ = fmt.Sscanf(kernelRelease(), "%d.%d", &hasMajor, &hasMinor)
@@ -52,7 +53,7 @@ func NeedModule(severity backends.Severity, name string) []backends.Finding {
 	}}
 }
 
-// NeedDevice returns a finding unless the device by which a module is reached opens.
+// NeedDevice returns a finding unless path, a device file that the kernel module provides, can be opened.
 func NeedDevice(path, module string) []backends.Finding {
 	f, err := os.OpenFile(path, os.O_RDWR, 0)
 	if err == nil {
@@ -64,7 +65,7 @@ func NeedDevice(path, module string) []backends.Finding {
 	}}
 }
 
-// FUSEMounts returns those at or below dir. It reads the whole mount table.
+// FUSEMounts returns the FUSE mount points at or below dir. It reads the whole mount table.
 func FUSEMounts(dir string) (points []string, err error) {
 	mounts, err := mountinfo.GetMounts(mountinfo.PrefixFilter(dir))
 	for _, m := range mounts {
@@ -75,10 +76,11 @@ func FUSEMounts(dir string) (points []string, err error) {
 	return points, err
 }
 
-// Probe measures a mount whose client may be dead, or may never answer.
+// Probe returns the space of the filesystem at dir. It fails after a few seconds if the filesystem does not answer, as
+// when its client is dead or stuck.
 func Probe(ctx context.Context, dir string) (backends.Space, error) {
 	var space backends.Space
-	err := patiently(ctx, func() (err error) {
+	err := withProbeTimeout(ctx, func() (err error) {
 		space, _, err = FilesystemSpace(dir)
 		return err
 	})
@@ -88,14 +90,14 @@ func Probe(ctx context.Context, dir string) (backends.Space, error) {
 	return space, nil
 }
 
-// patiently is Within for storage that answers in a few seconds if it works.
-func patiently(ctx context.Context, op func() error) error {
-	const patience = 5 * time.Second
-	brief, cancel := context.WithTimeout(ctx, patience)
+// withProbeTimeout runs op with Within, for as long as working storage could need to answer.
+func withProbeTimeout(ctx context.Context, op func() error) error {
+	const timeout = 5 * time.Second
+	shortCtx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	err := Within(brief, op)
-	if err != nil && ctx.Err() == nil && brief.Err() != nil {
-		return fmt.Errorf("it has not answered in %s", patience)
+	err := Within(shortCtx, op)
+	if err != nil && ctx.Err() == nil && shortCtx.Err() != nil {
+		return fmt.Errorf("it has not answered in %s", timeout)
 	}
 	return err
 }

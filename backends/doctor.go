@@ -2,21 +2,22 @@ package backends
 
 import "context"
 
-// NodeChecker is storage that needs something of the node, which `stowage doctor` checks.
+// NodeChecker is a backend that needs something on the node, such as a tool or a kernel module, for `stowage doctor` to
+// check.
 type NodeChecker interface {
-	// ExamineNode asks no server.
+	// ExamineNode checks the node. It must not contact any server.
 	ExamineNode(ctx context.Context) []Finding
 }
 
-// VolumeChecker is storage whose volumes can go wrong in ways of their own.
+// VolumeChecker is a backend that has its own checks of each volume, for `stowage doctor`.
 type VolumeChecker interface {
-	// ExamineVolume is called under the volume's lock, as are its findings' Fix.
+	// ExamineVolume checks one volume. The engine holds the volume's lock around it, and around the Fix of any finding.
 	ExamineVolume(ctx context.Context, v Volume) []Finding
 }
 
-// Finding is something that needs an operator.
+// Finding is a problem that `stowage doctor` reports to the operator.
 type Finding struct {
-	// Check and Subject tell it from other findings: its kind, and what it is about.
+	// Check is the name of the check, and Subject is what it was run on. Together they identify the finding.
 	Check   string `json:"check"`
 	Subject string `json:"subject"`
 
@@ -34,11 +35,11 @@ type Severity string
 // The severities.
 const (
 	Fault   Severity = "fault"   // something does not work, or is not as promised
-	Warning Severity = "warning" // it may come to that
+	Warning Severity = "warning" // something may soon stop working
 	Fixed   Severity = "fixed"   // a repair has just cleared it
 )
 
-// Trouble returns err as a fault, or nothing if it is nil.
+// Trouble returns err as a single finding of severity Fault, or nil if err is nil.
 func Trouble(check, subject string, err error, remedy string) []Finding {
 	if err == nil {
 		return nil
