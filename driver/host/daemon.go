@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 	"slices"
@@ -33,7 +34,12 @@ func (c Command) serve(ctx context.Context, started func(pid int) error, ready f
 		return nil, err
 	}
 	defer stdin.Close()
-	cmd.Stdin, cmd.Dir, cmd.SysProcAttr = stdin, "/", &syscall.SysProcAttr{Setsid: true}
+	stderr, err := cappedMemoryFile()
+	if err != nil {
+		return nil, err
+	}
+	defer stderr.Close()
+	cmd.Stdin, cmd.Stderr, cmd.Dir, cmd.SysProcAttr = stdin, stderr, "/", &syscall.SysProcAttr{Setsid: true}
 	exited, err := start(cmd)
 	if err != nil {
 		return nil, err
@@ -58,9 +64,32 @@ func (c Command) serve(ctx context.Context, started func(pid int) error, ready f
 	}
 	if err != nil {
 		_ = cmd.Process.Kill()
+		said, _ := io.ReadAll(io.NewSectionReader(stderr, 0, maxOutput)) // it only adds to err
+		if complaint := c.complaint(strings.TrimRight(string(said), "\x00")); complaint != "" {
+			err = fmt.Errorf("%w: %s", err, complaint)
+		}
 		return nil, fmt.Errorf("%s did not start: %w%s", c.Name, err, seLinuxHint())
 	}
 	return cmd.Process, nil
+}
+
+// cappedMemoryFile returns a file of zeroes that cannot grow. A tool that runs for months can
+// write its errors there without filling the node's memory: beyond the end, its writes fail.
+func cappedMemoryFile() (*os.File, error) {
+	const size = 16 << 10
+	fd, err := unix.MemfdCreate("stowage", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
+	if err != nil {
+		return nil, os.NewSyscallError("memfd_create", err)
+	}
+	f := os.NewFile(uintptr(fd), "stowage")
+	if err = f.Truncate(size); err == nil {
+		_, err = unix.FcntlInt(f.Fd(), unix.F_ADD_SEALS, unix.F_SEAL_GROW)
+	}
+	if err != nil {
+		f.Close()
+		return nil, fmt.Errorf("making a file for a tool's errors: %w", err)
+	}
+	return f, nil
 }
 
 // ServeLastingly is Serve for a tool that pods depend on. It moves the tool out of the caller's cgroups, because a
