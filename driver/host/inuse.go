@@ -60,6 +60,9 @@ func CheckShareUnmounted(path string) error {
 		return fmt.Errorf("reading the mount table: %w", err)
 	}
 	return checkNamespaces(mounts, func(m *mountinfo.Info) bool {
+		if m.FSType == "ceph" && strings.HasPrefix(m.Root, "/.snap/") {
+			return strings.Contains(m.Root+"/", path+"/") // a snapshot does not use the directory that it was taken of
+		}
 		// NFS gives "/" as the root of every mount, and has the directory in the source.
 		return isShareClient(m.FSType) && (strings.Contains(m.Root+"/", path+"/") || strings.Contains(m.Source+"/", path+"/"))
 	})

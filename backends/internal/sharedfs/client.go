@@ -93,6 +93,10 @@ func openClient(dir string) (*os.File, error) {
 	if isMounted {
 		err = os.NewSyscallError("statfs", unix.Fstatfs(int(root.Fd()), new(unix.Statfs_t))) // it asks the server
 	}
+	if isMounted && err == nil {
+		// A Ceph client that has been evicted still answers statfs.
+		err = os.NewSyscallError("statx", unix.Statx(int(root.Fd()), "", unix.AT_EMPTY_PATH|unix.AT_STATX_FORCE_SYNC, unix.STATX_BASIC_STATS, new(unix.Statx_t)))
+	}
 	if err != nil || !isMounted {
 		root.Close()
 		return nil, err

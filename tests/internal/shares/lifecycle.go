@@ -17,7 +17,7 @@ import (
 )
 
 const (
-	firstSize = 2 * backends.MiB
+	firstSize = 4 * backends.MiB // the least that CephFS makes
 	grownSize = 64 * backends.MiB
 )
 
