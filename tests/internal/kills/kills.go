@@ -69,7 +69,7 @@ func (s Subject) choose() (chosen []call, stride int) {
 	})
 	if s.Sample > 0 && !harness.Soaking() {
 		rand.New(rand.NewPCG(uint64(harness.RandomSeed()), 0)).Shuffle(len(chosen), reflect.Swapper(chosen))
-		return chosen[:s.Sample], sampleStride
+		return chosen[:min(s.Sample, len(chosen))], sampleStride
 	}
 	return chosen, 1
 }
