@@ -7,14 +7,11 @@ import (
 	"context"
 	"errors"
 
-	"github.com/libopenstorage/openstorage/api"
-	"github.com/libopenstorage/openstorage/volume"
-
 	"stowage/backends"
 )
 
-// Clone leaves consistency to the server, which has the filesystem. A writable
-// clone cannot be given labels as it is made, so setting them is the commit.
+// Clone has the server make the copy, and leaves its consistency to the server too. The API cannot
+// label a writable clone as it makes it, so the clone counts as finished only once its labels are set.
 func (b backend) Clone(ctx context.Context, from backends.CloneSource, s backends.Spec) (backends.Volume, error) {
 	if v, err := b.Lookup(ctx, s.Key); err == nil {
 		return v, v.Satisfies(s)
@@ -25,7 +22,7 @@ func (b backend) Clone(ctx context.Context, from backends.CloneSource, s backend
 	if err != nil {
 		return backends.Volume{}, err
 	}
-	locator, err := b.locator(s, nil)
+	wanted, err := b.locatorFor(s, nil)
 	if err != nil {
 		return backends.Volume{}, err
 	}
@@ -36,22 +33,22 @@ func (b backend) Clone(ctx context.Context, from backends.CloneSource, s backend
 	case !b.isUnfinishedClone(found):
 		return b.Clone(ctx, from, s) // another node has just finished it
 	default:
-		// What a killed call left holds the data of that time.
+		// A killed call left this clone, so its data is out of date.
 		if err := b.remove(ctx, s.Key, found); err != nil {
 			return backends.Volume{}, err
 		}
 	}
 	var id string
 	err = from.Hold(func() (err error) {
-		id, err = request(ctx, b, s.Key, func(d volume.VolumeDriver) (string, error) { return d.Snapshot(parent.Id, s.Snapshot, locator, false) })
+		id, err = b.snapshot(ctx, s.Key, parent.ID, wanted, s.Snapshot)
 		return err
 	})
 	if err != nil && id != "" {
-		return backends.Volume{}, errors.Join(err, b.do(ctx, s.Key, func(d volume.VolumeDriver) error { return d.Delete(ctx, id) }))
+		return backends.Volume{}, errors.Join(err, b.destroy(ctx, s.Key, id))
 	}
 	if err == nil && !s.Snapshot {
 		if _, err = b.Grow(ctx, backends.Volume{Key: s.Key}, s.Size); err == nil {
-			err = b.do(ctx, s.Key, func(d volume.VolumeDriver) error { return d.Set(id, locator, nil) })
+			err = b.update(ctx, s.Key, id, update{Locator: wanted})
 		}
 	}
 	if err != nil {
@@ -60,9 +57,9 @@ func (b backend) Clone(ctx context.Context, from backends.CloneSource, s backend
 	return b.Lookup(ctx, s.Key)
 }
 
-// isUnfinishedClone is true of one that has no labels yet, or still its parent's.
-func (b backend) isUnfinishedClone(found *api.Volume) bool {
-	v, err := labelled(found)
-	_, hasLabels := found.GetLocator().GetVolumeLabels()[labelsLabel]
-	return found.GetSource().GetParent() != "" && (!hasLabels || err == nil && v.Key != backends.Key(b.Pool, v.Labels.Name))
+// isUnfinishedClone reports whether a volume is a clone that has no labels yet, or still has its parent's.
+func (b backend) isUnfinishedClone(found volume) bool {
+	v, err := toVolume(found)
+	_, hasLabels := found.Locator.Labels[labelsLabel]
+	return found.Source.Parent != "" && (!hasLabels || err == nil && v.Key != backends.Key(b.Pool, v.Labels.Name))
 }

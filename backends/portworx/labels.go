@@ -8,18 +8,16 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/libopenstorage/openstorage/api"
-
 	"stowage/backends"
 	"stowage/driver/host"
 )
 
-// Among a volume's labels on the server.
+// These are keys of a volume's labels on the server.
 const (
 	poolLabel   = "stowage/pool"
 	labelsLabel = "stowage/labels"
 
-	// By these the server finds the volume's claim.
+	// The server finds the volume's claim by these two.
 	claimLabel     = "pvc"
 	namespaceLabel = "namespace"
 
@@ -27,15 +25,15 @@ const (
 	encryptionPrefix = "px/"
 )
 
-// locator lets the class's labels win over the claim's, whose author is trusted less.
-func (b backend) locator(s backends.Spec, classLabels map[string]string) (_ *api.VolumeLocator, err error) {
+// locatorFor returns a new volume's name and labels. The class's labels win over the claim's, whose author is trusted less.
+func (b backend) locatorFor(s backends.Spec, classLabels map[string]string) (_ locator, err error) {
 	// The server would take that Secret's token to make the volume, but not to change its labels.
 	if b.Settings["tokenFile"] == "" && s.ClaimAnnotations[tokenSecretName]+classLabels[tokenSecretName] != "" {
-		return nil, backends.ErrInvalid.Errorf("a volume cannot have a token of its own, as %s asks; give the pool a tokenFile", tokenSecretName)
+		return locator{}, backends.ErrInvalid.Errorf("a volume cannot have a token of its own, as %s asks; give the pool a tokenFile", tokenSecretName)
 	}
 	all := map[string]string{}
 	for key, value := range s.ClaimLabels {
-		if isInstruction(key) {
+		if isReservedLabel(key) {
 			log.Printf("volume %s does not get its claim's label %s, which Portworx would act on", s.Key, backends.Quote(key))
 			continue
 		}
@@ -48,21 +46,21 @@ func (b backend) locator(s backends.Spec, classLabels map[string]string) (_ *api
 		}
 	}
 	maps.Copy(all, classLabels)
-	nameClaim(all, s.Labels.Claim)
+	setClaimLabels(all, s.Labels.Claim)
 	all[poolLabel] = b.Pool
 	all[labelsLabel], err = host.EncodeLabels(s.Labels)
-	return &api.VolumeLocator{Name: s.Key, VolumeLabels: all}, err
+	return locator{Name: s.Key, Labels: all}, err
 }
 
-func nameClaim(labels map[string]string, claim string) {
+func setClaimLabels(labels map[string]string, claim string) {
 	if namespace, name, found := strings.Cut(claim, "/"); found {
 		labels[namespaceLabel], labels[claimLabel] = namespace, name
 	}
 }
 
-// isInstruction is true of a label that the server would take for a parameter, a claim or a Secret.
-func isInstruction(key string) bool {
-	others := []string{claimLabel, namespaceLabel, api.SpecSize, api.SpecEphemeral, api.Token, api.TokenSecret, api.TokenSecretNamespace, api.SpecCSIMountOptions}
+// isReservedLabel reports whether the server would read a label as a parameter, or as the name of a claim or a Secret.
+func isReservedLabel(key string) bool {
+	others := []string{claimLabel, namespaceLabel, "size", "ephemeral", "token", "token_secret", "token_secret_namespace", "csi_mount_options"}
 	return slices.Contains(others, key) || strings.HasPrefix(key, encryptionPrefix) || strings.HasPrefix(key, "SECRET_") ||
 		append(specOptions(), inTreeOptions()...).Has(backends.Option{Name: key})
 }

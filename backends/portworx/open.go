@@ -10,22 +10,20 @@ import (
 	"os"
 	"slices"
 
-	"github.com/libopenstorage/openstorage/volume"
-
 	"stowage/backends"
 	"stowage/backends/internal/nodestate"
 	"stowage/driver/host"
 )
 
-// Open has the server mount the volume once, in the pool. Pods get binds of
-// that, which is also how read-only is enforced: the server ignores it.
+// Open has the server mount the volume once, in the pool's directory. Pods get bind mounts
+// of that. Those also enforce read-only access, because the server ignores a request for it.
 func (b backend) Open(ctx context.Context, v backends.Volume) (backends.Source, error) {
 	source := backends.Source{Dir: b.states.MountDir(v.Key)}
 	found, err := b.inspect(ctx, v.Key, cmp.Or(v.Existing, v.Key))
 	if err != nil {
 		return source, err
 	}
-	if err := b.states.Write(v.Key, nodestate.State{Name: found.GetLocator().GetName(), ID: found.Id}); err != nil {
+	if err := b.states.Write(v.Key, nodestate.State{Name: found.Locator.Name, ID: found.ID}); err != nil {
 		return source, err
 	}
 	if mounted, err := host.IsMountPoint(source.Dir); mounted || err != nil {
@@ -36,17 +34,17 @@ func (b backend) Open(ctx context.Context, v backends.Volume) (backends.Source, 
 		return source, err
 	}
 	options := map[string]string{"context": source.Dir, "host": hostname}
-	if _, err := request(ctx, b, v.Key, func(d volume.VolumeDriver) (string, error) { return d.Attach(ctx, found.Id, options) }); err != nil {
+	if err := b.update(ctx, v.Key, found.ID, update{Action: action{Attach: actionOn}, Options: options}); err != nil {
 		if errors.Is(err, backends.ErrInUse) {
 			err = errors.Join(err, b.states.Remove(v.Key)) // it is not ours to detach
 		}
 		return source, err
 	}
 	host.Checkpoint("attached")
-	if err := b.do(ctx, v.Key, func(d volume.VolumeDriver) error { return d.Mount(ctx, found.Id, source.Dir, nil) }); err != nil {
+	if err := b.update(ctx, v.Key, found.ID, update{Action: action{Mount: actionOn, MountPath: source.Dir}}); err != nil {
 		return source, err
 	}
-	// Or the pod would write to the node's own disk.
+	// If the mount is not visible here, the pod would write to the node's own disk.
 	if mounted, err := host.IsMountPoint(source.Dir); !mounted {
 		return source, errors.Join(err, backends.ErrUnavailable.Errorf(
 			"the server says that it mounted %s, but nothing is there; the endpoint must be this node's server, and it must share that path with the node", source.Dir))
@@ -62,7 +60,7 @@ func (b backend) Close(ctx context.Context, key string) error {
 	dir := b.states.MountDir(key)
 	if open {
 		err := b.release(ctx, key, state.ID, dir)
-		// A reboot loses the token of a secretRef. Its pod must still be able to stop.
+		// A token from a secretRef is lost at a reboot. The pod must be able to stop without it.
 		token, tokenErr := b.states.Credential(key)
 		if mounted, _ := host.IsMountPoint(dir); errors.Is(err, backends.ErrDenied) && token == nil && tokenErr == nil && !mounted {
 			log.Printf("volume %s may stay attached to this node: %v", state.Name, err)
@@ -82,13 +80,13 @@ func (b backend) release(ctx context.Context, key, id, dir string) error {
 	if err != nil {
 		return err
 	}
-	// A second Unmount fails, and after a crash the server and the kernel may disagree.
+	// The server refuses a repeated unmount, and after a crash it may disagree with the kernel. So both are asked.
 	mounted, err := host.IsMountPoint(dir)
 	if err != nil {
 		return err
 	}
 	if slices.Contains(found.AttachPath, dir) {
-		err := b.do(ctx, key, func(d volume.VolumeDriver) error { return d.Unmount(ctx, id, dir, nil) })
+		err := b.update(ctx, key, id, update{Action: action{Mount: actionOff, MountPath: dir}})
 		if err != nil && (mounted || errors.As(err, new(backends.Failure))) {
 			return err
 		}
@@ -96,7 +94,7 @@ func (b backend) release(ctx context.Context, key, id, dir string) error {
 	if err := host.Unmount(dir); err != nil {
 		return err
 	}
-	if err := b.do(ctx, key, func(d volume.VolumeDriver) error { return d.Detach(ctx, id, nil) }); !errors.Is(err, backends.ErrInUse) {
+	if err := b.update(ctx, key, id, update{Action: action{Attach: actionOff}}); !errors.Is(err, backends.ErrInUse) {
 		return err
 	}
 	return nil // another node has it by now, or still shares it

@@ -12,8 +12,8 @@ import (
 // tokenSecretName names the Secret in which the server finds the token of a request that has none.
 const tokenSecretName = "openstorage.io/auth-secret-name"
 
-// specOptions go to openstorage's own parser. They are listed here because it
-// would turn a misspelt key into a label, and a malformed number into zero.
+// specOptions are the parameters that go into a volume's spec and labels: see parseSpec. They are checked
+// more strictly than by openstorage, which turns a misspelt key into a label, and a malformed number into zero.
 func specOptions() (options backends.Options) {
 	priority, count := backends.OneOf("low", "medium", "high"), backends.Between(0, math.MaxInt32)
 	for _, row := range []struct {
@@ -82,7 +82,7 @@ func specOptions() (options backends.Options) {
 	return options
 }
 
-// inTreeOptions are those that are not passed on.
+// inTreeOptions are the in-tree plugin's parameters that Stowage refuses or replaces.
 func inTreeOptions() backends.Options {
 	const proxy = "a proxy volume shows files that exist, and Stowage gives a new volume's top directory a mode; make it with pxctl, and use a PV with the option existing"
 	return backends.Options{
