@@ -38,7 +38,7 @@ test-programs: $(BIN)/stowage $(BIN)/stowage-lite $(BIN)/stowage-faults
 e2e-programs: test-programs build $(BIN)/stowage-kube-faults $(BIN)/snapshot-controller
 	go build -C tests/osdserver -o $(abspath $(BIN))/osdserver .
 	go test -c -vet=off -tags guest -o $(BIN)/finder.test ./backends/internal/finder
-	install -m 644 "$$(go list -f '{{.Dir}}' google.golang.org/api/compute/v1)/compute-api.json" $(BIN)
+	install -m 644 "$$(go list -m -f '{{.Dir}}' google.golang.org/api)/compute/v1/compute-api.json" $(BIN)
 	GOARCH= go build -o $(BIN)/image ./install/image
 	$(BIN)/image -bin $(BIN) -o $(BIN)/stowage.tar
 

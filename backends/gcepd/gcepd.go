@@ -13,9 +13,7 @@ import (
 
 	"golang.org/x/oauth2"
 	"golang.org/x/oauth2/google"
-	"google.golang.org/api/compute/v1"
 	"google.golang.org/api/googleapi"
-	"google.golang.org/api/option"
 
 	"stowage/backends"
 	"stowage/backends/internal/clouddisk"
@@ -45,15 +43,14 @@ func connect(ctx context.Context, c clouddisk.Config) (clouddisk.Cloud, error) {
 	}
 	var tokens oauth2.TokenSource
 	if key == nil {
-		tokens = google.ComputeTokenSource("", compute.ComputeScope)
-	} else if account, err := google.JWTConfigFromJSON(key, compute.ComputeScope); err != nil {
+		tokens = google.ComputeTokenSource("", computeScope)
+	} else if account, err := google.JWTConfigFromJSON(key, computeScope); err != nil {
 		return nil, backends.ErrDenied.Errorf("the pool's credentialsFile is not a service account's key in JSON")
 	} else {
 		tokens = account.TokenSource(context.WithValue(ctx, oauth2.HTTPClient, &http.Client{Transport: boundTransport{ctx, transport}}))
 	}
 	client := &http.Client{Transport: &oauth2.Transport{Source: tokens, Base: remote.RetryWhen(transport, isThrottled)}}
-	service, err := compute.NewService(ctx, option.WithHTTPClient(client), option.WithEndpoint(c.Settings["endpoint"]))
-	return cloud{newAPI(service, c.Settings["project"]), c.Settings["project"]}, err
+	return cloud{newAPI(client, c.Settings["endpoint"], c.Settings["project"]), c.Settings["project"]}, nil
 }
 
 // boundTransport cancels its requests when ctx ends. The oauth2 library would otherwise request a token with no
@@ -71,15 +68,15 @@ func (cloud) Close(context.Context) {}
 
 // finish returns a function that waits for an operation. It converts an operation's error to the type that an immediate
 // response would have.
-func (c cloud) finish(ctx context.Context) func(*compute.Operation, error) error {
-	return func(op *compute.Operation, err error) error {
+func (c cloud) finish(ctx context.Context) func(operation, error) error {
+	return func(op operation, err error) error {
 		for err == nil && op.Status != "DONE" {
 			op, err = c.wait(ctx, path.Base(op.Zone), op.Name)
 		}
 		if err != nil || op.Error == nil {
 			return err
 		}
-		late := &googleapi.Error{Code: int(op.HttpErrorStatusCode)}
+		late := &googleapi.Error{Code: op.HTTPStatus}
 		for _, item := range op.Error.Errors {
 			late.Errors = append(late.Errors, googleapi.ErrorItem{Reason: item.Code, Message: item.Message})
 		}
@@ -87,7 +84,7 @@ func (c cloud) finish(ctx context.Context) func(*compute.Operation, error) error
 	}
 }
 
-func diskOf(d *compute.Disk) clouddisk.Disk {
+func diskOf(d diskResource) clouddisk.Disk {
 	zone := path.Base(d.Zone)
 	disk := clouddisk.Disk{
 		ID: zone + "/" + d.Name, Name: d.Name, Size: d.SizeGb * backends.GiB, Tags: d.Labels,
@@ -117,7 +114,7 @@ func diskOf(d *compute.Disk) clouddisk.Disk {
 // list lists the disks of every zone, since a name is unique only within a zone. It also returns the zones that the
 // service could not reach.
 func (c cloud) list(ctx context.Context, filter string) (disks []clouddisk.Disk, unreachable []string, err error) {
-	err = c.listDisks(ctx, filter, func(page *compute.DiskAggregatedList) error {
+	err = c.listAll(ctx, "disks", filter, func(page aggregatedList) {
 		unreachable = append(unreachable, page.Unreachables...)
 		for name, scope := range page.Items {
 			if scope.Warning != nil && scope.Warning.Code == "UNREACHABLE" {
@@ -129,7 +126,6 @@ func (c cloud) list(ctx context.Context, filter string) (disks []clouddisk.Disk,
 				}
 			}
 		}
-		return nil
 	})
 	return disks, unreachable, classify(err)
 }
@@ -192,7 +188,7 @@ func (c cloud) Create(ctx context.Context, s backends.Spec, tags map[string]stri
 	if err := c.checkMachine(ctx, zone, s.Node, diskType); err != nil {
 		return err
 	}
-	disk := &compute.Disk{
+	disk := diskResource{
 		Name: s.Key, SizeGb: s.Size / backends.GiB, Labels: tags, Description: "Stowage's volume " + s.Labels.Name,
 		Type: "projects/" + c.project + "/zones/" + zone + "/diskTypes/" + diskType,
 	}
@@ -200,8 +196,7 @@ func (c cloud) Create(ctx context.Context, s backends.Spec, tags map[string]stri
 }
 
 func (c cloud) SetTags(ctx context.Context, d clouddisk.Disk, tags map[string]string) error {
-	request := &compute.ZoneSetLabelsRequest{Labels: tags, LabelFingerprint: d.Version}
-	return classify(c.finish(ctx)(c.setLabels(ctx, d.Zone, d.Name, request)))
+	return classify(c.finish(ctx)(c.setLabels(ctx, d.Zone, d.Name, tags, d.Version)))
 }
 
 // Resize calls disks.resize unless the new size also needs more provisioned performance. Only then does it call
@@ -215,7 +210,7 @@ func (c cloud) Resize(ctx context.Context, d clouddisk.Disk, size int64) error {
 	if len(fields) > 1 {
 		return classifySize(c.finish(ctx)(c.update(ctx, d.Zone, update, fields)), size)
 	}
-	return classifySize(c.finish(ctx)(c.resize(ctx, d.Zone, d.Name, &compute.DisksResizeRequest{SizeGb: update.SizeGb})), size)
+	return classifySize(c.finish(ctx)(c.resize(ctx, d.Zone, d.Name, update.SizeGb)), size)
 }
 
 func (c cloud) Delete(ctx context.Context, d clouddisk.Disk) error {
@@ -230,7 +225,7 @@ func (c cloud) source(d clouddisk.Disk) string {
 }
 
 func (c cloud) Attach(ctx context.Context, d clouddisk.Disk, instance string) error {
-	attached := &compute.AttachedDisk{Source: c.source(d), DeviceName: d.Name, Mode: "READ_WRITE"}
+	attached := attachedDisk{Source: c.source(d), DeviceName: d.Name, Mode: "READ_WRITE"}
 	err := c.finish(ctx)(c.attach(ctx, d.Zone, instance, attached))
 	if isMissing(err) {
 		return backends.ErrInvalid.Errorf("the disk is in zone %s, which has no instance %s; run the pod on a node there", d.Zone, instance)
@@ -251,7 +246,7 @@ func (c cloud) deviceName(ctx context.Context, d clouddisk.Disk) (string, error)
 	if err != nil {
 		return "", classify(err)
 	}
-	if i := slices.IndexFunc(instance.Disks, func(a *compute.AttachedDisk) bool { return strings.HasSuffix(a.Source, c.source(d)) }); i >= 0 {
+	if i := slices.IndexFunc(instance.Disks, func(a attachedDisk) bool { return strings.HasSuffix(a.Source, c.source(d)) }); i >= 0 {
 		return instance.Disks[i].DeviceName, nil
 	}
 	return "", nil

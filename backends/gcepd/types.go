@@ -7,8 +7,6 @@ import (
 	"path"
 	"strings"
 
-	"google.golang.org/api/compute/v1"
-
 	"stowage/backends"
 )
 
@@ -63,8 +61,8 @@ func minPerformance(diskType string, gib int64) (iops, throughput int64) {
 
 // resizeUpdate returns the update that gives a disk a new size, with the minimum performance for that size, and the
 // update's field paths.
-func resizeUpdate(d *compute.Disk, gib int64) (update *compute.Disk, fields []string) {
-	update, fields = &compute.Disk{Name: d.Name, SizeGb: gib}, []string{"sizeGb"}
+func resizeUpdate(d diskResource, gib int64) (update diskResource, fields []string) {
+	update, fields = diskResource{Name: d.Name, SizeGb: gib}, []string{"sizeGb"}
 	iops, throughput := minPerformance(path.Base(d.Type), gib)
 	if d.ProvisionedIops < iops {
 		update.ProvisionedIops, fields = iops, append(fields, "provisionedIops")

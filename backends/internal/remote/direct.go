@@ -11,7 +11,7 @@ import (
 
 // DirectTransport is [Transport] for a service on the node itself. It ignores any proxy that the environment names.
 func DirectTransport(pool nodestate.Store) (http.RoundTripper, error) {
-	roots, err := Authority(pool)
+	roots, err := RootCAs(pool)
 	config := &tls.Config{RootCAs: roots, MinVersion: tls.VersionTLS12}
-	return patient{&http.Transport{TLSClientConfig: config, DisableKeepAlives: true}, isThrottled}, err
+	return retryTransport{&http.Transport{TLSClientConfig: config, DisableKeepAlives: true}, isThrottled}, err
 }

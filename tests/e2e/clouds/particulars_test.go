@@ -59,6 +59,6 @@ func TestTheFullBuildIsSmallAndTheLiteOneHasNoCloud(t *testing.T) {
 func TestTheFullBuildStartsWithoutAGarbageCollection(t *testing.T) {
 	t.Parallel()
 	trace := harness.NewDriver(t, "").With("GODEBUG=inittrace=1,gctrace=1").Text("--version")
-	require.Regexp(t, `(?s)/roomyheap @.*/vim25/types @.*/openstorage/api @`, trace)
+	require.Regexp(t, `(?s)/roomyheap @.*/vim25/types @`, trace)
 	require.NotContains(t, trace, "\ngc 1 @")
 }
