@@ -55,13 +55,13 @@ func (b backend) send(ctx context.Context, key, method, path string, request, an
 	response, err := client.Do(ctx, remote.Request{Method: method, Path: path, Header: http.Header{"User-Agent": {userAgent}}, Body: request, Result: &body})
 	switch {
 	case response.Status >= http.StatusMultipleChoices:
-		return b.explain(cmp.Or(string(response.Complaint), fmt.Sprint("HTTP error ", response.Status)))
+		return b.explain(cmp.Or(string(response.ErrorBody), fmt.Sprint("HTTP error ", response.Status)))
 	case err != nil && strings.Contains(err.Error(), "invalid header field"): // the token has a character that HTTP forbids
 		return b.explain(client.Redact(err.Error()))
 	case err != nil && string(body) != "null": // which is how the server writes some empty lists
 		return err
 	case json.Unmarshal(body, answer) != nil:
-		return client.Unintelligible()
+		return client.MalformedResponse()
 	case reported.Error != "":
 		return b.explain(client.Redact(reported.Error))
 	}
