@@ -57,6 +57,15 @@ func stowage(b *testing.B, program, backend string) harness.Driver {
 	return d
 }
 
+// installed returns a build as the kubelet runs it: from a plugin directory, with its pool beside it.
+func installed(b *testing.B, program, backend string) harness.Driver {
+	d := stowage(b, program, backend)
+	d.Text("install", "--plugin-dir", d.Path("plugins"))
+	d.Argv, d.Env = []string{d.Path("plugins/stowage~local/local")}, nil
+	harness.Run(b, "install", harness.Program(program), d.Argv[0]) // the full build has installed the lite one
+	return d
+}
+
 func shell(b *testing.B, backend string) harness.Driver {
 	sandbox.Need(b, "jq")
 	script, err := filepath.Abs("shell-driver")
@@ -76,16 +85,19 @@ var (
 	mount     = []string{"mount", "m", data}
 	unmount   = []string{"unmount", "m"}
 	remove    = []string{"delete", data}
+	gc        = []string{"gc"}
 )
 
 func BenchmarkInit(b *testing.B) {
 	sandbox.Need(b, "time")
-	lite := stowage(b, "stowage-lite", "image")
+	lite, full := installed(b, "stowage-lite", "image"), installed(b, "stowage", "image")
 	empty := harness.Driver{T: b, Argv: []string{harness.Program("empty")}}
-	ms := race(1000, calls(lite, []string{"init"}), calls(empty, nil))
+	ms := race(500, calls(lite, []string{"init"}), calls(empty, nil), calls(full, []string{"init"}))
 	b.ReportMetric(ms[0], "lite-ms")
 	b.ReportMetric(ms[1], "empty-ms")
 	b.ReportMetric(ms[0]/ms[1], "times-empty")
+	b.ReportMetric(ms[2], "full-ms")
+	b.ReportMetric(ms[2]/ms[0], "full-times-lite")
 
 	info, err := os.Stat(lite.Argv[0])
 	require.NoError(b, err)
@@ -97,20 +109,24 @@ func BenchmarkInit(b *testing.B) {
 }
 
 func BenchmarkAgainstTheShellDriver(b *testing.B) {
+	used, remount := [][]string{provision, mount, unmount}, [][]string{mount, unmount}
 	for _, c := range []struct {
 		name, program, backend string
-		before, timed          [][]string
+
+		// before runs once. between runs untimed after each round, and only for Stowage.
+		before, timed, between [][]string
 	}{
-		{"dir mount and unmount", "stowage-lite", "dir", [][]string{provision, mount, unmount}, [][]string{mount, unmount}},
-		{"image mount and unmount", "stowage-lite", "image", [][]string{provision, mount, unmount}, [][]string{mount, unmount}},
-		{"image provision and delete", "stowage-lite", "image", nil, [][]string{provision, remove}},
-		{"full build, image cycle", "stowage", "image", nil, [][]string{provision, mount, unmount, remove}},
+		{"dir mount and unmount", "stowage-lite", "dir", used, remount, nil},
+		{"image mount and unmount", "stowage-lite", "image", used, remount, nil},
+		{"image mount and unmount with no spare", "stowage-lite", "image", used, remount, [][]string{gc}},
+		{"image provision and delete", "stowage-lite", "image", nil, [][]string{provision, remove}, nil},
+		{"full build, image cycle", "stowage", "image", nil, [][]string{provision, mount, unmount, remove}, nil},
 	} {
 		b.Run(c.name, func(b *testing.B) {
-			ours, theirs := stowage(b, c.program, c.backend), shell(b, c.backend)
+			ours, theirs := installed(b, c.program, c.backend), shell(b, c.backend)
 			calls(ours, c.before...)()
 			calls(theirs, c.before...)()
-			ms := race(100, calls(ours, c.timed...), calls(theirs, c.timed...))
+			ms := race(60, calls(ours, c.timed...), calls(theirs, c.timed...), calls(ours, c.between...))
 			b.ReportMetric(ms[0], "stowage-ms")
 			b.ReportMetric(ms[1], "shell-ms")
 			b.ReportMetric(ms[1]/ms[0], "times-faster")
@@ -118,7 +134,7 @@ func BenchmarkAgainstTheShellDriver(b *testing.B) {
 	}
 }
 
-// Each verb is timed by itself, in an installed pool, as the kubelet calls it.
+// Each verb is timed by itself.
 func BenchmarkAgainstTheReleasedDriver(b *testing.B) {
 	verbs := [][]string{provision, mount, unmount, remove}
 	for _, program := range []string{"stowage-lite", "stowage"} {
@@ -126,15 +142,13 @@ func BenchmarkAgainstTheReleasedDriver(b *testing.B) {
 			b.Run(program+" "+backend, func(b *testing.B) {
 				var contenders []func()
 				for _, build := range []string{program, "released-" + program} {
-					d := stowage(b, build, backend)
-					d.Text("install", "--plugin-dir", d.Path("plugins"))
-					d.Argv, d.Env = []string{d.Path("plugins/stowage~local/local")}, nil
+					d := installed(b, build, backend)
 					// The first mount also prepares the volume, so the second is the usual one.
 					for _, args := range [][]string{provision, mount, unmount, mount, unmount, remove} {
 						contenders = append(contenders, calls(d, args))
 					}
 				}
-				ms := race(200, contenders...)
+				ms := race(50, contenders...)
 				now, released := ms[:len(ms)/2], ms[len(ms)/2:]
 				for i, at := range []int{0, 3, 4, 5} {
 					b.ReportMetric(now[at], verbs[i][0]+"-ms")
@@ -157,11 +171,12 @@ func each(verb string, first, end int) (argvs [][]string) {
 
 // The node is crowded and cleared in turn, since mounts and devices belong to the whole of it.
 func BenchmarkMountOnACrowdedNode(b *testing.B) {
-	quiet, crowded := stowage(b, "stowage-lite", "image"), stowage(b, "stowage-lite", "image")
+	quiet, crowded := installed(b, "stowage-lite", "image"), installed(b, "stowage-lite", "image")
 	calls(quiet, each("provision", 0, 10)...)()
 	calls(crowded, each("provision", 0, 1000)...)()
 	timeMounts := func(d harness.Driver, mounts int) float64 {
 		calls(d, each("mount", 1, mounts)...)()
+		calls(d, gc)() // leaves room for the timed volume's spare
 		defer d.AtOnce(each("unmount", 1, mounts)...)
 		return race(40, calls(d, each("mount", 0, 1)...), calls(d, each("unmount", 0, 1)...))[0]
 	}
@@ -176,12 +191,12 @@ func BenchmarkMountOnACrowdedNode(b *testing.B) {
 
 func BenchmarkMountsAtOnce(b *testing.B) {
 	const count = 110
-	d := stowage(b, "stowage-lite", "image")
+	d := installed(b, "stowage-lite", "image")
 	atOnce := func(verb string) func() {
 		return func() { require.Equal(b, map[string]int{"": count}, d.AtOnce(each(verb, 0, count)...)) }
 	}
 	race(1, atOnce("provision"), atOnce("mount"), atOnce("unmount"))
-	ms := race(5, atOnce("mount"), atOnce("unmount"), calls(d, each("mount", 0, count)...), atOnce("unmount"))
+	ms := race(3, atOnce("mount"), atOnce("unmount"), calls(d, each("mount", 0, count)...), atOnce("unmount"))
 	b.ReportMetric(ms[0], "at-once-ms")
 	b.ReportMetric(ms[2], "serial-ms")
 	b.ReportMetric(ms[0]/ms[2], "times-serial")
