@@ -42,6 +42,7 @@ var packageOf = map[string]string{
 	"rbd":        "ceph-common",
 	"rbd-fuse":   "rbd-fuse",
 	"rbd-nbd":    "rbd-nbd",
+	"mount.nfs":  "nfs-common (or nfs-utils)",
 	"restic":     "restic",
 	"glusterfs":  "glusterfs-client (or glusterfs-fuse)",
 }

@@ -28,6 +28,13 @@ glusterfs:
   attach: [node]
   settings: [servers, volume, quota, clientOptions, recursiveFSGroup]
   required: [servers]
+nfs:
+  nodeLocal: false
+  zoned: false
+  fixedSize: false
+  attach: [node]
+  settings: [server, path, mountOptions, recursiveFSGroup]
+  required: [server]
 portworx:
   nodeLocal: false
   zoned: false

@@ -59,7 +59,7 @@ func (s Subject) serverHang(t *testing.T) {
 	want := "before"
 	var writeUnsynced func(text string)
 	if s.KeepsWrites {
-		writeUnsynced = startWriter(t, filepath.Join(dir, "file"))
+		writeUnsynced = startWriter(t, dir)
 	}
 
 	resume := outage(t, s.Server.Pause, s.Server.Resume)
@@ -84,13 +84,15 @@ func (s Subject) serverHang(t *testing.T) {
 	Remove(other, "data", other.Path("m"))
 }
 
-// startWriter opens a file in a process that is like a pod's. Its result has that write over
-// the file's start, and kills it while the text is still only in the client's cache.
-func startWriter(t *testing.T, file string) func(text string) {
+// startWriter opens a volume's file as a container would, through a mount of its own. Its result has the
+// process write over the file's start, and kills it while the text is still only in the client's cache.
+func startWriter(t *testing.T, volume string) func(text string) {
 	dir := sandbox.Dir(t)
+	container := filepath.Join(dir, "container")
+	harness.Run(t, "mount", "--bind", "--mkdir", volume, container)
 	// It reads the file first, so that the write needs nothing of the server. It closes nothing, which would flush.
 	script := `read -r _ <"$0"; { : 3>"$1/open"; read -r text; printf %s "$text"; : 3>"$1/written"; read -r _; } 1<>"$0"`
-	writer := exec.Command("bash", "-c", script, file, dir)
+	writer := exec.Command("bash", "-c", script, container+"/file", dir)
 	input, err := writer.StdinPipe()
 	require.NoError(t, err)
 	require.NoError(t, writer.Start())
@@ -101,11 +103,12 @@ func startWriter(t *testing.T, file string) func(text string) {
 		})
 	}
 	await("open")
+	harness.Run(t, "umount", "--lazy", container)
 	return func(text string) {
 		_, err := input.Write([]byte(text + "\n"))
 		require.NoError(t, err)
 		await("written")
 		require.NoError(t, writer.Process.Signal(unix.SIGKILL))
-		require.Error(t, writer.Wait())
+		go func() { _ = writer.Wait() }() // the kernel may keep it until the server is back
 	}
 }
