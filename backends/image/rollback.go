@@ -76,7 +76,7 @@ func (b backend) Swap(_ context.Context, r backends.Rollback, s backends.Swap) e
 	if err := cmp.Or(err, snapshotErr); err != nil {
 		return err
 	}
-	entry.Labels, entry.SectorSize = s.Labels, snapshot.SectorSize
+	entry.Labels, entry.Size, entry.SectorSize = s.Labels, r.Volume.Size, snapshot.SectorSize
 	if err := catalog.Write(draft, entry); err != nil {
 		return err
 	}

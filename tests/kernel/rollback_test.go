@@ -42,6 +42,16 @@ func (d driver) requireNotRolledBack(content string) {
 
 var rollBack = []string{"snapshot", "rollback", "-o", "json", "monday"}
 
+func TestASnapshotTakenAfterAKilledGrowthCanBeRolledBackTo(t *testing.T) {
+	d := newDriver(t, imagePool)
+	d.Seed()
+	d.KillAt("image-extended", "expandvolume", named("data"), "", "48Mi", "16Mi")
+	d.Text("snapshot", "create", "data", "monday")
+	d.Text(rollBack...)
+	require.EqualValues(t, 48*mebibyte, d.Describe("data").Size)
+	d.RequireSeed()
+}
+
 func TestARollbackKeepsWhatTheVolumeIsNowAndCanBeUndone(t *testing.T) {
 	onBothKindsOfPool(t, func(t *testing.T, d driver, fsType, size string) {
 		d.seedOnlyInSnapshot("size", size, "fsType", fsType)

@@ -104,8 +104,6 @@ type result struct {
 // a success must be true, and so must the answer that something does not exist.
 func (o *operation) isInterrupted() bool { return o.wasHit && o.code != success && o.code != notFound }
 
-func (o *operation) isGrowth() bool { return o.verb == growStorage || o.verb == growFilesystem }
-
 // volumes returns those that the operation uses.
 func (o *operation) volumes() []int {
 	switch o.verb {

@@ -78,9 +78,6 @@ type volume struct {
 
 	// grownTo is the size that its filesystem is known to have reached.
 	grownTo int
-
-	// begun has a bit for each size to which an interrupted call was growing it. A later mount or growth may finish that.
-	begun uint32
 }
 
 type snapshot struct {
@@ -289,26 +286,9 @@ func (s *state) rollBack(o operation, to snapshot) code {
 }
 
 // successors returns the states that an operation may have led to, given its reply.
-func (s state) successors(o operation) []state {
-	next := s.outcomes(o)
-	if v := &s.volumes[o.volume]; o.verb == mountVolume || o.isGrowth() {
-		for size := v.size + 1; size <= largestSize; size++ {
-			if v.begun&(1<<size) != 0 {
-				v.size = size
-				next = append(next, s.outcomes(o)...)
-			}
-		}
-	}
-	return next
-}
-
-func (s state) outcomes(o operation) (next []state) {
+func (s state) successors(o operation) (next []state) {
 	if o.isExcused || o.isInterrupted() {
-		unchanged := s
-		if v := &unchanged.volumes[o.volume]; o.isInterrupted() && o.isGrowth() && v.exists {
-			v.begun |= 1 << o.size
-		}
-		next = append(next, unchanged)
+		next = append(next, s)
 	}
 	candidates := []int{o.kept}
 	if o.verb == rollBack && o.isInterrupted() {
