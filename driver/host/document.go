@@ -7,6 +7,7 @@ import (
 	"io"
 	"os"
 	"reflect"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -71,6 +72,12 @@ func keepUnknown(object, stored, known json.RawMessage) (json.RawMessage, error)
 		return object, nil
 	}
 	for name, value := range fieldsOf(stored) {
+		// Decoding ignores case, so a field that somebody has respelled is not unknown. If it were kept, its old value could win.
+		for knownName := range knownFields {
+			if strings.EqualFold(name, knownName) {
+				name = knownName
+			}
+		}
 		var err error
 		switch {
 		case fields[name] != nil:

@@ -15,6 +15,7 @@ func FuzzLabels(f *testing.F) {
 	f.Add(`{"version":1,"labels":{"name":"a","owner":"shop","setup":"blank","growing":true,"future":[1]},"later":{"a":null}}`)
 	f.Add(`{"version":1,"labels":{"name":"a","fsType":"block","copied":12,"mounted":false}}`)
 	f.Add(`{"version":2,"labels":{"name":"a","fsType":"block","setup":"blank"}}`)
+	f.Add(`{"version":1,"Labels":{"name":"a","Owner":"shop"}}`)
 	f.Fuzz(func(t *testing.T, text string) {
 		before, err := host.DecodeLabels("the input", text)
 		if err != nil {
