@@ -42,8 +42,9 @@ type (
 	// Deprecated: use InitState.
 	Setup = InitState
 
-	// Reach is the former name of [AccessScope].
+	// Reach is the former name of [AccessScope]. Here the new name is the alias, because exported fields of package
+	// flex have this type, and apidiff does not follow a renaming from one package into another.
 	//
 	// Deprecated: use AccessScope.
-	Reach = AccessScope
+	Reach string
 )

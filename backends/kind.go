@@ -62,7 +62,7 @@ func InstanceOf(name string) string {
 }
 
 // AccessScope says which nodes can use a volume.
-type AccessScope string
+type AccessScope = Reach
 
 // The access scopes.
 const (
