@@ -38,6 +38,7 @@ var packageOf = map[string]string{
 	"losetup":    "util-linux",
 	"lvm":        "lvm2",
 	"ceph":       "ceph-common",
+	"ceph-fuse":  "ceph-fuse",
 	"rados":      "ceph-common",
 	"rbd":        "ceph-common",
 	"rbd-fuse":   "rbd-fuse",

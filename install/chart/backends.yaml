@@ -21,6 +21,13 @@ rbd:
   attach: [node]
   settings: [monitors, pool, user, keyFile, mapper, mapOptions]
   required: [monitors]
+cephfs:
+  nodeLocal: false
+  zoned: false
+  fixedSize: false
+  attach: [node]
+  settings: [monitors, user, keyFile, fsName, path, mounter, mountOptions, recursiveFSGroup]
+  required: [monitors]
 glusterfs:
   nodeLocal: false
   zoned: false

@@ -94,7 +94,7 @@ func startCeph(t testing.TB, logPrefix, monitors, network string) *Ceph {
 	daemon := func(name, id string) *harness.Daemon {
 		return (&harness.Daemon{Argv: []string{name, "--foreground", "--conf", config, "--id", id}, Log: harness.LogFile(logPrefix + name)}).Start(t)
 	}
-	c.Admin(t, `ceph-authtool --create-keyring keyring --gen-key --name client.admin --cap mon 'allow *' --cap osd 'allow *'
+	c.Admin(t, `ceph-authtool --create-keyring keyring --gen-key --name client.admin --cap mon 'allow *' --cap osd 'allow *' --cap mds 'allow *'
 		ceph-authtool keyring --gen-key --name osd.0 --cap mon 'allow profile osd' --cap osd 'allow *'
 		ceph-authtool keyring --gen-key --name client.kube --cap mon 'profile rbd' --cap osd 'profile rbd pool=rbd'
 		ceph-authtool keyring --gen-key --name mon. --cap mon 'allow *'
