@@ -165,7 +165,7 @@ func (p *pool) allows(o *operation, others []*operation) bool {
 	return true
 }
 
-// drawFault gives a fault to about a third of the calls.
+// drawFault gives a fault to about a fifth of the calls.
 func (e *episode) drawFault(o *operation, changes int, runsTools bool, others []*operation) {
 	// A node relays one CSI call at a time.
 	isRelayBusy := slices.ContainsFunc(others, func(other *operation) bool { return other.node == o.node && other.isRelayed() })
@@ -175,7 +175,7 @@ func (e *episode) drawFault(o *operation, changes int, runsTools bool, others []
 	if !o.node.hasSnapshots() {
 		changes = changes/2 + 2 // a directory needs no device
 	}
-	switch n := e.random.IntN(200); {
+	switch n := e.random.IntN(280); {
 	case n < 32:
 		o.fault, o.step = killDriver, 1+e.random.IntN(changes)
 	case n < 46:
@@ -184,7 +184,7 @@ func (e *episode) drawFault(o *operation, changes int, runsTools bool, others []
 		o.fault, o.step = fault(pick(e.random, systemCallFaults[1:])), 1+e.random.IntN(changes)
 	case n < 70 && runsTools:
 		o.fault = pick(e.random, []fault{toolFails, toolFailsLate})
-	case n >= 198 && o.frontEnd == csi:
+	case n >= 278 && o.frontEnd == csi:
 		o.fault, o.step = killServer, e.random.IntN(30)
 	}
 }

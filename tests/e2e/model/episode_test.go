@@ -31,6 +31,8 @@ type pool struct {
 	states map[state]bool
 	likely state
 
+	listedSnapshots map[string]listedSnapshot
+
 	// unfinished is as for isExcused.
 	unfinished [volumeCount]bool
 }
@@ -142,7 +144,10 @@ func (e *episode) check(p *pool, batch []*operation) {
 	}
 	explained := explain(p.states, batch)
 	require.NotEmpty(e, explained, "no order explains these replies:\n%sin %+v", describe(batch), p.likely)
-	seen, before := p.observe(), p.likely
+	changesSnapshots := slices.ContainsFunc(batch, func(o *operation) bool {
+		return o.verb == takeSnapshot || o.verb == removeSnapshot || o.verb == rollBack || o.verb == collect
+	})
+	seen, before := p.observe(changesSnapshots), p.likely
 	p.states = map[state]bool{}
 	for s := range explained {
 		if seen.fits(&s) {
@@ -187,14 +192,18 @@ func (seen observation) String() (text string) {
 	return text + fmt.Sprintf("\n%+v\n%+v", seen.snapshots, seen.mounts)
 }
 
-func (p *pool) observe() observation {
-	seen := observation{volumes: map[string]harness.Volume{}, snapshots: map[string]listedSnapshot{}}
+// observe lists the snapshots again only if it is asked to, which saves a process for most batches.
+func (p *pool) observe(listsSnapshots bool) observation {
+	if listsSnapshots {
+		p.listedSnapshots = map[string]listedSnapshot{}
+	}
+	seen := observation{volumes: map[string]harness.Volume{}, snapshots: p.listedSnapshots}
 	for _, n := range p.nodes {
 		n.do(func() {
 			var volumes []harness.Volume
 			var snapshots []listedSnapshot
 			require.NoError(n.T, json.Unmarshal([]byte(n.Text("ls", "--quick", "-o", "json")), &volumes))
-			if seen.hasDevices = n.hasSnapshots(); n.hasSnapshots() {
+			if seen.hasDevices = n.hasSnapshots(); n.hasSnapshots() && listsSnapshots {
 				require.NoError(n.T, json.Unmarshal([]byte(n.Text("snapshot", "ls", "-o", "json")), &snapshots))
 			}
 			mounted := map[string]string{}
@@ -311,7 +320,7 @@ func (e *episode) release(p *pool) {
 		}
 		e.run([]*operation{{node: n, verb: collect, frontEnd: command}})
 	}
-	seen := p.observe()
+	seen := p.observe(true)
 	for s := range p.states {
 		if slices.ContainsFunc(s.snapshots[:], func(s snapshot) bool { return s.mayBeUnlisted }) {
 			delete(p.states, s)
