@@ -17,6 +17,7 @@ import (
 func FuzzPoolFile(f *testing.F) {
 	f.Add("name: a # the first\nbackend: image\nroot: /srv\ncsi: yes\ntimeout: 90s\nnodes: {disk: nvme}\ninline:\n  namespaces: [shop]\n  maxSize: &most 1Gi\n  maxTotal: *most\n")
 	f.Add("---\nname: a\nbackend: dir\nroot: /srv\nbackup: {repository: /mnt, passwordFile: p, every: 6h, keep: {last: 4}}\n")
+	f.Add("name: a\nbackend: dir\nroot: &disk /srv\nbackup: {repository: *disk, passwordFile: p}\n")
 	for _, kind := range all.Kinds() {
 		text := fmt.Sprintf("name: a\nbackend: %s\nsettings:\n", kind.Name)
 		for _, option := range kind.Options {

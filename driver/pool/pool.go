@@ -133,6 +133,7 @@ func (p Pool) Text() ([]byte, error) {
 	top := *p.document.Content[0]
 	top.Content = slices.Clone(top.Content)
 	if i := indexOfKey(&top, "root"); i >= 0 {
+		expandAliases(&top, top.Content[i+1])
 		root.LineComment = top.Content[i+1].LineComment
 		top.Content[i+1] = &root
 	} else {
@@ -146,6 +147,16 @@ func (p Pool) Text() ([]byte, error) {
 	encoder.SetIndent(2)
 	err := encoder.Encode(&document)
 	return text.Bytes(), err
+}
+
+// expandAliases spells out each alias of a value that is about to be replaced, and whose anchor goes with it.
+func expandAliases(within, anchored *yaml.Node) {
+	for _, node := range within.Content {
+		if node.Alias == anchored {
+			*node = yaml.Node{Kind: anchored.Kind, Style: anchored.Style, Tag: anchored.Tag, Value: anchored.Value}
+		}
+		expandAliases(node, anchored)
+	}
 }
 
 func indexOfKey(node *yaml.Node, name string) int {
