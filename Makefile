@@ -5,6 +5,10 @@ ARCHES  ?= amd64 arm64
 VERSION ?= $(shell install/packages/version.sh)
 SEED    ?= 1
 
+# How long `make fuzz` runs each target, and how many parts of 5,000 calls `make soak-model` runs.
+FUZZTIME ?= 30s
+PARTS    ?= 20
+
 # The release whose speed and exported API later ones are held to.
 RELEASED = e67ec0b
 
@@ -30,7 +34,7 @@ list_tests    = $(shell go list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.Impor
 ROOT_TESTS    = $(call list_tests,)
 UNIT_TESTS    = $(call list_tests,-v)
 
-.PHONY: build lite install dist image push demo check api test test-programs e2e e2e-programs e2e-packages k8s-e2e k8s-e2e-programs soak soak-programs soak-nodes soak-deps conformance bench bench-programs e2e-deps lint fuzz clean always
+.PHONY: build lite install dist image push demo check api test test-programs e2e e2e-programs e2e-packages k8s-e2e k8s-e2e-programs soak soak-programs soak-nodes soak-model model-part soak-deps conformance bench bench-programs e2e-deps lint fuzz clean always
 
 build: $(BIN)/stowage $(BIN)/stowage-kube
 lite: $(BIN)/stowage-lite
@@ -120,11 +124,18 @@ k8s-e2e: k8s-e2e-programs
 	go test $(AS_ROOT) -tags e2e,soak -timeout 6h -v ./tests/e2e/external $(TESTFLAGS)
 
 soak: SOAK = 1
-soak: e2e-programs soak-nodes
+soak: e2e-programs soak-nodes soak-model
 	go test $(AS_ROOT) -tags e2e,soak -timeout 3h -parallel 4 -run 'Model|AtEveryStep|PowerLoss|AnyTree|AtItsLimits|NBDInAGuest' $(TESTFLAGS) ./tests/kernel ./tests/e2e/storage
 	go test $(AS_ROOT) -tags e2e,soak -timeout 1h -parallel 4 $(TESTFLAGS) ./tests/e2e/moving
 	go test $(AS_ROOT) -tags e2e,soak -timeout 12h -parallel 4 $(TESTFLAGS) ./tests/e2e/sharedfs
 	go test $(AS_ROOT) -tags e2e,soak -timeout 1h -run KillingTheAgent $(TESTFLAGS) ./tests/e2e
+
+# Each part has its own seed, counting from SEED.
+soak-model: test-programs build
+	set -e; for seed in $$(seq $(SEED) $$(($(SEED) + $(PARTS) - 1))); do $(MAKE) --no-print-directory model-part SEED=$$seed; done
+
+model-part:
+	go test $(AS_ROOT) -tags e2e -timeout 1h -parallel 4 -v ./tests/e2e/model -calls 5000
 
 soak-programs: lite
 	$(MAKE) lite GOARCH=arm64 BIN=$(BIN)/arm64
@@ -164,9 +175,11 @@ lint:
 	cd tests/osdserver/losetup && golangci-lint run
 	shellcheck .ci/run $(shell git ls-files '*.sh')
 
+# go test fuzzes one target at a time.
 fuzz:
-	go test -run '^$$' -fuzz FuzzKey -fuzztime 30s ./backends
-	go test -run '^$$' -fuzz FuzzOptions -fuzztime 30s ./driver/flex
+	set -e; git grep --untracked -o '^func Fuzz\w*' -- '*_test.go' | while IFS=': ' read -r file _ target; do \
+		go test -vet=off -run '^$$' -fuzz "^$$target\$$" -fuzztime $(FUZZTIME) "./$$(dirname $$file)" </dev/null; \
+	done
 
 clean:
 	rm -rf $(BIN) $(DIST)
