@@ -50,7 +50,8 @@ func newBackend(c backends.Config) (backends.Backend, error) {
 	if fs.usesFUSE() && c.Settings["mountOptions"] != "" {
 		return nil, backends.ErrInvalid.Errorf("mountOptions is only for the mounter kernel, and fuse would ignore it; remove one of the two from pool.yaml")
 	}
-	return backend{Backend: sharedfs.New(c, fs.states, fs, sharedfs.Traits{Backend: name, FUSE: fs.usesFUSE()}), fs: fs}, nil
+	traits := sharedfs.Traits{Backend: name, FUSE: fs.usesFUSE(), SlowToStart: fs.usesFUSE()}
+	return backend{Backend: sharedfs.New(c, fs.states, fs, traits), fs: fs}, nil
 }
 
 // parsePath returns a directory of the filesystem as a clean, absolute path.

@@ -135,6 +135,9 @@ func (b Backend) connect(ctx context.Context, e Export, private bool) (*os.File,
 			return root, err
 		}
 	}
+	if root := b.recent.open(e.Name); root != nil {
+		return root, nil
+	}
 	lock, err := b.lockClients(ctx)
 	if err != nil {
 		return nil, err
@@ -149,6 +152,7 @@ func (b Backend) connect(ctx context.Context, e Export, private bool) (*os.File,
 	if err = errors.Join(err, host.RemoveMountPoint(dir)); root == nil || err != nil {
 		return nil, backends.ErrUnavailable.Errorf("the client of %s ended at once: %w", e.Title, errors.Join(err, root.Close()))
 	}
+	b.recent.keep(e.Name, root)
 	return root, nil
 }
 

@@ -13,6 +13,7 @@ package sharedfs
 import (
 	"context"
 	"errors"
+	"os"
 
 	"stowage/backends"
 	"stowage/backends/internal/catalog"
@@ -111,6 +112,9 @@ type Traits struct {
 
 	// PrivateChanges is set if only a private client may create, grow and delete volumes.
 	PrivateChanges bool
+
+	// SlowToStart is set if the steps of a call should share a private client. That must see other nodes' changes at once.
+	SlowToStart bool
 }
 
 // Backend is for a backend to embed.
@@ -119,6 +123,7 @@ type Backend struct {
 	states nodestate.Store
 	fs     Filesystem
 	traits Traits
+	recent *recentClients
 }
 
 var (
@@ -132,5 +137,9 @@ var (
 
 // New does no I/O. The states are written by Open, and so keep the secret that it was given.
 func New(c backends.Config, states nodestate.Store, fs Filesystem, t Traits) Backend {
-	return Backend{config: c, states: states, fs: fs, traits: t}
+	b := Backend{config: c, states: states, fs: fs, traits: t}
+	if t.SlowToStart {
+		b.recent = &recentClients{roots: map[string]*os.File{}}
+	}
+	return b
 }

@@ -154,10 +154,11 @@ func (s Subject) twoNodes(t *testing.T) {
 	require.ElementsMatch(t, []string{"", "Conflict"}, []string{<-codes, <-codes})
 	b.OK("delete", late)
 
+	// The two share a mount table, so a takes b's mount for a container of its own, and cannot settle yet.
 	a.Unmount(onA)
-	Settle(a)
 	require.Contains(t, a.Fails("InUse", "delete", data), "another node")
 	b.Unmount(onB)
+	Settle(a)
 	Settle(b)
 	a.OK("delete", data)
 }
