@@ -12,6 +12,7 @@ import (
 	"stowage/backends/image"
 	"stowage/backends/internal/cephfs"
 	"stowage/backends/internal/nfs"
+	"stowage/backends/internal/smb"
 	"stowage/backends/photon"
 	"stowage/backends/portworx"
 	"stowage/backends/quobyte"
@@ -22,7 +23,7 @@ import (
 // Kinds returns every backend. Those that this build leaves out have no New.
 func Kinds() []backends.Kind {
 	return []backends.Kind{
-		image.Kind(), dir.Kind(), rbd.Kind(), cephfs.Kind(), glusterfs.Kind(), nfs.Kind(), portworx.Kind(), quobyte.Kind(),
+		image.Kind(), dir.Kind(), rbd.Kind(), cephfs.Kind(), glusterfs.Kind(), nfs.Kind(), smb.Kind(), portworx.Kind(), quobyte.Kind(),
 		cinder.Kind(), vsphere.Kind(), gcepd.Kind(), azuredisk.Kind(), photon.Kind(), flocker.Kind(),
 	}
 }

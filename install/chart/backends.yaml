@@ -42,6 +42,13 @@ nfs:
   attach: [node]
   settings: [server, path, mountOptions, recursiveFSGroup]
   required: [server]
+smb:
+  nodeLocal: false
+  zoned: false
+  fixedSize: false
+  attach: [node]
+  settings: [server, share, path, mountOptions, user, domain, passwordFile, credentialsFile]
+  required: [server]
 portworx:
   nodeLocal: false
   zoned: false
