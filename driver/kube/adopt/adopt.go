@@ -1,5 +1,5 @@
-// Package adopt turns the PVs of in-tree plugins that Kubernetes has removed
-// into Stowage's, over the same storage. It changes only objects in the API.
+// Package adopt turns the PVs of in-tree plugins, and of two FlexVolume drivers for
+// CIFS, into Stowage's, over the same storage. It changes only objects in the API.
 package adopt
 
 import (
@@ -33,7 +33,7 @@ type Cluster struct {
 }
 
 // Adopt plans, and with apply carries out, the adoption of the named volumes,
-// or of every in-tree one. It finishes those that an earlier run began, and
+// or of all that it can take. It finishes those that an earlier run began, and
 // leaves as it is any volume that it can tell it would not finish.
 func (c Cluster) Adopt(ctx context.Context, names []string, apply bool) (*Report, error) {
 	identity, err := c.identity(ctx)
@@ -79,7 +79,7 @@ func (c Cluster) candidates(ctx context.Context, begun map[string]*saved) ([]str
 	}
 	names := slices.Collect(maps.Keys(begun))
 	for i := range all.Items {
-		if isInTree(&all.Items[i]) {
+		if isAdoptable(&all.Items[i]) {
 			names = append(names, all.Items[i].Name)
 		}
 	}
@@ -92,8 +92,9 @@ func (c Cluster) plan(ctx context.Context, name, identity string) (*saved, error
 	switch {
 	case err != nil:
 		return nil, err
-	case !isInTree(pv):
-		return nil, errors.New("it is not an in-tree rbd, glusterfs, portworxVolume, quobyte, photonPersistentDisk or flocker")
+	case !isAdoptable(pv):
+		return nil, errors.New("it is not an in-tree rbd, cephfs, nfs, glusterfs, portworxVolume, quobyte, photonPersistentDisk or flocker, " +
+			"nor a FlexVolume of fstab/cifs or microsoft.com/smb")
 	case pv.Spec.VolumeMode != nil && *pv.Spec.VolumeMode == corev1.PersistentVolumeBlock:
 		return nil, errors.New("FlexVolume has no raw block volumes")
 	case pv.DeletionTimestamp != nil:
@@ -107,7 +108,7 @@ func (c Cluster) plan(ctx context.Context, name, identity string) (*saved, error
 	if err != nil {
 		return nil, err
 	}
-	s := &saved{Cluster: identity, Volume: pv, Adopted: src.volume(pv, poolName), PoolText: text}
+	s := &saved{Cluster: identity, Volume: pv, Adopted: src.volume(pv, poolName), PoolText: text, Notes: src.notes}
 	if s.Claim, err = swap.ClaimOf(ctx, c.Client, pv); err != nil {
 		return nil, err
 	}

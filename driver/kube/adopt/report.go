@@ -50,7 +50,7 @@ func (r *Report) add(name string, s *saved, outcome Outcome, err error) {
 		}
 		if outcome != Restored {
 			r.Pools[step.Pool] = s.PoolText
-			step.Note = strings.Join(differences(s.Volume), "; ")
+			step.Note = strings.Join(slices.Concat(s.Notes, differences(s.Volume)), "; ")
 		}
 	}
 	if err != nil {
@@ -67,7 +67,7 @@ func differences(old *corev1.PersistentVolume) (notes []string) {
 	if old.Spec.Flocker != nil {
 		notes = append(notes, "under SELinux its files will be relabelled for each pod, which the old plugin did not do")
 	}
-	if s := old.Spec; s.Glusterfs != nil || s.Quobyte != nil || s.PhotonPersistentDisk != nil || s.Flocker != nil {
+	if s := old.Spec; s.RBD == nil && s.PortworxVolume == nil {
 		notes = append(notes, "it cannot grow through its claim, so its class should not have allowVolumeExpansion")
 	}
 	if old.Spec.PersistentVolumeReclaimPolicy == corev1.PersistentVolumeReclaimDelete {
@@ -78,7 +78,7 @@ func differences(old *corev1.PersistentVolume) (notes []string) {
 			notes = append(notes, "it loses the finalizer "+finalizer)
 		}
 	}
-	if options := old.Spec.MountOptions; len(options) > 0 {
+	if options := old.Spec.MountOptions; len(options) > 0 && old.Spec.CephFS == nil && old.Spec.NFS == nil {
 		note := "FlexVolume has no mount options, so it loses " + strings.Join(options, ",")
 		if old.Spec.Glusterfs != nil {
 			note += "; those of the client can go in the pool's clientOptions"

@@ -28,6 +28,9 @@ type saved struct {
 	Adopted  *corev1.PersistentVolume      `json:"adopted"`
 	PoolText string                        `json:"pool"`
 
+	// Notes say what the translation could not keep.
+	Notes []string `json:"notes,omitempty"`
+
 	// Done keeps a later run from bringing back objects that were since deleted on purpose.
 	Done bool `json:"done,omitempty"`
 }

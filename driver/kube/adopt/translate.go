@@ -19,7 +19,7 @@ import (
 	"stowage/driver/pool"
 )
 
-// source is an in-tree volume in Stowage's terms.
+// source is an old plugin's or driver's volume in Stowage's terms.
 type source struct {
 	backend  string
 	settings [][2]string // with values in YAML
@@ -33,13 +33,20 @@ type source struct {
 	// todo is what the operator must add to the pool, since no PV says it.
 	todo string
 
-	// credentials tells the operator how to give them to the pool, which is %s in it.
-	credentials string
+	// secret has the credentials that the operator must give to the pool.
+	secret *secret
+
+	// flags are the mount options that apply to one mount, and so stay with the PV.
+	flags []string
+
+	// notes say what the translation could not keep.
+	notes []string
 }
 
-func isInTree(pv *corev1.PersistentVolume) bool {
+func isAdoptable(pv *corev1.PersistentVolume) bool {
 	s := pv.Spec
-	return s.RBD != nil || s.Glusterfs != nil || s.PortworxVolume != nil || s.Quobyte != nil || s.PhotonPersistentDisk != nil || s.Flocker != nil
+	return s.RBD != nil || s.Glusterfs != nil || s.PortworxVolume != nil || s.Quobyte != nil || s.PhotonPersistentDisk != nil || s.Flocker != nil ||
+		s.CephFS != nil || s.NFS != nil || isCIFS(s.FlexVolume)
 }
 
 func (c Cluster) sourceOf(ctx context.Context, pv *corev1.PersistentVolume) (source, error) {
@@ -52,6 +59,12 @@ func (c Cluster) sourceOf(ctx context.Context, pv *corev1.PersistentVolume) (sou
 		return rbdSource(spec.RBD, claimNamespace), nil
 	case spec.Glusterfs != nil:
 		return c.glusterSource(ctx, spec.Glusterfs, claimNamespace)
+	case spec.CephFS != nil:
+		return cephfsSource(spec.CephFS, mountOptionsOf(pv), claimNamespace)
+	case spec.NFS != nil:
+		return nfsSource(spec.NFS, mountOptionsOf(pv))
+	case spec.FlexVolume != nil:
+		return cifsSource(spec.FlexVolume, claimNamespace)
 	case spec.Quobyte != nil:
 		return quobyteSource(spec.Quobyte), nil
 	case spec.PhotonPersistentDisk != nil:
@@ -75,8 +88,7 @@ func rbdSource(v *corev1.RBDPersistentVolumeSource, claimNamespace string) sourc
 	keyFile := quoted(cmp.Or(v.Keyring, "/etc/ceph/keyring"))
 	if ref := v.SecretRef; ref != nil {
 		keyFile = "key"
-		s.credentials = fmt.Sprintf("kubectl -n %s get secret %s -o 'jsonpath={.data.key}' | base64 -d", cmp.Or(ref.Namespace, claimNamespace), ref.Name) +
-			" | kubectl -n stowage create secret generic %s --from-file=key=/dev/stdin"
+		s.secret = newSecret(ref, claimNamespace, keyFile, "'jsonpath={.data.key}' | base64 -d")
 	}
 	s.settings = [][2]string{
 		{"monitors", quoted(slices.Sorted(slices.Values(v.CephMonitors)))},
@@ -180,14 +192,22 @@ func (s source) pool() (name, text string, err error) {
 	for _, setting := range s.settings {
 		body += "  " + setting[0] + ": " + setting[1] + "\n"
 	}
-	sum := sha256.Sum256([]byte(body))
+	identity := body
+	if s.secret != nil && s.secret.hasUser {
+		identity += s.secret.namespace + "/" + s.secret.name
+	}
+	sum := sha256.Sum256([]byte(identity))
 	name = fmt.Sprintf("%s-%x", s.backend, sum[:3])
 	text = "name: " + name + "\n" + body
 	if s.todo != "" {
 		text += "# Before you install this pool, " + s.todo + ". Keep its name.\n"
 	}
-	if s.credentials != "" {
-		text += "# Once the manifests are applied, give the pool its key:\n#   " + fmt.Sprintf(s.credentials, pool.Provisioner(name)) + "\n"
+	if s.secret != nil {
+		advice, err := s.secret.advice(name)
+		if err != nil {
+			return "", "", err
+		}
+		text += advice
 	}
 	if _, err := pool.Parse([]byte(text)); err != nil {
 		return "", "", backends.ErrInvalid.Errorf("its source makes no valid pool: %w", err)
@@ -212,6 +232,9 @@ func (s source) volume(old *corev1.PersistentVolume, poolName string) *corev1.Pe
 	options := map[string]string{"existing": s.existing}
 	if s.readOnly {
 		options["readOnly"] = "true"
+	}
+	if len(s.flags) > 0 {
+		options["mountOptions"] = strings.Join(s.flags, ",")
 	}
 	pv.Spec.PersistentVolumeSource = corev1.PersistentVolumeSource{
 		FlexVolume: &corev1.FlexPersistentVolumeSource{Driver: pool.Vendor + "/" + poolName, FSType: s.fsType, Options: options},

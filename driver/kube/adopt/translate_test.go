@@ -21,27 +21,35 @@ type translation struct {
 	pool pool.Pool
 	text string
 	flex *corev1.FlexPersistentVolumeSource
+
+	notes string
 }
 
 func translate(t *testing.T, from corev1.PersistentVolumeSource, objects ...runtime.Object) (translation, error) {
 	t.Helper()
-	old := &corev1.PersistentVolume{
+	return translatePV(t, &corev1.PersistentVolume{
 		ObjectMeta: metav1.ObjectMeta{Name: "old"},
 		Spec:       corev1.PersistentVolumeSpec{PersistentVolumeSource: from, PersistentVolumeReclaimPolicy: corev1.PersistentVolumeReclaimDelete},
-	}
-	require.True(t, isInTree(old))
+	}, objects...)
+}
+
+func translatePV(t *testing.T, old *corev1.PersistentVolume, objects ...runtime.Object) (translation, error) {
+	t.Helper()
+	require.True(t, isAdoptable(old))
 	src, err := Cluster{Client: fake.NewClientset(objects...)}.sourceOf(t.Context(), old)
-	require.NoError(t, err)
+	if err != nil {
+		return translation{}, err
+	}
 	name, text, err := src.pool()
 	if err != nil {
 		return translation{}, err
 	}
 	adopted := src.volume(old, name)
-	require.False(t, isInTree(adopted))
+	require.False(t, isAdoptable(adopted))
 	require.Equal(t, corev1.PersistentVolumeReclaimRetain, adopted.Spec.PersistentVolumeReclaimPolicy)
 	p, err := pool.Parse([]byte(text))
 	require.Equal(t, "stowage/"+p.Name, adopted.Spec.FlexVolume.Driver)
-	return translation{p, text, adopted.Spec.FlexVolume}, err
+	return translation{p, text, adopted.Spec.FlexVolume, strings.Join(append(src.notes, differences(old)...), "; ")}, err
 }
 
 func TestQuobyte(t *testing.T) {
