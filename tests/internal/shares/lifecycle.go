@@ -146,10 +146,10 @@ func (s Subject) twoNodes(t *testing.T) {
 	a.OK("delete", late)
 	require.Equal(t, []string{"data"}, b.Names())
 
-	// Of two that ask for one name at once, with different modes, one wins.
+	// Of two that ask for one name at once, for different namespaces, one wins.
 	codes := make(chan string)
-	for mode, d := range map[string]harness.Driver{"0770": a, "0777": b} {
-		go func() { codes <- d.Call("provision", harness.Named("late", "size", "16Mi", "mode", mode)).Code }()
+	for owner, d := range map[string]harness.Driver{"shop": a, "lab": b} {
+		go func() { codes <- d.Call("provision", harness.Named("late", "size", "16Mi", "namespace", owner)).Code }()
 	}
 	require.ElementsMatch(t, []string{"", "Conflict"}, []string{<-codes, <-codes})
 	b.OK("delete", late)
