@@ -108,4 +108,7 @@ func TestTheLeakCheckFindsAStraySpare(t *testing.T) {
 		require.Contains(t, fmt.Sprint(sandbox.Leftovers(t, d.PoolPath())), spare)
 		require.NoError(t, os.Rename(d.Path("aside"), path))
 	}
+	run(t, "losetup", "--detach", spare)
+	require.Contains(t, fmt.Sprint(sandbox.Leftovers(t, d.PoolPath())), spare)
+	d.Text("gc")
 }

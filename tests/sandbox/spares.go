@@ -2,12 +2,13 @@ package sandbox
 
 import (
 	"errors"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"stowage/driver/host"
 )
 
 // spareFile starts the kernel's name for the file of a spare. The path of the spare's link follows it.
@@ -27,15 +28,23 @@ func Spares(dir string) map[string]string {
 	return spares
 }
 
-// straySpares describes the spares that gc would not find, and those whose volumes are gone.
+// straySpares describes the spares that gc would not find, those whose volumes are
+// gone, and those that have lost their file, so that any program could be given them.
 func straySpares(poolDir string) (strays []string) {
-	if _, err := os.Stat(filepath.Join(poolDir, "spares")); err != nil {
-		return nil // the test has unmounted or replaced the pool's disk
+	links, err := os.ReadDir(filepath.Join(poolDir, "spares"))
+	if err != nil {
+		return nil // there have been none, or the test has unmounted or replaced the pool's disk
+	}
+	for _, link := range links {
+		device, _ := os.Readlink(filepath.Join(poolDir, "spares", link.Name()))
+		if sys := "/sys/block/" + filepath.Base(device); host.MayExist(sys) && !host.MayExist(sys+"/loop") {
+			strays = append(strays, "the spare "+device+", which has no file")
+		}
 	}
 	for device, link := range Spares(poolDir) {
 		if target, _ := os.Readlink(link); target != device {
 			strays = append(strays, "the spare "+device+", which has no link")
-		} else if _, err := os.Stat(filepath.Join(poolDir, "volumes", filepath.Base(link))); err != nil {
+		} else if !host.MayExist(filepath.Join(poolDir, "volumes", filepath.Base(link))) {
 			strays = append(strays, "the spare "+device+", which has no volume")
 		}
 	}
@@ -46,7 +55,7 @@ func straySpares(poolDir string) (strays []string) {
 // on a test's node has no path that shows whose it was, so this goes by the missing link.
 func removeOrphanedSpares() (err error) {
 	for device, link := range Spares("") {
-		if _, linkErr := os.Lstat(link); errors.Is(linkErr, fs.ErrNotExist) {
+		if !host.MayExist(link) {
 			err = errors.Join(err, removeSpare(device))
 		}
 	}
