@@ -1,7 +1,7 @@
 // Stowage is a Kubernetes FlexVolume driver: one executable that gives pods
 // size-limited volumes, with no daemon in the mount path.
 //
-// A call is too short to gain from the runtime's search for its cgroup's CPU limit.
+// A call is too short to gain from adapting GOMAXPROCS to its cgroup's CPU limit, so that is turned off.
 //
 //go:debug containermaxprocs=0
 //go:debug updatemaxprocs=0
@@ -28,12 +28,13 @@ func run() int {
 	return cli.Run(untilSignal(), os.Args)
 }
 
-// untilSignal does not wait for the handler, whose threads take a twentieth of a call to start.
-// A signal that comes before them is a kill, as it is a moment earlier, and every call survives that.
+// untilSignal returns a context that SIGINT or SIGTERM cancels. It does not wait until the handler is installed,
+// because that takes a twentieth of a short call. A signal that comes sooner kills the process, which every call is
+// built to survive.
 func untilSignal() context.Context {
 	ctx, cancel := context.WithCancel(context.Background())
 	go func() {
-		// Further signals change nothing: one from a terminal arrives again through the supervisor.
+		// Only the first signal counts, because one from a terminal arrives a second time through the supervisor.
 		signals := make(chan os.Signal, 1)
 		signal.Notify(signals, syscall.SIGINT, syscall.SIGTERM)
 		<-signals

@@ -28,7 +28,7 @@ func readCredentials(dir string) (files []file, err error) {
 	}
 	for _, entry := range entries {
 		if strings.HasPrefix(entry.Name(), ".") {
-			continue // a Secret's volume has its own workings there
+			continue // the kubelet keeps its own links there, such as ..data
 		}
 		content, err := os.ReadFile(filepath.Join(dir, entry.Name()))
 		if err != nil {

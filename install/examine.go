@@ -24,15 +24,15 @@ func Examine(ctx context.Context, p pool.Pool, pluginDir PluginDir, version stri
 		return []backends.Finding{{Check: "installation", Subject: dir, Severity: severity, Problem: fmt.Sprintf(format, args...), Remedy: reinstall}}
 	}
 	isCSIOnly := p.CSI && pluginDir.Path == pool.CSIOnlyDir
-	if watched, _ := FindPluginDir("/"); !isCSIOnly && watched.isKubelets && host.FollowLinks(watched.Path) != host.FollowLinks(pluginDir.Path) {
+	if watched, _ := FindPluginDir("/"); !isCSIOnly && watched.isFromKubelet && host.FollowLinks(watched.Path) != host.FollowLinks(pluginDir.Path) {
 		return []backends.Finding{{
 			Check: "installation", Subject: dir, Severity: backends.Fault,
 			Problem: fmt.Sprintf("the kubelet watches another directory, %s (%s), so pods will fail with \"no volume plugin matched\"", watched.Path, watched.Reason),
 			Remedy:  "leave out the plugin directory that was given, or correct it, and install again",
 		}}
 	}
-	if unseen := unseenDir(p, pluginDir.Path); unseen != "" {
-		return backends.Trouble("installation", dir, unseenError(unseen), unseenRemedy)
+	if missing := dirMissingFromKubelet(p, pluginDir.Path); missing != "" {
+		return backends.Trouble("installation", dir, missingDirError(missing), missingDirRemedy)
 	}
 	if _, err := os.Lstat(dir); errors.Is(err, fs.ErrNotExist) {
 		severity := backends.Fault

@@ -32,7 +32,7 @@ const (
 	Uninstalled Outcome = "uninstalled"
 )
 
-// file is one that the installer writes.
+// file is a file that the installer writes.
 type file struct {
 	name string
 	data []byte
@@ -50,7 +50,8 @@ type Options struct {
 	// NewStorage accepts that the pool's disk or storage is empty, or has been replaced.
 	NewStorage bool
 
-	// Restic, if set, is a program that is copied too. Otherwise an earlier copy is removed.
+	// Restic, if set, is the path of restic, which is copied beside the driver. If it is not set, an earlier copy is
+	// removed.
 	Restic string
 }
 
@@ -78,8 +79,8 @@ func With(ctx context.Context, p pool.Pool, o Options) (Outcome, error) {
 			return "", err
 		}
 	}
-	if dir := unseenDir(p, o.PluginDir); dir != "" {
-		return "", fmt.Errorf("%w; %s", unseenError(dir), unseenRemedy)
+	if dir := dirMissingFromKubelet(p, o.PluginDir); dir != "" {
+		return "", fmt.Errorf("%w; %s", missingDirError(dir), missingDirRemedy)
 	}
 	if err := os.MkdirAll(o.PluginDir, 0o755); err != nil {
 		return "", explainReadOnly(err, o.PluginDir)
@@ -96,7 +97,7 @@ func With(ctx context.Context, p pool.Pool, o Options) (Outcome, error) {
 		return "", err
 	}
 	isFirst := err != nil
-	// To replace a broken pool.yaml is how it is mended.
+	// An installed pool.yaml that cannot be read is ignored, because installing again is how it is mended.
 	if current, err := installedPool(next.DriverDir); !isFirst && err == nil {
 		next.Current = &current
 	}
@@ -127,10 +128,10 @@ func With(ctx context.Context, p pool.Pool, o Options) (Outcome, error) {
 	return outcome, explainReadOnly(err, o.PluginDir)
 }
 
-// lockPool keeps out other installations of one pool. With a lock on the whole
-// plugin directory, a pool whose disk hangs would keep the others from being installed.
+// lockPool keeps out other installations of the same pool. It does not lock the whole plugin directory, because a pool
+// whose disk hangs would then keep the others from being installed.
 func lockPool(ctx context.Context, pluginDir, name string) (unlock func(), err error) {
-	// A directory that is read-only has no other writer, and may hold the right driver already.
+	// A read-only directory needs no lock, since nobody can write to it. It may hold the right driver already.
 	if isWritable := unix.Access(pluginDir, unix.W_OK) == nil; !isWritable {
 		return func() {}, nil
 	}
@@ -144,11 +145,12 @@ func driverFiles(p pool.Pool, executable string) ([]file, error) {
 		return nil, err
 	}
 	text, err := p.Text()
-	// The program goes first: a newer one reads an older pool, but not the reverse.
+	// The program is replaced first, because a newer driver reads an older pool.yaml, but not the reverse.
 	return []file{{p.Name, program, 0o755}, {pool.FileName, text, 0o644}}, err
 }
 
-// explainReadOnly leaves alone an error that is about the pool's own disk.
+// explainReadOnly adds advice to an error that a read-only plugin directory has caused. It leaves other errors as they
+// are, including those of the pool's own disk.
 func explainReadOnly(err error, pluginDir string) error {
 	if errors.Is(err, unix.EROFS) && unix.Access(pluginDir, unix.W_OK) != nil {
 		return backends.ErrUnavailable.Errorf("%s is on a read-only filesystem; set the kubelet's volumePluginDir to a writable place, such as /var/lib/kubelet/volumeplugins, restart it, and install again; or, in a cluster, give the pool `csi: true`", pluginDir)
@@ -158,6 +160,7 @@ func explainReadOnly(err error, pluginDir string) error {
 
 func hidden(dir string) string { return filepath.Join(filepath.Dir(dir), "."+filepath.Base(dir)) }
 
+// create has fill write a new driver's directory under a hidden name, and then renames it into place.
 func create(dir, program string, fill func(dir string) (Outcome, error)) error {
 	draft := hidden(dir)
 	if err := host.IgnoreMissing(host.CheckDir(draft)); err != nil {
@@ -176,8 +179,8 @@ func create(dir, program string, fill func(dir string) (Outcome, error)) error {
 	return host.Sync(filepath.Dir(dir))
 }
 
-// replace leaves alone a file that is right already, since every change makes
-// the kubelet load the driver again.
+// replace writes the files into dir. It skips one that is right already, because every change makes the kubelet load
+// the driver again.
 func replace(dir string, files []file) (Outcome, error) {
 	outcome := Unchanged
 	for _, f := range files {
@@ -250,8 +253,8 @@ func dropCaches(ctx context.Context, p pool.Pool) error {
 	return err
 }
 
-// removeDriverDir removes the program first. Without its pool.yaml it would
-// serve the built-in pool.
+// removeDriverDir removes a driver's directory, starting with the program. A program that was left without its
+// pool.yaml would serve the built-in pool.
 func removeDriverDir(dir, program string) error {
 	for _, name := range []string{program, pool.FileName, pool.IdentityFile, pool.AgentFile, pool.ResticFile} {
 		for _, file := range []string{name, host.DraftName(name)} {

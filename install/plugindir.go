@@ -22,8 +22,8 @@ import (
 // defaultPluginDir is the kubelet's own default.
 const defaultPluginDir = "/usr/libexec/kubernetes/kubelet-plugins/volume/exec"
 
-// distributions are consulted where no kubelet runs. One is recognised by its
-// plugin directory, or by a path that it has before its kubelet first starts.
+// distributions gives the plugin directory when no kubelet is running. A distribution is recognised by that directory,
+// or by a marker path that it has before its kubelet first starts.
 var distributions = []struct{ name, pluginDir, marker string }{
 	{"RKE2", "/var/lib/kubelet/volumeplugins", "/var/lib/rancher/rke2"},
 	{"k0s", "/usr/libexec/k0s/kubelet-plugins/volume/exec", "/var/lib/k0s"},
@@ -40,12 +40,12 @@ type PluginDir struct {
 	// isGuess is set where nothing shows that the machine has a kubelet.
 	isGuess bool
 
-	// isKubelets is set where a running kubelet has shown it.
-	isKubelets bool
+	// isFromKubelet is set if the directory was learnt from a running kubelet.
+	isFromKubelet bool
 }
 
-// FindPluginDir asks the running kubelet's flags and files, and failing that
-// goes by the distribution. root is "/", or the node's root as mounted elsewhere.
+// FindPluginDir reads the running kubelet's flags and configuration files. If no kubelet is running, it uses the
+// distribution's directory. root is "/", or the path at which the node's root is mounted.
 func FindPluginDir(root string) (PluginDir, error) {
 	found := map[string]PluginDir{}
 	for _, k := range runningKubelets(root) {
@@ -53,7 +53,7 @@ func FindPluginDir(root string) (PluginDir, error) {
 		if err != nil {
 			return dir, backends.ErrUnavailable.Errorf("cannot tell where the kubelet (process %s) looks for drivers: %w; run as root, or pass --plugin-dir", k.pid(), err)
 		}
-		dir.isKubelets = true
+		dir.isFromKubelet = true
 		found[dir.Path] = dir
 	}
 	switch paths := slices.Sorted(maps.Keys(found)); len(paths) {
@@ -73,8 +73,9 @@ func FindPluginDir(root string) (PluginDir, error) {
 	return PluginDir{Path: defaultPluginDir, Reason: "no kubelet process was found, and this is the default of Kubernetes", isGuess: true}, nil
 }
 
-// For returns where a pool's driver belongs. CSI needs no plugin directory, so a pool that has it goes
-// elsewhere if this one cannot be written. It then stays there, with its half of the pool's identity.
+// For returns the directory in which a pool's driver belongs. CSI needs no plugin directory, so if d cannot be
+// written, a pool with CSI goes to [pool.CSIOnlyDir]. Once installed there it stays there, because that directory has
+// its half of the pool's identity.
 func (d PluginDir) For(p pool.Pool) PluginDir {
 	_, err := os.Lstat(pool.DriverDir(d.Path, p.Name))
 	if err != nil && (pool.InstalledIn(d.Path, p.Name) != d.Path || p.CSI && isUnwritable(d.Path)) {
@@ -102,7 +103,7 @@ func FindKubeletDir(root string) string {
 	return "/var/lib/kubelet"
 }
 
-// kubelet is a running process.
+// kubelet is a running kubelet process.
 type kubelet struct {
 	proc string
 	args []string
@@ -110,28 +111,27 @@ type kubelet struct {
 
 func (k kubelet) pid() string { return filepath.Base(k.proc) }
 
-// runningKubelets passes over those in containers with their own pid
-// namespace, which are other machines, and those of users other than root, who
-// must not choose where root installs.
+// runningKubelets returns this node's kubelets. It ignores those in a PID namespace of their own, which belong to
+// other nodes. It also ignores those of users other than root, who must not be able to choose where root installs.
 func runningKubelets(root string) (kubelets []kubelet) {
 	processes, _ := filepath.Glob(filepath.Join(root, "proc/[0-9]*"))
 	for _, proc := range processes {
 		args := host.Arguments(proc)
-		if filepath.Base(args[0]) == "kubelet" && isRootsOnThisNode(proc) {
+		if filepath.Base(args[0]) == "kubelet" && runsAsRootOnThisNode(proc) {
 			kubelets = append(kubelets, kubelet{proc, args[1:]})
 		}
 	}
 	return kubelets
 }
 
-func isRootsOnThisNode(proc string) bool {
+func runsAsRootOnThisNode(proc string) bool {
 	status, _ := os.ReadFile(filepath.Join(proc, "status"))
 	_, rest, _ := strings.Cut(string(status), "\nNSpid:")
 	pids, _, _ := strings.Cut(rest, "\n")
 	return len(strings.Fields(pids)) <= 1 && strings.Contains(string(status), "\nUid:\t0\t")
 }
 
-// flag returns the last value given. The kubelet takes "_" for "-" in a name.
+// flag returns the last value that the kubelet was given for a flag. The kubelet accepts "_" for "-" in a flag's name.
 func (k kubelet) flag(name string) (value string) {
 	for i, arg := range k.args {
 		given, inline, joined := strings.Cut(arg, "=")
@@ -146,7 +146,7 @@ func (k kubelet) flag(name string) (value string) {
 	return value
 }
 
-// absolute reads a path as the kubelet does.
+// absolute resolves a path against the kubelet's working directory.
 func (k kubelet) absolute(path string) string {
 	if filepath.IsAbs(path) {
 		return filepath.Clean(path)

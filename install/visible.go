@@ -13,9 +13,9 @@ import (
 	"stowage/driver/pool"
 )
 
-// unseenDir returns the plugin directory or the pool's root, if the kubelet that
-// would run the driver is in a container and has something else at that path.
-func unseenDir(p pool.Pool, pluginDir string) string {
+// dirMissingFromKubelet returns the plugin directory or the pool's root, if the kubelet that would run the driver is
+// in a container and does not see the node's directory at that path. Otherwise it returns "".
+func dirMissingFromKubelet(p pool.Pool, pluginDir string) string {
 	own, _ := host.MountNamespace()
 	for _, k := range runningKubelets("/") {
 		// Only root can look into a kubelet.
@@ -34,7 +34,8 @@ func unseenDir(p pool.Pool, pluginDir string) string {
 	return ""
 }
 
-// lacks is true only if it is certain. For a directory that is yet to be made, it goes by the nearest one above.
+// lacks reports whether it is certain that the kubelet sees something else at dir than this process does. For a
+// directory that does not exist yet, it checks the nearest one above.
 func (k kubelet) lacks(dir string) bool {
 	var ours, theirs unix.Stat_t
 	if err := unix.Stat(dir, &ours); err != nil {
@@ -54,8 +55,8 @@ func (k kubelet) lacks(dir string) bool {
 	return unix.Fstat(fd, &theirs) == nil && (ours.Dev != theirs.Dev || ours.Ino != theirs.Ino)
 }
 
-const unseenRemedy = "mount that directory into the kubelet's container at the same path, or choose one that it has, such as one below /var/lib/kubelet"
+const missingDirRemedy = "mount that directory into the kubelet's container at the same path, or choose one that it has, such as one below /var/lib/kubelet"
 
-func unseenError(dir string) error {
+func missingDirError(dir string) error {
 	return backends.ErrUnavailable.Errorf("the kubelet runs in a container that does not have this node's %s", dir)
 }

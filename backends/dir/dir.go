@@ -48,7 +48,15 @@ func Kind() backends.Kind {
 	}
 }
 
-var _ backends.LabelUpdater = backend{}
+var (
+	_ backends.LabelUpdater  = backend{}
+	_ backends.Grower        = backend{}
+	_ backends.QuotaEnforcer = backend{}
+	_ backends.UsageReporter = backend{}
+	_ backends.Cleaner       = backend{}
+	_ backends.NodeChecker   = backend{}
+	_ backends.VolumeChecker = backend{}
+)
 
 type backend struct {
 	catalog.Catalog
@@ -63,7 +71,7 @@ func (b backend) Create(ctx context.Context, s backends.Spec) (backends.Volume, 
 		if err := cmp.Or(b.checkRoom(ctx, s.Size), os.Mkdir(data, 0o700)); err != nil {
 			return err
 		}
-		e.Project, err = b.takeProject(data)
+		e.Project, err = b.assignProject(data)
 		return err
 	})
 }
@@ -113,7 +121,8 @@ func (b backend) Grow(ctx context.Context, v backends.Volume, size int64) (backe
 	if err := b.checkRoom(ctx, size-v.Size); err != nil {
 		return v, err
 	}
-	// The limit goes first. A mounted volume has no next Open to make up for a kill in between.
+	// Raise the quota before recording the size. After a kill in between, the opposite order would leave a mounted
+	// volume with its old limit.
 	entry, err := b.Read(v.Key)
 	if entry.Size = size; err == nil {
 		err = b.applyLimit(v.Key, entry)
@@ -124,7 +133,7 @@ func (b backend) Grow(ctx context.Context, v backends.Volume, size int64) (backe
 	return b.Resize(v, size)
 }
 
-// checkRoom refuses what could not fit even now. It reserves nothing.
+// checkRoom refuses a size that does not fit in the pool's free space at this moment. It reserves nothing.
 func (b backend) checkRoom(ctx context.Context, size int64) error {
 	space, err := b.Space(ctx)
 	if err == nil && size > max(space.Free, space.Largest) {
@@ -142,7 +151,7 @@ func (b backend) Space(context.Context) (backends.Space, error) {
 	return space, err
 }
 
-// Used asks the quota, or else walks the volume, as du does.
+// Used returns the usage that the volume's quota reports. Without a quota it walks the volume, as du does.
 func (b backend) Used(ctx context.Context, v backends.Volume) (int64, error) {
 	if entry, err := b.Read(v.Key); err == nil && b.isLimited(v.Key, entry) {
 		quota, err := host.ProjectQuota(b.Dir, entry.Project)

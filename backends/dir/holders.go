@@ -9,9 +9,9 @@ import (
 	"stowage/backends"
 )
 
-// checkNoDetachedMount looks for a process that still works in the volume after
-// `umount --lazy`. Such a mount is in no mount table, and the kernel gives the
-// paths of its files from the top of the volume.
+// checkNoDetachedMount fails if a process still uses the volume after `umount --lazy`. Such a mount is in no mount
+// table, so this looks at every process's open files and directories. The kernel gives their paths relative to the top
+// of the detached mount, which is the volume's data directory.
 func checkNoDetachedMount(data string) error {
 	top, err := identify(data, unix.AT_SYMLINK_NOFOLLOW)
 	if err != nil {
@@ -21,12 +21,12 @@ func checkNoDetachedMount(data string) error {
 	for _, process := range processes {
 		links, _ := filepath.Glob(process + "/fd/*") // it may have exited
 		for _, link := range append(links, process+"/cwd", process+"/root") {
-			held, err := identify(link, 0)
-			if err != nil || held.device != top.device {
+			used, err := identify(link, 0)
+			if err != nil || used.device != top.device {
 				continue
 			}
 			path, _ := os.Readlink(link)
-			if ours, err := identify(filepath.Join(data, path), unix.AT_SYMLINK_NOFOLLOW); err == nil && ours == held {
+			if ours, err := identify(filepath.Join(data, path), unix.AT_SYMLINK_NOFOLLOW); err == nil && ours == used {
 				return backends.ErrInUse.Errorf("process %s is still using the volume, through a mount that has been detached; stop it first", filepath.Base(process))
 			}
 		}
@@ -36,7 +36,7 @@ func checkNoDetachedMount(data string) error {
 
 type fileID struct{ device, inode uint64 }
 
-// identify asks no server, since a process may have files of one that is dead.
+// identify uses only cached attributes, because a process may have files open on a network server that is dead.
 func identify(path string, flags int) (fileID, error) {
 	var stat unix.Statx_t
 	err := unix.Statx(unix.AT_FDCWD, path, flags|unix.AT_STATX_DONT_SYNC|unix.AT_NO_AUTOMOUNT, unix.STATX_INO, &stat)

@@ -10,8 +10,8 @@ import (
 	"stowage/driver/host"
 )
 
-// Projects are taken from the 2^30 above this, clear of the low ones that
-// people, container runtimes and the kubelet give out.
+// Project IDs are taken from the 2^30 that start at firstProject. That avoids the low ones, which administrators,
+// container runtimes and the kubelet give out.
 const firstProject = 1 << 30
 
 const howToEnable = "mount an xfs with prjquota, or an ext4 with prjquota and the features quota and project, on Linux 5.14 or later"
@@ -35,7 +35,8 @@ func (b backend) EnforcesSize(key string) bool {
 	return err == nil && b.isLimited(key, entry)
 }
 
-// isLimited is false too for a volume that was copied to another filesystem, and left its project behind.
+// isLimited reports whether a quota applies to the volume. It does not if the volume was copied from another
+// filesystem, because a copy loses its project ID.
 func (b backend) isLimited(key string, e catalog.Entry) bool {
 	if e.Project == 0 || !host.EnforcesProjectQuotas(b.Dir) {
 		return false
@@ -44,15 +45,16 @@ func (b backend) isLimited(key string, e catalog.Entry) bool {
 	return project == e.Project
 }
 
-// takeProject gives a new volume's directory a project that nothing on the filesystem has.
-func (b backend) takeProject(data string) (uint32, error) {
+// assignProject gives a new volume's directory a project ID that nothing else on the filesystem has. It returns zero
+// if the pool uses no quotas.
+func (b backend) assignProject(data string) (uint32, error) {
 	if !b.EnforcesSize("") {
 		if b.quota == "true" {
 			return 0, backends.ErrUnavailable.Errorf("the pool demands a quota, but the filesystem of %s enforces none; %s, or set quota: auto", b.Dir, howToEnable)
 		}
 		return 0, nil
 	}
-	// Starting from the path, calls that run at once do not try for the same one.
+	// The search starts at a hash of the path, so that calls which run at once do not try the same ID.
 	for n := crc32.ChecksumIEEE([]byte(data)); ; n++ {
 		project := firstProject + n%firstProject
 		if quota, err := host.ProjectQuota(data, project); err != nil {
@@ -63,8 +65,8 @@ func (b backend) takeProject(data string) (uint32, error) {
 	}
 }
 
-// applyLimit comes before every use, and not at creation. So a kill or a crash
-// leaves neither a limit with no volume, nor a volume in use with no limit.
+// applyLimit raises the quota of the volume's project to the volume's size. It runs at every Open, and not at
+// creation. That way a kill or a crash leaves neither a limit with no volume, nor a volume in use with no limit.
 func (b backend) applyLimit(key string, entry catalog.Entry) error {
 	if !b.isLimited(key, entry) {
 		return nil
@@ -75,13 +77,14 @@ func (b backend) applyLimit(key string, entry catalog.Entry) error {
 	return host.LimitProject(b.Dir, entry.Project, entry.Size)
 }
 
-// freeProject goes by the entry, since the owner of a directory can change its project.
-func freeProject(debris string) error {
-	entry, err := catalog.ReadDebris(debris)
-	if err != nil || entry.Project == 0 || !host.EnforcesProjectQuotas(debris) {
+// freeProject removes the quota of a volume that is being deleted. It takes the project ID from the entry, because the
+// directory's owner can change the directory's own.
+func freeProject(dir string) error {
+	entry, err := catalog.ReadDebris(dir)
+	if err != nil || entry.Project == 0 || !host.EnforcesProjectQuotas(dir) {
 		return err
 	}
-	return host.LimitProject(debris, entry.Project, 0)
+	return host.LimitProject(dir, entry.Project, 0)
 }
 
 func (b backend) ExamineNode(context.Context) []backends.Finding {

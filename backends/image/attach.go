@@ -10,8 +10,8 @@ import (
 
 const attachmentFile = "attachment.json"
 
-// attachment outlives a reboot, as a cloud disk's does. The device then comes
-// back at the next AwaitDevice.
+// attachment records an explicit attach. It outlives a reboot, as a cloud disk's attachment does, and the next
+// AwaitDevice sets the loop device up again.
 type attachment struct {
 	host.Versioned
 	Node string `json:"node"`
@@ -44,7 +44,7 @@ func (b backend) Attach(ctx context.Context, v backends.Volume, node string) (st
 	}
 	device, err := b.AwaitDevice(ctx, v)
 	if err != nil {
-		_ = b.Detach(context.WithoutCancel(ctx), v, node) // failing that, the caller's detach does it
+		_ = b.Detach(context.WithoutCancel(ctx), v, node) // if this fails too, the caller's detach does it
 	}
 	return device, err
 }

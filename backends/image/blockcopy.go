@@ -26,7 +26,7 @@ const (
 	copiers = 4
 )
 
-// digest stands for a chunk's content. Its zero value is that of a chunk of zeroes.
+// digest is the hash of a chunk. The zero value stands for a chunk of zeroes.
 type digest [sha256.Size]byte
 
 // blockCopy brings one file up to date with another, which may change between updates.
@@ -35,22 +35,22 @@ type blockCopy struct {
 	length   int64
 
 	mutex   sync.Mutex
-	has     map[int64]digest // by offset, of each chunk that has been written
+	digests map[int64]digest // the digest of each chunk that has been written, by offset
 	reading time.Duration
 }
 
 func newBlockCopy(from, to *os.File, length int64) *blockCopy {
-	// The loop device writes past the page cache, where an earlier pass would
-	// leave old data. Where a file cannot have direct I/O, the device has none either.
+	// The loop device uses direct I/O, so a read through the page cache could return the old data of an earlier pass.
+	// If a file does not support direct I/O, its device does not use it either, so the error can be ignored.
 	for _, f := range []*os.File{from, to} {
 		_, _ = unix.FcntlInt(f.Fd(), unix.F_SETFL, unix.O_DIRECT)
 	}
-	return &blockCopy{from: from, to: to, length: length, has: map[int64]digest{}}
+	return &blockCopy{from: from, to: to, length: length, digests: map[int64]digest{}}
 }
 
-// chunks returns, in whole chunks, all that may differ between the files.
+// chunks returns the ranges in which the files may differ, rounded out to whole chunks.
 func (c *blockCopy) chunks() ([]backends.Extent, error) {
-	// Cached pages make unwritten blocks look written.
+	// Drop the cached pages, which would make unwritten blocks look written.
 	_ = unix.Fadvise(int(c.from.Fd()), 0, 0, unix.FADV_DONTNEED)
 	written, err := host.WrittenExtents(c.from)
 	for i, e := range written {
@@ -61,18 +61,18 @@ func (c *blockCopy) chunks() ([]backends.Extent, error) {
 
 // copied returns the chunks that have been written.
 func (c *blockCopy) copied() (chunks []backends.Extent) {
-	for at := range c.has {
+	for at := range c.digests {
 		chunks = append(chunks, backends.Extent{Start: at, End: at + chunkSize})
 	}
 	return union(chunks)
 }
 
-// readTime is how long the updates so far would have taken with nothing to write.
+// readTime estimates how long the updates so far spent reading. Another pass takes at least that long.
 func (c *blockCopy) readTime() time.Duration { return c.reading / copiers }
 
-// update copies those of the chunks that differ. It stops if watch fails.
+// update copies the chunks that differ. It calls watch after each one, and stops if watch fails.
 func (c *blockCopy) update(ctx context.Context, chunks []backends.Extent, watch func(done, total int64) error) error {
-	// Direct I/O needs memory that is aligned, as a mapping is.
+	// Direct I/O needs aligned memory, which mmap provides.
 	memory, err := unix.Mmap(-1, 0, int(copiers*chunkSize), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_ANON|unix.MAP_PRIVATE)
 	if err != nil {
 		return os.NewSyscallError("mmap", err)
@@ -118,9 +118,9 @@ func (c *blockCopy) updateChunk(at int64, buffer []byte) error {
 	}
 	c.mutex.Lock()
 	c.reading += time.Since(start)
-	changed := c.has[at] != now
+	changed := c.digests[at] != now
 	if changed {
-		c.has[at] = now
+		c.digests[at] = now
 	}
 	c.mutex.Unlock()
 	if changed {

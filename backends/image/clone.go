@@ -13,16 +13,16 @@ import (
 	"stowage/driver/host"
 )
 
-// Clone shares the original's blocks where the pool's filesystem can, and
-// otherwise copies all that have been written. It does not ask the volume's
-// own filesystem which it uses, since a damaged one would be wrong.
+// Clone makes a reflink of the source's image if the pool's filesystem can, and otherwise copies every block that has
+// been written. It does not ask the volume's own filesystem which blocks are in use, because a damaged one would be
+// wrong.
 func (b backend) Clone(ctx context.Context, from backends.CloneSource, s backends.Spec) (backends.Volume, error) {
 	return b.Add(ctx, s, func(dir string, e *catalog.Entry) error { return b.copyTo(ctx, dir, from, s, e) })
 }
 
-// copyTo makes the image of a draft, and completes its entry.
+// copyTo copies the source's image into the draft directory dir, and completes the draft's entry.
 func (b backend) copyTo(ctx context.Context, dir string, from backends.CloneSource, s backends.Spec, e *catalog.Entry) error {
-	original, entry, err := b.openWhole(from.Key, os.O_RDONLY)
+	original, entry, err := b.openIntact(from.Key, os.O_RDONLY)
 	if err != nil {
 		return err
 	}
@@ -42,8 +42,9 @@ func (b backend) copyTo(ctx context.Context, dir string, from backends.CloneSour
 	// A trial on the first blocks tells whether the pool's filesystem has reflinks.
 	trial := unix.FileCloneRange{Src_fd: int64(original.Fd()), Src_length: uint64(backends.MiB)}
 	if unix.IoctlFileCloneRange(int(image.Fd()), &trial) == nil {
-		// The pool's filesystem keeps writers out of a file while it is being shared.
-		if err = from.Hold(func() error { return c.share(ctx) }); errors.Is(err, backends.ErrWritten) {
+		// The pool's filesystem blocks writes to a file during a reflink. So the copy is of one instant even if the
+		// volume was written.
+		if err = from.Hold(func() error { return c.reflink(ctx) }); errors.Is(err, backends.ErrWritten) {
 			err = nil
 		}
 	} else {
@@ -53,7 +54,7 @@ func (b backend) copyTo(ctx context.Context, dir string, from backends.CloneSour
 		return err
 	}
 	host.Checkpoint("captured")
-	// The part of a file that is cut off meanwhile would look like a hole.
+	// If the source was truncated during the copy, the lost part would have been copied as a hole.
 	if info, err := original.Stat(); err != nil {
 		return err
 	} else if info.Size() < entry.Size {
@@ -62,34 +63,37 @@ func (b backend) copyTo(ctx context.Context, dir string, from backends.CloneSour
 	return image.Sync()
 }
 
+// cloner holds the state of one copy of an image.
 type cloner struct {
 	backend
 	from            backends.CloneSource
 	spec            backends.Spec
 	original, image *os.File
 
-	// size is the clone's, and length the original's.
+	// size is that of the clone, and length that of the source's image.
 	size, length int64
 }
 
-// isReserved is false for a snapshot, which is never written, and so needs no space to spare.
+// isReserved reports whether the clone's whole size must be allocated. A snapshot is never written, so it needs only
+// the blocks that hold data.
 func (c cloner) isReserved() bool { return !c.thin && !c.spec.Snapshot }
 
-// share learns what a snapshot costs only by making it, which takes no space yet.
-func (c cloner) share(ctx context.Context) error {
+// reflink makes the clone share the source's blocks. The space that this commits the pool to is known only afterwards,
+// so allocate checks it then.
+func (c cloner) reflink(ctx context.Context) error {
 	var need int64
 	if c.isReserved() {
 		need = c.size
 	}
 	return c.allocate(ctx, need, func() error {
-		if err := c.noteSharers(c.from.Key, c.spec.Key); err != nil {
+		if err := c.markShared(c.from.Key, c.spec.Key); err != nil {
 			return err
 		}
 		if err := unix.IoctlFileClone(int(c.image.Fd()), int(c.original.Fd())); err != nil {
 			return os.NewSyscallError("reflink", err)
 		}
 		if c.isReserved() {
-			if err := c.fill(c.image, c.promised(c.image, c.size)); err != nil {
+			if err := c.fill(c.image, c.holesToFill(c.image, c.size)); err != nil {
 				return err
 			}
 		}
@@ -97,8 +101,8 @@ func (c cloner) share(ctx context.Context) error {
 	})
 }
 
-// copy makes two passes over a volume that has writers. They run on during the
-// first, and wait only for the second, which reads it again and writes what has changed.
+// copy copies the image block by block. A volume that has writers takes two passes. They keep running during the
+// first, and are frozen only for the second, which reads the image again and writes what has changed.
 func (c cloner) copy(ctx context.Context) error {
 	if err := c.image.Truncate(c.size); err != nil {
 		return err
@@ -114,24 +118,25 @@ func (c cloner) copy(ctx context.Context) error {
 		}
 		return blocks.update(ctx, chunks, watch)
 	}
-	first := func() error { return pass(ctx, c.paced(ctx)) }
+	first := func() error { return pass(ctx, c.watchProgress(ctx)) }
 	var err error
 	if c.from.HoldLimit == 0 {
 		err = c.from.Hold(first)
 	} else if err = first(); err == nil {
 		host.Checkpoint("copied-once")
-		err = c.finishHeld(ctx, blocks.readTime(), func(ctx context.Context) error { return pass(ctx, func(_, _ int64) error { return nil }) })
+		err = c.finishFrozen(ctx, blocks.readTime(), func(ctx context.Context) error { return pass(ctx, func(_, _ int64) error { return nil }) })
 	}
 	if err != nil || c.isReserved() {
 		return err
 	}
 	for _, zeroes := range without([]backends.Extent{{End: c.size}}, blocks.copied()) {
-		_ = fallocate(c.image, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, zeroes) // failing that, they only take space
+		_ = fallocate(c.image, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, zeroes) // if this fails, the zeroes only waste space
 	}
 	return nil
 }
 
-// reserveFor takes the space before the data is written, even in a thin pool.
+// reserveFor allocates the space for the chunks before they are written. It does so even in a thin pool, so that a
+// copy honours keepFree.
 func (c cloner) reserveFor(ctx context.Context, chunks []backends.Extent) error {
 	if c.isReserved() {
 		chunks = []backends.Extent{{End: c.size}}
@@ -139,9 +144,10 @@ func (c cloner) reserveFor(ctx context.Context, chunks []backends.Extent) error 
 	return c.reserve(ctx, c.image, chunks...)
 }
 
-// paced reports progress, and gives up as soon as it is clear that the copy will fail, or miss the deadline.
-func (c cloner) paced(ctx context.Context) func(done, total int64) error {
-	const trialShare = 10 // the rate is judged after one part in so many of the time
+// watchProgress returns a function that reports progress. That fails as soon as it is clear that the copy is useless,
+// or will miss the deadline.
+func (c cloner) watchProgress(ctx context.Context) func(done, total int64) error {
+	const trialShare = 10 // the rate is judged once a tenth of the time has passed
 	start := time.Now()
 	deadline, hasDeadline := ctx.Deadline()
 	return func(done, total int64) error {
@@ -161,8 +167,9 @@ func (c cloner) paced(ctx context.Context) func(done, total int64) error {
 	}
 }
 
-// finishHeld makes the second pass, unless it could not end in time.
-func (c cloner) finishHeld(ctx context.Context, expected time.Duration, pass func(context.Context) error) error {
+// finishFrozen makes the second pass with the volume frozen. It refuses to start a pass that is expected to take too
+// long.
+func (c cloner) finishFrozen(ctx context.Context, expected time.Duration, pass func(context.Context) error) error {
 	allowed := c.from.HoldLimit
 	if deadline, ok := ctx.Deadline(); ok {
 		allowed = min(allowed, time.Until(deadline))
@@ -172,8 +179,8 @@ func (c cloner) finishHeld(ctx context.Context, expected time.Duration, pass fun
 			expected.Round(10*time.Millisecond), allowed.Round(10*time.Millisecond))
 	}
 	return c.from.Hold(func() error {
-		held, cancel := context.WithTimeout(ctx, c.from.HoldLimit)
+		frozen, cancel := context.WithTimeout(ctx, c.from.HoldLimit)
 		defer cancel()
-		return pass(held)
+		return pass(frozen)
 	})
 }

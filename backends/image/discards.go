@@ -13,17 +13,16 @@ import (
 	"stowage/driver/host"
 )
 
-// A discard punches a hole in the image, and so frees space that was reserved.
-// Where the device cannot be made to refuse them, gc takes that space back.
+// A loop device turns a discard into a hole in the image, which frees space that was reserved. So the device is told
+// to refuse discards. Where that is not possible, gc allocates the holes again.
 
 const sysBlock = "/sys/block"
-
-var _ backends.Reserver = backend{}
 
 // refuseDiscards stops fstrim from punching the reservation out of the image.
 func refuseDiscards(l host.Loop) error {
 	setting := filepath.Join(sysBlock, filepath.Base(l.Name()), "queue/discard_max_bytes")
-	// A write stalls the device's queue, even one that changes nothing.
+	// On recent kernels a write to the setting freezes the device's queue, even if it changes nothing. A spare has the
+	// setting already.
 	if limit, err := os.ReadFile(setting); err != nil || strings.TrimSpace(string(limit)) == "0" {
 		return err
 	}
@@ -33,7 +32,7 @@ func refuseDiscards(l host.Loop) error {
 	return nil
 }
 
-// isSysReadOnly is true in most containers.
+// isSysReadOnly reports whether /sys is read-only, as it is in most containers.
 func isSysReadOnly() bool {
 	readOnly, _ := host.IsReadOnly(sysBlock)
 	return readOnly
@@ -61,9 +60,9 @@ func (b backend) examineDiscards() []backends.Finding {
 func (b backend) Reserve(ctx context.Context, key string) error {
 	var stat unix.Stat_t
 	if b.thin || unix.Lstat(b.Path(key, imageFile), &stat) != nil || stat.Blocks*statBlockSize >= stat.Size {
-		return nil // doctor tells of an image that is missing
+		return nil // a missing image is for doctor to report
 	}
-	image, _, err := b.openWhole(key, os.O_RDWR)
+	image, _, err := b.openIntact(key, os.O_RDWR)
 	if err != nil {
 		return err
 	}

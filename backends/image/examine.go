@@ -23,8 +23,8 @@ type loopFile struct {
 	isDeleted  bool
 }
 
-// scanLoops returns every loop device on the node, by the name of its file's
-// directory. For an image that is its key, whatever mount namespace it is seen from.
+// scanLoops returns every loop device on the node, grouped by the name of the directory that holds its file. For an
+// image that name is the volume's key, in whichever mount namespace the device was set up.
 func scanLoops() map[string][]loopFile {
 	loops := map[string][]loopFile{}
 	attributes, _ := filepath.Glob("/sys/block/loop*/loop/backing_file")
@@ -39,7 +39,7 @@ func scanLoops() map[string][]loopFile {
 	return loops
 }
 
-// loopTable is the scan that ExamineNode makes for all the volumes that are examined after it.
+// loopTable caches the scan that ExamineNode makes, so that ExamineVolume need not repeat it for each volume.
 type loopTable = atomic.Pointer[map[string][]loopFile]
 
 func (b backend) loopsOf(key string) []loopFile {
@@ -68,7 +68,7 @@ func (b backend) ExamineNode(context.Context) []backends.Finding {
 
 func (b backend) ExamineVolume(_ context.Context, v backends.Volume) []backends.Finding {
 	var stat unix.Stat_t
-	image, _, err := b.openWhole(v.Key, os.O_RDONLY)
+	image, _, err := b.openIntact(v.Key, os.O_RDONLY)
 	if err == nil {
 		defer image.Close()
 		err = unix.Fstat(int(image.Fd()), &stat)
@@ -88,7 +88,7 @@ func (b backend) ExamineVolume(_ context.Context, v backends.Volume) []backends.
 	return findings
 }
 
-// examineFilesystem reads only the superblock, so it finds the damage that is already known.
+// examineFilesystem reads only the superblock, so it finds only the damage that the kernel has recorded there.
 func examineFilesystem(image *os.File, l backends.Labels, length int64) []backends.Finding {
 	super, err := host.ReadSuperblock(image)
 	switch {
@@ -107,14 +107,14 @@ func examineFilesystem(image *os.File, l backends.Labels, length int64) []backen
 	return backends.Trouble("filesystem", l.Name, err, "stop its pods, take a snapshot, and run e2fsck or xfs_repair on "+image.Name())
 }
 
-// leakedLoops are an image's devices that are neither attached nor mounted.
+// leakedLoops reports an image's loop devices that are neither attached nor mounted.
 func (b backend) leakedLoops(v backends.Volume, id fileID) (findings []backends.Finding) {
 	if node, err := b.attachedTo(v.Key); node != "" || err != nil {
 		return nil
 	}
 	for _, l := range b.loopsOf(v.Key) {
 		device := l.path
-		if busy, err := host.IsDeviceBusy(device); busy || err != nil || !serves(device, id) {
+		if busy, err := host.IsDeviceBusy(device); busy || err != nil || !isBackedBy(device, id) {
 			continue
 		}
 		findings = append(findings, backends.Finding{
@@ -138,7 +138,8 @@ func (b backend) leakedLoops(v backends.Volume, id fileID) (findings []backends.
 	return findings
 }
 
-func serves(device string, id fileID) bool {
+// isBackedBy reports whether the loop device has the given file.
+func isBackedBy(device string, id fileID) bool {
 	f, file, err := inspectLoop(device)
 	if err == nil {
 		f.Close()

@@ -27,7 +27,7 @@ func union(extents []backends.Extent) (joined []backends.Extent) {
 	return joined
 }
 
-// without returns what is in extents and not in gaps. All three are in order.
+// without returns the parts of extents that are not in gaps. Both must be sorted, and so is the result.
 func without(extents, gaps []backends.Extent) (rest []backends.Extent) {
 	for _, e := range extents {
 		for ; len(gaps) > 0 && gaps[0].Start < e.End; gaps = gaps[1:] {

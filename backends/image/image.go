@@ -53,7 +53,17 @@ func Kind() backends.Kind {
 
 var (
 	_ backends.LabelUpdater  = backend{}
+	_ backends.Grower        = backend{}
+	_ backends.Attacher      = backend{}
+	_ backends.Cloner        = backend{}
+	_ backends.Reverter      = backend{}
+	_ backends.UsageReporter = backend{}
 	_ backends.InodeReporter = backend{}
+	_ backends.Cleaner       = backend{}
+	_ backends.Reserver      = backend{}
+	_ backends.CacheDropper  = backend{}
+	_ backends.NodeChecker   = backend{}
+	_ backends.VolumeChecker = backend{}
 )
 
 type backend struct {
@@ -89,11 +99,11 @@ func (b backend) Create(ctx context.Context, s backends.Spec) (backends.Volume, 
 		if err := host.Format(ctx, disk, e.Labels.FSType); err != nil {
 			return err
 		}
-		// Some versions of mkfs write zeroes by punching holes.
+		// Some versions of mkfs write zeroes by punching holes, which must be allocated again.
 		if err := cmp.Or(b.restoreReservation(ctx, image), image.Sync()); err != nil || !b.thin {
 			return err
 		}
-		return b.checkBalance()
+		return b.checkKeepFree()
 	})
 }
 
@@ -101,8 +111,8 @@ func createImage(dir string) (*os.File, error) {
 	return host.OpenNoFollow(filepath.Join(dir, imageFile), os.O_RDWR|os.O_CREATE|os.O_EXCL)
 }
 
-// directIOSectorSize returns the smallest sector with which a loop device can
-// use direct I/O on the file. The filesystem is made for it, so it is for life.
+// directIOSectorSize returns the smallest sector size with which a loop device can use direct I/O on the file. mkfs
+// builds the filesystem for that size, so the volume keeps it for good.
 func directIOSectorSize(image *os.File) int {
 	var stat unix.Statx_t
 	err := unix.Statx(int(image.Fd()), "", unix.AT_EMPTY_PATH, unix.STATX_DIOALIGN, &stat)
@@ -134,7 +144,7 @@ func (b backend) requireIdle(ctx context.Context, key string) error {
 	})
 }
 
-// removeFiles needs no recursion, and so cannot cross a mount.
+// removeFiles removes a volume's directory. It does not recurse, and so cannot cross into a mount.
 func (b backend) removeFiles(_ context.Context, dir string) error {
 	if err := host.IgnoreMissing(os.Remove(filepath.Join(b.sharersDir(), catalog.KeyOf(dir)))); err != nil {
 		return err
@@ -151,8 +161,8 @@ func (b backend) removeFiles(_ context.Context, dir string) error {
 	return os.Remove(dir)
 }
 
-// withImage gives teardown a volume's image, and succeeds if there is none.
-// It opens it read-only, which works when the pool's filesystem has failed.
+// withImage calls use with the volume's image, and succeeds if there is none. It opens the image read-only, so that
+// teardown works even after the pool's filesystem has failed.
 func (b backend) withImage(key string, use func(*os.File) error) error {
 	image, err := host.OpenNoFollow(b.Path(key, imageFile), os.O_RDONLY)
 	if err != nil {
@@ -162,10 +172,10 @@ func (b backend) withImage(key string, use func(*os.File) error) error {
 	return use(image)
 }
 
-// openWhole refuses an image that is missing or has been cut short, since to
-// mount, grow or copy it would hide the loss. After a Grow that was killed the file
-// is longer than its entry says, so the entry that it returns has the file's length.
-func (b backend) openWhole(key string, flags int) (*os.File, catalog.Entry, error) {
+// openIntact opens a volume's image. It refuses one that is missing or truncated, because to mount, grow or copy it
+// would hide the loss. A Grow that was killed leaves the file longer than its entry says, so the entry that is
+// returned has the file's real length.
+func (b backend) openIntact(key string, flags int) (*os.File, catalog.Entry, error) {
 	entry, err := b.Read(key)
 	if err != nil {
 		return nil, entry, err
@@ -190,10 +200,9 @@ func (b backend) openWhole(key string, flags int) (*os.File, catalog.Entry, erro
 	return image, entry, nil
 }
 
-// openImage returns a volume's image, and its loop device with a reference
-// that keeps it alive.
+// openImage opens a volume's image and its loop device. The device lasts at least until it is closed.
 func (b backend) openImage(ctx context.Context, key string) (image *os.File, device host.Loop, err error) {
-	image, entry, err := b.openWhole(key, os.O_RDWR)
+	image, entry, err := b.openIntact(key, os.O_RDWR)
 	if err != nil {
 		return nil, device, err
 	}
@@ -218,14 +227,15 @@ func (b backend) Open(ctx context.Context, v backends.Volume) (backends.Source, 
 		return backends.Source{}, err
 	}
 	return backends.Source{Device: device.Name(), Zeroed: true, Pin: func() error { return device.SetAutoclear(false) }, Done: func() {
-		// Growing a filesystem punches holes. A full pool is no reason to
-		// withhold the data, and the next Open tries again.
+		// Growing a filesystem can punch holes in the image, so allocate them again. If the pool is too full for that,
+		// the volume is still served, and the next Open tries again.
 		_ = b.restoreReservation(ctx, image)
 		device.Close()
 		image.Close()
 	}}, nil
 }
 
+// Close leaves an attached volume's device alone. Otherwise it keeps the device as a spare, or removes it.
 func (b backend) Close(ctx context.Context, key string) error {
 	if node, err := b.attachedTo(key); node != "" || err != nil {
 		return err
@@ -240,9 +250,9 @@ func (b backend) Close(ctx context.Context, key string) error {
 	})
 }
 
-// Grow brings the file, its device and its entry to one size.
+// Grow extends the image, tells its loop device if it has one, and records the new size.
 func (b backend) Grow(ctx context.Context, v backends.Volume, size int64) (backends.Volume, error) {
-	image, entry, err := b.openWhole(v.Key, os.O_RDWR)
+	image, entry, err := b.openIntact(v.Key, os.O_RDWR)
 	if err != nil {
 		return v, err
 	}

@@ -74,9 +74,9 @@ func (b backend) openLoop(ctx context.Context, key string, image *os.File, secto
 // ours, or is mounted through anybody else's. A loop device keeps the descriptor that
 // it was given, and so the lock. That is why an image never gets two devices.
 func lockImage(ctx context.Context, image *os.File) error {
-	brief, cancel := context.WithTimeout(ctx, host.Lingering)
+	shortCtx, cancel := context.WithTimeout(ctx, host.Lingering)
 	defer cancel()
-	err := host.Poll(brief, func() (bool, error) { return host.TryLock(image) })
+	err := host.Poll(shortCtx, func() (bool, error) { return host.TryLock(image) })
 	if errors.Is(err, context.DeadlineExceeded) {
 		return backends.ErrInUse.Errorf("%[1]s is still in use, perhaps in another mount namespace; `losetup -j %[1]s` shows its device; if it was unmounted while frozen, mount and unmount it once", image.Name())
 	}
@@ -86,9 +86,10 @@ func lockImage(ctx context.Context, image *os.File) error {
 	return checkNoOtherMount(image)
 }
 
-// checkNoOtherMount looks for an image that somebody has mounted by hand.
+// checkNoOtherMount fails if somebody has mounted the image by hand, through a loop device of their own.
 func checkNoOtherMount(image *os.File) error {
-	// The kernel grants a write lease only on a file that nothing else has open, which spares the search.
+	// The kernel grants a write lease only on a file that nothing else has open. If it does, there is no need to scan
+	// the loop devices.
 	if _, err := unix.FcntlInt(image.Fd(), unix.F_SETLEASE, unix.F_WRLCK); err == nil {
 		_, err = unix.FcntlInt(image.Fd(), unix.F_SETLEASE, unix.F_UNLCK)
 		return os.NewSyscallError("fcntl", err)
@@ -98,7 +99,7 @@ func checkNoOtherMount(image *os.File) error {
 		return err
 	}
 	for _, device := range scanLoops()[filepath.Base(filepath.Dir(image.Name()))] {
-		if busy, _ := host.IsDeviceBusy(device.path); busy && serves(device.path, id) {
+		if busy, _ := host.IsDeviceBusy(device.path); busy && isBackedBy(device.path, id) {
 			return backends.ErrInUse.Errorf("%s is mounted through %s, which Stowage did not set up; unmount that first", image.Name(), device.path)
 		}
 	}

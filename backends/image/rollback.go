@@ -15,21 +15,21 @@ import (
 	"stowage/driver/host"
 )
 
-// A rollback exchanges the volume's directory with the draft's. The old one then
-// lies where debris does, with a note that has Sweep make it a snapshot.
+// A rollback exchanges the volume's directory with that of a draft. The old volume then has the draft's hidden name,
+// under which Sweep would delete it. keptFile tells Sweep to make it a snapshot instead.
 const keptFile = "kept.json"
 
-// kept is that note. It means nothing in any other place than the debris of DraftKey.
-type kept struct {
+// keptNote is the content of keptFile. It takes effect only in the hidden directory of DraftKey, which is to say after
+// the exchange.
+type keptNote struct {
 	host.Versioned
 	DraftKey string          `json:"draftKey"`
 	Key      string          `json:"key"`
 	Labels   backends.Labels `json:"labels"`
 }
 
-var _ backends.Reverter = backend{}
-
-// LastUse is empty for an image that is missing, which is a reason to roll back.
+// LastUse returns text that changes whenever the image does. A missing image is not an error, because a rollback is
+// how it is restored.
 func (b backend) LastUse(ctx context.Context, v backends.Volume) (lastUse string, err error) {
 	if err := b.requireIdle(ctx, v.Key); err != nil {
 		return "", err
@@ -44,7 +44,8 @@ func (b backend) LastUse(ctx context.Context, v backends.Volume) (lastUse string
 }
 
 func (b backend) Draft(ctx context.Context, r backends.Rollback, progress func(done, total int64)) error {
-	// Volumes that the first release made have no label to tell them apart.
+	// A volume from the first release has no Lineage label, so compare the filesystems' UUIDs to tell it from an
+	// earlier volume of the same name.
 	if now, then := b.filesystemID(r.Volume.Key), b.filesystemID(r.Snapshot.Key); r.Volume.Labels.Lineage == "" && now != "" && then != "" && now != then {
 		return backends.ErrConflict.Errorf("the snapshot is of an earlier volume named %q, and this one may be somebody else's; give provision the option fromSnapshot instead", r.Volume.Labels.Name)
 	}
@@ -56,7 +57,7 @@ func (b backend) Draft(ctx context.Context, r backends.Rollback, progress func(d
 	return b.copyTo(ctx, dir, from, backends.Spec{Key: r.DraftKey, Size: r.Volume.Size}, new(catalog.Entry))
 }
 
-// filesystemID is empty if the image has none that can be read.
+// filesystemID returns the UUID of the image's filesystem, or "" if it cannot be read.
 func (b backend) filesystemID(key string) (id string) {
 	_ = b.withImage(key, func(image *os.File) error {
 		super, err := host.ReadSuperblock(image)
@@ -80,10 +81,10 @@ func (b backend) Swap(_ context.Context, r backends.Rollback, s backends.Swap) e
 	if err := catalog.Write(draft, entry); err != nil {
 		return err
 	}
-	if err := b.passOnSharing(r.DraftKey, r.Volume.Key); err != nil {
+	if err := b.copySharedMark(r.DraftKey, r.Volume.Key); err != nil {
 		return err
 	}
-	if err := host.WriteDocument(filepath.Join(volume, keptFile), &kept{DraftKey: r.DraftKey, Key: s.Kept.Key, Labels: s.Kept.Labels}); err != nil {
+	if err := host.WriteDocument(filepath.Join(volume, keptFile), &keptNote{DraftKey: r.DraftKey, Key: s.Kept.Key, Labels: s.Kept.Labels}); err != nil {
 		return err
 	}
 	if err := host.Sync(volume); err != nil {
@@ -101,33 +102,36 @@ func (b backend) Swap(_ context.Context, r backends.Rollback, s backends.Swap) e
 	return nil
 }
 
-// passOnSharing keeps an image in the pool's account when it gets another key.
-func (b backend) passOnSharing(from, to string) error {
+// copySharedMark marks the key to as sharing blocks if the key from does. It is for an image that is about to get
+// another key.
+func (b backend) copySharedMark(from, to string) error {
 	if _, err := os.Lstat(filepath.Join(b.sharersDir(), from)); err != nil {
 		return host.IgnoreMissing(err)
 	}
-	return b.noteSharers(to)
+	return b.markShared(to)
 }
 
-// Sweep removes debris, unless it is a volume that a rollback has replaced.
+// Sweep removes a key's hidden directory. If that holds a volume which a rollback has replaced, Sweep makes it a
+// snapshot instead.
 func (b backend) Sweep(ctx context.Context, key string) error {
 	dir := b.DebrisDir(key)
 	if err := cmp.Or(host.CheckDir(b.Dir), host.CheckDir(dir)); err != nil {
 		return host.IgnoreMissing(err)
 	}
-	var k kept
+	var k keptNote
 	if err := host.ReadDocument(filepath.Join(dir, keptFile), &k); host.IgnoreMissing(err) != nil {
 		return err
 	}
 	if k.DraftKey != key || !backends.IsKey(k.Key) {
 		return b.Catalog.Sweep(ctx, key)
 	}
-	return b.keep(dir, k)
+	return b.keepAsSnapshot(dir, k)
 }
 
-// keep makes a snapshot of a volume that has been replaced.
-func (b backend) keep(dir string, k kept) error {
-	// A crash must not bring it back as the volume, with a snapshot's labels.
+// keepAsSnapshot turns the replaced volume in dir into a snapshot.
+func (b backend) keepAsSnapshot(dir string, k keptNote) error {
+	// Make the exchange durable first. Otherwise a crash could bring this directory back as the volume, with a
+	// snapshot's labels.
 	if err := host.Sync(b.Dir); err != nil {
 		return err
 	}
@@ -139,10 +143,10 @@ func (b backend) keep(dir string, k kept) error {
 	if err := catalog.Write(dir, entry); err != nil {
 		return err
 	}
-	if err := host.IgnoreMissing(retire(filepath.Join(dir, imageFile))); err != nil {
+	if err := host.IgnoreMissing(trimToSnapshot(filepath.Join(dir, imageFile))); err != nil {
 		return err
 	}
-	if err := b.passOnSharing(backends.Key(b.pool, k.Labels.Origin), k.Key); err != nil {
+	if err := b.copySharedMark(backends.Key(b.pool, k.Labels.Origin), k.Key); err != nil {
 		return err
 	}
 	if err := host.IgnoreMissing(os.Remove(filepath.Join(b.sharersDir(), k.DraftKey))); err != nil {
@@ -154,8 +158,8 @@ func (b backend) keep(dir string, k kept) error {
 	return host.Sync(b.Dir)
 }
 
-// retire makes a volume's image a snapshot's, and gives back the space that it had reserved and never written.
-func retire(path string) error {
+// trimToSnapshot makes a volume's image read-only, and frees the space that was reserved for it but never written.
+func trimToSnapshot(path string) error {
 	image, err := host.OpenNoFollow(path, os.O_RDWR)
 	if err != nil {
 		return err
@@ -171,7 +175,7 @@ func retire(path string) error {
 		return err
 	}
 	for _, unwritten := range without([]backends.Extent{{End: info.Size()}}, written) {
-		_ = fallocate(image, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, unwritten) // failing that, they only take space
+		_ = fallocate(image, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, unwritten) // if this fails, they only waste space
 	}
 	return cmp.Or(image.Chmod(snapshotMode), image.Sync())
 }

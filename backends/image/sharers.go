@@ -9,13 +9,14 @@ import (
 	"stowage/driver/host"
 )
 
-// snapshotMode tells the image of a snapshot from one that may be written.
+// snapshotMode is the file mode that tells a snapshot's image from a volume's, which may be written.
 const snapshotMode = 0o400
 
-// sharersDir has an empty file for each image that has been on either end of a reflink.
+// sharersDir holds an empty file for each image that has been the source or the target of a reflink.
 func (b backend) sharersDir() string { return filepath.Join(b.poolDir, "sharers") }
 
-func (b backend) noteSharers(keys ...string) error {
+// markShared records, durably, that the images with these keys may share blocks.
+func (b backend) markShared(keys ...string) error {
 	err := host.MakeDir(b.sharersDir())
 	for _, key := range keys {
 		err = errors.Join(err, os.WriteFile(filepath.Join(b.sharersDir(), key), nil, 0o600))
@@ -23,10 +24,10 @@ func (b backend) noteSharers(keys ...string) error {
 	return errors.Join(err, host.Sync(b.sharersDir()))
 }
 
-// owed is space that looks free, but that volumes will take as they overwrite
-// the blocks that they share. Each needs a block of its own, except that the
-// last can keep the old one, unless a snapshot has that too.
-func (b backend) owed() (int64, error) {
+// copyOnWriteSpace returns the space that looks free, but that volumes will need as they overwrite shared blocks. Each
+// volume that shares a block needs a new one, except the last, which can overwrite the block in place unless a
+// snapshot shares it too.
+func (b backend) copyOnWriteSpace() (int64, error) {
 	sharers, err := host.ReadDir(b.sharersDir())
 	if b.thin || err != nil {
 		return 0, err
@@ -45,8 +46,9 @@ func (b backend) owed() (int64, error) {
 	return bytesIn(ofVolumes) - bytesIn(without(union(ofVolumes), union(ofSnapshots))), nil
 }
 
+// sharedExtents returns the places on the disk that an image shares with others.
 func (b backend) sharedExtents(key string) (shared []backends.Extent, isSnapshot bool, err error) {
-	// In this order, one that is just being renamed into place is not missed.
+	// Look in the draft's directory first, so that an image which is being renamed into place is not missed.
 	image, err := os.Open(filepath.Join(b.DebrisDir(key), imageFile))
 	if err != nil {
 		if image, err = os.Open(b.Path(key, imageFile)); err != nil {

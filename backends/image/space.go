@@ -12,14 +12,16 @@ import (
 	"stowage/driver/host"
 )
 
-// overdraft allows for the blocks in which the pool's filesystem notes an allocation.
-const overdraft = backends.MiB
+// metadataSlack is how far below keepFree an allocation may leave the pool. The pool's filesystem needs a few blocks
+// to record the allocation itself.
+const metadataSlack = backends.MiB
 
-// A filesystem writes at most one part in so many of the space that it takes over.
+// When a filesystem is made or grown, it writes at most 1/2048 (xfs) or 1/8192 (ext4) of the new space. A thin pool
+// must have that much free.
 const xfsShare, ext4Share = 2048, 8192
 
 func (b backend) Space(context.Context) (backends.Space, error) {
-	space, err := b.balance()
+	space, err := b.freeSpace()
 	space.Free = max(space.Free, 0)
 	if b.thin {
 		space.Largest = min(space.Free, backends.MaxSize/xfsShare) * xfsShare
@@ -27,24 +29,25 @@ func (b backend) Space(context.Context) (backends.Space, error) {
 	return space, err
 }
 
-// balance is the pool's one account. Its Free is negative once keepFree has been eaten into.
-func (b backend) balance() (backends.Space, error) {
+// freeSpace returns the pool's size, and the space that volumes can still be given. That is negative if the disk has
+// less free than keepFree.
+func (b backend) freeSpace() (backends.Space, error) {
 	space, _, err := host.FilesystemSpace(b.Dir)
-	owed, owedErr := b.owed()
-	space.Free -= owed + b.keepFree.Of(space.Total)
-	return space, errors.Join(err, owedErr)
+	needed, neededErr := b.copyOnWriteSpace()
+	space.Free -= needed + b.keepFree.Of(space.Total)
+	return space, errors.Join(err, neededErr)
 }
 
-// allocate runs take if the pool can give so many bytes. All space is taken
-// through it, so that no two volumes count on the same. If it fails, the caller
-// gives back what take took. The lock covers only take, which writes no data.
+// allocate runs take, under the pool's lock, if the pool can spare need bytes. Every allocation goes through it, so
+// that no two volumes count on the same space. take must write no data, to keep the lock short. If allocate fails, its
+// caller frees what take allocated.
 func (b backend) allocate(ctx context.Context, need int64, take func() error) error {
 	lock, err := host.LockDir(ctx, b.Dir)
 	if err != nil {
 		return err
 	}
 	defer lock.Close()
-	space, err := b.balance()
+	space, err := b.freeSpace()
 	if err != nil {
 		return err
 	}
@@ -56,15 +59,15 @@ func (b backend) allocate(ctx context.Context, need int64, take func() error) er
 	} else if err != nil {
 		return err
 	}
-	return b.checkBalance()
+	return b.checkKeepFree()
 }
 
-// checkBalance is for what cannot be known beforehand: the blocks that mkfs
-// writes in a thin pool, those that a reflink comes to owe, and those that another
+// checkKeepFree fails if the pool has less free than keepFree. It runs after an allocation, to catch what cannot be
+// known before: the blocks that mkfs writes in a thin pool, those that a reflink will need, and those that another
 // pool on the same filesystem takes at the same moment.
-func (b backend) checkBalance() error {
-	space, err := b.balance()
-	if err == nil && space.Free < -overdraft {
+func (b backend) checkKeepFree() error {
+	space, err := b.freeSpace()
+	if err == nil && space.Free < -metadataSlack {
 		return backends.ErrNoSpace.Errorf("that would leave the pool %s short of keepFree's %s; free space in %s, ask for less, or lower keepFree",
 			backends.FormatSize(-space.Free), backends.FormatSize(b.keepFree.Of(space.Total)), b.Dir)
 	}
@@ -85,7 +88,7 @@ func (b backend) extend(ctx context.Context, image *os.File, size int64, fsType 
 	begun := false
 	err = b.allocate(ctx, need, func() error {
 		begun = true
-		if err := b.fill(image, b.promised(image, size)); err != nil {
+		if err := b.fill(image, b.holesToFill(image, size)); err != nil {
 			return err
 		}
 		return image.Truncate(size)
@@ -101,15 +104,15 @@ func holesIn(image *os.File, parts ...backends.Extent) []backends.Extent {
 	return without(parts, host.AllocatedExtents(image))
 }
 
-// promised returns the holes that a volume of this size must not have.
-func (b backend) promised(image *os.File, size int64) []backends.Extent {
+// holesToFill returns the holes that must be allocated for a volume of this size. A thin pool fills none.
+func (b backend) holesToFill(image *os.File, size int64) []backends.Extent {
 	if b.thin {
 		return nil
 	}
 	return holesIn(image, backends.Extent{End: size})
 }
 
-// restoreReservation allocates again what a tool has punched out of a volume.
+// restoreReservation allocates again any holes that a tool has punched in a volume's image.
 func (b backend) restoreReservation(ctx context.Context, image *os.File) error {
 	info, err := image.Stat()
 	if err != nil || b.thin {
@@ -118,7 +121,7 @@ func (b backend) restoreReservation(ctx context.Context, image *os.File) error {
 	return b.reserve(ctx, image, backends.Extent{End: info.Size()})
 }
 
-// reserve allocates parts of an image, outside which it has no blocks.
+// reserve allocates the holes in the given parts of an image. The image must have no blocks outside those parts.
 func (b backend) reserve(ctx context.Context, image *os.File, parts ...backends.Extent) error {
 	holes := holesIn(image, parts...)
 	if len(holes) == 0 {
@@ -128,13 +131,13 @@ func (b backend) reserve(ctx context.Context, image *os.File, parts ...backends.
 	if err := unix.Fstat(int(image.Fd()), &stat); err != nil {
 		return os.NewSyscallError("fstat", err)
 	}
-	// A filesystem that cannot map a file shows it as one hole.
+	// On a filesystem without FIEMAP the whole file looks like a hole, so the count of its blocks limits the estimate.
 	need := min(bytesIn(holes), bytesIn(parts)-stat.Blocks*statBlockSize)
 	return b.allocate(ctx, need, func() error { return b.fill(image, holes) })
 }
 
-// fill allocates holes, and changes neither content nor length. It is given the holes
-// alone, since xfs wants free space for all that it is asked, even what the file has already.
+// fill allocates holes, and changes neither the image's content nor its length. It must be given only the holes,
+// because xfs wants free space for the whole range, even for blocks that the file has already.
 func (b backend) fill(image *os.File, holes []backends.Extent) error {
 	for _, hole := range holes {
 		switch err := fallocate(image, unix.FALLOC_FL_KEEP_SIZE, hole); {

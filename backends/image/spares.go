@@ -130,9 +130,9 @@ func (s spares) remove(ctx context.Context, key string) error {
 	if err := number.Detach(isSpareOf(key)); err != nil {
 		return err
 	}
-	brief, cancel := context.WithTimeout(ctx, host.Lingering)
+	shortCtx, cancel := context.WithTimeout(ctx, host.Lingering)
 	defer cancel()
-	if err := number.Remove(brief, isSpareOf(key)); errors.Is(err, context.DeadlineExceeded) {
+	if err := number.Remove(shortCtx, isSpareOf(key)); errors.Is(err, context.DeadlineExceeded) {
 		return backends.ErrInUse.Errorf("the spare loop device %[1]s is open; `fuser -v %[1]s` lists the processes", number.Path())
 	} else if err != nil {
 		return fmt.Errorf("removing the spare loop device %s: %w", number.Path(), err)

@@ -20,8 +20,8 @@ import (
 	"stowage/backends/internal/clouddisk"
 )
 
-// A virtual disk has no tags, and may be on any datastore. So each has an entry,
-// stowage/POOL/NAME.json, on the pool's default one.
+// entry holds a disk's path and tags. A virtual disk cannot have tags itself, and may be on any datastore. So each has
+// the file stowage/POOL/NAME.json on the pool's default datastore.
 type entry struct {
 	Path string            `json:"path"`
 	Tags map[string]string `json:"tags"`
@@ -37,7 +37,8 @@ func (location) isDocument() {}
 
 func (c cloud) filePath(name string) string { return c.home.Path(c.directory() + "/" + name) }
 
-// readFile asks the datastore's browser first, which tells a missing file from an unreachable one.
+// readFile decodes a file of the catalogue. It asks the datastore's browser first, because a failed download does not
+// tell a missing file from an unreachable one.
 func (c cloud) readFile(ctx context.Context, name string, into document) error {
 	if files, err := c.search(ctx, c.home, c.directory(), name); err != nil {
 		return err
@@ -46,7 +47,7 @@ func (c cloud) readFile(ctx context.Context, name string, into document) error {
 	}
 	body, _, err := c.home.Download(ctx, c.directory()+"/"+name, &soap.DefaultDownload)
 	if err != nil {
-		return explain(err)
+		return classify(err)
 	}
 	defer body.Close()
 	if err := json.NewDecoder(body).Decode(into); err != nil {
@@ -67,13 +68,13 @@ func (c cloud) writeFile(ctx context.Context, name string, content document, rep
 	draft, upload := name+"."+rand.Text()+".new", soap.DefaultUpload
 	upload.ContentLength = int64(len(text))
 	if err := c.home.Upload(ctx, bytes.NewReader(text), c.directory()+"/"+draft, &upload); err != nil {
-		return explain(err)
+		return classify(err)
 	}
 	err = finish(ctx)(object.NewFileManager(c.client).MoveDatastoreFile(ctx, c.filePath(draft), c.datacenter, c.filePath(name), c.datacenter, replace))
 	if err != nil {
-		_ = c.removeFile(ctx, draft) // it is only litter
+		_ = c.removeFile(ctx, draft) // a draft that stays is harmless
 	}
-	return explain(err)
+	return classify(err)
 }
 
 func (c cloud) removeFile(ctx context.Context, name string) error {
@@ -81,7 +82,7 @@ func (c cloud) removeFile(ctx context.Context, name string) error {
 	if fault.Is(err, &types.FileNotFound{}) {
 		return nil
 	}
-	return explain(err)
+	return classify(err)
 }
 
 func (c cloud) readEntry(ctx context.Context, name string) (clouddisk.Disk, error) {
@@ -100,8 +101,8 @@ func (c cloud) List(ctx context.Context) (disks []clouddisk.Disk, _ error) {
 	for _, file := range files {
 		d, err := c.readEntry(ctx, strings.TrimSuffix(file.GetFileInfo().Path, entrySuffix))
 		if err == nil {
-			// Only a disk that has left its place costs a look at the machines.
-			home, homeErr := c.measure(ctx, d.ID)
+			// Reading the machines is slow, so it is done only for a disk that is no longer at its first path.
+			home, homeErr := c.statDisk(ctx, d.ID)
 			if d.Size = home.size; homeErr != nil || d.Size == 0 {
 				err = c.locate(ctx, &d)
 			}

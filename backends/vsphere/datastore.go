@@ -35,8 +35,8 @@ func parsePath(text string) (place object.DatastorePath, _ error) {
 	return place, nil
 }
 
-// measure spells the path as machines do.
-func (c cloud) measure(ctx context.Context, text string) (file diskFile, _ error) {
+// statDisk looks for a disk's file, and returns its size and its path in the form that virtual machines report.
+func (c cloud) statDisk(ctx context.Context, text string) (file diskFile, _ error) {
 	place, err := parsePath(text)
 	if err != nil {
 		return file, err
@@ -44,7 +44,7 @@ func (c cloud) measure(ctx context.Context, text string) (file diskFile, _ error
 	// The in-tree plugin put a datastore's cluster or folder before its name.
 	datastore, err := c.finder.Datastore(ctx, path.Base(place.Datastore))
 	if err != nil {
-		return file, explain(err)
+		return file, classify(err)
 	}
 	name := strings.TrimPrefix(path.Clean(place.Path), "/")
 	query := &types.VmDiskFileQuery{Details: &types.VmDiskFileQueryFlags{CapacityKb: true}}
@@ -61,7 +61,8 @@ func (c cloud) measure(ctx context.Context, text string) (file diskFile, _ error
 	return file, err
 }
 
-// uuidPath is empty unless the datastore's top folders are objects with UUIDs, as on vSAN.
+// uuidPath returns the disk's path with the UUID of its top folder in place of that folder's name. It is empty unless
+// the datastore's top folders have UUIDs, as on vSAN.
 func (c cloud) uuidPath(ctx context.Context, datastore *object.Datastore, name string) (string, error) {
 	top, rest, inFolder := strings.Cut(name, "/")
 	if !inFolder || remote.IsUUID(top) {
@@ -69,7 +70,7 @@ func (c cloud) uuidPath(ctx context.Context, datastore *object.Datastore, name s
 	}
 	var about mo.Datastore
 	if err := datastore.Properties(ctx, datastore.Reference(), []string{"summary.url", "capability"}, &about); err != nil {
-		return "", explain(err)
+		return "", classify(err)
 	}
 	if plain := about.Capability.TopLevelDirectoryCreateSupported; plain == nil || *plain {
 		return "", nil
@@ -77,28 +78,28 @@ func (c cloud) uuidPath(ctx context.Context, datastore *object.Datastore, name s
 	url := strings.TrimSuffix(about.Summary.Url, "/") + "/" + name
 	converted, err := object.NewDatastoreNamespaceManager(c.client).ConvertNamespacePathToUuidPath(ctx, c.datacenter, url)
 	if err != nil {
-		return "", explain(err)
+		return "", classify(err)
 	}
 	return datastore.Path(path.Base(strings.TrimSuffix(converted, rest)) + "/" + rest), nil
 }
 
-// search returns nothing where the directory is missing.
+// search lists the files in a datastore's directory that match a pattern. A missing directory has none.
 func (c cloud) search(ctx context.Context, datastore *object.Datastore, dir, pattern string, query ...types.BaseFileQuery) ([]types.BaseFileInfo, error) {
 	browser, err := datastore.Browser(ctx)
 	if err != nil {
-		return nil, explain(err)
+		return nil, classify(err)
 	}
 	spec := &types.HostDatastoreBrowserSearchSpec{MatchPattern: []string{pattern}, Query: query, Details: &types.FileQueryFlags{FileType: true}}
 	task, err := browser.SearchDatastore(ctx, datastore.Path(dir), spec)
 	if err != nil {
-		return nil, explain(err)
+		return nil, classify(err)
 	}
 	info, err := task.WaitForResultEx(ctx)
 	if fault.Is(err, &types.FileNotFound{}) {
 		return nil, nil
 	}
 	if err != nil {
-		return nil, explain(err)
+		return nil, classify(err)
 	}
 	results, _ := info.Result.(types.HostDatastoreBrowserSearchResults)
 	return results.File, nil
@@ -111,5 +112,5 @@ func (c cloud) makeDirectory(ctx context.Context, datastore *object.Datastore) e
 	if fault.Is(err, &types.FileAlreadyExists{}) {
 		return nil
 	}
-	return explain(err)
+	return classify(err)
 }

@@ -36,7 +36,7 @@ func Kind() backends.Kind {
 	}.Kind()
 }
 
-// parseName keeps a name from being taken for a pattern, or for part of a path on a datastore.
+// parseName refuses the characters that vSphere would read as a pattern, or as part of a datastore path.
 func parseName(text string) (string, error) {
 	if text == "" || strings.ContainsAny(text, "[]*?") {
 		return "", errors.New(backends.Quote(text) + " is empty, or has one of [ ] * ?")

@@ -18,12 +18,11 @@ import (
 	"stowage/backends/internal/clouddisk"
 )
 
-// location is where a disk was last seen. Storage vMotion moves and renames the
-// disks of a machine, and only their UUIDs stay. A machine that is inaccessible
-// does not say which disks it has.
+// location is where a disk was last seen. It is needed because Storage vMotion moves and renames a machine's disks,
+// keeping only their UUIDs, and because an inaccessible machine does not say which disks it has.
 //
-// It is kept beside the entry and not in it, since any look-up may write it,
-// and so could put back labels that another node has changed.
+// It has a file of its own, beside the entry. Any look-up may write it, and a write of the entry could undo another
+// node's change to the labels.
 type location struct {
 	Path string `json:"path"`
 	UUID string `json:"uuid"`
@@ -34,12 +33,12 @@ type location struct {
 
 const locationSuffix = ".location"
 
-// sighting is what the last look-up of a disk found.
-type sighting struct {
-	file    diskFile
-	holders []attachment
+// lookupResult is what the last look-up of a disk found.
+type lookupResult struct {
+	file     diskFile
+	attached []attachment
 
-	// location is the one to keep, and unsaved is why that of a moved disk could not be written.
+	// location is where the disk is now. unsaved is set if the disk has moved and that could not be recorded.
 	location location
 	unsaved  error
 }
@@ -49,7 +48,7 @@ func plainUUID(text string) string {
 	return strings.ToLower(strings.NewReplacer("-", "", " ", "").Replace(text))
 }
 
-// locate sets the size, holders and state of a disk whose ID is the path that it was first known by.
+// locate sets the size, attached and state of a disk whose ID is the path that it was first known by.
 func (c cloud) locate(ctx context.Context, d *clouddisk.Disk) error {
 	var last location
 	if err := c.readFile(ctx, d.Name+locationSuffix, &last); err != nil && !errors.Is(err, backends.ErrNotFound) {
@@ -59,7 +58,7 @@ func (c cloud) locate(ctx context.Context, d *clouddisk.Disk) error {
 	if fileErr != nil && !isDatastoreMissing(fileErr) {
 		return fileErr
 	}
-	// After the file, so that a move that ends in between shows on its machine.
+	// Read the machines after the file, so that a move which ends in between shows on its machine.
 	all, err := c.machines(ctx)
 	if err != nil {
 		return err
@@ -69,11 +68,11 @@ func (c cloud) locate(ctx context.Context, d *clouddisk.Disk) error {
 		d.Remedy = "it was last seen on " + all[i].describeUnreadable() + "; " + unreadableRemedy
 		return nil
 	}
-	file, doubt := follow(all, file, last)
-	if doubt != nil {
+	file, suspect := followMove(all, file, last)
+	if suspect != nil {
 		d.State, d.Status = clouddisk.Unknown, "perhaps moved"
 		d.Remedy = fmt.Sprintf("%s on the virtual machine %s has its UUID; leave the right disk at %s, detached, and remove %s",
-			doubt.path, doubt.Name, d.ID, c.filePath(d.Name+locationSuffix))
+			suspect.path, suspect.Name, d.ID, c.filePath(d.Name+locationSuffix))
 		return nil
 	}
 	if file.size == 0 {
@@ -81,9 +80,9 @@ func (c cloud) locate(ctx context.Context, d *clouddisk.Disk) error {
 		d.Remedy = "its file is missing; if Storage vMotion has moved it, detach it from its machine and move it back to " + d.ID
 		return fileErr
 	}
-	seen := sighting{file: file, holders: attachments(all, func(a attachment) bool { return file.isAt(a.path) })}
+	seen := lookupResult{file: file, attached: attachments(all, func(a attachment) bool { return file.isAt(a.path) })}
 	d.Size, d.Status = file.size, "detached"
-	for i, a := range seen.holders {
+	for i, a := range seen.attached {
 		// Machines that are off can share a disk.
 		if d.Size, d.Status = max(d.Size, a.device.CapacityInBytes), "attached"; i == 0 {
 			d.AttachedTo = a.instance()
@@ -95,16 +94,17 @@ func (c cloud) locate(ctx context.Context, d *clouddisk.Disk) error {
 	return nil
 }
 
-// isDatastoreMissing is true of one that was renamed, or emptied and then removed.
+// isDatastoreMissing reports whether err means that a datastore does not exist, as after it was renamed or removed.
 func isDatastoreMissing(err error) bool { return errors.As(err, new(*find.NotFoundError)) }
 
-// findFile prefers the place that the disk was moved to, unless another disk has been given that path since.
+// findFile looks for a disk at its first path and at its last known one. It prefers the last, unless the UUID shows
+// that another disk has that path now.
 func (c cloud) findFile(ctx context.Context, first string, last location) (diskFile, error) {
-	home, homeErr := c.measure(ctx, first)
+	home, homeErr := c.statDisk(ctx, first)
 	if last.Path == "" || home.isAt(last.Path) || homeErr != nil && !isDatastoreMissing(homeErr) {
 		return home, homeErr
 	}
-	moved, err := c.measure(ctx, last.Path)
+	moved, err := c.statDisk(ctx, last.Path)
 	if moved.size == 0 {
 		if homeErr == nil && home.size > 0 && isDatastoreMissing(err) {
 			return home, nil
@@ -113,15 +113,15 @@ func (c cloud) findFile(ctx context.Context, first string, last location) (diskF
 	}
 	uuid, err := object.NewVirtualDiskManager(c.client).QueryVirtualDiskUuid(ctx, moved.path, c.datacenter)
 	if err != nil || plainUUID(uuid) != last.UUID {
-		return home, cmp.Or(explain(err), homeErr)
+		return home, cmp.Or(classify(err), homeErr)
 	}
 	moved.isMoved = true
 	return moved, nil
 }
 
-// follow returns the disk's file as its machine has it now. A copy of a disk can have
-// the same UUID, so where more than the one machine speaks for it, there is a doubt.
-func follow(all []machine, file diskFile, last location) (_ diskFile, doubt *attachment) {
+// followMove returns the disk's file as the machine that last had it reports it now. A copy of a disk can have the
+// same UUID. So if the UUID turns up anywhere else, or ambiguously, followMove returns that attachment as suspect.
+func followMove(all []machine, file diskFile, last location) (_ diskFile, suspect *attachment) {
 	same := attachments(all, func(a attachment) bool { return a.uuid != "" && a.uuid == last.UUID })
 	onLast := slices.DeleteFunc(slices.Clone(same), func(a attachment) bool { return a.Name != last.Machine })
 	switch {
@@ -137,11 +137,12 @@ func follow(all []machine, file diskFile, last location) (_ diskFile, doubt *att
 	return file, nil
 }
 
-// remember does not fail, so that a full datastore does not stop a mount.
-func (c cloud) remember(ctx context.Context, d clouddisk.Disk, seen sighting, last location) {
+// remember keeps the result of a look-up for this session, and saves the disk's location if that has changed. It does
+// not fail, so that a full datastore does not stop a mount.
+func (c cloud) remember(ctx context.Context, d clouddisk.Disk, seen lookupResult, last location) {
 	seen.location = location{Path: last.Path, UUID: last.UUID}
-	if len(seen.holders) > 0 {
-		a := seen.holders[0]
+	if len(seen.attached) > 0 {
+		a := seen.attached[0]
 		seen.location = location{Path: a.path, UUID: a.uuid, Machine: a.Name}
 	}
 	if seen.location != last {

@@ -19,12 +19,12 @@ import (
 	"stowage/backends/internal/finder"
 )
 
-// A SCSI controller has sixteen units, and is itself the eighth.
-const units, controllersUnit = 16, 7
+// A SCSI controller has sixteen unit numbers, and takes number 7 itself.
+const units, controllerUnit = 16, 7
 
 const unreadableRemedy = "repair that machine, or remove it from the inventory once it is off"
 
-// machine has no Config if it is inaccessible or invalid, or is still being made.
+// machine is a virtual machine. Its Config is nil if it is inaccessible or invalid, or is still being made.
 type machine struct{ mo.VirtualMachine }
 
 func (m machine) instance() string { return cmp.Or(backends.InstanceOf(m.Name), m.Name) }
@@ -33,20 +33,22 @@ func (m machine) describeUnreadable() string {
 	return fmt.Sprintf("the virtual machine %s, which is %s and shows no configuration", m.Name, m.Runtime.ConnectionState)
 }
 
-// explainMachine is explain for a call that fails if a machine is being deleted at that moment.
-func explainMachine(err error) error {
+// classifyMachine is classify for a call on machines. Such a call fails if one is being deleted at that moment, and
+// can then be repeated.
+func classifyMachine(err error) error {
 	if fault.Is(err, &types.ManagedObjectNotFound{}) {
 		return fmt.Errorf("%w: %w", clouddisk.ErrRaced, err)
 	}
-	return explain(err)
+	return classify(err)
 }
 
-// machines reads the whole datacenter's, since a disk does not know who has it.
+// machines returns all of the datacenter's virtual machines, because a disk does not record which of them it is
+// attached to.
 func (c cloud) machines(ctx context.Context) (found []machine, _ error) {
 	kinds := []string{"VirtualMachine"}
 	all, err := view.NewManager(c.client).CreateContainerView(ctx, c.datacenter.Reference(), kinds, true)
 	if err != nil {
-		return nil, explain(err)
+		return nil, classify(err)
 	}
 	var machines []mo.VirtualMachine // the view ends with the session
 	err = all.Retrieve(ctx, kinds, []string{"name", "runtime.connectionState", "config.hardware.device", "config.changeVersion", "config.flags"}, &machines)
@@ -54,10 +56,10 @@ func (c cloud) machines(ctx context.Context) (found []machine, _ error) {
 		found = append(found, machine{m})
 	}
 	slices.SortFunc(found, func(a, b machine) int { return cmp.Compare(a.Name, b.Name) })
-	return found, explainMachine(err)
+	return found, classifyMachine(err)
 }
 
-// machinesNamed fails if it cannot see the disks of one.
+// machinesNamed returns the machines with an instance's name. It fails if the disks of any of them cannot be seen.
 func (c cloud) machinesNamed(ctx context.Context, instance string) ([]machine, error) {
 	all, err := c.machines(ctx)
 	found := slices.DeleteFunc(all, func(m machine) bool { return m.instance() != instance })
@@ -69,7 +71,8 @@ func (c cloud) machinesNamed(ctx context.Context, instance string) ([]machine, e
 	return found, err
 }
 
-// VerifyDetached matters for a disk that has no location yet.
+// VerifyDetached fails if the instance's disks cannot be seen. A disk with no saved location would otherwise look
+// detached from an inaccessible machine.
 func (c cloud) VerifyDetached(ctx context.Context, _ clouddisk.Disk, instance string) error {
 	_, err := c.machinesNamed(ctx, instance)
 	return err
@@ -82,7 +85,8 @@ type attachment struct {
 	path, uuid string
 }
 
-// attachments has for each device the deepest file that matches, which outlasts the snapshots.
+// attachments returns, for each virtual disk of the machines, the matching file that is nearest the base of its chain.
+// That file stays when the machine's snapshots are removed.
 func attachments(machines []machine, matches func(attachment) bool) (found []attachment) {
 	for _, m := range machines {
 		if m.Config == nil {
@@ -106,7 +110,7 @@ func attachments(machines []machine, matches func(attachment) bool) (found []att
 }
 
 func (c cloud) attachmentOf(d clouddisk.Disk) (attachment, error) {
-	for _, a := range c.seen[d.Name].holders {
+	for _, a := range c.seen[d.Name].attached {
 		if a.instance() == d.AttachedTo {
 			return a, nil
 		}
@@ -114,15 +118,15 @@ func (c cloud) attachmentOf(d clouddisk.Disk) (attachment, error) {
 	return attachment{}, clouddisk.ErrRaced
 }
 
-// reconfigure is refused if the machine has changed since it was read, so two
-// processes cannot take one unit. It names no file operation, and so never
-// creates or destroys the disk's file.
+// reconfigure adds, removes or edits a machine's disk. vSphere refuses it if the machine has changed since it was
+// read, so two processes cannot take one unit number. It names no file operation, and so never creates or destroys the
+// disk's file.
 func (c cloud) reconfigure(ctx context.Context, m machine, operation types.VirtualDeviceConfigSpecOperation, device *types.VirtualDisk) error {
 	spec := types.VirtualMachineConfigSpec{
 		ChangeVersion: m.Config.ChangeVersion,
 		DeviceChange:  []types.BaseVirtualDeviceConfigSpec{&types.VirtualDeviceConfigSpec{Operation: operation, Device: device}},
 	}
-	return explainMachine(finish(ctx)(object.NewVirtualMachine(c.client, m.Reference()).Reconfigure(ctx, spec)))
+	return classifyMachine(finish(ctx)(object.NewVirtualMachine(c.client, m.Reference()).Reconfigure(ctx, spec)))
 }
 
 func (c cloud) Detach(ctx context.Context, d clouddisk.Disk) error {
@@ -135,7 +139,7 @@ func (c cloud) Detach(ctx context.Context, d clouddisk.Disk) error {
 		return err
 	}
 	seen.location.Machine = ""
-	_ = c.saveLocation(ctx, d, seen.location) // failing that, the next look-up does it
+	_ = c.saveLocation(ctx, d, seen.location) // if this fails, the next look-up saves it
 	return nil
 }
 
@@ -159,7 +163,7 @@ func (c cloud) Attach(ctx context.Context, d clouddisk.Disk, instance string) er
 		CapacityInBytes: d.Size,
 		VirtualDevice: types.VirtualDevice{Key: -1, ControllerKey: controller, UnitNumber: &unit, Backing: &types.VirtualDiskFlatVer2BackingInfo{
 			VirtualDeviceFileBackingInfo: types.VirtualDeviceFileBackingInfo{FileName: cmp.Or(file.uuidPath, file.path)},
-			// Or reverting the machine to a snapshot would revert the volume.
+			// In any other mode, reverting the machine to a snapshot would revert the volume too.
 			DiskMode: string(types.VirtualDiskModeIndependent_persistent),
 		}},
 	})
@@ -177,7 +181,7 @@ func (m machine) freeUnit() (controller, unit int32, ok bool) {
 				o := other.GetVirtualDevice()
 				return o.ControllerKey == controller && o.UnitNumber != nil && *o.UnitNumber == unit
 			})
-			if unit != controllersUnit && !taken {
+			if unit != controllerUnit && !taken {
 				return controller, unit, true
 			}
 		}

@@ -31,7 +31,8 @@ const (
 	kibibyte    = 1 << 10
 )
 
-// cloud knows a disk by its first path, "[DATASTORE] DIRECTORY/NAME.vmdk", wherever it is now.
+// cloud is one session with vCenter. A disk's ID is its first path, "[DATASTORE] DIRECTORY/NAME.vmdk", even after it
+// has been moved.
 type cloud struct {
 	client     *vim25.Client
 	finder     *find.Finder
@@ -39,8 +40,9 @@ type cloud struct {
 	home       *object.Datastore
 	pool       string
 
-	// seen is by the disk's Name. Every change follows a look-up in the same session.
-	seen map[string]sighting
+	// seen has the last look-up of each disk, by its Name. Every change to a disk follows a look-up in the same
+	// session.
+	seen map[string]lookupResult
 }
 
 var (
@@ -62,13 +64,13 @@ func connect(ctx context.Context, config clouddisk.Config) (clouddisk.Cloud, err
 	if soapClient.Transport, err = remote.Transport(config.Store, nil); err != nil {
 		return nil, err
 	}
-	c := cloud{pool: config.Pool, seen: map[string]sighting{}}
+	c := cloud{pool: config.Pool, seen: map[string]lookupResult{}}
 	if c.client, err = vim25.NewClient(ctx, soapClient); err != nil {
-		return nil, explain(err)
+		return nil, classify(err)
 	}
 	login := url.UserPassword(config.Settings["user"], string(bytes.TrimRight(password, "\r\n")))
 	if err := vimsession.NewManager(c.client).Login(ctx, login); err != nil {
-		return nil, explain(err)
+		return nil, classify(err)
 	}
 	c.finder = find.NewFinder(c.client)
 	if c.datacenter, err = c.finder.Datacenter(ctx, config.Settings["datacenter"]); err == nil {
@@ -76,7 +78,7 @@ func connect(ctx context.Context, config clouddisk.Config) (clouddisk.Cloud, err
 	}
 	if err != nil {
 		c.Close(ctx)
-		return nil, explain(err)
+		return nil, classify(err)
 	}
 	return c, nil
 }
@@ -84,7 +86,8 @@ func connect(ctx context.Context, config clouddisk.Config) (clouddisk.Cloud, err
 // Close logs out, since a vCenter has room for only so many sessions.
 func (c cloud) Close(ctx context.Context) { _ = vimsession.NewManager(c.client).Logout(ctx) }
 
-func explain(err error) error {
+// classify gives one of vSphere's faults the kind of error that it is for Stowage.
+func classify(err error) error {
 	is := func(kinds ...types.BaseMethodFault) bool {
 		return slices.ContainsFunc(kinds, func(kind types.BaseMethodFault) bool { return fault.Is(err, kind) })
 	}
@@ -105,6 +108,7 @@ func explain(err error) error {
 	return remote.Classify(serviceName, 0, err)
 }
 
+// finish returns a function that waits for the task which a call has started.
 func finish(ctx context.Context) func(*object.Task, error) error {
 	return func(task *object.Task, err error) error {
 		if err != nil {
@@ -142,7 +146,7 @@ func (c cloud) Create(ctx context.Context, s backends.Spec, tags map[string]stri
 	datastore := c.home
 	if name := s.Options["datastore"]; name != "" {
 		if datastore, err = c.finder.Datastore(ctx, name); err != nil {
-			return explain(err)
+			return classify(err)
 		}
 	}
 	d := clouddisk.Disk{ID: datastore.Path(c.directory() + "/" + s.Key + ".vmdk"), Name: s.Key}
@@ -152,7 +156,7 @@ func (c cloud) Create(ctx context.Context, s backends.Spec, tags map[string]stri
 	if err := c.writeFile(ctx, d.Name+entrySuffix, entry{d.ID, tags}, false); err != nil {
 		return err
 	}
-	// An earlier release leaves it behind when it deletes a volume of this name.
+	// An earlier release leaves the location file behind when it deletes a volume of this name.
 	if err := c.removeFile(ctx, d.Name+locationSuffix); err != nil {
 		return err
 	}
@@ -161,14 +165,14 @@ func (c cloud) Create(ctx context.Context, s backends.Spec, tags map[string]stri
 		DiskType:    string(cmp.Or(format[s.Options["diskformat"]], types.VirtualDiskTypeThin)),
 		AdapterType: string(types.VirtualDiskAdapterTypeLsiLogic),
 	}}
-	return explain(finish(ctx)(object.NewVirtualDiskManager(c.client).CreateVirtualDisk(ctx, d.ID, c.datacenter, spec)))
+	return classify(finish(ctx)(object.NewVirtualDiskManager(c.client).CreateVirtualDisk(ctx, d.ID, c.datacenter, spec)))
 }
 
 func (c cloud) Delete(ctx context.Context, d clouddisk.Disk) error {
 	if d.Size > 0 {
 		err := finish(ctx)(object.NewVirtualDiskManager(c.client).DeleteVirtualDisk(ctx, c.seen[d.Name].file.path, c.datacenter))
 		if err != nil && !fault.Is(err, &types.FileNotFound{}) {
-			return explain(err)
+			return classify(err)
 		}
 	}
 	if err := c.removeFile(ctx, d.Name+locationSuffix); err != nil {
@@ -179,7 +183,7 @@ func (c cloud) Delete(ctx context.Context, d clouddisk.Disk) error {
 
 func (c cloud) Resize(ctx context.Context, d clouddisk.Disk, size int64) error {
 	if d.AttachedTo == "" {
-		return explain(finish(ctx)(object.NewVirtualDiskManager(c.client).ExtendVirtualDisk(ctx, c.seen[d.Name].file.path, c.datacenter, size/kibibyte, new(false))))
+		return classify(finish(ctx)(object.NewVirtualDiskManager(c.client).ExtendVirtualDisk(ctx, c.seen[d.Name].file.path, c.datacenter, size/kibibyte, new(false))))
 	}
 	a, err := c.attachmentOf(d)
 	if err != nil {

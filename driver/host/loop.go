@@ -151,10 +151,10 @@ func (n LoopNumber) Detach(matches func(*unix.LoopInfo64) bool) error {
 
 // Remove is [LoopNumber.Remove] for each device. Those that it cannot remove stay.
 func (numbers LoopNumbers) Remove(ctx context.Context, matches func(*unix.LoopInfo64) bool) {
-	brief, cancel := context.WithTimeout(ctx, Lingering)
+	shortCtx, cancel := context.WithTimeout(ctx, Lingering)
 	defer cancel()
 	for _, number := range numbers {
-		_ = number.Remove(brief, matches)
+		_ = number.Remove(shortCtx, matches)
 	}
 }
 

@@ -3,9 +3,10 @@
 //
 //	volumes/KEY/volume.json   the labels and the size
 //	volumes/KEY/...           the backend's own files
-//	volumes/.KEY/             debris: a volume on its way in or out
+//	volumes/.KEY/             a volume that is being made or removed
 //
-// A volume appears and disappears by one rename, so none is ever seen in part.
+// A volume appears and disappears by one rename, so none is ever seen in part. What a killed call leaves under the
+// hidden name is called debris, as in [backends.Cleaner], and Sweep removes it.
 package catalog
 
 import (
@@ -36,11 +37,11 @@ type Entry struct {
 	// GID is the volume's own group, if it has one.
 	GID int `json:"gid,omitempty"`
 
-	// Project is the volume's own for quotas, if it has one.
+	// Project is the volume's project ID for quotas, if it has one.
 	Project uint32 `json:"project,omitempty"`
 }
 
-// Catalog is the part of a backend that such backends have in common.
+// Catalog implements the methods that such backends have in common. A backend embeds it.
 type Catalog struct {
 	// Dir holds the volumes.
 	Dir string
@@ -52,7 +53,7 @@ type Catalog struct {
 	remove  func(ctx context.Context, dir string) error
 }
 
-// New returns a pool's catalogue. remove deletes a directory of debris.
+// New returns a pool's catalogue. remove deletes a volume's hidden directory and all that is in it.
 func New(backend, poolDir string, remove func(ctx context.Context, dir string) error) Catalog {
 	return Catalog{Dir: filepath.Join(poolDir, "volumes"), backend: backend, remove: remove}
 }
@@ -60,10 +61,10 @@ func New(backend, poolDir string, remove func(ctx context.Context, dir string) e
 // Path returns where a volume keeps the named file.
 func (c Catalog) Path(key, name string) string { return filepath.Join(c.Dir, key, name) }
 
-// DebrisDir is where a volume is while it is being made or removed.
+// DebrisDir returns the hidden directory in which a volume is while it is being made or removed.
 func (c Catalog) DebrisDir(key string) string { return filepath.Join(c.Dir, "."+key) }
 
-// KeyOf undoes DebrisDir.
+// KeyOf returns the key of a path that DebrisDir returned.
 func KeyOf(debrisDir string) string { return strings.TrimPrefix(filepath.Base(debrisDir), ".") }
 
 // Add implements Create. fill puts the backend's files into a new directory,
@@ -115,7 +116,7 @@ func Write(dir string, entry Entry) error {
 	return host.Sync(dir)
 }
 
-// Read returns a volume's entry, having checked that no link leads to it.
+// Read returns a volume's entry. It refuses a symbolic link in the place of the volume's directory, or of Dir.
 func (c Catalog) Read(key string) (Entry, error) {
 	var entry Entry
 	for _, dir := range []string{c.Dir, c.Path(key, "")} {
@@ -135,7 +136,8 @@ func (c Catalog) Read(key string) (Entry, error) {
 	return entry, nil
 }
 
-// ReadDebris returns the entry in a directory of debris, which may have none, or a damaged one.
+// ReadDebris returns the entry in a hidden directory. A missing or damaged entry is not an error, and gives the zero
+// Entry.
 func ReadDebris(dir string) (entry Entry, err error) {
 	if err = host.ReadDocument(filepath.Join(dir, entryFile), &entry); host.IsUnreadable(err) {
 		return Entry{}, nil
@@ -153,7 +155,7 @@ func (c Catalog) Resize(v backends.Volume, size int64) (backends.Volume, error) 
 	return v, c.replaceEntry(v.Key, entry)
 }
 
-// Remove implements Delete. unused fails if the volume is in use.
+// Remove implements Delete. It first calls unused, which must fail if the volume is in use.
 func (c Catalog) Remove(ctx context.Context, key string, unused func() error) error {
 	if err := c.Sweep(ctx, key); err != nil {
 		return err
@@ -169,7 +171,7 @@ func (c Catalog) Remove(ctx context.Context, key string, unused func() error) er
 	if err := os.Rename(c.Path(key, ""), c.DebrisDir(key)); err != nil {
 		return err
 	}
-	// After a crash the volume must be whole or gone.
+	// Make the rename durable before any file is removed, so that after a crash the volume is either whole or gone.
 	if err := host.Sync(c.Dir); err != nil {
 		return err
 	}
@@ -234,8 +236,8 @@ func (c Catalog) Sweep(ctx context.Context, key string) error {
 	return c.remove(ctx, c.DebrisDir(key))
 }
 
-// scan passes over names that are not keys, such as the lost+found of a disk
-// that is mounted here.
+// scan returns the keys of the volumes and of the hidden directories. It ignores other names, such as the lost+found
+// of a disk that is mounted at Dir.
 func (c Catalog) scan() (volumes, debris []string, err error) {
 	entries, err := host.ReadDir(c.Dir)
 	for _, entry := range entries {

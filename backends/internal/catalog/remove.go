@@ -13,9 +13,9 @@ import (
 	"stowage/driver/host"
 )
 
-// RemoveTree removes dir and all that it can of what is below. It follows no
-// link, enters no mount, and has one directory open at a time, so any depth
-// will do. Its error names the first thing that it could not remove.
+// RemoveTree removes dir and as much as it can of what is below. It follows no symbolic link and enters no mount. It
+// has only one directory open at a time, so the tree may have any depth. Its error names the first thing that it could
+// not remove.
 func RemoveTree(ctx context.Context, dir string) error {
 	parent, err := os.Open(filepath.Dir(dir))
 	if err != nil {
@@ -36,12 +36,12 @@ func RemoveTree(ctx context.Context, dir string) error {
 			return err
 		}
 	}
-	return w.obstacle
+	return w.firstErr
 }
 
 type dirID struct{ mount, inode uint64 }
 
-// level is a directory on the way down, with the entries that it still has.
+// level is a directory between the top and the current one, with the entries that are still to be removed.
 type level struct {
 	id      dirID
 	name    string
@@ -51,7 +51,7 @@ type level struct {
 type treeRemover struct {
 	levels   []level
 	current  *os.File
-	obstacle error
+	firstErr error
 }
 
 func identify(dir *os.File) (dirID, error) {
@@ -60,7 +60,8 @@ func identify(dir *os.File) (dirID, error) {
 	return dirID{stat.Mnt_id, stat.Ino}, os.NewSyscallError("statx", err)
 }
 
-// step removes one entry, or moves one level. It fails only if it has lost its way.
+// step removes one entry, or moves one level down or up. It fails only if it cannot return to the parent directory.
+// Other failures are recorded, and the walk goes on.
 func (w *treeRemover) step() error {
 	here := &w.levels[len(w.levels)-1]
 	if len(here.entries) == 0 {
@@ -72,7 +73,7 @@ func (w *treeRemover) step() error {
 	if errors.Is(err, unix.EISDIR) {
 		err = w.enter(name)
 	}
-	w.note(name, err)
+	w.recordFailure(name, err)
 	return nil
 }
 
@@ -119,13 +120,13 @@ func (w *treeRemover) leave() error {
 	if id != w.levels[len(w.levels)-1].id {
 		return backends.ErrInUse.Errorf("something moved the directory %s while it was being deleted; try again", backends.Quote(name))
 	}
-	w.note(name, unix.Unlinkat(int(parent.Fd()), name, unix.AT_REMOVEDIR))
+	w.recordFailure(name, unix.Unlinkat(int(parent.Fd()), name, unix.AT_REMOVEDIR))
 	return nil
 }
 
-// note keeps the first failure. Those that follow are mostly of its parents.
-func (w *treeRemover) note(name string, err error) {
-	if host.IgnoreMissing(err) == nil || w.obstacle != nil {
+// recordFailure keeps the first failure. Later ones are mostly of that entry's parents, which are then not empty.
+func (w *treeRemover) recordFailure(name string, err error) {
+	if host.IgnoreMissing(err) == nil || w.firstErr != nil {
 		return
 	}
 	const longest = 300
@@ -138,10 +139,10 @@ func (w *treeRemover) note(name string, err error) {
 	}
 	switch {
 	case errors.Is(err, unix.EPERM):
-		w.obstacle = backends.ErrDenied.Errorf("cannot remove %q from the pool's volumes: %w; if it or its directory is immutable or append-only, run `chattr -ia` on that, and delete again", name, err)
+		w.firstErr = backends.ErrDenied.Errorf("cannot remove %q from the pool's volumes: %w; if it or its directory is immutable or append-only, run `chattr -ia` on that, and delete again", name, err)
 	case errors.Is(err, unix.EBUSY):
-		w.obstacle = backends.ErrInUse.Errorf("something is mounted at %q in the pool's volumes; unmount it, and delete again", name)
+		w.firstErr = backends.ErrInUse.Errorf("something is mounted at %q in the pool's volumes; unmount it, and delete again", name)
 	default:
-		w.obstacle = fmt.Errorf("cannot remove %q from the pool's volumes: %w", name, err)
+		w.firstErr = fmt.Errorf("cannot remove %q from the pool's volumes: %w", name, err)
 	}
 }

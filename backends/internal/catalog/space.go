@@ -50,7 +50,7 @@ func (m Margin) Of(total int64) int64 {
 	return m.bytes + int64(float64(total)*m.percent/100)
 }
 
-// NoRoom is the refusal of a node-local pool that has less than is needed.
+// NoRoom returns the error for a node-local pool that has less free space than is needed.
 func (c Catalog) NoRoom(need int64, space backends.Space, keepFree Margin) error {
 	return backends.ErrNoSpace.Errorf("%s is needed, but the pool has only %s to give, after keepFree's %s; free space in %s, ask for less, or lower keepFree",
 		backends.FormatSize(need), backends.FormatSize(max(space.Free, 0)), backends.FormatSize(keepFree.Of(space.Total)), c.Dir)
