@@ -20,7 +20,8 @@ import (
 const insideVariable = "STOWAGE_TEST_IN_GUEST"
 
 // furnish gives the tests what a node has. /tmp is a disk, since direct I/O and reservations differ in memory.
-const furnish = `set +x
+// With programs at fixed addresses, qemu need not translate their code again for each run.
+const furnish = `set +x; echo 0 >/proc/sys/kernel/randomize_va_space
 	mount /dev/vda /tmp; chmod 1777 /tmp; mount --make-rshared /
 	ln -s /proc/self/fd /dev/fd; ln -s fd/1 /dev/stdout; ln -s fd/2 /dev/stderr; mkdir -p /dev/shm /run/lock
 `
