@@ -128,6 +128,7 @@ soak: e2e-programs soak-nodes soak-model
 	go test $(AS_ROOT) -tags e2e,soak -timeout 3h -parallel 4 -run 'Model|AtEveryStep|PowerLoss|AnyTree|AtItsLimits|NBDInAGuest' $(TESTFLAGS) ./tests/kernel ./tests/e2e/storage
 	go test $(AS_ROOT) -tags e2e,soak -timeout 1h -parallel 4 $(TESTFLAGS) ./tests/e2e/moving
 	go test $(AS_ROOT) -tags e2e,soak -timeout 12h -parallel 4 $(TESTFLAGS) ./tests/e2e/sharedfs
+	go test $(AS_ROOT) -tags e2e,soak -timeout 12h -parallel 4 $(TESTFLAGS) ./tests/e2e/lvm
 	go test $(AS_ROOT) -tags e2e,soak -timeout 1h -run KillingTheAgent $(TESTFLAGS) ./tests/e2e
 
 # Each part has its own seed, counting from SEED.

@@ -11,6 +11,7 @@ import (
 	"stowage/backends/glusterfs"
 	"stowage/backends/image"
 	"stowage/backends/internal/cephfs"
+	"stowage/backends/internal/lvm"
 	"stowage/backends/internal/nfs"
 	"stowage/backends/internal/smb"
 	"stowage/backends/photon"
@@ -23,7 +24,7 @@ import (
 // Kinds returns every backend. Those that this build leaves out have no New.
 func Kinds() []backends.Kind {
 	return []backends.Kind{
-		image.Kind(), dir.Kind(), rbd.Kind(), cephfs.Kind(), glusterfs.Kind(), nfs.Kind(), smb.Kind(), portworx.Kind(), quobyte.Kind(),
+		image.Kind(), dir.Kind(), lvm.Kind(), rbd.Kind(), cephfs.Kind(), glusterfs.Kind(), nfs.Kind(), smb.Kind(), portworx.Kind(), quobyte.Kind(),
 		cinder.Kind(), vsphere.Kind(), gcepd.Kind(), azuredisk.Kind(), photon.Kind(), flocker.Kind(),
 	}
 }

@@ -14,6 +14,13 @@ dir:
   attach: [node]
   settings: [quota, keepFree, overcommit]
   required: []
+lvm:
+  nodeLocal: true
+  zoned: false
+  fixedSize: false
+  attach: [node, controller]
+  settings: [volumeGroup, thinPool]
+  required: [volumeGroup]
 rbd:
   nodeLocal: false
   zoned: false
