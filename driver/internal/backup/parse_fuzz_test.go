@@ -85,6 +85,6 @@ func FuzzEnvFile(f *testing.F) {
 		}
 		require.NoError(t, r.addEnv("env", line+"\r\n"))
 		require.Equal(t, []string{"SECRET_KEY=" + key}, r.env)
-		require.NotEqual(t, "\x00"+key, strings.Replace(r.redact("\x00"+key), "[secret]", "\x01", 1))
+		require.NotContains(t, strings.ReplaceAll(r.redact("\x00"+key+"\x00"), "[secret]", "\x00"), key)
 	})
 }
