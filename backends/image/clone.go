@@ -17,6 +17,9 @@ import (
 // been written. It does not ask the volume's own filesystem which blocks are in use, because a damaged one would be
 // wrong.
 func (b backend) Clone(ctx context.Context, from backends.CloneSource, s backends.Spec) (backends.Volume, error) {
+	if err := b.checkUndoNameFree(ctx, s); err != nil {
+		return backends.Volume{}, err
+	}
 	return b.Add(ctx, s, func(dir string, e *catalog.Entry) error { return b.copyTo(ctx, dir, from, s, e) })
 }
 

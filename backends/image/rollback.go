@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -67,8 +68,8 @@ func (b backend) filesystemID(key string) (id string) {
 	return id
 }
 
-func (b backend) Swap(_ context.Context, r backends.Rollback, s backends.Swap) error {
-	if err := s.Check(); err != nil {
+func (b backend) Swap(ctx context.Context, r backends.Rollback, s backends.Swap) error {
+	if err := cmp.Or(s.Check(), b.checkUndoNameFree(ctx, s.Kept)); err != nil {
 		return err
 	}
 	volume, draft := b.Path(r.Volume.Key, ""), b.DebrisDir(r.DraftKey)
@@ -126,6 +127,33 @@ func (b backend) Sweep(ctx context.Context, key string) error {
 		return b.Catalog.Sweep(ctx, key)
 	}
 	return b.keepAsSnapshot(dir, k)
+}
+
+// checkUndoNameFree refuses a snapshot's name if an interrupted rollback has yet to keep an old volume under it.
+// If another snapshot took the name, Sweep could never finish that rollback.
+func (b backend) checkUndoNameFree(ctx context.Context, s backends.Spec) error {
+	if !s.Snapshot || !strings.Contains(s.Labels.Name, ".undo-") {
+		return nil
+	}
+	taken := backends.ErrInUse.Errorf("nothing was changed: an interrupted rollback keeps what it replaced as %s; run `stowage gc`, and try again", s.Labels.Name)
+	keys, err := b.Debris(ctx)
+	if err != nil {
+		return err
+	}
+	for _, key := range keys {
+		var k keptNote
+		if err := host.ReadDocument(filepath.Join(b.DebrisDir(key), keptFile), &k); host.IgnoreMissing(err) != nil && !host.IsUnreadable(err) {
+			return err
+		}
+		if k.DraftKey == key && k.Key == s.Key {
+			return taken
+		}
+	}
+	// Sweep does not take the snapshot's lock, so it may have finished since the caller looked.
+	if err := host.CheckDir(b.Path(s.Key, "")); err != nil {
+		return host.IgnoreMissing(err)
+	}
+	return taken
 }
 
 // keepAsSnapshot turns the replaced volume in dir into a snapshot.

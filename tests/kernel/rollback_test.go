@@ -52,6 +52,22 @@ func TestASnapshotTakenAfterAKilledGrowthCanBeRolledBackTo(t *testing.T) {
 	d.RequireSeed()
 }
 
+func TestNoSnapshotTakesTheNameOfWhatAKilledRollbackReplaced(t *testing.T) {
+	d := newDriver(t, imagePool)
+	d.seedOnlyInSnapshot()
+	d.OK("provision", named("other", "size", "16Mi"))
+	d.KillAt("swapped", rollBack...)
+	d.Text("snapshot", "rm", "monday")
+	d.Text("snapshot", "create", "other", "monday")
+	d.Fails("InUse", rollBack...)
+	d.Fails("InUse", "snapshot", "create", "-o", "json", "other", "monday.undo-1")
+
+	d.Text("gc")
+	require.Contains(t, d.Text(rollBack...), "monday.undo-2")
+	d.Text("snapshot", "rollback", "monday.undo-1")
+	d.requireContent(named("data"), "recent")
+}
+
 func TestARollbackKeepsWhatTheVolumeIsNowAndCanBeUndone(t *testing.T) {
 	onBothKindsOfPool(t, func(t *testing.T, d driver, fsType, size string) {
 		d.seedOnlyInSnapshot("size", size, "fsType", fsType)

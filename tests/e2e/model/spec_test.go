@@ -287,7 +287,9 @@ func (s *state) rollBack(o operation, to snapshot) code {
 
 // successors returns the states that an operation may have led to, given its reply.
 func (s state) successors(o operation) (next []state) {
-	if o.isExcused || o.isInterrupted() {
+	// A name stays reserved for what an interrupted rollback has replaced.
+	awaitsName := o.verb == rollBack && o.code == inUse && slices.ContainsFunc(undoSnapshots(o.snapshot), func(undo int) bool { return s.snapshots[undo].mayBeUnlisted })
+	if o.isExcused || o.isInterrupted() || awaitsName {
 		next = append(next, s)
 	}
 	candidates := []int{o.kept}
