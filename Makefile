@@ -100,6 +100,10 @@ image: build lite
 push: build lite
 	GOARCH= go run ./install/image -bin $(BIN) -restic '$(RESTIC)' -push '$(or $(IMAGE),$(error say where: make push IMAGE=REGISTRY/stowage:TAG))'
 
+# This is often a first build, with an empty cache. So the compiler collects garbage less often,
+# and leaves out the debugging information that the linker would drop.
+demo: export GOGC = 400
+demo: export GOFLAGS += -gcflags=all=-dwarf=false
 demo: $(BIN)/stowage-lite
 	$(SUDO) unshare --mount tests/demo.sh $(BIN)/stowage-lite
 
