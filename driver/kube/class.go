@@ -78,7 +78,7 @@ func buildClass(pairs []string) (*storagev1.StorageClass, error) {
 		Provisioner: cmp.Or(own[provisionerKey], pool.Provisioner("local")),
 		Parameters:  parameters,
 	}
-	// People also write the driver's name.
+	// Accept the FlexVolume driver's name too, since users often write that instead.
 	if name, isDriver := strings.CutPrefix(class.Provisioner, pool.Vendor+"/"); isDriver {
 		class.Provisioner = pool.Provisioner(name)
 	}

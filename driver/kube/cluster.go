@@ -39,7 +39,7 @@ func clusterCommands() []*cli.Command {
 			Name: "doctor", Usage: "Check every node and the cluster's objects, and say how to mend what is wrong",
 			Flags: flags(&cli.BoolFlag{Name: "fix", Usage: "make the repairs that are safe; none removes data"}),
 			Action: withCluster(func(c *cli.Context, in *cluster.Cluster) (commandline.Report, error) {
-				return in.Examine(c.Context, c.Bool("fix"))
+				return in.Diagnose(c.Context, c.Bool("fix"))
 			}),
 		},
 		{
@@ -90,7 +90,7 @@ func withCluster(run func(*cli.Context, *cluster.Cluster) (commandline.Report, e
 			return errors.New("--timeout must be a second or more, with its unit, such as 90s")
 		}
 		in, err := findCluster(c)
-		// These two have something to say of what an installation has left behind.
+		// doctor and uninstall also work without agents, on what an installation has left behind.
 		if canGoOn := c.Command.Name == "doctor" || c.Command.Name == "uninstall"; err != nil && (!canGoOn || !errors.Is(err, cluster.ErrNoAgents)) {
 			return err
 		}
@@ -103,7 +103,7 @@ func withCluster(run func(*cli.Context, *cluster.Cluster) (commandline.Report, e
 }
 
 func findCluster(c *cli.Context) (*cluster.Cluster, error) {
-	// To uninstall, an empty variable in a script would otherwise mean everything.
+	// Refuse an empty value, such as a script's unset variable. It would otherwise make uninstall remove everything.
 	for _, flag := range []string{"node", "pool"} {
 		if c.IsSet(flag) && c.String(flag) == "" {
 			return nil, fmt.Errorf("--%s is empty; give a name, or leave it out", flag)

@@ -14,7 +14,7 @@ import (
 	"stowage/driver/kube/internal/csi"
 )
 
-// maxSocketPath is the kernel's limit.
+// maxSocketPath is Linux's limit on the path of a Unix socket.
 const maxSocketPath = 107
 
 func csiCommand() *cli.Command {
@@ -43,7 +43,7 @@ func csiCommand() *cli.Command {
 			}
 			var poolVariable []string
 			if c.IsSet("pool") {
-				// Absolute, or the driver could take it for the name of an installed pool.
+				// Make the path absolute, or the driver could take it for the name of an installed pool.
 				file, err := filepath.Abs(c.String("pool"))
 				if err != nil {
 					return err

@@ -16,8 +16,8 @@ import (
 	"stowage/driver/kube/internal/agent"
 )
 
-// driverCommand is how `kubectl stowage` runs the driver in an agent's container. It interrupts
-// the driver when standard input ends, which it does if that command is interrupted or killed.
+// driverCommand is the hidden command through which `kubectl stowage` runs the driver in an agent's container. It
+// interrupts the driver when standard input closes, which happens if `kubectl stowage` is interrupted or killed.
 func driverCommand() *cli.Command {
 	return &cli.Command{
 		Name: "driver", Hidden: true, ArgsUsage: "-- ARGUMENT...", Flags: []cli.Flag{&cli.BoolFlag{Name: "progress"}},
@@ -25,20 +25,20 @@ func driverCommand() *cli.Command {
 			ctx, interrupt := context.WithCancel(c.Context)
 			defer interrupt()
 			go func() {
-				_, _ = io.Copy(io.Discard, os.Stdin) // an error ends it too
+				_, _ = io.Copy(io.Discard, os.Stdin) // a read error counts as closed too
 				interrupt()
 			}()
 			signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 
 			driver := agent.Command(ctx, "", "/stowage", c.Args().Slice()...)
-			driver.WaitDelay = 0 // it has a deadline of its own for cleaning up
+			driver.WaitDelay = 0 // do not kill it: the driver limits its own cleanup time
 			driver.Stdout, driver.Stderr = relay{os.Stdout, interrupt}, relay{os.Stderr, interrupt}
 			if c.Bool("progress") {
 				driver.Env = append(os.Environ(), commandline.ProgressVariable+"=1")
 			}
 			err := driver.Run()
 			if driver.ProcessState != nil && driver.ProcessState.Success() {
-				return nil // it had finished when it was interrupted
+				return nil // it finished before the interrupt took effect
 			}
 			if exit, ok := errors.AsType[*exec.ExitError](err); ok && exit.Exited() {
 				return utilexec.CodeExitError{Err: err, Code: exit.ExitCode()}
@@ -48,7 +48,8 @@ func driverCommand() *cli.Command {
 	}
 }
 
-// relay never fails, since a driver that met a closed pipe would die before it had cleaned up.
+// relay forwards the driver's output. On a write error it interrupts the driver and discards the output, because a
+// driver that wrote to a closed pipe would die before cleaning up.
 type relay struct {
 	to        io.Writer
 	interrupt func()

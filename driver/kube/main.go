@@ -1,5 +1,17 @@
-// Stowage-kube is the cluster side of Stowage: the flex provisioner, the
-// manifests, and commands for volumes. As kubectl-stowage it is a kubectl plugin.
+// Stowage-kube is the cluster side of Stowage: the agent, the provisioner, the CSI server, the manifests, and the
+// commands for claims and volumes. Installed as kubectl-stowage, it is a kubectl plugin.
+//
+// Each file here defines the flags of one group of commands, and calls a package that does the work:
+//
+//	node.go, provisioner.go   internal/agent, the long-running process
+//	csi.go                    internal/csi, the CSI services
+//	cluster.go, snapshot.go, backup.go, export.go, move.go, convert.go
+//	                          internal/cluster, the commands of `kubectl stowage`
+//	volumes.go, adopt.go      volumes and adopt
+//	manifests.go, class.go    install/manifests, and a StorageClass printer
+//
+// `kubectl stowage` reaches a node by executing hidden commands of this same program in the agent's container: report
+// (node.go), driver (driver.go) and tunnel (tunnel.go).
 package main
 
 import (
@@ -28,7 +40,7 @@ func main() {
 	err := app.RunContext(ctx, commandline.FlagsFirst(app, os.Args))
 	stop()
 	if exit, isDrivers := errors.AsType[utilexec.CodeExitError](err); isDrivers {
-		os.Exit(exit.Code) // the driver has said why
+		os.Exit(exit.Code) // the driver has already printed the error
 	}
 	if err != nil {
 		fmt.Fprintf(os.Stderr, "%s: %s\n", app.Name, commandline.OneLine(err.Error()))
@@ -56,12 +68,13 @@ func newApp(name string) *cli.App {
 		OnUsageError:              usageError,
 		DisableSliceFlagSeparator: true,
 	}
-	refuseQuietly(app.Commands)
+	setUsageErrors(app.Commands)
 	return app
 }
 
-// refuseQuietly keeps usage off standard output, which is often piped to kubectl.
-func refuseQuietly(commands []*cli.Command) {
+// setUsageErrors makes the commands return usage errors instead of printing help on standard output, which is often
+// piped to kubectl.
+func setUsageErrors(commands []*cli.Command) {
 	for _, command := range commands {
 		command.OnUsageError = usageError
 		command.HideHelpCommand = true
@@ -73,7 +86,7 @@ func refuseQuietly(commands []*cli.Command) {
 				return nil
 			}
 		}
-		refuseQuietly(command.Subcommands)
+		setUsageErrors(command.Subcommands)
 	}
 }
 
@@ -98,7 +111,7 @@ func reporting(run func(*cli.Context, kubernetes.Interface) (commandline.Report,
 	}
 }
 
-// printReport fails, after printing the whole report, if any part of it did.
+// printReport prints the whole report, and then returns an error if any part of it failed.
 func printReport(c *cli.Context, report commandline.Report) error {
 	if err := commandline.Write(c, report); err != nil {
 		return err
@@ -109,7 +122,7 @@ func printReport(c *cli.Context, report commandline.Report) error {
 	return nil
 }
 
-// connect also returns the namespace that the configuration, or the pod, is in.
+// connect returns a client, and the default namespace of the kubeconfig or the pod.
 func connect(c *cli.Context) (kubernetes.Interface, string, error) {
 	config, namespace, err := clientConfig(c)
 	if err != nil {
@@ -138,9 +151,9 @@ func clientConfig(c *cli.Context) (config *rest.Config, namespace string, err er
 	if namespace, _, err = loader.Namespace(); err != nil {
 		return nil, "", err
 	}
-	// The default, five requests a second, would queue a burst of claims for many seconds.
+	// The default limit of five requests a second would delay a burst of claims by many seconds.
 	config.QPS, config.Burst = 100, 200
-	config.WarningHandler = rest.NoWarnings{} // that FlexVolume is deprecated, at every PV
+	config.WarningHandler = rest.NoWarnings{} // every PV would warn that FlexVolume is deprecated
 	config.ContentType = runtime.ContentTypeProtobuf
 	return config, namespace, nil
 }

@@ -48,7 +48,7 @@ func manifestsCommand() *cli.Command {
 }
 
 func manifestsConfig(c *cli.Context) (manifests.Config, error) {
-	if c.Int("port") == 0 { // which Config would take for the default
+	if c.Int("port") == 0 { // Config would take zero to mean the default
 		return manifests.Config{}, errors.New("the port 0 is not from 1 to 65535")
 	}
 	pools, err := loadPoolFiles(c.StringSlice("pool"))
@@ -88,7 +88,7 @@ func loadPoolFiles(files []string) ([]pool.Pool, error) {
 	return pools, nil
 }
 
-// flagItems reads a flag that may be repeated, or hold a list with commas.
+// flagItems returns the values of a flag that may be repeated, or hold a comma-separated list.
 func flagItems(c *cli.Context, flag string) (items []string) {
 	for item := range strings.SplitSeq(strings.Join(c.StringSlice(flag), ","), ",") {
 		if item = strings.TrimSpace(item); item != "" {
@@ -113,7 +113,7 @@ func flagPairs(c *cli.Context, flag string) (map[string]string, error) {
 	return pairs, nil
 }
 
-// parseTolerations reads taints as `kubectl taint` spells them. A part that is left out matches any.
+// parseTolerations parses taints in the syntax of `kubectl taint`. An omitted value or effect matches any.
 func parseTolerations(taints []string) (tolerations []manifests.Toleration) {
 	if len(taints) == 1 && taints[0] == "none" {
 		return []manifests.Toleration{}
@@ -130,7 +130,7 @@ func parseTolerations(taints []string) (tolerations []manifests.Toleration) {
 	return tolerations
 }
 
-// spelledAs corrects the case of text, if it is one of the words.
+// spelledAs returns the one of words that equals text apart from case, or text itself if there is none.
 func spelledAs(text string, words ...string) string {
 	for _, word := range words {
 		if strings.EqualFold(text, word) {

@@ -47,14 +47,15 @@ func nodeCommand() *cli.Command {
 				PoolFiles: c.StringSlice("pool"), PoolDir: c.String("pool-dir"), Programs: filepath.Dir(self), Credentials: c.String("credentials"),
 				Root: c.String("host-root"), PluginDir: c.String("plugin-dir"), KubeletDir: c.String("kubelet-dir"), Status: status.Dir(c.String("status-dir")),
 			}}
-			// An edge node may give its pods no API server. The drivers are needed all the same.
+			// An edge node's pods may have no API server. The agent must still install the drivers, so this error is
+			// not fatal.
 			config.NoClient = connectAgent(c, &config)
 			return serve(c, config)
 		},
 	}
 }
 
-// connectAgent gives the configuration both of its clients, or neither.
+// connectAgent sets both of the configuration's clients, or neither if it fails.
 func connectAgent(c *cli.Context, config *agent.Config) error {
 	server, namespace, err := clientConfig(c)
 	if err != nil {
@@ -70,10 +71,12 @@ func connectAgent(c *cli.Context, config *agent.Config) error {
 	return err
 }
 
-// hideRootFromDrivers is for a process that starts drivers inside the node's root, which they must not enter a second time.
+// hideRootFromDrivers unsets the variable that makes a driver chroot into the node's root. This process starts drivers
+// inside that root already, and they must not chroot a second time.
 func hideRootFromDrivers() error { return os.Unsetenv(managed.RootVariable) }
 
-// readyCommand is the DaemonSet's probe. It uses no port, since another process may have taken that.
+// readyCommand is the DaemonSet's probe. It reads the status file instead of using HTTP, since another process on the
+// node may have taken the port.
 func readyCommand() *cli.Command {
 	return &cli.Command{
 		Name: "ready", Hidden: true, Flags: []cli.Flag{statusFlag()},
@@ -87,13 +90,13 @@ func readyCommand() *cli.Command {
 	}
 }
 
-// reportCommand is what `kubectl stowage` runs in each agent's container.
+// reportCommand is the hidden command that `kubectl stowage` runs in each agent's container to query the node.
 func reportCommand() *cli.Command {
 	return &cli.Command{
 		Name: "report", Hidden: true, ArgsUsage: "TOPIC",
 		Flags: []cli.Flag{statusFlag(), &cli.StringFlag{Name: "pool"}, &cli.DurationFlag{Name: "timeout", Value: time.Minute}},
 		Action: func(c *cli.Context) error {
-			fmt.Fprintln(c.App.Writer) // this tells a node that is slow from one that is gone
+			fmt.Fprintln(c.App.Writer) // an early first byte lets the caller tell a slow node from an unreachable one
 			if err := hideRootFromDrivers(); err != nil {
 				return err
 			}

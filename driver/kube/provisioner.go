@@ -14,7 +14,7 @@ import (
 	"stowage/driver/kube/internal/agent"
 )
 
-// gcPercent trades a little processor time for memory, since every node runs one.
+// gcPercent trades a little CPU time for less memory, since an agent runs on every node.
 const gcPercent = 30
 
 // provisionerCommand has the flags, and the defaults, of the flex provisioner
@@ -28,7 +28,7 @@ func provisionerCommand() *cli.Command {
 			&cli.StringFlag{Name: "execCommand", Value: "/opt/storage/flex-provision.sh", Usage: "the `PROGRAM` to call with provision and delete"},
 			&cli.StringFlag{Name: "flexDriver", Value: "flex", Usage: "the driver that PVs name, `VENDOR/NAME`"},
 			&cli.BoolFlag{Name: "leader-elect", Value: true, Usage: "work only while holding a Lease; node-local pools need none"},
-			// Deployments of that provisioner often pass its logger's flags.
+			// Existing deployments of that provisioner often pass its logging flags, so accept and ignore them.
 			&cli.StringFlag{Name: "v", Hidden: true},
 			&cli.BoolFlag{Name: "logtostderr", Aliases: []string{"alsologtostderr"}, Hidden: true},
 		),

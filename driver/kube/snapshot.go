@@ -60,7 +60,7 @@ func restoreCommand() *cli.Command {
 			return usageError(c, errors.New("say what to restore with either --snapshot or --backup"), false)
 		case c.String("backup") == "" && (c.IsSet("id") || c.IsSet("size")):
 			return usageError(c, errors.New("--id and --size go with --backup"), false)
-		case c.IsSet("id") && c.String("id") == "": // as from a script's unset variable
+		case c.IsSet("id") && c.String("id") == "": // probably a script's unset variable
 			return usageError(c, errors.New("--id is empty; leave it out for the newest backup"), false)
 		}
 		return nil
@@ -70,12 +70,12 @@ func restoreCommand() *cli.Command {
 
 func claimArgument(c *cli.Context) string { return claimName(c.Args().First()) }
 
-// claimName also takes a claim as `kubectl get -o name` prints it.
+// claimName strips the resource prefix that `kubectl get -o name` prints.
 func claimName(text string) string {
 	return strings.TrimPrefix(strings.TrimPrefix(text, "pvc/"), "persistentvolumeclaim/")
 }
 
-// inNamespace defines a command that acts in one namespace, as kubectl's own do.
+// inNamespace defines a command that acts in one namespace, chosen as kubectl chooses it.
 func inNamespace(name, args, usage string, own []cli.Flag, run func(c *cli.Context, in *cluster.Cluster, namespace string) (commandline.Report, error)) *cli.Command {
 	return &cli.Command{
 		Name: name, ArgsUsage: args, Usage: usage,
@@ -89,7 +89,8 @@ func inNamespace(name, args, usage string, own []cli.Flag, run func(c *cli.Conte
 			if c.NArg() != len(strings.Fields(args)) {
 				return usageError(c, fmt.Errorf("it takes %s", args), false)
 			}
-			// An unset variable in a script would otherwise mean the default namespace.
+			// Refuse an empty value, such as a script's unset variable, which would otherwise mean the default
+			// namespace.
 			if c.IsSet("namespace") && !pool.IsDNSLabel(c.String("namespace")) {
 				return fmt.Errorf("-n takes a namespace, and %s is not one", backends.Quote(c.String("namespace")))
 			}

@@ -17,7 +17,8 @@ import (
 	"stowage/driver/kube/internal/tunnel"
 )
 
-// tunnelCommand is what `kubectl stowage move` runs in each of the two agents' containers.
+// tunnelCommand is the hidden command that `kubectl stowage move` runs in the source's and the destination's agent
+// containers.
 func tunnelCommand() *cli.Command {
 	return &cli.Command{
 		Name: "tunnel", Hidden: true, ArgsUsage: "send|receive", Flags: []cli.Flag{&cli.StringFlag{Name: "pool"}},
@@ -30,11 +31,12 @@ func tunnelCommand() *cli.Command {
 			if role != "send" && role != "receive" {
 				return usageError(c, errors.New("say send or receive"), false)
 			}
-			// Otherwise it would die with the command that started it, and not wait for the driver to clean up.
+			// Catch SIGPIPE. Otherwise this process would die as soon as `kubectl stowage` disconnects, without waiting
+			// for the driver to clean up.
 			signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 			err = tunnel.End{IsReceiver: role == "receive", In: os.Stdin, Out: os.Stdout, Events: os.Stderr, Driver: func(ctx context.Context) *exec.Cmd {
 				driver := agent.Command(ctx, "", filepath.Join(filepath.Dir(self), "stowage"), "--pool="+c.String("pool"), role)
-				driver.WaitDelay = 0 // it has a deadline of its own for cleaning up
+				driver.WaitDelay = 0 // do not kill it: the driver limits its own cleanup time
 				return driver
 			}}.Run(c.Context)
 			if err == nil {

@@ -19,7 +19,7 @@ func (c Cluster) newSwap(s *saved, from string, to *corev1.PersistentVolume) swa
 
 // carryOut can be repeated from any step.
 func carryOut(ctx context.Context, s swap.Swap) error {
-	ctx, cancel := context.WithTimeout(ctx, swap.Patience)
+	ctx, cancel := context.WithTimeout(ctx, swap.Timeout)
 	defer cancel()
 	if err := swap.IgnoreNotFound(s.SetPolicy(ctx, s.From, corev1.PersistentVolumeReclaimRetain)); err != nil {
 		return err

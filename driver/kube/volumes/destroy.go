@@ -21,25 +21,25 @@ import (
 	"stowage/driver/pool"
 )
 
-// Outcome is what became of one volume.
+// Outcome says what Destroy did with one volume.
 type Outcome string
 
 // The outcomes.
 const (
 	Destroyed Outcome = "destroyed"
 	Missing   Outcome = "missing"
-	Forgotten Outcome = "forgotten" // the PV is gone, and the data is where no agent runs
+	Forgotten Outcome = "forgotten" // the PV is deleted, but the data remains on a node with no agent
 	Failed    Outcome = "failed"
 )
 
-// Result is one volume's.
+// Result is Destroy's result for one volume.
 type Result struct {
 	Name    string  `json:"name"`
 	Outcome Outcome `json:"outcome"`
 	Error   string  `json:"error,omitempty"`
 }
 
-// Results is a report.
+// Results is the report of `volumes destroy`.
 type Results []Result
 
 // Print writes a table.
@@ -53,7 +53,7 @@ func (results Results) Print(w io.Writer) {
 	}
 }
 
-// Err counts the failures.
+// Err returns an error that counts the failures, or nil if there were none.
 func (results Results) Err() error {
 	var failed int
 	for _, r := range results {
@@ -67,17 +67,18 @@ func (results Results) Err() error {
 	return nil
 }
 
-// Destroy removes volumes with their data, and returns a result for each name,
-// in order. With force, a volume whose node or agent is gone loses just its PV.
+// Destroy deletes volumes with their data, and returns a result for each name, in order. With force, a volume whose
+// node or agent is gone has only its PV deleted.
 func (c Cluster) Destroy(ctx context.Context, names []string, force bool) Results {
 	isUnserved := c.unserved(ctx)
 	return inParallel(names, func(name string) Result {
 		var pv *corev1.PersistentVolume
 		var outcome Outcome
-		// The update fails if the PV has changed since it was judged, as by being bound.
+		// The update conflicts if the PV has changed since it was checked, for example by being bound. It is then
+		// checked again.
 		err := retry.RetryOnConflict(retry.DefaultBackoff, func() (err error) {
 			if pv, err = c.get(ctx, name); err == nil {
-				outcome, err = c.condemn(ctx, pv, force)
+				outcome, err = c.markForDeletion(ctx, pv, force)
 			}
 			return err
 		})
@@ -94,8 +95,8 @@ func (c Cluster) Destroy(ctx context.Context, names []string, force bool) Result
 	})
 }
 
-// condemn hands a volume to its provisioner, by making it released and not retained.
-func (c Cluster) condemn(ctx context.Context, pv *corev1.PersistentVolume, force bool) (Outcome, error) {
+// markForDeletion makes a PV Released with the reclaim policy Delete, so that its provisioner deletes it.
+func (c Cluster) markForDeletion(ctx context.Context, pv *corev1.PersistentVolume, force bool) (Outcome, error) {
 	if err := c.checkUnclaimed(ctx, pv); err != nil {
 		return Failed, err
 	}
@@ -114,14 +115,15 @@ func (c Cluster) condemn(ctx context.Context, pv *corev1.PersistentVolume, force
 	}
 	pv.Spec.PersistentVolumeReclaimPolicy = corev1.PersistentVolumeReclaimDelete
 	if pv.Spec.ClaimRef == nil || pv.Spec.ClaimRef.UID == "" {
-		// Kubernetes releases a volume whose claim does not exist, and binds it to no other.
+		// Refer to a claim that does not exist. Kubernetes then marks the PV Released, and binds it to no other claim.
 		pv.Spec.ClaimRef = &corev1.ObjectReference{Kind: "PersistentVolumeClaim", APIVersion: "v1", Namespace: pool.Vendor, Name: "destroyed", UID: uuid.NewUUID()}
 	}
 	_, err := c.Client.CoreV1().PersistentVolumes().Update(ctx, pv, metav1.UpdateOptions{})
 	return Destroyed, err
 }
 
-// checkUnclaimed asks for the claim, since the PV's phase lags in both directions.
+// checkUnclaimed refuses a PV that is bound or reserved. It looks up the claim, because the PV's phase lags behind both
+// binding and release.
 func (c Cluster) checkUnclaimed(ctx context.Context, pv *corev1.PersistentVolume) error {
 	ref := pv.Spec.ClaimRef
 	if ref == nil {
@@ -138,7 +140,8 @@ func (c Cluster) checkUnclaimed(ctx context.Context, pv *corev1.PersistentVolume
 	return nil
 }
 
-// forget sets Retain, so that the data stays even if the node returns just now.
+// forget deletes a PV and leaves its data. It sets Retain first, so that the data stays even if the node comes back at
+// that moment.
 func (c Cluster) forget(ctx context.Context, pv *corev1.PersistentVolume) error {
 	pv.Finalizers = nil
 	pv.Spec.PersistentVolumeReclaimPolicy = corev1.PersistentVolumeReclaimRetain
@@ -153,8 +156,8 @@ func (c Cluster) forget(ctx context.Context, pv *corev1.PersistentVolume) error 
 	return err
 }
 
-// unserved returns the test of whether a PV is Stowage's and no agent is there to delete it.
-// Where the user may not look for the agents, no PV passes it.
+// unserved returns a function that reports whether a PV is Stowage's and has no agent to delete it. If the user may not
+// list the agents, that function is always false.
 func (c Cluster) unserved(ctx context.Context) func(*corev1.PersistentVolume) bool {
 	installation := cluster.Cluster{Client: c.Client}
 	err := installation.Find(ctx)
@@ -164,15 +167,16 @@ func (c Cluster) unserved(ctx context.Context) func(*corev1.PersistentVolume) bo
 	}
 }
 
-// awaitOutcome does not wait long for a PV that no agent serves. It does wait a little, in case a provisioner runs by other means.
+// awaitOutcome waits for a PV to be deleted. If no agent serves it, it waits only briefly, in case a provisioner is
+// running outside the DaemonSet.
 func (c Cluster) awaitOutcome(ctx context.Context, pv *corev1.PersistentVolume, expected Outcome, force, isUnserved bool) (Outcome, error) {
-	const patience = 5 * time.Second
+	const timeout = 5 * time.Second
 	if !isUnserved || expected != Destroyed {
 		return expected, c.awaitGone(ctx, pv)
 	}
-	brief, cancel := context.WithTimeout(ctx, patience)
+	shortCtx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	if c.awaitGone(brief, pv) == nil {
+	if c.awaitGone(shortCtx, pv) == nil {
 		return Destroyed, nil
 	}
 	if !force {

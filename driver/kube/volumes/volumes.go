@@ -1,5 +1,5 @@
-// Package volumes lists, describes and destroys a cluster's flex volumes, and Stowage's
-// CSI volumes. It works through the API alone; the provisioners remove the data.
+// Package volumes lists, describes and destroys a cluster's flex volumes and Stowage's CSI volumes. It uses only the
+// Kubernetes API, and leaves deleting the data to the provisioners.
 package volumes
 
 import (
@@ -23,10 +23,10 @@ import (
 
 var errForeign = errors.New("it is not a volume of Stowage or of a flex provisioner")
 
-// Cluster has the volumes.
+// Cluster is the cluster whose volumes are managed.
 type Cluster struct{ Client kubernetes.Interface }
 
-// Volume is a PersistentVolume in brief. With an Error, it has only its Name.
+// Volume summarises a PersistentVolume. If Error is set, the only other field is Name.
 type Volume struct {
 	Name     string `json:"name"`
 	Capacity int64  `json:"capacity,omitempty"`
@@ -62,7 +62,7 @@ func summarise(pv *corev1.PersistentVolume) Volume {
 	return v
 }
 
-// Volumes is a report.
+// Volumes is the report of `volumes list` and `volumes describe`.
 type Volumes []Volume
 
 // Print writes a table.
@@ -87,7 +87,7 @@ func (list Volumes) Err() error {
 	return errors.Join(errs...)
 }
 
-// List returns the volumes, by name.
+// List returns the volumes, sorted by name.
 func (c Cluster) List(ctx context.Context) (Volumes, error) {
 	all, err := c.Client.CoreV1().PersistentVolumes().List(ctx, metav1.ListOptions{})
 	if err != nil {
@@ -121,7 +121,8 @@ func (c Cluster) get(ctx context.Context, name string) (*corev1.PersistentVolume
 	return pv, err
 }
 
-// inParallel leaves it to the client's rate limit to spare the API server.
+// inParallel runs work for all names at once, and returns the results in order. The client's rate limit protects the
+// API server.
 func inParallel[Result any](names []string, work func(name string) Result) []Result {
 	results := make([]Result, len(names))
 	var workers sync.WaitGroup

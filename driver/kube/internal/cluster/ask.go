@@ -27,49 +27,52 @@ import (
 )
 
 const (
-	// greetingShare is the part of the timeout, one in so many, that a node has to show that it is there.
-	greetingShare = 3
+	// firstByteShare sets how long a node may take to send its first byte: the timeout divided by this. A node that
+	// misses it counts as unreachable.
+	firstByteShare = 3
 
-	// stopTime is for a driver to stop once its time is up.
+	// stopTime is how long a driver gets to exit after its timeout.
 	stopTime = 10 * time.Second
 
 	nodesAtOnce = 64
 )
 
-// answer is one node's.
-type answer struct {
+// nodeResult is one node's report, or the error that prevented it.
+type nodeResult struct {
 	report.Node
 	name string
 	err  error
 }
 
-// askAll returns an answer for each node that has an agent, or ought to, by name.
-func (c *Cluster) askAll(ctx context.Context, topic report.Topic) ([]answer, error) {
-	nodes := slices.DeleteFunc(slices.AppendSeq(slices.Clone(c.lacking), maps.Keys(c.agents)), func(node string) bool { return !c.looksAtNode(node) })
+// queryNodes asks the nodes about a topic in parallel. It returns a result for each node that has an agent or should
+// have one, sorted by name.
+func (c *Cluster) queryNodes(ctx context.Context, topic report.Topic) ([]nodeResult, error) {
+	nodes := slices.DeleteFunc(slices.AppendSeq(slices.Clone(c.missingAgents), maps.Keys(c.agents)), func(node string) bool { return !c.includesNode(node) })
 	slices.Sort(nodes)
 	if c.Node != "" && len(nodes) == 0 {
 		return nil, c.noSuchNode()
 	}
-	answers := make([]answer, len(nodes))
+	reports := make([]nodeResult, len(nodes))
 	turns := make(chan struct{}, nodesAtOnce)
 	var asking sync.WaitGroup
 	for i, node := range nodes {
 		asking.Go(func() {
 			turns <- struct{}{}
 			defer func() { <-turns }()
-			answers[i].name = node
-			answers[i].Node, answers[i].err = c.ask(ctx, node, topic)
+			reports[i].name = node
+			reports[i].Node, reports[i].err = c.queryNode(ctx, node, topic)
 		})
 	}
 	asking.Wait()
-	return answers, ctx.Err()
+	return reports, ctx.Err()
 }
 
-// answering leaves out the nodes that have failed to answer, so that none is waited for twice.
-func (c *Cluster) answering(answers []answer) *Cluster {
+// responsive returns a copy of c without the nodes that failed to answer, so that a later query does not wait for them
+// again.
+func (c *Cluster) responsive(reports []nodeResult) *Cluster {
 	rest := *c
-	rest.agents, rest.lacking = maps.Clone(c.agents), nil
-	for _, a := range answers {
+	rest.agents, rest.missingAgents = maps.Clone(c.agents), nil
+	for _, a := range reports {
 		if a.err != nil {
 			delete(rest.agents, a.name)
 		}
@@ -77,24 +80,25 @@ func (c *Cluster) answering(answers []answer) *Cluster {
 	return &rest
 }
 
+// noSuchNode returns the error for a node that has no agent.
 func (c *Cluster) noSuchNode() error {
 	return fmt.Errorf("no agent runs on a node named %s; `kubectl get pods -n %s -o wide` shows where they run", backends.Quote(c.Node), c.namespace)
 }
 
-// checkPoolExists tells a mistyped --pool from a pool with nothing to show.
-func (c *Cluster) checkPoolExists(answers []answer) error {
-	if c.Pool == "" || c.hasPool(c.Pool) || slices.ContainsFunc(answers, func(a answer) bool { return len(a.Pools) > 0 || a.err != nil }) {
+// checkPoolExists returns an error if --pool names no known pool, so that a typo does not look like an empty pool.
+func (c *Cluster) checkPoolExists(reports []nodeResult) error {
+	if c.Pool == "" || c.hasPool(c.Pool) || slices.ContainsFunc(reports, func(a nodeResult) bool { return len(a.Pools) > 0 || a.err != nil }) {
 		return nil
 	}
 	return fmt.Errorf("there is no pool %s; the agents have [%s]", backends.Quote(c.Pool), strings.Join(slices.Sorted(maps.Keys(c.pools)), ", "))
 }
 
-func (c *Cluster) ask(ctx context.Context, node string, topic report.Topic) (answer report.Node, err error) {
-	greetingTime := c.Timeout / greetingShare
-	ctx, cancel := context.WithTimeout(ctx, greetingTime+c.Timeout+stopTime)
+func (c *Cluster) queryNode(ctx context.Context, node string, topic report.Topic) (answer report.Node, err error) {
+	firstByteTimeout := c.Timeout / firstByteShare
+	ctx, cancel := context.WithTimeout(ctx, firstByteTimeout+c.Timeout+stopTime)
 	defer cancel()
-	stdout := &greeted{silence: time.AfterFunc(greetingTime, cancel)}
-	defer stdout.silence.Stop()
+	stdout := &firstByteWriter{timer: time.AfterFunc(firstByteTimeout, cancel)}
+	defer stdout.timer.Stop()
 	var stderr bytes.Buffer
 	err = c.exec(ctx, node, []string{"/stowage-kube", "report", "--timeout=" + c.Timeout.String(), "--pool=" + c.Pool, string(topic)}, stdout, &stderr)
 	switch {
@@ -109,12 +113,12 @@ func (c *Cluster) ask(ctx context.Context, node string, topic report.Topic) (ans
 		return answer, fmt.Errorf("the node's answer cannot be read: %w", err)
 	}
 	for i := range answer.Pools {
-		adviseFor(node, &answer.Pools[i])
+		rewriteAdvice(node, &answer.Pools[i])
 	}
 	return answer, nil
 }
 
-func adviseFor(node string, p *report.Pool) {
+func rewriteAdvice(node string, p *report.Pool) {
 	texts := []*string{&p.Error, &p.InstallError}
 	for i := range p.Findings {
 		texts = append(texts, &p.Findings[i].Problem, &p.Findings[i].Remedy)
@@ -124,18 +128,18 @@ func adviseFor(node string, p *report.Pool) {
 	}
 }
 
-// greeted collects a node's output, and stops a timer at the first of it.
-type greeted struct {
-	silence *time.Timer
-	text    bytes.Buffer
+// firstByteWriter collects a node's output, and stops a timer when the first of it arrives.
+type firstByteWriter struct {
+	timer *time.Timer
+	text  bytes.Buffer
 }
 
-func (g *greeted) Write(output []byte) (int, error) {
-	g.silence.Stop()
+func (g *firstByteWriter) Write(output []byte) (int, error) {
+	g.timer.Stop()
 	return g.text.Write(output)
 }
 
-// Exec runs the driver on c.Node for c.Pool. An exit status other than zero is a [k8s.io/client-go/util/exec.ExitError].
+// Exec runs the driver on c.Node for c.Pool. A non-zero exit status is a [k8s.io/client-go/util/exec.ExitError].
 func (c *Cluster) Exec(ctx context.Context, args []string, stdout, stderr io.Writer) error {
 	if c.Node == "" && len(c.agents) != 1 {
 		return errors.New("say which node with --node")
@@ -154,6 +158,7 @@ func (c *Cluster) exec(ctx context.Context, node string, command []string, stdou
 	return c.execWith(ctx, node, command, remotecommand.StreamOptions{Stdout: stdout, Stderr: stderr})
 }
 
+// execWith runs a command in the container of a node's agent, through pods/exec.
 func (c *Cluster) execWith(ctx context.Context, node string, command []string, streams remotecommand.StreamOptions) error {
 	pod := c.agents[node]
 	if pod == nil {
@@ -168,7 +173,7 @@ func (c *Cluster) execWith(ctx context.Context, node string, command []string, s
 	if err != nil {
 		return err
 	}
-	// While it waits for the API server to reach the node, the library does not heed ctx.
+	// Run it in a goroutine: client-go ignores ctx while it waits for the API server to reach the node.
 	done := make(chan error, 1)
 	go func() {
 		done <- executor.StreamWithContext(ctx, streams)
@@ -181,7 +186,8 @@ func (c *Cluster) execWith(ctx context.Context, node string, command []string, s
 	}
 }
 
-// checkRunning spares the wait for a node that Kubernetes knows to be silent. An agent that is only starting is asked.
+// checkRunning fails at once for an agent that Kubernetes knows to be stopped or unreachable, to avoid waiting for the
+// timeout. An agent that is running but not yet ready passes.
 func checkRunning(pod *corev1.Pod) error {
 	for _, container := range pod.Status.ContainerStatuses {
 		switch waiting := container.State.Waiting; {
@@ -196,7 +202,7 @@ func checkRunning(pod *corev1.Pod) error {
 	return fmt.Errorf("the agent's pod %s is not running; `kubectl describe pod -n %s %[1]s` says why", pod.Name, pod.Namespace)
 }
 
-// Failure is a node, or a pool on it, that did not answer in full.
+// Failure is a node, or a pool on a node, that did not answer completely.
 type Failure struct {
 	Node  string `json:"node"`
 	Pool  string `json:"pool,omitempty"`
@@ -210,9 +216,10 @@ func (f Failure) String() string {
 	return fmt.Sprintf("node %s, pool %s: %s", f.Node, f.Pool, f.Error)
 }
 
-func failuresIn(answers []answer) []Failure {
+// failuresIn returns the nodes and pools that did not answer completely.
+func failuresIn(reports []nodeResult) []Failure {
 	failures := []Failure{}
-	for _, a := range answers {
+	for _, a := range reports {
 		if a.err != nil {
 			failures = append(failures, Failure{Node: a.name, Error: a.err.Error()})
 		}

@@ -19,17 +19,17 @@ import (
 	"stowage/driver/pool"
 )
 
-// BackUp makes a backup of a bound claim.
+// BackUp backs up a bound claim.
 func (c *Cluster) BackUp(ctx context.Context, namespace, claim string, live bool) (created backup.Created, err error) {
 	pv, err := c.boundVolume(ctx, namespace, claim)
 	if err != nil {
 		return created, err
 	}
-	answers, err := c.askAll(ctx, report.Mounts)
+	reports, err := c.queryNodes(ctx, report.Mounts)
 	if err != nil {
 		return created, err
 	}
-	h, err := c.holderOf(pv, answers)
+	h, err := c.findVolume(pv, reports)
 	if err != nil {
 		return created, err
 	}
@@ -43,23 +43,24 @@ type BackupList struct {
 	// Failures say where the list may be incomplete.
 	Failures []Failure `json:"failures"`
 
-	// readers has, by a backup's ID, the pools whose repository has it.
+	// readers maps a backup's ID to the pools whose repository holds it.
 	readers map[string][]string
 }
 
 // Print writes a table.
 func (l BackupList) Print(w io.Writer) { backup.Table(l.Backups).Print(w) }
 
-// Err says where the list may be incomplete.
+// Err returns an error if the list may be incomplete.
 func (l BackupList) Err() error { return Listing{Failures: l.Failures}.Err() }
 
-// Backups returns those of a namespace's claims and volumes, oldest first. Given no namespace, it returns them all.
+// Backups returns the backups of a namespace's claims and inline volumes, oldest first. If namespace is empty, it
+// returns all backups.
 func (c *Cluster) Backups(ctx context.Context, namespace string) (BackupList, error) {
-	answers, err := c.askAll(ctx, report.Mounts)
-	if err := cmp.Or(err, c.checkPoolExists(answers)); err != nil {
+	reports, err := c.queryNodes(ctx, report.Mounts)
+	if err := cmp.Or(err, c.checkPoolExists(reports)); err != nil {
 		return BackupList{}, err
 	}
-	l, err := c.listBackups(ctx, answers)
+	l, err := c.listBackups(ctx, reports)
 	l.Backups = slices.DeleteFunc(l.Backups, func(b backup.Backup) bool {
 		owner, _, _ := strings.Cut(cmp.Or(b.Claim, b.Owner), "/")
 		return namespace != "" && owner != namespace
@@ -67,16 +68,17 @@ func (c *Cluster) Backups(ctx context.Context, namespace string) (BackupList, er
 	return l, err
 }
 
-// listBackups needs only one node for each pool, and so not the one that made a backup.
-func (c *Cluster) listBackups(ctx context.Context, answers []answer) (BackupList, error) {
+// listBackups lists each pool's repository. Any one node with the pool can do that, so the node that made a backup need
+// not exist any more.
+func (c *Cluster) listBackups(ctx context.Context, reports []nodeResult) (BackupList, error) {
 	l, hasRepository := BackupList{Backups: []backup.Backup{}, Failures: []Failure{}, readers: map[string][]string{}}, false
 	for _, name := range slices.Sorted(maps.Keys(c.pools)) {
 		p, err := pool.Parse([]byte(c.pools[name]))
-		if err != nil || p.Backup == nil || !c.looksAtPool(name) {
+		if err != nil || p.Backup == nil || !c.includesPool(name) {
 			continue
 		}
 		hasRepository = true
-		found, failures := c.backupsOfPool(ctx, name, backup.IsLocal(p.Backup.Repository), answers)
+		found, failures := c.backupsOfPool(ctx, name, backup.IsLocal(p.Backup.Repository), reports)
 		l.Failures = append(l.Failures, failures...)
 		for _, b := range found {
 			if l.readers[b.ID] = append(l.readers[b.ID], name); len(l.readers[b.ID]) == 1 {
@@ -91,40 +93,42 @@ func (c *Cluster) listBackups(ctx context.Context, answers []answer) (BackupList
 	return l, ctx.Err()
 }
 
-// backupsOfPool tries a few nodes, since one may lack restic, or a way to the repository.
-func (c *Cluster) backupsOfPool(ctx context.Context, name string, isLocal bool, answers []answer) (_ []backup.Backup, failures []Failure) {
+// backupsOfPool lists one pool's repository. It tries a few nodes, since one may lack restic or be unable to reach the
+// repository.
+func (c *Cluster) backupsOfPool(ctx context.Context, name string, isLocal bool, reports []nodeResult) (_ []backup.Backup, failures []Failure) {
 	const attempts = 3
 	isMissing := false
-	for _, a := range answers {
+	for _, a := range reports {
 		if len(failures) == attempts || !slices.ContainsFunc(a.Pools, func(p report.Pool) bool { return p.Name == name && p.Installed }) {
 			continue
 		}
-		brief, cancel := context.WithTimeout(ctx, c.Timeout)
+		shortCtx, cancel := context.WithTimeout(ctx, c.Timeout)
 		var stdout bytes.Buffer
-		complaint, runErr := c.runDriver(brief, a.name, name, []string{"backup", "ls", "-o=json"}, &stdout)
-		found, err := decode[[]backup.Backup](a.name, name, stdout.Bytes(), complaint, runErr)
-		if err != nil && errors.Is(brief.Err(), context.DeadlineExceeded) {
+		errorOutput, runErr := c.runDriver(shortCtx, a.name, name, []string{"backup", "ls", "-o=json"}, &stdout)
+		found, err := decode[[]backup.Backup](a.name, name, stdout.Bytes(), errorOutput, runErr)
+		if err != nil && errors.Is(shortCtx.Err(), context.DeadlineExceeded) {
 			err = errors.New("the repository did not answer in time; --timeout gives it longer")
 		}
 		cancel()
-		// The first backup makes the repository. A path may lead to it on another node.
-		if r, _ := errors.AsType[refusal](err); r.code == flex.NotFound && isLocal {
+		// The repository does not exist before the first backup. If it is a local path, though, another node may have
+		// it.
+		if r, _ := errors.AsType[driverError](err); r.code == flex.NotFound && isLocal {
 			isMissing = true
 			continue
 		} else if err == nil || r.code == flex.NotFound {
 			return found, nil
 		}
 		failures = append(failures, Failure{a.name, name, err.Error()})
-		// One damaged snapshot must not keep the others from being restored.
+		// Use a partial list: one damaged restic snapshot must not stop the others from being restored.
 		if json.Unmarshal(stdout.Bytes(), &found) == nil {
 			return found, failures
 		}
 	}
 	if isMissing {
-		return nil, append(failures, failuresIn(answers)...)
+		return nil, append(failures, failuresIn(reports)...)
 	}
 	if len(failures) == 0 {
-		failures = append(failuresIn(answers), Failure{cmp.Or(c.Node, "any"), name, "no node that answers has the pool"})
+		failures = append(failuresIn(reports), Failure{cmp.Or(c.Node, "any"), name, "no node that answers has the pool"})
 	}
 	return nil, failures
 }

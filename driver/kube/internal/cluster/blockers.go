@@ -16,16 +16,16 @@ import (
 	"stowage/driver/pool"
 )
 
-// check finds what still depends on the drivers, and what data will stay.
-func (u *uninstall) check(ctx context.Context) ([]answer, error) {
-	l, answers, err := u.inventory(ctx, report.Mounts)
+// check records as blockers whatever still depends on the drivers, and notes the data that will be kept.
+func (u *uninstall) check(ctx context.Context) ([]nodeResult, error) {
+	l, reports, err := u.inventory(ctx, report.Mounts)
 	if err != nil {
 		return nil, err
 	}
 	if u.daemonSet == nil && !u.areDriversRemoved(ctx) {
 		u.blockUnlessForced("no agent runs, so no node's drivers can be removed; install Stowage again, and then uninstall", "the drivers on the nodes, since no agent runs")
 	}
-	for _, a := range answers {
+	for _, a := range reports {
 		u.checkNode(a)
 	}
 	for _, v := range l.Volumes {
@@ -40,15 +40,15 @@ func (u *uninstall) check(ctx context.Context) ([]answer, error) {
 			u.Kept = append(u.Kept, strings.TrimSuffix(fmt.Sprintf("the data of %s (%s) in pool %s, on %s", v.Name, strings.TrimSpace(string(v.Kind)+" "+v.Claim), v.Pool, v.Node), ", on "))
 		}
 	}
-	return answers, cmp.Or(u.checkPods(ctx), u.checkVolumeSnapshots(ctx))
+	return reports, cmp.Or(u.checkPods(ctx), u.checkVolumeSnapshots(ctx))
 }
 
-func (u *uninstall) checkNode(a answer) {
+func (u *uninstall) checkNode(a nodeResult) {
 	if a.err != nil {
 		u.blockUnlessForced(Failure{Node: a.name, Error: a.err.Error()}.String(), "the drivers on node "+a.name)
 	}
 	for _, p := range a.Pools {
-		// A driver whose server is down can go, but not one whose own disk is absent.
+		// A driver whose storage server is down can be removed, but not one whose local disk is missing.
 		if p.Error != "" && p.Reach == backends.OwnNode && !u.force {
 			u.blockUnlessForced(Failure{a.name, p.Name, p.Error}.String(), "")
 		}
@@ -58,7 +58,8 @@ func (u *uninstall) checkNode(a answer) {
 	}
 }
 
-// areDriversRemoved is true if an earlier run got as far as the agents, and no pool has been installed since.
+// areDriversRemoved reports whether an earlier run removed the drivers and the agents, and no pool has been installed
+// since.
 func (u *uninstall) areDriversRemoved(ctx context.Context) bool {
 	namespace, err := u.Client.CoreV1().Namespaces().Get(ctx, u.namespace, metav1.GetOptions{})
 	if err != nil || namespace.Annotations[driversRemoved] == "" || len(u.pools) > 0 {
@@ -76,9 +77,9 @@ func (u *uninstall) blockUnlessForced(blocker, kept string) {
 	}
 }
 
-// checkPods finds those that could not stop, or start, without a driver.
+// checkPods records as blockers the pods that could not stop, or start, without a driver.
 func (u *uninstall) checkPods(ctx context.Context) error {
-	volumes, err := u.volumes(ctx)
+	volumes, err := u.listPVs(ctx)
 	if err != nil {
 		return err
 	}
@@ -92,10 +93,10 @@ func (u *uninstall) checkPods(ctx context.Context) error {
 	}
 	for _, pod := range pods.Items {
 		hasInline := slices.ContainsFunc(pod.Spec.Volumes, func(v corev1.Volume) bool {
-			return v.FlexVolume != nil && strings.HasPrefix(v.FlexVolume.Driver, pool.Vendor+"/") && u.looksAtPool(strings.TrimPrefix(v.FlexVolume.Driver, pool.Vendor+"/"))
+			return v.FlexVolume != nil && strings.HasPrefix(v.FlexVolume.Driver, pool.Vendor+"/") && u.includesPool(strings.TrimPrefix(v.FlexVolume.Driver, pool.Vendor+"/"))
 		})
 		hasClaim := slices.ContainsFunc(agent.ClaimsOf(&pod), func(name string) bool { return ourClaims[pod.Namespace+"/"+name] })
-		if (hasInline || hasClaim) && u.looksAtNode(pod.Spec.NodeName) {
+		if (hasInline || hasClaim) && u.includesNode(pod.Spec.NodeName) {
 			u.Blockers = append(u.Blockers, fmt.Sprintf("pod %s/%s uses a volume; stop it, and whatever would start it again", pod.Namespace, pod.Name))
 		}
 	}

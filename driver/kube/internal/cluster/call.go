@@ -20,29 +20,29 @@ import (
 	"stowage/driver/internal/managed"
 )
 
-// cleanUpTime is how long an interrupted command waits for the driver to remove what it has made.
+// cleanUpTime is how long an interrupted command waits for the driver to remove what it has created.
 const cleanUpTime = 30 * time.Second
 
-// refusal is a Failure that a driver has answered with.
-type refusal struct {
+// driverError is a failure that a driver reported in its reply, as opposed to a failure to reach the driver.
+type driverError struct {
 	code    flex.Code
 	message string
 }
 
-func (r refusal) Error() string { return r.message }
+func (r driverError) Error() string { return r.message }
 
-// call runs a pool's driver on a node for as long as that takes, and decodes the JSON that it prints.
+// call runs a pool's driver on a node, with no timeout, and decodes the JSON that it prints.
 func call[Answer any](ctx context.Context, c *Cluster, node, poolName string, args ...string) (answer Answer, err error) {
 	var stdout bytes.Buffer
-	complaint, err := c.runDriver(ctx, node, poolName, args, &stdout)
+	errorOutput, err := c.runDriver(ctx, node, poolName, args, &stdout)
 	if ctx.Err() != nil && err != nil {
 		return answer, err
 	}
-	return decode[Answer](node, poolName, stdout.Bytes(), complaint, err)
+	return decode[Answer](node, poolName, stdout.Bytes(), errorOutput, err)
 }
 
-// decode returns the report of a driver that has ended with runErr, or why it failed.
-func decode[Answer any](node, poolName string, printed []byte, complaint string, runErr error) (answer Answer, err error) {
+// decode returns the decoded output of a driver that has exited with runErr, or the reason why it failed.
+func decode[Answer any](node, poolName string, printed []byte, errorOutput string, runErr error) (answer Answer, err error) {
 	if runErr == nil {
 		if err := json.Unmarshal(printed, &answer); err != nil {
 			return answer, fmt.Errorf("node %s: the driver's answer was cut off, as when its agent stops: %w", node, err)
@@ -51,21 +51,21 @@ func decode[Answer any](node, poolName string, printed []byte, complaint string,
 	}
 	var reply flex.Reply
 	if json.Unmarshal(printed, &reply) == nil && reply.Message != "" {
-		return answer, refusal{reply.Code, managed.ForKubectl(reply.Message, node, poolName)}
+		return answer, driverError{reply.Code, managed.ForKubectl(reply.Message, node, poolName)}
 	}
-	return answer, fmt.Errorf("node %s: %s", node, cmp.Or(complaint, runErr.Error()))
+	return answer, fmt.Errorf("node %s: %s", node, cmp.Or(errorOutput, runErr.Error()))
 }
 
-// runDriver shows the driver's progress, and returns the rest of its standard error.
-// No signal passes through exec, so it interrupts the driver by closing its standard input.
-func (c *Cluster) runDriver(ctx context.Context, node, poolName string, args []string, stdout io.Writer) (complaint string, err error) {
+// runDriver runs a pool's driver on a node. It shows the driver's progress bar, and returns the rest of its standard
+// error. pods/exec cannot send signals, so when ctx ends it interrupts the driver by closing its standard input.
+func (c *Cluster) runDriver(ctx context.Context, node, poolName string, args []string, stdout io.Writer) (errorOutput string, err error) {
 	if err := ctx.Err(); err != nil {
 		return "", err
 	}
 	stdin, input := io.Pipe()
-	interrupt := func() { _ = input.Close() } // a pipe's never fails
+	interrupt := func() { _ = input.Close() } // closing a pipe never fails
 	defer interrupt()
-	patience, giveUp := context.WithCancel(context.WithoutCancel(ctx))
+	cleanupCtx, giveUp := context.WithCancel(context.WithoutCancel(ctx))
 	defer giveUp()
 	defer context.AfterFunc(ctx, func() {
 		interrupt()
@@ -73,9 +73,9 @@ func (c *Cluster) runDriver(ctx context.Context, node, poolName string, args []s
 	})()
 	stderr := &progressFilter{terminal: os.Stderr}
 	command := append([]string{"/stowage-kube", "driver", "--progress=" + strconv.FormatBool(commandline.ShowsProgress()), "--", "--pool=" + poolName}, args...)
-	err = c.execWith(patience, node, command, remotecommand.StreamOptions{Stdin: stdin, Stdout: stdout, Stderr: stderr})
+	err = c.execWith(cleanupCtx, node, command, remotecommand.StreamOptions{Stdin: stdin, Stdout: stdout, Stderr: stderr})
 	switch {
-	case patience.Err() != nil:
+	case cleanupCtx.Err() != nil:
 		return "", fmt.Errorf("interrupted, and the driver on node %s has yet to stop; its agent removes whatever it leaves", node)
 	case ctx.Err() != nil && err != nil:
 		return "", fmt.Errorf("interrupted: %w", context.Cause(ctx))
@@ -85,8 +85,8 @@ func (c *Cluster) runDriver(ctx context.Context, node, poolName string, args []s
 	return strings.TrimSpace(stderr.rest.String()), err
 }
 
-// progressFilter passes on each drawing of a progress bar, which runs from a carriage
-// return to the code that clears the line, and keeps all else.
+// progressFilter separates a progress bar from other output. Each redraw, from a carriage return to the escape code
+// that clears the line, goes to the terminal. Everything else is collected in rest.
 type progressFilter struct {
 	terminal      io.Writer
 	drawing, rest bytes.Buffer
@@ -103,14 +103,14 @@ func (f *progressFilter) Write(output []byte) (int, error) {
 			commandline.Printf(f.terminal, "\r%s\x1b[K", text)
 			f.drawing.Reset()
 		} else if b == '\n' {
-			_, _ = f.drawing.WriteTo(&f.rest) // it never fails
+			_, _ = f.drawing.WriteTo(&f.rest) // writing to a buffer never fails
 		}
 	}
 	return len(output), nil
 }
 
-// isFinal reports whether a driver has refused a call outright, and so has made nothing.
+// isFinal reports whether a driver has definitely refused a call, and so has created nothing.
 func isFinal(err error) bool {
-	r, isRefusal := errors.AsType[refusal](err)
+	r, isRefusal := errors.AsType[driverError](err)
 	return isRefusal && r.code != flex.Unavailable && r.code != flex.Internal
 }

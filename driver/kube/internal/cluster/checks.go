@@ -19,8 +19,8 @@ import (
 	"stowage/driver/pool"
 )
 
-// examineAgents finds a cluster with no agents, and pools that no node has.
-func (c *Cluster) examineAgents(ctx context.Context, d *Diagnosis) error {
+// diagnoseAgents reports a cluster with no agents, and pools whose labels match no node.
+func (c *Cluster) diagnoseAgents(ctx context.Context, d *Diagnosis) error {
 	if c.daemonSet == nil {
 		d.add("", "", backends.Fault, "agent", c.namespace+"/"+pool.Vendor, "no agent runs, so no volume is made or deleted", "install Stowage again")
 		return nil
@@ -32,15 +32,15 @@ func (c *Cluster) examineAgents(ctx context.Context, d *Diagnosis) error {
 	for _, name := range slices.Sorted(maps.Keys(c.pools)) {
 		spec, err := pool.Parse([]byte(c.pools[name]))
 		isChosen := func(node corev1.Node) bool { return c.agents[node.Name] != nil && spec.Nodes.Match(node.Labels) }
-		if err == nil && c.looksAtPool(name) && len(spec.Nodes) > 0 && !slices.ContainsFunc(nodes.Items, isChosen) { // the agents tell of a bad file
+		if err == nil && c.includesPool(name) && len(spec.Nodes) > 0 && !slices.ContainsFunc(nodes.Items, isChosen) { // the agents report an invalid pool file
 			d.add("", name, backends.Fault, "nodes", name, "no node with an agent has the labels "+labels.Set(spec.Nodes).String(), "label a node, or correct nodes in the pool")
 		}
 	}
 	return nil
 }
 
-// examineClasses finds a class that nothing serves, and one whose claims would all be refused.
-func (c *Cluster) examineClasses(ctx context.Context, d *Diagnosis) error {
+// diagnoseClasses reports StorageClasses that no agent serves, and those whose claims would all be refused.
+func (c *Cluster) diagnoseClasses(ctx context.Context, d *Diagnosis) error {
 	classes, err := c.Client.StorageV1().StorageClasses().List(ctx, metav1.ListOptions{})
 	if err != nil {
 		return err
@@ -48,7 +48,7 @@ func (c *Cluster) examineClasses(ctx context.Context, d *Diagnosis) error {
 	for _, class := range classes.Items {
 		kind, isOurs := pvsource.OfProvisioner(class.Provisioner)
 		name := kind.Pool
-		if !isOurs || !c.looksAtPool(name) {
+		if !isOurs || !c.includesPool(name) {
 			continue
 		}
 		if !c.hasPool(name) {
@@ -63,29 +63,30 @@ func (c *Cluster) examineClasses(ctx context.Context, d *Diagnosis) error {
 	return nil
 }
 
-// examineVolumes compares the PVs with what the nodes hold.
-func (c *Cluster) examineVolumes(ctx context.Context, d *Diagnosis, answers []answer) error {
-	answering := c.answering(answers)
-	if c.Node != "" && answering.agents[c.Node] == nil {
+// diagnoseVolumes compares the PVs with the volumes that the nodes have.
+func (c *Cluster) diagnoseVolumes(ctx context.Context, d *Diagnosis, reports []nodeResult) error {
+	responsive := c.responsive(reports)
+	if c.Node != "" && responsive.agents[c.Node] == nil {
 		return nil
 	}
-	moving, err := c.beingMoved(ctx)
+	moving, err := c.listMoveSources(ctx)
 	if err != nil {
 		return err
 	}
-	// The claim has left such a PV, so advice to delete it would lose the copy. examineMoves tells of them.
+	// Skip the source PV of a move whose copy is committed. Its claim now belongs to the copy, so the usual advice to
+	// delete the claim would lose data. diagnoseMoves reports these.
 	moving = slices.DeleteFunc(moving, func(pv corev1.PersistentVolume) bool { r, _ := recordOf(&pv); return r == nil || r.Copy == nil })
-	l, _, err := answering.inventory(ctx, report.Mounts)
+	l, _, err := responsive.inventory(ctx, report.Mounts)
 	for _, v := range l.Volumes {
 		switch node := v.Node; {
 		case slices.ContainsFunc(moving, func(pv corev1.PersistentVolume) bool { return pv.Name == v.Name }):
 		case v.Kind == Orphan:
 			d.add(node, v.Pool, backends.Warning, "orphans", v.Name, "it was made for claim "+v.Claim+", and has no PersistentVolume",
-				fmt.Sprintf("keep it or, to lose its data, run `kubectl stowage exec --node %s --pool %s -- rm %s`", anyNode(node, answers, v.Pool), v.Pool, v.Name))
+				fmt.Sprintf("keep it or, to lose its data, run `kubectl stowage exec --node %s --pool %s -- rm %s`", anyNode(node, reports, v.Pool), v.Pool, v.Name))
 		case v.Kind == Stray:
 			d.add(node, v.Pool, backends.Warning, "volumes", v.Name, "its PV names another node, so no pod can reach this volume, which may be the only one with the data",
 				"see whether `kubectl stowage ls` shows it on that node too; if so this one is a leftover, and otherwise give this node its old name back")
-		case v.Kind == Unknown && lacksDriver(answers, node, v.Pool):
+		case v.Kind == Unknown && lacksDriver(reports, node, v.Pool):
 			d.add(node, v.Pool, backends.Fault, "volumes", v.Name, "its node has no driver for its pool, so claim "+v.Claim+" cannot be mounted", "install the pool again, or give the node its labels")
 		case v.Kind == Missing:
 			d.add(node, v.Pool, backends.Fault, "volumes", v.Name, "the node does not have the volume of this PV, whose claim is "+v.Claim, "restore the pool's disk, or delete the claim")
@@ -97,17 +98,18 @@ func (c *Cluster) examineVolumes(ctx context.Context, d *Diagnosis, answers []an
 	return err
 }
 
-func lacksDriver(answers []answer, node, poolName string) bool {
-	return slices.ContainsFunc(answers, func(a answer) bool { return a.name == node && a.err == nil && !a.has(poolName) })
+func lacksDriver(reports []nodeResult, node, poolName string) bool {
+	return slices.ContainsFunc(reports, func(a nodeResult) bool { return a.name == node && a.err == nil && !a.has(poolName) })
 }
 
-func (a answer) has(poolName string) bool {
+// has reports whether a pool's driver is installed on the node.
+func (a nodeResult) has(poolName string) bool {
 	return slices.ContainsFunc(a.Pools, func(p report.Pool) bool { return p.Name == poolName && p.Installed })
 }
 
-// anyNode returns node or, for a shared pool, one that has the pool.
-func anyNode(node string, answers []answer, poolName string) string {
-	for _, a := range answers {
+// anyNode returns node or, if that is empty as for a shared pool, any node that has the pool.
+func anyNode(node string, reports []nodeResult, poolName string) string {
+	for _, a := range reports {
 		if node == "" && a.has(poolName) {
 			return a.name
 		}
@@ -115,13 +117,14 @@ func anyNode(node string, answers []answer, poolName string) string {
 	return node
 }
 
-// examineClaims shows the last warning of each claim that has waited for a while. One that only waits for its first pod has none.
-func (c *Cluster) examineClaims(ctx context.Context, d *Diagnosis) error {
+// diagnoseClaims reports the latest warning event of each claim that has been pending for a while. A claim that is only
+// waiting for its first pod has none.
+func (c *Cluster) diagnoseClaims(ctx context.Context, d *Diagnosis) error {
 	const longWait = 10 * time.Second
 	if c.Node != "" {
 		return nil
 	}
-	o, err := c.objects(ctx)
+	o, err := c.listObjects(ctx)
 	if err != nil {
 		return err
 	}
@@ -131,7 +134,7 @@ func (c *Cluster) examineClaims(ctx context.Context, d *Diagnosis) error {
 	}
 	poolOfClass := map[string]string{}
 	for _, class := range classes.Items {
-		if kind, isOurs := pvsource.OfProvisioner(class.Provisioner); isOurs && c.looksAtPool(kind.Pool) {
+		if kind, isOurs := pvsource.OfProvisioner(class.Provisioner); isOurs && c.includesPool(kind.Pool) {
 			poolOfClass[class.Name] = kind.Pool
 		}
 	}
@@ -154,7 +157,7 @@ func (c *Cluster) examineClaims(ctx context.Context, d *Diagnosis) error {
 	return nil
 }
 
-// weight is an event's time, unless any other would say more.
+// weight orders events by time, but puts NoProgress first, because any other warning is more informative.
 func weight(e corev1.Event) time.Time {
 	if e.Reason == agent.NoProgress {
 		return time.Time{}
@@ -162,16 +165,17 @@ func weight(e corev1.Event) time.Time {
 	return e.LastTimestamp.Time
 }
 
-// examineMoves names each move that has not ended. One that keeps pods from starting is a fault, unless it may still be running.
-func (c *Cluster) examineMoves(ctx context.Context, d *Diagnosis) error {
-	const longSilence = time.Minute // allows for a clock that differs
-	sources, err := c.beingMoved(ctx)
+// diagnoseMoves reports each unfinished move. One that is keeping pods from starting is a fault, unless it may still be
+// running.
+func (c *Cluster) diagnoseMoves(ctx context.Context, d *Diagnosis) error {
+	const longSilence = time.Minute // allows for clock skew
+	sources, err := c.listMoveSources(ctx)
 	for i := range sources {
 		r, err := recordOf(&sources[i])
 		if err != nil {
 			d.add("", "", backends.Fault, "moves", sources[i].Name, err.Error(), "finish the move with that version")
 		}
-		if r == nil || !c.looksAtNode(r.From.Node) && !c.looksAtNode(r.To.Node) || !c.looksAtPool(r.From.Pool) && !c.looksAtPool(r.To.Pool) {
+		if r == nil || !c.includesNode(r.From.Node) && !c.includesNode(r.To.Node) || !c.includesPool(r.From.Pool) && !c.includesPool(r.To.Pool) {
 			continue
 		}
 		severity, state := backends.Warning, "was left unfinished"

@@ -21,21 +21,22 @@ import (
 	"stowage/driver/pool"
 )
 
-// csiPools returns those that this command looks at, and that have a CSI driver. The agents tell of a bad file.
+// csiPools returns the pools that this command includes and that have a CSI driver. It skips an invalid pool file,
+// which the agents report.
 func (c *Cluster) csiPools() map[string]pool.Pool {
 	pools := map[string]pool.Pool{}
 	for name, text := range c.pools {
-		if spec, err := pool.Parse([]byte(text)); err == nil && spec.CSI && c.looksAtPool(name) {
+		if spec, err := pool.Parse([]byte(text)); err == nil && spec.CSI && c.includesPool(name) {
 			pools[name] = spec
 		}
 	}
 	return pools
 }
 
-// examineCSI finds CSI PVs that no driver serves, and a driver whose object does not fit its pool.
-func (c *Cluster) examineCSI(ctx context.Context, d *Diagnosis) error {
+// diagnoseCSI reports CSI PVs that no driver serves, and CSIDriver objects that are missing or do not match their pool.
+func (c *Cluster) diagnoseCSI(ctx context.Context, d *Diagnosis) error {
 	pools := c.csiPools()
-	volumes, err := c.volumes(ctx)
+	volumes, err := c.listPVs(ctx)
 	if err != nil {
 		return err
 	}
@@ -61,11 +62,12 @@ func (c *Cluster) examineCSI(ctx context.Context, d *Diagnosis) error {
 				"delete that object if it is there, and install Stowage again")
 		}
 	}
-	return c.examineSnapshots(ctx, d, pools)
+	return c.diagnoseSnapshots(ctx, d, pools)
 }
 
-// examineSnapshots finds what would keep a VolumeSnapshot in a node-local pool waiting. A cluster that has no such resource has no fault.
-func (c *Cluster) examineSnapshots(ctx context.Context, d *Diagnosis, pools map[string]pool.Pool) error {
+// diagnoseSnapshots reports whatever would leave a VolumeSnapshot in a node-local pool pending. It reports nothing if
+// the snapshot CRDs are not installed.
+func (c *Cluster) diagnoseSnapshots(ctx context.Context, d *Diagnosis, pools map[string]pool.Pool) error {
 	const longWait = 10 * time.Second
 	maps.DeleteFunc(pools, func(_ string, p pool.Pool) bool { return p.Kind.Reach != backends.OwnNode })
 	if len(pools) == 0 {
@@ -100,11 +102,13 @@ func (c *Cluster) examineSnapshots(ctx context.Context, d *Diagnosis, pools map[
 			add("no node has the snapshot that VolumeSnapshotContent "+content.Name+" names", "make that anew, with a nameInPool from `kubectl stowage snapshot ls -A -o json`")
 		}
 	}
-	return c.examineSnapshotController(ctx, d)
+	return c.diagnoseSnapshotController(ctx, d)
 }
 
-// examineSnapshotController knows it by its image. A managed cluster may run it out of sight, and then only its contents show its mode.
-func (c *Cluster) examineSnapshotController(ctx context.Context, d *Diagnosis) error {
+// diagnoseSnapshotController reports a snapshot controller that is not in distributed mode. It recognises the
+// controller by its image. A managed cluster may hide the controller, and then only the VolumeSnapshotContents reveal
+// its mode.
+func (c *Cluster) diagnoseSnapshotController(ctx context.Context, d *Diagnosis) error {
 	deployments, err := c.Client.AppsV1().Deployments(metav1.NamespaceAll).List(ctx, metav1.ListOptions{})
 	if err != nil {
 		return err

@@ -1,5 +1,3 @@
-// Package cluster is `kubectl stowage df`, `ls`, `doctor`, `exec` and `uninstall`.
-// It reaches each node through pods/exec on its agent, so the user's own rights decide.
 package cluster
 
 import (
@@ -27,31 +25,32 @@ import (
 
 const poolsConfigMap = pool.Vendor + "-pools"
 
-// ErrNoAgents means that the cluster has no DaemonSet of Stowage's.
+// ErrNoAgents means that the cluster has no Stowage DaemonSet.
 var ErrNoAgents = errors.New("no agent runs in this cluster")
 
-// Cluster is an installation, as one command sees it.
+// Cluster is one command's connection to an installation. Call Find before any other method.
 type Cluster struct {
 	Client kubernetes.Interface
 	Config *rest.Config
 
-	// Node and Pool, if set, are the only ones to look at.
+	// Node and Pool, if set, limit the command to that node and that pool.
 	Node, Pool string
 
-	// Timeout is how long a node's drivers may take.
+	// Timeout is how long a node's drivers may take to answer a query.
 	Timeout time.Duration
 
-	// namespace, daemonSet, agents and pools are found by Find. daemonSet is nil if there is none.
+	// Find sets the remaining fields. daemonSet is nil if there is none.
 	namespace string
 	daemonSet *appsv1.DaemonSet
-	agents    map[string]*corev1.Pod // by node
-	pools     map[string]string      // each pool's text, by its name
+	agents    map[string]*corev1.Pod // each agent's pod, by node name
+	pools     map[string]string      // each pool's pool.yaml, by pool name
 
-	// lacking has the nodes with no agent, if the DaemonSet is short of pods.
-	lacking []string
+	// missingAgents lists the nodes that have no agent, if the DaemonSet has fewer pods than it should.
+	missingAgents []string
 }
 
-// Find locates the agents. It returns ErrNoAgents if there are none, and what is left of an installation can then still be used.
+// Find locates the agents and reads their pools. If it returns ErrNoAgents, the Cluster can still be used to inspect or
+// remove what is left of an installation.
 func (c *Cluster) Find(ctx context.Context) error {
 	c.agents, c.pools = map[string]*corev1.Pod{}, map[string]string{}
 	err := c.findNamespace(ctx)
@@ -105,13 +104,14 @@ func (c *Cluster) findAgents(ctx context.Context) error {
 	}
 	for _, node := range nodes.Items {
 		if c.agents[node.Name] == nil {
-			c.lacking = append(c.lacking, node.Name)
+			c.missingAgents = append(c.missingAgents, node.Name)
 		}
 	}
 	return nil
 }
 
-// findNamespace goes by the ClusterRoleBinding. A tenant could make a DaemonSet with the same name, but not that.
+// findNamespace reads the agents' namespace from the ClusterRoleBinding. It does not search for the DaemonSet, because
+// any tenant could create one with the same name.
 func (c *Cluster) findNamespace(ctx context.Context) error {
 	c.namespace = pool.Vendor
 	binding, err := c.Client.RbacV1().ClusterRoleBindings().Get(ctx, pool.Vendor, metav1.GetOptions{})
@@ -121,7 +121,8 @@ func (c *Cluster) findNamespace(ctx context.Context) error {
 	return swap.IgnoreNotFound(err)
 }
 
-// nodeOf also places an agent that has not been scheduled, by the affinity that its DaemonSet gave it.
+// nodeOf returns an agent's node. For a pod that has not been scheduled, it reads the node affinity that the DaemonSet
+// gave it.
 func nodeOf(pod *corev1.Pod) string {
 	if a := pod.Spec.Affinity; pod.Spec.NodeName == "" && a != nil && a.NodeAffinity != nil && a.NodeAffinity.RequiredDuringSchedulingIgnoredDuringExecution != nil {
 		for _, term := range a.NodeAffinity.RequiredDuringSchedulingIgnoredDuringExecution.NodeSelectorTerms {
@@ -133,7 +134,7 @@ func nodeOf(pod *corev1.Pod) string {
 	return pod.Spec.NodeName
 }
 
-// Serves reports whether an agent with the pool is ready on a node or, given none, on any.
+// Serves reports whether the pool is configured and an agent is ready on the node, or on any node if that is empty.
 func (c *Cluster) Serves(poolName, node string) bool {
 	for name, pod := range c.agents {
 		if (node == "" || node == name) && agent.IsReady(pod) {
@@ -143,21 +144,26 @@ func (c *Cluster) Serves(poolName, node string) bool {
 	return false
 }
 
+// hasPool reports whether the agents' ConfigMap has the pool.
 func (c *Cluster) hasPool(name string) bool {
 	_, found := c.pools[name]
 	return found
 }
 
-func (c *Cluster) looksAtPool(name string) bool { return c.Pool == "" || c.Pool == name }
-func (c *Cluster) looksAtNode(name string) bool { return c.Node == "" || c.Node == name }
+// includesPool reports whether --pool allows the pool.
+func (c *Cluster) includesPool(name string) bool { return c.Pool == "" || c.Pool == name }
 
-// poolOf returns the pool of one of Stowage's PVs, if it is one that this command looks at.
+// includesNode reports whether --node allows the node.
+func (c *Cluster) includesNode(name string) bool { return c.Node == "" || c.Node == name }
+
+// poolOf returns the pool of a PV, and reports whether the PV is Stowage's and the command includes that pool.
 func (c *Cluster) poolOf(pv *corev1.PersistentVolume) (name string, ok bool) {
 	source, ok := pvsource.Of(pv)
-	return source.Pool, ok && c.looksAtPool(source.Pool)
+	return source.Pool, ok && c.includesPool(source.Pool)
 }
 
-func (c *Cluster) volumes(ctx context.Context) ([]corev1.PersistentVolume, error) {
+// listPVs returns the PVs of the pools that the command includes.
+func (c *Cluster) listPVs(ctx context.Context) ([]corev1.PersistentVolume, error) {
 	all, err := c.Client.CoreV1().PersistentVolumes().List(ctx, metav1.ListOptions{})
 	if err != nil {
 		return nil, err
@@ -168,9 +174,9 @@ func (c *Cluster) volumes(ctx context.Context) ([]corev1.PersistentVolume, error
 	}), nil
 }
 
-// volumeNamed returns the PV of a pool's volume, or nil.
-func (c *Cluster) volumeNamed(ctx context.Context, poolName, name string) (*corev1.PersistentVolume, error) {
-	volumes, err := c.volumes(ctx)
+// pvOfVolume returns the PV of a pool's volume, or nil.
+func (c *Cluster) pvOfVolume(ctx context.Context, poolName, name string) (*corev1.PersistentVolume, error) {
+	volumes, err := c.listPVs(ctx)
 	for i := range volumes {
 		if source, _ := pvsource.Of(&volumes[i]); source.Pool == poolName && source.Volume == name {
 			return &volumes[i], nil
@@ -179,6 +185,7 @@ func (c *Cluster) volumeNamed(ctx context.Context, poolName, name string) (*core
 	return nil, err
 }
 
+// claimOf returns the NAMESPACE/NAME in a PV's claimRef, or "".
 func claimOf(pv *corev1.PersistentVolume) string {
 	if pv.Spec.ClaimRef == nil {
 		return ""

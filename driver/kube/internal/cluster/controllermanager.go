@@ -14,15 +14,15 @@ import (
 	"stowage/driver/pool"
 )
 
-// usualPluginDir is where the controller manager looks for drivers, unless it has this flag.
+// usualPluginDir is where the controller manager looks for FlexVolume drivers, unless pluginDirFlag says otherwise.
 const usualPluginDir, pluginDirFlag = "/usr/libexec/kubernetes/kubelet-plugins/volume/exec", "--flex-volume-plugin-dir"
 
-// examineControllerManagers finds one that is to attach a pool's disks, but whose pod cannot see the
-// node's drivers. kubeadm mounted them until 1.36. Nothing else reports it: pods only wait for their disks.
-func (c *Cluster) examineControllerManagers(ctx context.Context, d *Diagnosis) error {
+// diagnoseControllerManagers reports a controller manager that should attach a pool's disks, but whose pod does not
+// mount the plugin directory. kubeadm mounted it until 1.36. Nothing else reports this: pods just wait for their disks.
+func (c *Cluster) diagnoseControllerManagers(ctx context.Context, d *Diagnosis) error {
 	var attached []string
 	for _, name := range slices.Sorted(maps.Keys(c.pools)) {
-		if spec, err := pool.Parse([]byte(c.pools[name])); err == nil && spec.ControllerAttaches && c.looksAtPool(name) {
+		if spec, err := pool.Parse([]byte(c.pools[name])); err == nil && spec.ControllerAttaches && c.includesPool(name) {
 			attached = append(attached, name)
 		}
 	}
@@ -31,7 +31,7 @@ func (c *Cluster) examineControllerManagers(ctx context.Context, d *Diagnosis) e
 	}
 	pods, err := c.Client.CoreV1().Pods(metav1.NamespaceSystem).List(ctx, metav1.ListOptions{LabelSelector: "component=kube-controller-manager"})
 	if apierrors.IsForbidden(err) {
-		return nil // as on a control plane that is not made of pods, there is no telling
+		return nil // it cannot be checked, as on a control plane that does not run in pods
 	} else if err != nil {
 		return err
 	}

@@ -29,7 +29,7 @@ func TestDoctorFindsAControllerManagerThatCannotSeeTheDrivers(t *testing.T) {
 		}
 		var d Diagnosis
 		cluster := &Cluster{Client: fake.NewClientset(pod), pools: map[string]string{"gce": c.pool}}
-		require.NoError(t, cluster.examineControllerManagers(t.Context(), &d))
+		require.NoError(t, cluster.diagnoseControllerManagers(t.Context(), &d))
 		require.Len(t, d.Findings, c.faults, name)
 	}
 }

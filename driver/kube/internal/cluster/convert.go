@@ -20,16 +20,16 @@ import (
 	"stowage/driver/pool"
 )
 
-// ConvertOptions are those of convert.
+// ConvertOptions are the options of convert.
 type ConvertOptions struct {
 	To     FrontEnd
 	DryRun bool
 
-	// Log is told what is being waited for.
+	// Log receives messages about what the command is waiting for.
 	Log io.Writer
 }
 
-// ConversionOutcome is what became of the claim.
+// ConversionOutcome says what convert did with the claim.
 type ConversionOutcome string
 
 // The outcomes.
@@ -67,27 +67,29 @@ func (r Conversion) Print(w io.Writer) {
 
 var errConversionTakenOver = errors.New("another run is converting it, or its PV was changed meanwhile; run the command again")
 
-// conversion is one run of the command. It holds the PV, sees that nothing uses the volume, saves the new PV and
-// deletes the old one. Whatever has happened by then, settle ends it. A FlexVolume's PV must have its volume's name, so
-// the new PV has the old one's, and the claim need not be made again.
+// conversion is one run of convert. It holds the PV, waits until nothing uses the volume, saves the new PV in a
+// ConfigMap and deletes the old one. Whether or not those steps succeed, finishOrRollBack then ends the conversion.
+//
+// A FlexVolume PV must be named after its volume, so the new PV has the old one's name, and the claim need not be
+// re-created.
 type conversion struct {
 	*Cluster
 	Conversion
 	log io.Writer
 
-	// These are set by plan.
+	// findSource, locate and convert set these fields.
 	claim    *corev1.PersistentVolumeClaim
 	source   *corev1.PersistentVolume
 	location Location
 	mark     conversionMark
 }
 
-func (v *conversion) say(format string, args ...any) {
+func (v *conversion) logf(format string, args ...any) {
 	commandline.Printf(v.log, "claim %s/%s: %s\n", v.Namespace, v.Claim, fmt.Sprintf(format, args...))
 }
 
-// Convert gives a stopped claim a PV of the other front end, for the same volume.
-// It first finishes, or puts back, what an earlier run has left.
+// Convert gives a stopped claim a PV of the other front end, for the same volume. It first finishes or rolls back any
+// conversion that an earlier run left unfinished.
 func (c *Cluster) Convert(ctx context.Context, namespace, claim string, o ConvertOptions) (Conversion, error) {
 	v := &conversion{Cluster: c, log: o.Log, Conversion: Conversion{Namespace: namespace, Claim: claim, To: o.To, Outcome: Unchanged}}
 	if err := v.convert(ctx, o.DryRun); err != nil {
@@ -106,7 +108,7 @@ func (v *conversion) convert(ctx context.Context, dryRun bool) error {
 		v.Notes = append(v.Notes, "an earlier conversion is unfinished; a run would first finish it or put it back")
 		return nil
 	case len(earlier) > 0:
-		if err := v.settle(ctx); err != nil {
+		if err := v.finishOrRollBack(ctx); err != nil {
 			return err
 		}
 		if earlier[0].To == v.To {
@@ -140,12 +142,12 @@ func (v *conversion) run(ctx context.Context) error {
 		return err
 	}
 	if err != nil && ctx.Err() != nil {
-		err = errMoveInterrupted
+		err = errInterrupted
 	}
-	if settleErr := v.settle(ctx); settleErr != nil {
+	if settleErr := v.finishOrRollBack(ctx); settleErr != nil {
 		return errors.Join(err, settleErr)
 	}
-	// A deletion can take effect though its answer is lost.
+	// Read the PV to learn the outcome: the deletion may have taken effect even though its response was lost.
 	pv, getErr := v.Client.CoreV1().PersistentVolumes().Get(context.WithoutCancel(ctx), v.Volume, metav1.GetOptions{})
 	if getErr != nil || frontEndOf(pv) == v.To {
 		return getErr
@@ -153,7 +155,8 @@ func (v *conversion) run(ctx context.Context) error {
 	return fmt.Errorf("%w; the claim is as it was", cmp.Or(err, errConversionTakenOver))
 }
 
-// hold is not cut short by Ctrl-C, so that no write of it arrives after settle has looked.
+// hold puts the hold and the mark on the PV. Ctrl-C does not cancel that write, so it cannot arrive after
+// finishOrRollBack has read the PV.
 func (v *conversion) hold(ctx context.Context) error {
 	_, err := v.updateVolume(context.WithoutCancel(ctx), v.Volume, func(pv *corev1.PersistentVolume) error {
 		if pv.UID != v.source.UID || pv.DeletionTimestamp != nil || !refersTo(pv, v.claim.UID) || isBeingChanged(pv) {
@@ -169,33 +172,36 @@ func (v *conversion) hold(ctx context.Context) error {
 	return v.awaitClaim(ctx, v.claim, corev1.ClaimLost)
 }
 
+// isBeingChanged reports whether a move or a conversion of the PV is unfinished.
 func isBeingChanged(pv *corev1.PersistentVolume) bool {
 	return metav1.HasAnnotation(pv.ObjectMeta, moveKey) || metav1.HasAnnotation(pv.ObjectMeta, convertKey)
 }
 
-// awaitIdle waits only for pods that have been told to stop, and for their unmounts.
+// awaitIdle waits for terminating pods to go, and for the volume to be unmounted and detached. It refuses a pod that is
+// not terminating.
 func (v *conversion) awaitIdle(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, v.Timeout)
 	defer cancel()
-	said := ""
+	lastLogged := ""
 	err := swap.Poll(ctx, "its pods to stop", func() (bool, error) {
 		stopping, err := v.stoppingPods(ctx)
-		if text := podNames(stopping); len(stopping) > 0 && text != said {
-			said = text
-			v.say("waiting for %s to stop", text)
+		if text := podNames(stopping); len(stopping) > 0 && text != lastLogged {
+			lastLogged = text
+			v.logf("waiting for %s to stop", text)
 		}
 		return len(stopping) == 0, err
 	})
 	if err != nil {
 		return err
 	}
-	if err := v.awaitUnmounted(ctx, v.location, func(dir string) bool { return !v.location.isJobs(dir) }, v.say); err != nil {
+	if err := v.awaitUnmounted(ctx, v.location, func(dir string) bool { return !v.location.isJobMount(dir) }, v.logf); err != nil {
 		return err
 	}
 	return v.awaitDetached(ctx)
 }
 
-// awaitDetached is for a disk that the controller manager attaches. It could otherwise take the disk from a pod of the new PV.
+// awaitDetached waits until the controller manager has detached the disk under the old PV's name. If it did so later,
+// it could take the disk from a pod that uses the new PV.
 func (v *conversion) awaitDetached(ctx context.Context) error {
 	name := corev1.UniqueVolumeName(pool.Vendor + "/" + v.location.Pool + "/" + v.Volume)
 	if v.To == Flex {
@@ -210,7 +216,8 @@ func (v *conversion) awaitDetached(ctx context.Context) error {
 	})
 }
 
-// stoppingPods refuses any other pod that has a node, even one that has not started: its kubelet would keep to the old PV.
+// stoppingPods returns the terminating pods that use the claim. It refuses any other pod that is assigned to a node,
+// even one that has not started, because its kubelet would keep using the old PV.
 func (v *conversion) stoppingPods(ctx context.Context) (names []string, err error) {
 	pods, err := v.Client.CoreV1().Pods(v.Namespace).List(ctx, metav1.ListOptions{})
 	if err != nil {
@@ -228,9 +235,10 @@ func (v *conversion) stoppingPods(ctx context.Context) (names []string, err erro
 	return names, nil
 }
 
-// deleteSource deletes the PV only in the state that was saved, and so only if the hold has lasted.
+// deleteSource saves the new PV and deletes the old one. The deletion has the saved resourceVersion as its
+// precondition, so it succeeds only if the hold is still in place.
 func (v *conversion) deleteSource(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, swap.Patience)
+	ctx, cancel := context.WithTimeout(ctx, swap.Timeout)
 	defer cancel()
 	return swap.Poll(ctx, "PV "+v.Volume+" to be deleted", func() (bool, error) {
 		pv, err := v.Client.CoreV1().PersistentVolumes().Get(ctx, v.Volume, metav1.GetOptions{})
@@ -256,10 +264,11 @@ func (v *conversion) deleteSource(ctx context.Context) error {
 	})
 }
 
-// creationOptions say how a volume is to be made, or give a name that a PV overrides. CSI refuses them, and the volume exists.
+// Drop the options that only matter when a volume is created, which CSI refuses.
 var creationOptions = []string{"name", "size", "requestBytes", "requestMiB", "requestGiB", "fromSnapshot", "fromVolume"}
 
-// swapFor takes the PV with its hold and its mark. The new one keeps the mark until it has its policy back.
+// swapFor returns the swap for a PV that has its hold and its mark. The new PV keeps the mark until its reclaim policy
+// is restored.
 func (v *conversion) swapFor(held *corev1.PersistentVolume) swap.InPlace {
 	pv := held.DeepCopy()
 	source, _ := pvsource.Of(pv)

@@ -36,7 +36,7 @@ func (w *conversionWorld) check(t *testing.T) error {
 	if err := v.findSource(t.Context()); err != nil {
 		return err
 	}
-	return cmp.Or(v.checkSource(t.Context()), v.checkPlace(t.Context(), w.answers), v.tryWrites(t.Context()))
+	return cmp.Or(v.checkSource(t.Context()), v.checkFrontEnd(t.Context(), w.reports), v.tryWrites(t.Context()))
 }
 
 func TestAConversionIsRefusedBeforeAnythingChanges(t *testing.T) {
@@ -45,7 +45,7 @@ func TestAConversionIsRefusedBeforeAnythingChanges(t *testing.T) {
 			"pod db-1 uses it":           func(w *conversionWorld) { w.pod.Spec.NodeName = "a" },
 			"being moved":                func(w *conversionWorld) { w.pv.Labels = map[string]string{moveKey: ""} },
 			"any pool of Stowage's":      func(w *conversionWorld) { w.pv.Spec.FlexVolume.Driver = "acme/disk" },
-			"no node that was asked has": func(w *conversionWorld) { w.answers[0].Pools[0].Volumes = nil },
+			"no node that was asked has": func(w *conversionWorld) { w.reports[0].Pools[0].Volumes = nil },
 			"add `csi: true`":            func(w *conversionWorld) { w.poolText = "name: fast\nbackend: image" },
 			"not registered on node a":   func(w *conversionWorld) { w.csiNode.Name = "b" },
 			"delete configmaps":          func(w *conversionWorld) { w.denied = "delete" },
@@ -55,7 +55,7 @@ func TestAConversionIsRefusedBeforeAnythingChanges(t *testing.T) {
 			"raw block":                       func(w *conversionWorld) { w.pv.Spec.VolumeMode = new(corev1.PersistentVolumeBlock) },
 			`mountOptions "noatime"`:          func(w *conversionWorld) { w.pv.Spec.MountOptions = []string{"noatime"} },
 			`volumeHandle "other.data"`:       func(w *conversionWorld) { w.pv.Spec.CSI.VolumeHandle = "other.data" },
-			"node a has no FlexVolume driver": func(w *conversionWorld) { w.answers[0].Pools[0].CSIOnly = true },
+			"node a has no FlexVolume driver": func(w *conversionWorld) { w.reports[0].Pools[0].CSIOnly = true },
 		},
 	} {
 		require.NoError(t, newConversionWorld(to).check(t))

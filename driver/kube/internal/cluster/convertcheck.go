@@ -20,7 +20,7 @@ import (
 )
 
 func (v *conversion) findSource(ctx context.Context) (err error) {
-	moving, err := v.beingMoved(ctx)
+	moving, err := v.listMoveSources(ctx)
 	if err != nil {
 		return err
 	}
@@ -37,16 +37,16 @@ func (v *conversion) findSource(ctx context.Context) (err error) {
 	return nil
 }
 
-// check refuses what could not be mounted afterwards, and sends each write as a dry run.
+// check refuses a conversion whose result could not be mounted, and sends each write as a dry run.
 func (v *conversion) check(ctx context.Context) error {
 	if err := v.checkSource(ctx); err != nil {
 		return err
 	}
-	answers, err := v.askAll(ctx, report.Mounts)
+	reports, err := v.queryNodes(ctx, report.Mounts)
 	if err != nil {
 		return err
 	}
-	return cmp.Or(v.checkPlace(ctx, answers), v.tryWrites(ctx))
+	return cmp.Or(v.checkFrontEnd(ctx, reports), v.tryWrites(ctx))
 }
 
 func (v *conversion) checkSource(ctx context.Context) error {
@@ -72,21 +72,22 @@ func checkFitsFlex(pv *corev1.PersistentVolume) error {
 	return nil
 }
 
-// locate also refuses a PV that is really an inline volume, since that has another name in its pool.
-func (v *conversion) locate(answers []answer) error {
+// locate finds the volume's node. It fails for a PV that really refers to an inline volume, since that has a different
+// name in its pool.
+func (v *conversion) locate(reports []nodeResult) error {
 	source, _ := pvsource.Of(v.source)
 	v.location = Location{Pool: source.Pool, Volume: source.Volume, Shared: true}
 	if source.Existing() != "" {
-		return nil // no driver lists it
+		return nil // drivers do not list pre-provisioned volumes
 	}
-	h, err := v.holderOf(v.source, answers)
+	h, err := v.findVolume(v.source, reports)
 	v.location.Node, v.location.Shared = h.node, h.pool.Reach != backends.OwnNode
 	return err
 }
 
-// checkPlace requires the new front end on the volume's node or, for a shared pool, on some node.
-func (v *conversion) checkPlace(ctx context.Context, answers []answer) error {
-	if err := v.locate(answers); err != nil {
+// checkFrontEnd checks that the new front end is available on the volume's node or, for a shared pool, on some node.
+func (v *conversion) checkFrontEnd(ctx context.Context, reports []nodeResult) error {
+	if err := v.locate(reports); err != nil {
 		return err
 	}
 	l, where := v.location, "any node"
@@ -95,7 +96,7 @@ func (v *conversion) checkPlace(ctx context.Context, answers []answer) error {
 	}
 	isThere := func(node string) bool { return l.Shared || node == l.Node }
 	if v.To == Flex {
-		if !slices.ContainsFunc(answers, func(a answer) bool { return isThere(a.name) && servesFlex(a.poolNamed(l.Pool)) }) {
+		if !slices.ContainsFunc(reports, func(a nodeResult) bool { return isThere(a.name) && servesFlex(a.poolNamed(l.Pool)) }) {
 			return fmt.Errorf("the kubelet of %s has no FlexVolume driver for pool %s; see `kubectl stowage doctor`", where, l.Pool)
 		}
 		return nil
@@ -116,7 +117,7 @@ func (v *conversion) checkPlace(ctx context.Context, answers []answer) error {
 
 func (v *conversion) tryWrites(ctx context.Context) error {
 	held, dryRun := v.source.DeepCopy(), []string{metav1.DryRunAll}
-	held.ResourceVersion = "" // a controller's write meanwhile is no refusal
+	held.ResourceVersion = "" // so that a controller's concurrent write does not look like a refusal
 	putHold(held, v.mark.Hold)
 	if err := v.mark.putOn(held); err != nil {
 		return err

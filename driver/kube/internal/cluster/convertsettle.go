@@ -19,22 +19,23 @@ import (
 )
 
 const (
-	// convertKey is the annotation that has a PV's mark, and the label that finds such a PV, or a saved one.
 	convertKey = pool.Vendor + "/convert"
 
 	markVersion = 1
 
-	// savedKey is the entry of a ConfigMap that has the new PV.
+	// savedKey is the key in the ConfigMap that holds the saved new PV.
 	savedKey = "volume.json"
 )
 
-// conversionMark is on a PV from the hold until it has its policy back, whether it is then the old PV or the new.
+// conversionMark records a conversion on its PV: first the old one, and then the new. It is there from the hold until
+// the reclaim policy is restored.
 type conversionMark struct {
 	Version int       `json:"version"`
 	To      FrontEnd  `json:"to"`
 	Claim   types.UID `json:"claim"`
 
-	// Hold is one run's own. Any run may lift it, and the old PV is deleted only while it lasts, so no run waits for another.
+	// Hold is unique to one run. Any run may lift it, and the old PV can be deleted only while it is in place, so runs
+	// never need to wait for each other.
 	Hold types.UID `json:"hold"`
 
 	Policy corev1.PersistentVolumeReclaimPolicy `json:"policy"`
@@ -54,8 +55,9 @@ func markOf(pv *corev1.PersistentVolume) (m conversionMark, err error) {
 	return m, nil
 }
 
-// save keeps the new PV, which has the old one's uid until it is made, for the time when there is neither. It goes
-// in the agents' namespace and not on the claim, whose owner could otherwise have any PV made.
+// save stores the new PV in a ConfigMap, for the interval in which neither PV exists. The saved PV has the old one's
+// UID. It is kept in the agents' namespace and not on the claim, whose owner could otherwise edit it and have an
+// arbitrary PV created.
 func (v *conversion) save(ctx context.Context, s swap.InPlace, dryRun []string) error {
 	text, err := json.Marshal(s.To)
 	if err != nil {
@@ -72,7 +74,7 @@ func (v *conversion) save(ctx context.Context, s swap.InPlace, dryRun []string) 
 	return err
 }
 
-// unfinishedConversion is a PV with a mark. One that is only saved has the name of its ConfigMap.
+// unfinishedConversion is a PV that has a mark. If the PV is a saved copy, savedIn names its ConfigMap.
 type unfinishedConversion struct {
 	conversionMark
 	volume  *corev1.PersistentVolume
@@ -82,8 +84,8 @@ type unfinishedConversion struct {
 	err error
 }
 
-// beingConverted returns the saved PVs, and then the real ones.
-func (c *Cluster) beingConverted(ctx context.Context) (all []unfinishedConversion, err error) {
+// listConversions returns all unfinished conversions: first the saved PVs, and then the real ones.
+func (c *Cluster) listConversions(ctx context.Context) (all []unfinishedConversion, err error) {
 	saved, err := c.Client.CoreV1().ConfigMaps(c.namespace).List(ctx, metav1.ListOptions{LabelSelector: convertKey})
 	if err != nil {
 		return nil, err
@@ -109,9 +111,9 @@ func (c *Cluster) beingConverted(ctx context.Context) (all []unfinishedConversio
 	return all, nil
 }
 
-// unfinished returns those of this run's claim.
+// unfinished returns the unfinished conversions of this run's claim.
 func (v *conversion) unfinished(ctx context.Context) ([]unfinishedConversion, error) {
-	all, err := v.beingConverted(ctx)
+	all, err := v.listConversions(ctx)
 	all = slices.DeleteFunc(all, func(u unfinishedConversion) bool { return claimOf(u.volume) != v.Namespace+"/"+v.Claim })
 	for _, u := range all {
 		err = errors.Join(err, u.err)
@@ -119,10 +121,10 @@ func (v *conversion) unfinished(ctx context.Context) ([]unfinishedConversion, er
 	return all, err
 }
 
-// settle ends the claim's conversion, whichever step it has reached and even after Ctrl-C. It goes by the cluster's
-// state alone: forward if the old PV has been deleted, and otherwise back.
-func (v *conversion) settle(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), settleTime)
+// finishOrRollBack ends the claim's conversion from whatever step it has reached, even after Ctrl-C. It decides from
+// the cluster's state alone: it finishes if the old PV has been deleted, and otherwise rolls back.
+func (v *conversion) finishOrRollBack(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), finishTimeout)
 	defer cancel()
 	for {
 		left, err := v.unfinished(ctx)
@@ -131,11 +133,11 @@ func (v *conversion) settle(ctx context.Context) error {
 		case len(left) == 0:
 			return nil
 		case left[0].savedIn != "":
-			err = v.settleSaved(ctx, left[0])
+			err = v.resolveSaved(ctx, left[0])
 		default:
 			err = v.release(ctx, left[0])
 		}
-		// Then another run has got further, and the state is read again.
+		// errVolumeChanged means that another run has got further, so read the state again.
 		if err != nil && !errors.Is(err, errVolumeChanged) {
 			return fmt.Errorf("%w; the conversion is unfinished, and the same command carries on", err)
 		}
@@ -144,7 +146,7 @@ func (v *conversion) settle(ctx context.Context) error {
 
 var errVolumeChanged = errors.New("the PV has been deleted or replaced")
 
-// change is updateVolume for u's PV and no successor.
+// change updates u's PV. It returns errVolumeChanged if that PV has been deleted or replaced.
 func (v *conversion) change(ctx context.Context, u unfinishedConversion, change func(*corev1.PersistentVolume) error) error {
 	_, err := v.updateVolume(ctx, u.volume.Name, func(pv *corev1.PersistentVolume) error {
 		if pv.UID != u.volume.UID {
@@ -164,9 +166,10 @@ func (u unfinishedConversion) liftHold(pv *corev1.PersistentVolume) {
 	}
 }
 
-// settleSaved removes the ConfigMap once it cannot be needed: when the new PV is made, or the hold is lifted in time.
-func (v *conversion) settleSaved(ctx context.Context, u unfinishedConversion) error {
-	ctx, cancel := context.WithTimeout(ctx, swap.Patience)
+// resolveSaved lifts the hold if the old PV has not been deleted, and otherwise creates the new PV. Either way the
+// ConfigMap is then no longer needed, and is deleted.
+func (v *conversion) resolveSaved(ctx context.Context, u unfinishedConversion) error {
+	ctx, cancel := context.WithTimeout(ctx, swap.Timeout)
 	defer cancel()
 	err := v.change(ctx, u, func(pv *corev1.PersistentVolume) error {
 		if pv.DeletionTimestamp != nil {
@@ -185,10 +188,11 @@ func (v *conversion) settleSaved(ctx context.Context, u unfinishedConversion) er
 	return swap.IgnoreNotFound(v.Client.CoreV1().ConfigMaps(v.namespace).Delete(ctx, u.savedIn, metav1.DeleteOptions{}))
 }
 
-// release binds the claim to its PV again, and then gives that its policy back.
+// release binds the claim to its PV again, and then restores the PV's reclaim policy and removes the mark.
 func (v *conversion) release(ctx context.Context, u unfinishedConversion) error {
 	if err := v.change(ctx, u, func(pv *corev1.PersistentVolume) error {
-		// Its run has saved the new PV, perhaps since the ConfigMaps were listed.
+		// The run that owns this hold has deleted the PV, and may have saved the new one after the ConfigMaps were
+		// listed.
 		if pv.DeletionTimestamp != nil && refersTo(pv, u.Hold) {
 			return errConversionTakenOver
 		}
@@ -205,7 +209,7 @@ func (v *conversion) release(ctx context.Context, u unfinishedConversion) error 
 	}
 	isClaimGone := errors.Is(err, errClaimGone)
 	if isClaimGone {
-		v.say("it was deleted during the conversion, so PV %s is retained, with its data", u.volume.Name)
+		v.logf("it was deleted during the conversion, so PV %s is retained, with its data", u.volume.Name)
 	} else if err != nil {
 		return err
 	}
@@ -228,9 +232,10 @@ func (v *conversion) release(ctx context.Context, u unfinishedConversion) error 
 	})
 }
 
-// examineConversions names each that has not ended. One takes seconds, and keeps the claim's pods from starting meanwhile.
-func (c *Cluster) examineConversions(ctx context.Context, d *Diagnosis) error {
-	all, err := c.beingConverted(ctx)
+// diagnoseConversions reports each unfinished conversion as a fault. A conversion takes only seconds, and keeps the
+// claim's pods from starting until it ends.
+func (c *Cluster) diagnoseConversions(ctx context.Context, d *Diagnosis) error {
+	all, err := c.listConversions(ctx)
 	named := map[string]bool{}
 	for _, u := range all {
 		claim := claimOf(u.volume)

@@ -16,49 +16,49 @@ import (
 	"stowage/driver/kube/internal/tunnel"
 )
 
-// copyEndTime is how long a copy that has failed waits for its two ends to clean up.
+// copyEndTime is how long a failed copy waits for its sender and receiver to clean up.
 const copyEndTime = 30 * time.Second
 
-// copySource is a Stowage volume (Pool and Volume), or a directory of the node
-// (Dir; Pool is then any pool that the node has, whose driver does the reading).
+// copySource is either a Stowage volume, named by Pool and Volume, or a directory of the node, named by Dir. For a
+// directory, Pool is any pool on the node, whose driver does the reading.
 type copySource struct{ Node, Pool, Volume, Dir string }
 
 type copyRequest struct {
 	From copySource
 
-	// Node, Pool and Volume are the volume to make, and Options are provision's for it.
+	// Node, Pool and Volume name the destination volume. Options are the provision options with which it is created.
 	Node, Pool, Volume string
 	Options            map[string]string
 
-	// Relay sends the data through the API server, unless it stays on one node.
+	// Relay sends the data through the API server, unless the source and the destination are on the same node.
 	Relay bool
 
-	// Progress is nil unless there is a terminal.
+	// Progress is the terminal on which to draw progress, or nil.
 	Progress io.Writer
 }
 
 type copyResult struct {
 	Volume flex.Volume
 
-	// Bytes were sent while the source was in use, and ChangedBytes afterwards.
+	// Bytes were sent in the first pass, while the source was in use, and ChangedBytes in the final pass.
 	Bytes, ChangedBytes int64
 
-	// Notes name what was left out.
+	// Notes name the files that were not copied.
 	Notes []string
 }
 
-// copyVolume copies while the source is in use, calls awaitStop (which returns once the
-// workload has stopped and cannot start), sends the changes, and verifies. The new
-// volume exists, whole and on disk, only if all that succeeded.
+// copyVolume copies the source to a new volume. It makes a first pass while the source is in use, and then calls
+// awaitStop, which must return only when the workload has stopped and cannot restart. It then sends the changes and
+// verifies the copy. The new volume exists, complete and durable, only if all of that succeeded.
 //
-// If this process dies at the very end, it may exist though nobody was told. A volume
-// is never overwritten, so the next copy is then a refusal with the code Conflict. A
-// copy that finds an earlier one still ending waits for that.
+// If this process dies at the very end, the volume may exist without anyone having been told. A volume is never
+// overwritten, so the next copy to that name fails with the code Conflict. A copy that finds an earlier one still
+// cleaning up waits for it.
 func (c *Cluster) copyVolume(ctx context.Context, r copyRequest, awaitStop func(context.Context) error) (copyResult, error) {
-	// The ends outlive ctx, to clean up.
-	patience, giveUp := context.WithCancel(context.WithoutCancel(ctx))
+	// The sender and the receiver must outlive ctx, so that they can clean up.
+	cleanupCtx, giveUp := context.WithCancel(context.WithoutCancel(ctx))
 	defer giveUp()
-	v := &volumeCopy{Cluster: c, copyRequest: r, patience: patience}
+	v := &volumeCopy{Cluster: c, copyRequest: r, cleanupCtx: cleanupCtx}
 	running, fail := context.WithCancelCause(ctx)
 	v.fail = fail
 	defer fail(nil)
@@ -76,7 +76,7 @@ func (c *Cluster) copyVolume(ctx context.Context, r copyRequest, awaitStop func(
 	for _, e := range ends {
 		<-e.ended
 		if errors.Is(err, transfer.ErrCutOff) && e.err != nil && !e.last.IsCutOff {
-			err = e.err // the cause, where the other end saw only the effect
+			err = e.err // report the cause, not the other end's lost connection
 		}
 	}
 	if v.receiver != nil && v.receiver.err == nil && v.receiver.last.Volume != nil {
@@ -86,12 +86,12 @@ func (c *Cluster) copyVolume(ctx context.Context, r copyRequest, awaitStop func(
 	return copyResult{}, err
 }
 
-// volumeCopy is one call of copyVolume.
+// volumeCopy is the state of one call of copyVolume.
 type volumeCopy struct {
 	*Cluster
 	copyRequest
-	patience context.Context
-	fail     context.CancelCauseFunc
+	cleanupCtx context.Context
+	fail       context.CancelCauseFunc
 
 	sender, receiver *copyEnd
 	tellSender       func(transfer.Message) error
@@ -148,11 +148,11 @@ func reachedBy(ctx context.Context, e *copyEnd) (transfer.Event, error) {
 	}
 }
 
-// start fails the copy when the end fails.
+// start starts the sender or the receiver, and fails the whole copy if that fails.
 func (v *volumeCopy) start(node, poolName string, first transfer.Message, command ...string) *copyEnd {
 	e := &copyEnd{node: node, pool: poolName, onProgress: v.showProgress}
 	first.Step = transfer.Start
-	v.startEnd(v.patience, e, first, command...)
+	v.startEnd(v.cleanupCtx, e, first, command...)
 	go func() {
 		if <-e.ended; e.err != nil {
 			v.fail(e.err)
@@ -161,6 +161,7 @@ func (v *volumeCopy) start(node, poolName string, first transfer.Message, comman
 	return e
 }
 
+// startRelayed runs the driver's send and receive, and forwards their frames through this process.
 func (v *volumeCopy) startRelayed(send, receive transfer.Job) {
 	to := v.copyRequest
 	sender := v.start(v.From.Node, v.From.Pool, transfer.Message{Job: send}, "/stowage", "--pool="+v.From.Pool, "send")
@@ -170,7 +171,7 @@ func (v *volumeCopy) startRelayed(send, receive transfer.Job) {
 			if err := transfer.Forward(to.stdin, from.stdout); !errors.Is(err, transfer.ErrCutOff) {
 				v.fail(fmt.Errorf("the agent on node %s is too old to copy a volume, or else %w", from.node, err))
 			}
-			_ = to.stdin.Close() // a pipe's never fails
+			_ = to.stdin.Close() // closing a pipe never fails
 			_, _ = io.Copy(io.Discard, from.stdout)
 		}()
 	}
@@ -181,10 +182,11 @@ func (v *volumeCopy) startRelayed(send, receive transfer.Job) {
 	}
 }
 
+// startDirect runs a tunnel on each node. The receiver listens first, and the sender connects to it.
 func (v *volumeCopy) startDirect(ctx context.Context, send, receive transfer.Job, isLocal bool) error {
 	to := v.copyRequest
 	dialer, listener := tunnel.NewPeers()
-	// An agent is on its node's network only if it has a shared pool. Either way, this is its address.
+	// An agent uses the host's network only if it has a shared pool. In either case its pod IP reaches it.
 	host := "127.0.0.1"
 	if pod := v.agents[to.Node]; pod != nil && pod.Status.PodIP != "" && !isLocal {
 		host = pod.Status.PodIP
@@ -204,11 +206,11 @@ func (v *volumeCopy) startDirect(ctx context.Context, send, receive transfer.Job
 	return nil
 }
 
-// watch exchanges heartbeats with a tunnel, so that each notices if the other's machine goes.
+// watch exchanges heartbeats with a tunnel, so that each side notices if the other's machine disappears.
 func (v *volumeCopy) watch(e *copyEnd) *transfer.Link {
-	link, linked := transfer.NewLink(v.patience, e.stdout, e.stdin)
+	link, linked := transfer.NewLink(v.cleanupCtx, e.stdout, e.stdin)
 	context.AfterFunc(linked, func() {
-		if err := context.Cause(linked); !errors.Is(err, transfer.ErrCutOff) { // or else the end says why
+		if err := context.Cause(linked); !errors.Is(err, transfer.ErrCutOff) { // after ErrCutOff, the end itself reports the cause
 			v.fail(fmt.Errorf("node %s: %w", e.node, err))
 		}
 		_, _ = io.Copy(io.Discard, e.stdout)

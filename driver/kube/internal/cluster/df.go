@@ -15,19 +15,20 @@ import (
 	"stowage/driver/kube/internal/report"
 )
 
-// PoolRow is one pool on one node. A node that does not answer has one row, with no Pool.
+// PoolRow is one pool on one node. A node that does not answer has one row, with an empty Pool.
 type PoolRow struct {
 	Node    string `json:"node"`
 	Pool    string `json:"pool,omitempty"`
 	Backend string `json:"backend,omitempty"`
 
-	// Size is that of the pool's filesystem, and Reserved the sum of its volumes' sizes. Each is absent where it is not known.
+	// Size is the size of the pool's filesystem, and Reserved the sum of its volumes' sizes. Each field is nil if it is
+	// not known.
 	Size     *int64 `json:"size,omitempty"`
 	Reserved *int64 `json:"reserved,omitempty"`
 	Free     *int64 `json:"free,omitempty"`
 	Volumes  *int   `json:"volumes,omitempty"`
 
-	// SharesDiskWith has the node's other pools that have the same Size and draw on the same Free.
+	// SharesDiskWith lists the node's other pools on the same filesystem, which share Size and Free with this one.
 	SharesDiskWith []string `json:"sharesDiskWith,omitempty"`
 
 	Healthy      bool   `json:"healthy"`
@@ -42,23 +43,24 @@ type PoolRows []PoolRow
 
 // Space measures each pool on each node.
 func (c *Cluster) Space(ctx context.Context) (PoolRows, error) {
-	answers, err := c.askAll(ctx, report.Space)
-	if err = cmp.Or(err, c.checkPoolExists(answers)); err != nil {
+	reports, err := c.queryNodes(ctx, report.Space)
+	if err = cmp.Or(err, c.checkPoolExists(reports)); err != nil {
 		return nil, err
 	}
 	rows := PoolRows{}
-	for _, a := range answers {
+	for _, a := range reports {
 		if a.err != nil {
 			rows = append(rows, PoolRow{Node: a.name, Problem: a.err.Error()})
 		}
 		for _, p := range a.Pools {
-			rows = append(rows, poolRow(a, p))
+			rows = append(rows, newPoolRow(a, p))
 		}
 	}
 	return rows, nil
 }
 
-func poolRow(a answer, p report.Pool) PoolRow {
+// newPoolRow summarises one pool of a node's report.
+func newPoolRow(a nodeResult, p report.Pool) PoolRow {
 	row := PoolRow{Node: a.name, Pool: p.Name, Backend: p.Disk.Backend, Size: p.Disk.Total, Free: p.Disk.Free, device: p.Disk.Device}
 	row.Problem = cmp.Or(p.InstallError, p.Error, p.Disk.Problem)
 	row.TakesVolumes = row.Problem == "" && p.Served && p.Chosen && p.Installed &&
@@ -101,7 +103,7 @@ func (r PoolRow) status() string {
 	return strings.Join(notes, "; ")
 }
 
-// Print writes a table, and a total of the nodes' own disks in which each counts once.
+// Print writes a table, and a total for the nodes' local disks that counts each disk once.
 func (rows PoolRows) Print(w io.Writer) {
 	type disk struct{ size, free int64 }
 	disks := map[string]disk{}
@@ -126,7 +128,7 @@ func (rows PoolRows) Print(w io.Writer) {
 	}
 }
 
-// Err tells of nodes that are missing from the report. A pool that is unhealthy is an answer.
+// Err returns an error if any node did not answer. An unhealthy pool is not an error.
 func (rows PoolRows) Err() error {
 	silent := slices.DeleteFunc(slices.Clone(rows), func(r PoolRow) bool { return r.Pool != "" })
 	if len(silent) > 0 {

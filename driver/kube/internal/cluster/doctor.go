@@ -13,7 +13,7 @@ import (
 	"stowage/driver/kube/internal/report"
 )
 
-// Finding is one of the cluster's own, or of a node or a pool on it.
+// Finding is a problem with the cluster's objects, a node, or a pool on a node.
 type Finding struct {
 	Node string `json:"node,omitempty"`
 	Pool string `json:"pool,omitempty"`
@@ -26,37 +26,38 @@ type Diagnosis struct {
 	Findings []Finding `json:"findings"`
 }
 
+// add appends a finding. node and poolName are empty if it is not about one.
 func (d *Diagnosis) add(node, poolName string, severity backends.Severity, check, subject, problem, remedy string) {
 	finding := backends.Finding{Check: check, Subject: subject, Severity: severity, Problem: problem, Remedy: remedy}
 	d.Findings = append(d.Findings, Finding{node, poolName, report.Finding{Finding: finding}})
 }
 
-// Examine runs doctor on every node, and checks the cluster's objects against what the nodes have.
-func (c *Cluster) Examine(ctx context.Context, fix bool) (Diagnosis, error) {
+// Diagnose runs doctor on every node, and checks the cluster's objects against what the nodes have.
+func (c *Cluster) Diagnose(ctx context.Context, fix bool) (Diagnosis, error) {
 	d, topic := Diagnosis{Findings: []Finding{}}, report.Doctor
 	if fix {
 		topic = report.Fix
 	}
-	// A pool that is gone from the nodes may still have a class or PVs, so a name that they do not know is judged last.
-	answers, err := c.askAll(ctx, topic)
+	// A pool that is gone from the nodes may still have a class or PVs, so an unknown --pool is checked last.
+	reports, err := c.queryNodes(ctx, topic)
 	if err != nil {
 		return d, err
 	}
-	for _, a := range answers {
-		c.examineNode(&d, a)
+	for _, a := range reports {
+		c.diagnoseNode(&d, a)
 	}
-	if err := cmp.Or(c.examineAgents(ctx, &d), c.examineControllerManagers(ctx, &d), c.examineClasses(ctx, &d), c.examineCSI(ctx, &d),
-		c.examineVolumes(ctx, &d, answers), c.examineClaims(ctx, &d), c.examineMoves(ctx, &d), c.examineConversions(ctx, &d)); err != nil {
+	if err := cmp.Or(c.diagnoseAgents(ctx, &d), c.diagnoseControllerManagers(ctx, &d), c.diagnoseClasses(ctx, &d), c.diagnoseCSI(ctx, &d),
+		c.diagnoseVolumes(ctx, &d, reports), c.diagnoseClaims(ctx, &d), c.diagnoseMoves(ctx, &d), c.diagnoseConversions(ctx, &d)); err != nil {
 		return d, err
 	}
 	if !slices.ContainsFunc(d.Findings, func(f Finding) bool { return f.Pool != "" }) {
-		err = c.checkPoolExists(answers)
+		err = c.checkPoolExists(reports)
 	}
 	d.Healthy = !slices.ContainsFunc(d.Findings, func(f Finding) bool { return f.Severity == backends.Fault })
 	return d, err
 }
 
-func (c *Cluster) examineNode(d *Diagnosis, a answer) {
+func (c *Cluster) diagnoseNode(d *Diagnosis, a nodeResult) {
 	if a.err != nil {
 		d.add(a.name, "", backends.Fault, "agent", a.name, "nothing on it was examined: "+a.err.Error(), "bring back the node and its agent")
 		return
@@ -100,7 +101,7 @@ func (d Diagnosis) Print(w io.Writer) {
 	}
 }
 
-// Err counts the faults.
+// Err returns an error that counts the faults, or nil if there are none.
 func (d Diagnosis) Err() error {
 	if faults := slices.DeleteFunc(slices.Clone(d.Findings), func(f Finding) bool { return f.Severity != backends.Fault }); len(faults) > 0 {
 		return fmt.Errorf("faults found: %d", len(faults))

@@ -13,20 +13,21 @@ import (
 	"stowage/driver/kube/internal/swap"
 )
 
-// Evacuate moves every claim that is tied to a node, one pod's at a time. A claim that fails holds up no other.
+// Evacuate moves every claim that is tied to a node. It moves the claims of one pod together, and one pod after
+// another. A failure does not stop the other pods' claims.
 func (c *Cluster) Evacuate(ctx context.Context, node string, o MoveOptions) (r Moves, err error) {
 	if c.agents[node] == nil {
 		return r, (&Cluster{Node: node, namespace: c.namespace}).noSuchNode()
 	}
-	o.leaving, r.dryRun = node, o.DryRun
-	if r.Claims, err = c.settleEarlier(ctx, o, func(record *moveRecord) bool { return record.From.Node == node && !record.From.Shared }); err != nil {
+	o.evacuating, r.dryRun = node, o.DryRun
+	if r.Claims, err = c.resumeEarlier(ctx, o, func(record *moveRecord) bool { return record.From.Node == node && !record.From.Shared }); err != nil {
 		return r, err
 	}
-	s, err := c.surveyForMoves(ctx)
+	s, err := c.inventoryNodes(ctx)
 	if err != nil {
 		return r, err
 	}
-	if err := s.answerOf(node).err; err != nil {
+	if err := s.resultOf(node).err; err != nil {
 		return r, fmt.Errorf("node %s: %w", node, err)
 	}
 	groups, err := c.claimsOn(ctx, s, node, &r)
@@ -39,14 +40,14 @@ func (c *Cluster) Evacuate(ctx context.Context, node string, o MoveOptions) (r M
 	return r, nil
 }
 
-// claimGroup is claims that pods tie to each other, and that must so end on one node.
+// claimGroup is a set of claims that share pods, and that must therefore end up on the same node.
 type claimGroup struct {
 	namespace string
 	names     []string
 }
 
-// claimsOn returns the groups to move, and adds to r what else the node has.
-func (c *Cluster) claimsOn(ctx context.Context, s *moveSurvey, node string, r *Moves) (groups []claimGroup, err error) {
+// claimsOn returns the groups of claims to move off a node. It adds everything else on the node to r.Stays.
+func (c *Cluster) claimsOn(ctx context.Context, s *nodeInventory, node string, r *Moves) (groups []claimGroup, err error) {
 	volumes, err := c.Client.CoreV1().PersistentVolumes().List(ctx, metav1.ListOptions{})
 	if err != nil {
 		return nil, err
@@ -58,7 +59,7 @@ func (c *Cluster) claimsOn(ctx context.Context, s *moveSurvey, node string, r *M
 		if isHere := isOurs && c.nodeOfVolume(pv) == node || dirOf(pv) != "" && slices.Equal(s.nodesOf(pv), []string{node}); !isHere {
 			continue
 		}
-		hasPV[nameInDriver(pv)] = true
+		hasPV[volumeHandle(pv)] = true
 		claim, err := swap.ClaimOf(ctx, c.Client, pv)
 		switch {
 		case err != nil:
@@ -70,7 +71,7 @@ func (c *Cluster) claimsOn(ctx context.Context, s *moveSurvey, node string, r *M
 			claims[claimOf(pv)] = claim
 		}
 	}
-	r.Stays = append(r.Stays, withoutPV(s.answerOf(node), hasPV)...)
+	r.Stays = append(r.Stays, withoutPV(s.resultOf(node), hasPV)...)
 	for _, key := range slices.Sorted(maps.Keys(claims)) {
 		if claim := claims[key]; claim != nil {
 			names, err := c.takeGroup(ctx, claim, claims)
@@ -83,12 +84,13 @@ func (c *Cluster) claimsOn(ctx context.Context, s *moveSurvey, node string, r *M
 	return groups, nil
 }
 
-// takeGroup removes from claims one, and all that its pods lead to.
+// takeGroup removes a claim from claims, together with all others that share a pod with it, directly or indirectly. It
+// returns their names.
 func (c *Cluster) takeGroup(ctx context.Context, claim *corev1.PersistentVolumeClaim, claims map[string]*corev1.PersistentVolumeClaim) ([]string, error) {
 	delete(claims, claim.Namespace+"/"+claim.Name)
 	names := []string{claim.Name}
 	if ref := metav1.GetControllerOf(claim); ref != nil && ref.Kind == "Pod" {
-		return names, nil // it cannot move, and need not for its pod's others to
+		return names, nil // an ephemeral claim cannot move, and does not hold back its pod's other claims
 	}
 	users, err := c.usersOf(ctx, claim)
 	for _, user := range users {
@@ -105,8 +107,8 @@ func (c *Cluster) takeGroup(ctx context.Context, claim *corev1.PersistentVolumeC
 	return names, err
 }
 
-// withoutPV describes what a node's own pools have that no PV leads to.
-func withoutPV(a answer, hasPV map[string]bool) (all []string) {
+// withoutPV describes the volumes and snapshots in a node's local pools that have no PV.
+func withoutPV(a nodeResult, hasPV map[string]bool) (all []string) {
 	for _, p := range a.Pools {
 		if p.Error != "" {
 			all = append(all, fmt.Sprintf("whatever pool %s has, which did not answer: %s", p.Name, p.Error))

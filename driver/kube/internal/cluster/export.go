@@ -12,7 +12,7 @@ import (
 	"stowage/driver/kube/internal/report"
 )
 
-// Export writes the tar of a bound claim to a file on this machine, which appears only once it is whole.
+// Export writes a tar of a bound claim to a file on this machine. The file appears only once it is complete.
 func (c *Cluster) Export(ctx context.Context, namespace, claim, file string, live bool) (commandline.Report, error) {
 	compression, err := archive.CompressionFor(file)
 	if err != nil {
@@ -22,11 +22,11 @@ func (c *Cluster) Export(ctx context.Context, namespace, claim, file string, liv
 	if err != nil {
 		return nil, err
 	}
-	answers, err := c.askAll(ctx, report.Mounts)
+	reports, err := c.queryNodes(ctx, report.Mounts)
 	if err != nil {
 		return nil, err
 	}
-	h, err := c.holderOf(pv, answers)
+	h, err := c.findVolume(pv, reports)
 	if err != nil {
 		return nil, err
 	}
@@ -42,7 +42,7 @@ func (c *Cluster) Export(ctx context.Context, namespace, claim, file string, liv
 	}
 	ctx, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
-	// With the tar on standard output, the report is on standard error, after anything that was logged.
+	// The tar goes to standard output, so the driver prints its report on standard error, after any log lines.
 	printed, err := c.runDriver(ctx, h.node, h.pool.Name, append(args, "--", h.volume.Name, "-"), stopAtFailure{out, stop})
 	if ctx.Err() != nil {
 		return nil, context.Cause(ctx)
@@ -58,7 +58,8 @@ func (c *Cluster) Export(ctx context.Context, namespace, claim, file string, liv
 	return done, out.Commit()
 }
 
-// stopAtFailure is needed because exec only logs a failure to write, and then waits for ever.
+// stopAtFailure cancels the export when a write fails. client-go's exec only logs such a failure, and then waits for
+// ever.
 type stopAtFailure struct {
 	to   io.Writer
 	stop context.CancelCauseFunc

@@ -9,7 +9,7 @@ import (
 	"stowage/driver/kube/internal/report"
 )
 
-// FrontEnd is how the kubelet reaches a PV's volume.
+// FrontEnd is the interface through which the kubelet mounts a PV's volume.
 type FrontEnd string
 
 // The front ends.
@@ -18,6 +18,7 @@ const (
 	CSI  FrontEnd = "csi"
 )
 
+// frontEndOf returns the front end of a Stowage PV.
 func frontEndOf(pv *corev1.PersistentVolume) FrontEnd {
 	if pv.Spec.CSI != nil {
 		return CSI
@@ -25,27 +26,30 @@ func frontEndOf(pv *corev1.PersistentVolume) FrontEnd {
 	return Flex
 }
 
+// isCSI reports whether a class's provisioner is a pool's CSI driver.
 func isCSI(class *storagev1.StorageClass) bool {
 	made, _ := pvsource.OfProvisioner(class.Provisioner)
 	return made.CSI
 }
 
+// servesFlex reports whether the node's kubelet can mount the pool's FlexVolumes.
 func servesFlex(p report.Pool) bool { return p.Installed && !p.CSIOnly }
 
-// nameInDriver is that of a PV's volume. A CSI PV that was written by hand need not have it as its own.
-func nameInDriver(pv *corev1.PersistentVolume) string {
+// volumeHandle returns the driver's name for a PV's volume. For a static CSI PV, that may differ from the PV's name.
+func volumeHandle(pv *corev1.PersistentVolume) string {
 	source, _ := pvsource.Of(pv)
 	return source.Volume
 }
 
-// isProvisionedIn reports whether a pool's agents answer for a PV, through either front end.
+// isProvisionedIn reports whether a PV was provisioned by a pool's agents, through either front end.
 func isProvisionedIn(pv *corev1.PersistentVolume, poolName string) bool {
 	by, isOurs := pvsource.OfProvisioner(pv.Annotations[agent.ProvisionedByAnnotation])
 	return isOurs && by.Pool == poolName
 }
 
-// keepingFrontEnd returns the class with which to make a PV that succeeds former. A converted claim keeps its
-// class, so if that is still the class, the new PV has the former's front end and mount options.
+// keepingFrontEnd returns the class from which to create a PV that replaces former. A converted claim keeps its old
+// class, which names the other front end. So if class is former's own, the result is a copy with former's front end and
+// mount options.
 func keepingFrontEnd(class *storagev1.StorageClass, former *corev1.PersistentVolume) *storagev1.StorageClass {
 	made, isOurClass := pvsource.OfProvisioner(class.Provisioner)
 	source, isOurs := pvsource.Of(former)

@@ -18,19 +18,22 @@ import (
 
 var errClaimGone = errors.New("the claim has been deleted meanwhile")
 
-// putHold keeps pods from starting on a PV, by giving its claimRef the uid of no claim. Before each mount the kubelet reads
-// the PV from the API server and refuses that. Kubernetes then marks the claim Lost, which the scheduler refuses too.
-// Unlike deleting the claim, this can be taken back under a running pod. The PV is retained in the same write, since Kubernetes will call it released.
+// putHold stops pods from starting on a PV, by setting its claimRef's UID to one that no claim has. The kubelet reads
+// the PV from the API server before each mount, and refuses that mismatch. Kubernetes also marks the claim Lost, which
+// the scheduler refuses. Unlike deleting the claim, a hold can be undone while a pod is still running.
+//
+// The same write sets the reclaim policy to Retain, because Kubernetes will mark the PV Released.
 func putHold(pv *corev1.PersistentVolume, hold types.UID) {
 	pv.Spec.PersistentVolumeReclaimPolicy, pv.Spec.ClaimRef.UID = corev1.PersistentVolumeReclaimRetain, hold
 }
 
-// refersTo reports whether a PV's claimRef has the uid of a claim, or of a hold.
+// refersTo reports whether a PV's claimRef has the given UID, which is a claim's or a hold's.
 func refersTo(pv *corev1.PersistentVolume, uid types.UID) bool {
 	return pv.Spec.ClaimRef != nil && pv.Spec.ClaimRef.UID == uid
 }
 
-// tryHolding sends a held PV, which has its state in an annotation, as a dry run.
+// tryHolding sends the update that holds a PV as a dry run. It checks that admission keeps the hold, the reclaim policy
+// and the annotation with the command's state.
 func (c *Cluster) tryHolding(ctx context.Context, held *corev1.PersistentVolume, annotation string) error {
 	pv, err := c.Client.CoreV1().PersistentVolumes().Update(ctx, held, metav1.UpdateOptions{DryRun: []string{metav1.DryRunAll}})
 	if err == nil && (pv.Spec.PersistentVolumeReclaimPolicy != corev1.PersistentVolumeReclaimRetain || !refersTo(pv, held.Spec.ClaimRef.UID) || pv.Annotations[annotation] == "") {
@@ -42,11 +45,12 @@ func (c *Cluster) tryHolding(ctx context.Context, held *corev1.PersistentVolume,
 	return nil
 }
 
-// awaitClaim changes a claim until it has the phase, or Kubernetes would look at it again only at its next round.
+// awaitClaim waits for a claim to reach a phase. It annotates the claim meanwhile, because the PV controller would
+// otherwise not look at it until its next periodic sync.
 func (c *Cluster) awaitClaim(ctx context.Context, claim *corev1.PersistentVolumeClaim, phase corev1.PersistentVolumeClaimPhase) error {
-	ctx, cancel := context.WithTimeout(ctx, swap.Patience)
+	ctx, cancel := context.WithTimeout(ctx, swap.Timeout)
 	defer cancel()
-	// Each change can make the controller's own write fail, so it gets longer for each attempt.
+	// Each annotation can make the controller's own update conflict, so leave it more time after each one.
 	pause, next := 50*time.Millisecond, time.Now()
 	return swap.Poll(ctx, fmt.Sprintf("claim %s to be %s", claim.Name, phase), func() (bool, error) {
 		now, err := c.Client.CoreV1().PersistentVolumeClaims(claim.Namespace).Get(ctx, claim.Name, metav1.GetOptions{})
@@ -61,7 +65,7 @@ func (c *Cluster) awaitClaim(ctx context.Context, claim *corev1.PersistentVolume
 	})
 }
 
-// awaitRebound is for a claim whose hold has been lifted. It removes what awaitClaim has left on it.
+// awaitRebound waits for a claim to be Bound after its hold is lifted, and removes awaitClaim's annotation.
 func (c *Cluster) awaitRebound(ctx context.Context, claim *corev1.PersistentVolumeClaim) error {
 	if err := c.awaitClaim(ctx, claim, corev1.ClaimBound); err != nil {
 		return err
@@ -69,19 +73,20 @@ func (c *Cluster) awaitRebound(ctx context.Context, claim *corev1.PersistentVolu
 	return c.annotateClaim(ctx, claim, "null")
 }
 
-// annotateClaim takes JSON.
+// annotateClaim sets the claim's move annotation. value is JSON, and "null" removes it.
 func (c *Cluster) annotateClaim(ctx context.Context, claim *corev1.PersistentVolumeClaim, value string) error {
 	patch := fmt.Appendf(nil, `{"metadata": {"annotations": {%q: %s}}}`, moveKey, value)
 	_, err := c.Client.CoreV1().PersistentVolumeClaims(claim.Namespace).Patch(ctx, claim.Name, types.MergePatchType, patch, metav1.PatchOptions{})
 	return swap.IgnoreNotFound(err)
 }
 
-// errNotBound is for a change that gives a PV its policy back too early, when Delete could take effect.
+// errNotBound means that it is too early to restore a PV's reclaim policy. While the PV is not Bound, Delete would take
+// effect.
 var errNotBound = errors.New("not yet bound")
 
 // onceBound repeats a change to a PV for as long as it returns errNotBound.
 func onceBound(ctx context.Context, volume string, change func(context.Context) error) error {
-	ctx, cancel := context.WithTimeout(ctx, swap.Patience)
+	ctx, cancel := context.WithTimeout(ctx, swap.Timeout)
 	defer cancel()
 	return swap.Poll(ctx, "PV "+volume+" to be bound", func() (bool, error) {
 		if err := change(ctx); !errors.Is(err, errNotBound) {
@@ -91,44 +96,44 @@ func onceBound(ctx context.Context, volume string, change func(context.Context) 
 	})
 }
 
-// awaitUnmounted asks the drivers, since a pod that was deleted by force runs on for a while after its object has gone.
-// counts chooses the mounts to wait for.
-func (c *Cluster) awaitUnmounted(ctx context.Context, l Location, counts func(dir string) bool, say func(format string, args ...any)) error {
+// awaitUnmounted waits until the drivers report no mount of the volume for which counts is true. Waiting for pods is
+// not enough: one that was force-deleted keeps running for a while after its object has gone.
+func (c *Cluster) awaitUnmounted(ctx context.Context, l Location, counts func(dir string) bool, logf func(format string, args ...any)) error {
 	const pause = 100 * time.Millisecond
 	if l.Dir != "" {
 		return nil
 	}
-	holders := *c
-	if holders.Pool = l.Pool; !l.Shared {
-		holders.Node = l.Node
+	scope := *c
+	if scope.Pool = l.Pool; !l.Shared {
+		scope.Node = l.Node
 	}
-	for said := ""; ; time.Sleep(pause) {
-		answers, err := holders.askAll(ctx, report.Mounts)
-		if ctx.Err() != nil && said != "" {
-			return fmt.Errorf("%s is still mounted", said)
+	for lastLogged := ""; ; time.Sleep(pause) {
+		reports, err := scope.queryNodes(ctx, report.Mounts)
+		if ctx.Err() != nil && lastLogged != "" {
+			return fmt.Errorf("%s is still mounted", lastLogged)
 		}
-		if failures := failuresIn(answers); err != nil || len(failures) > 0 {
+		if failures := failuresIn(reports); err != nil || len(failures) > 0 {
 			return cmp.Or(err, fmt.Errorf("cannot tell whether its volume is still mounted: %w", Listing{Failures: failures}.Err()))
 		}
-		mount := mountOf(l, answers, counts)
+		mount := mountOf(l, reports, counts)
 		if mount == "" {
 			return nil
 		}
-		if mount != said {
-			said = mount
-			say("waiting for %s to be unmounted", mount)
+		if mount != lastLogged {
+			lastLogged = mount
+			logf("waiting for %s to be unmounted", mount)
 		}
 	}
 }
 
-// isJobs is true of the read-only mount of one of the driver's own copies.
-func (l Location) isJobs(dir string) bool { return strings.Contains(dir, "/"+l.Pool+"/jobs/") }
+// isJobMount reports whether dir is the read-only mount of one of the driver's own jobs, such as this move's copy.
+func (l Location) isJobMount(dir string) bool { return strings.Contains(dir, "/"+l.Pool+"/jobs/") }
 
-// isStaging is true of the kubelet's own mount of a volume, through which no pod writes.
+// isStaging reports whether dir is the kubelet's staging mount of a volume, through which no pod writes.
 func isStaging(dir string) bool { return strings.Contains(dir, "/plugins/kubernetes.io/") }
 
-func mountOf(l Location, answers []answer, counts func(dir string) bool) string {
-	for _, a := range answers {
+func mountOf(l Location, reports []nodeResult, counts func(dir string) bool) string {
+	for _, a := range reports {
 		for _, p := range a.Pools {
 			for _, v := range p.Volumes {
 				for _, mount := range v.Mounts {

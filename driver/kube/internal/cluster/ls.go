@@ -18,23 +18,23 @@ import (
 	"stowage/driver/pool"
 )
 
-// Kind is what leads to a volume.
+// Kind says how a volume is reached.
 type Kind string
 
 // The kinds.
 const (
 	Claimed  Kind = "claim"    // a bound PV, or a claim that is about to have one
 	Unbound  Kind = "pv"       // a PV with no claim
-	Inline   Kind = "inline"   // a pod's own
-	Named    Kind = "named"    // made by hand, and reached by its name
+	Inline   Kind = "inline"   // defined in a pod's spec
+	Named    Kind = "named"    // created by hand, and mounted by its name
 	Snapshot Kind = "snapshot" // a snapshot
-	Orphan   Kind = "orphan"   // made for a claim, and nothing leads to it now
+	Orphan   Kind = "orphan"   // created for a claim, but nothing refers to it now
 	Stray    Kind = "stray"    // its PV names another node
 	Missing  Kind = "missing"  // a PV whose node does not have its volume
 	Unknown  Kind = "unknown"  // a PV whose node or pool did not answer
 )
 
-// VolumeRow is a volume or a snapshot. That of a shared pool has the nodes that have it mounted as its Node.
+// VolumeRow is a volume or a snapshot. For a shared pool, Node lists the nodes that have it mounted.
 type VolumeRow struct {
 	Node    string           `json:"node,omitempty"`
 	Pool    string           `json:"pool"`
@@ -45,7 +45,8 @@ type VolumeRow struct {
 	Inodes  *backends.Inodes `json:"inodes,omitempty"`
 	Mounted bool             `json:"mounted"`
 
-	// Claim is the present one or, for an orphan or a PV with none, the last. A snapshot has that of its time, and its volume as Source.
+	// Claim is the current claim or, for an orphan or an unbound PV, the last one. For a snapshot it is the claim at
+	// the time, and Source is the volume.
 	Claim  string `json:"claim,omitempty"`
 	Source string `json:"source,omitempty"`
 
@@ -60,22 +61,24 @@ type Listing struct {
 	Failures []Failure `json:"failures"`
 }
 
-// List returns what the nodes have, and the PVs that they should have. Given a namespace, it returns only that one's.
+// List returns the volumes and snapshots that the nodes have, and the PVs whose volumes they should have. If namespace
+// is not empty, it returns only that namespace's.
 func (c *Cluster) List(ctx context.Context, namespace string) (Listing, error) {
-	l, answers, err := c.inventory(ctx, report.Volumes)
+	l, reports, err := c.inventory(ctx, report.Volumes)
 	l.Volumes = slices.DeleteFunc(l.Volumes, func(r VolumeRow) bool { return namespace != "" && r.namespace != namespace })
-	return l, cmp.Or(err, c.checkPoolExists(answers))
+	return l, cmp.Or(err, c.checkPoolExists(reports))
 }
 
-// objects are the cluster's, by their keys.
+// objects holds the cluster's PVs, by POOL/VOLUME, and its claims, by NAMESPACE/NAME.
 type objects struct {
 	volumes map[string]*corev1.PersistentVolume
 	claims  map[string]*corev1.PersistentVolumeClaim
 }
 
-func (c *Cluster) objects(ctx context.Context) (objects, error) {
+// listObjects lists all claims, and the PVs of the pools that the command includes.
+func (c *Cluster) listObjects(ctx context.Context) (objects, error) {
 	o := objects{map[string]*corev1.PersistentVolume{}, map[string]*corev1.PersistentVolumeClaim{}}
-	// Claims come first. One that is bound by then has its PV in the second list.
+	// List the claims first. Any that is bound by then has its PV in the second list.
 	claims, err := c.Client.CoreV1().PersistentVolumeClaims(metav1.NamespaceAll).List(ctx, metav1.ListOptions{})
 	if err != nil {
 		return o, err
@@ -83,32 +86,33 @@ func (c *Cluster) objects(ctx context.Context) (objects, error) {
 	for i, claim := range claims.Items {
 		o.claims[claim.Namespace+"/"+claim.Name] = &claims.Items[i]
 	}
-	volumes, err := c.volumes(ctx)
+	volumes, err := c.listPVs(ctx)
 	for i := range volumes {
 		name, _ := c.poolOf(&volumes[i])
-		o.volumes[name+"/"+nameInDriver(&volumes[i])] = &volumes[i]
+		o.volumes[name+"/"+volumeHandle(&volumes[i])] = &volumes[i]
 	}
 	return o, err
 }
 
-// inventory reads the PVs both before and after it asks the nodes, so that a volume which comes or goes meanwhile is neither missing nor an orphan.
-func (c *Cluster) inventory(ctx context.Context, topic report.Topic) (Listing, []answer, error) {
-	before, err := c.objects(ctx)
+// inventory matches the nodes' volumes with the cluster's PVs. It lists the PVs both before and after querying the
+// nodes, so that a volume created or deleted meanwhile is not reported as missing or as an orphan.
+func (c *Cluster) inventory(ctx context.Context, topic report.Topic) (Listing, []nodeResult, error) {
+	before, err := c.listObjects(ctx)
 	if err != nil {
 		return Listing{}, nil, err
 	}
-	answers, err := c.askAll(ctx, topic)
+	reports, err := c.queryNodes(ctx, topic)
 	if err != nil {
 		return Listing{}, nil, err
 	}
-	after, err := c.objects(ctx)
-	return c.merge(answers, before, after), answers, err
+	after, err := c.listObjects(ctx)
+	return c.merge(reports, before, after), reports, err
 }
 
-func (c *Cluster) merge(answers []answer, before, after objects) Listing {
-	l := Listing{Volumes: []VolumeRow{}, Failures: failuresIn(answers)}
+func (c *Cluster) merge(reports []nodeResult, before, after objects) Listing {
+	l := Listing{Volumes: []VolumeRow{}, Failures: failuresIn(reports)}
 	shared, answered := map[string]int{}, map[string]bool{}
-	for _, a := range answers {
+	for _, a := range reports {
 		for _, p := range a.Pools {
 			answered[a.name+"/"+p.Name] = p.Error == "" && p.Installed
 			for _, row := range rowsOf(a.name, p, before, after) {
@@ -136,6 +140,7 @@ func (r *VolumeRow) addMount(other VolumeRow) {
 	}
 }
 
+// rowsOf classifies the volumes and snapshots of one pool on one node.
 func rowsOf(node string, p report.Pool, before, after objects) (rows []VolumeRow) {
 	namespaces := map[string]string{}
 	for _, v := range p.Volumes {
@@ -172,7 +177,7 @@ func rowsOf(node string, p report.Pool, before, after objects) (rows []VolumeRow
 	return rows
 }
 
-// unlisted returns the node-local PVs whose nodes have not shown their volumes.
+// unlisted returns a row for each node-local PV whose volume its node did not list.
 func (c *Cluster) unlisted(listed []VolumeRow, answered map[string]bool, before, after objects) (rows []VolumeRow) {
 	shown := map[string]bool{}
 	for _, r := range listed {
@@ -180,11 +185,11 @@ func (c *Cluster) unlisted(listed []VolumeRow, answered map[string]bool, before,
 	}
 	for id, pv := range after.volumes {
 		node := c.nodeOfVolume(pv)
-		if node == "" || !c.looksAtNode(node) || shown[node+"/"+id] || before.volumes[id] == nil {
+		if node == "" || !c.includesNode(node) || shown[node+"/"+id] || before.volumes[id] == nil {
 			continue
 		}
 		name, _ := c.poolOf(pv)
-		row := VolumeRow{Node: node, Pool: name, Name: nameInDriver(pv), Kind: Unknown, Size: pv.Spec.Capacity.Storage().Value(), Claim: claimOf(pv)}
+		row := VolumeRow{Node: node, Pool: name, Name: volumeHandle(pv), Kind: Unknown, Size: pv.Spec.Capacity.Storage().Value(), Claim: claimOf(pv)}
 		if answered[node+"/"+name] {
 			row.Kind = Missing
 		}
@@ -196,7 +201,8 @@ func (c *Cluster) unlisted(listed []VolumeRow, answered map[string]bool, before,
 	return rows
 }
 
-// nodeOfVolume places a PV that was written by hand by its affinity, if that is just one node's name. It is empty for a shared pool's.
+// nodeOfVolume returns the node of a PV's volume, or "" in a shared pool. For a static PV it uses the node affinity, if
+// that names exactly one node.
 func (c *Cluster) nodeOfVolume(pv *corev1.PersistentVolume) string {
 	if node := pv.Annotations[agent.NodeAnnotation]; node != "" {
 		return node
@@ -209,7 +215,7 @@ func (c *Cluster) nodeOfVolume(pv *corev1.PersistentVolume) string {
 	return ""
 }
 
-// HostnameOf returns those that a PV's affinity allows, joined by commas.
+// HostnameOf returns the hostnames that a PV's node affinity allows, joined by commas.
 func HostnameOf(pv *corev1.PersistentVolume) string {
 	if pv.Spec.NodeAffinity == nil || pv.Spec.NodeAffinity.Required == nil {
 		return ""
@@ -241,7 +247,7 @@ func (l Listing) Print(w io.Writer) {
 	}
 }
 
-// Err says where the list may be incomplete.
+// Err returns an error if the list may be incomplete.
 func (l Listing) Err() error {
 	if len(l.Failures) == 0 {
 		return nil

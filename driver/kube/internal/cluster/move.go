@@ -13,30 +13,30 @@ import (
 	"stowage/driver/internal/commandline"
 )
 
-// MoveOptions are those of move and evacuate.
+// MoveOptions are the options of move and evacuate.
 type MoveOptions struct {
-	// ToNode and ToClass say where to. What is left out stays as it is, if it can.
+	// ToNode and ToClass give the destination. One that is empty stays as it is, if possible.
 	ToNode, ToClass string
 
-	// FromNode has the data of a PV that does not say where that is.
+	// FromNode names the source's node, for a hostPath PV that does not.
 	FromNode string
 
-	// Size, if it is not zero, is the new volume's, and becomes the claim's request.
+	// Size, unless zero, is the size of the new volume, and becomes the claim's request.
 	Size int64
 
 	Stop, Relay, DryRun bool
 
-	// Command is the one that carries on after a kill, for doctor to show.
+	// Command is the command line that resumes the move if it is killed. doctor shows it.
 	Command string
 
-	// Log is told what is being done or waited for. Progress is nil unless there is a terminal.
+	// Log receives messages about each step and wait. Progress is the terminal on which to draw progress, or nil.
 	Log, Progress io.Writer
 
-	// leaving is the node that is being evacuated.
-	leaving string
+	// evacuating names the node that is being evacuated.
+	evacuating string
 }
 
-// MoveOutcome is what became of one claim.
+// MoveOutcome says what a move did with one claim.
 type MoveOutcome string
 
 // The outcomes.
@@ -47,7 +47,8 @@ const (
 	MoveFailed  MoveOutcome = "failed"
 )
 
-// Location is where a claim's data is: a volume of a pool, or a directory. A shared pool's has the node that reads or writes it.
+// Location is where a claim's data is: a volume in a pool, or a directory. For a shared pool, Node is the node that
+// reads or writes the data.
 type Location struct {
 	Node   string `json:"node,omitempty"`
 	Pool   string `json:"pool,omitempty"`
@@ -76,7 +77,7 @@ type MovedClaim struct {
 	Class     string      `json:"class,omitempty"`
 	Size      int64       `json:"size,omitempty"`
 
-	// Bytes were copied while the source was in use, and ChangedBytes once it was not.
+	// Bytes were copied while the source was in use, and ChangedBytes after it had stopped.
 	Bytes        int64 `json:"bytes"`
 	ChangedBytes int64 `json:"changedBytes"`
 
@@ -94,7 +95,7 @@ func (m *MovedClaim) fail(err error) { m.Outcome, m.Error = MoveFailed, err.Erro
 type Moves struct {
 	Claims []*MovedClaim `json:"claims"`
 
-	// Stays is what evacuate has found on the node, other than claims.
+	// Stays describes what evacuate found on the node and could not move, because it has no claim.
 	Stays []string `json:"stays,omitempty"`
 
 	dryRun bool
@@ -127,7 +128,7 @@ func (r Moves) Print(w io.Writer) {
 	}
 }
 
-// Err counts the failures, and gives the first.
+// Err returns an error that counts the failures and quotes the first, or nil if there were none.
 func (r Moves) Err() error {
 	failed := slices.DeleteFunc(slices.Clone(r.Claims), func(m *MovedClaim) bool { return m.Outcome != MoveFailed })
 	if len(failed) == 0 {
@@ -136,18 +137,18 @@ func (r Moves) Err() error {
 	return fmt.Errorf("%d of %d claims failed; %s/%s: %s", len(failed), len(r.Claims), failed[0].Namespace, failed[0].Claim, failed[0].Error)
 }
 
-// Move moves claims of one namespace to one place, and stops their pods once for all of them.
-// It first finishes, or puts back, what an earlier run has left of them.
+// Move moves claims of one namespace to one destination, and stops their pods once for all of them. It first finishes
+// or rolls back any of their moves that an earlier run left unfinished.
 func (c *Cluster) Move(ctx context.Context, namespace string, names []string, o MoveOptions) (Moves, error) {
 	names = slices.Compact(slices.Sorted(slices.Values(names)))
 	r := Moves{dryRun: o.DryRun}
-	earlier, err := c.settleEarlier(ctx, o, func(record *moveRecord) bool {
+	earlier, err := c.resumeEarlier(ctx, o, func(record *moveRecord) bool {
 		return record.Claim.Namespace == namespace && slices.Contains(names, record.Claim.Name)
 	})
 	if r.Claims = earlier; err != nil || !allMoved(earlier) {
 		return r, err
 	}
-	s, err := c.surveyForMoves(ctx)
+	s, err := c.inventoryNodes(ctx)
 	if err != nil {
 		return r, err
 	}
@@ -163,8 +164,8 @@ func allMoved(claims []*MovedClaim) bool {
 	return !slices.ContainsFunc(claims, func(m *MovedClaim) bool { return m.Outcome != Moved })
 }
 
-// moveTogether starts none of the moves unless it finds nothing against any.
-func (c *Cluster) moveTogether(ctx context.Context, s *moveSurvey, namespace string, names []string, o MoveOptions) (results []*MovedClaim) {
+// moveTogether plans and checks the moves of several claims, and starts them only if all pass.
+func (c *Cluster) moveTogether(ctx context.Context, s *nodeInventory, namespace string, names []string, o MoveOptions) (results []*MovedClaim) {
 	moves, err := c.planMoves(ctx, s, namespace, names, o)
 	for _, m := range moves {
 		results = append(results, m.result)
@@ -176,7 +177,7 @@ func (c *Cluster) moveTogether(ctx context.Context, s *moveSurvey, namespace str
 		}
 	}
 	if ctx.Err() != nil {
-		err = errMoveInterrupted
+		err = errInterrupted
 	}
 	for _, m := range moves {
 		if err != nil {
@@ -192,7 +193,7 @@ func (c *Cluster) moveTogether(ctx context.Context, s *moveSurvey, namespace str
 	return results
 }
 
-// runTogether lets no move stop the workload until each has made its first copy.
+// runTogether runs moves concurrently. None stops the workload until all have finished their first pass.
 func runTogether(ctx context.Context, moves []*move) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
@@ -200,7 +201,7 @@ func runTogether(ctx context.Context, moves []*move) {
 	copying.Add(len(moves))
 	for i, m := range moves {
 		if i > 0 {
-			m.options.Progress = nil // there is one line for it
+			m.options.Progress = nil // the terminal has only one progress line
 		}
 		arrive := sync.OnceFunc(copying.Done)
 		running.Go(func() {

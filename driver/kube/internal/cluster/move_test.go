@@ -27,7 +27,7 @@ import (
 
 // moveWorld has three nodes with the pool fast, and on the first the claim data-db-1, which a StatefulSet's second pod uses.
 type moveWorld struct {
-	moveSurvey
+	nodeInventory
 	options MoveOptions
 	class   *storagev1.StorageClass
 	claim   *corev1.PersistentVolumeClaim
@@ -43,7 +43,7 @@ func newMoveWorld() *moveWorld {
 	for i, name := range []string{"a", "b", "c"} {
 		free := int64(i+1) * 10 * backends.GiB
 		w.nodes = append(w.nodes, corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: name, Labels: map[string]string{corev1.LabelHostname: "host-" + name}}})
-		w.answers = append(w.answers, answer{name: name, Node: report.Node{Pools: []report.Pool{{
+		w.reports = append(w.reports, nodeResult{name: name, Node: report.Node{Pools: []report.Pool{{
 			Name: "fast", Installed: true, Served: true, Chosen: true, Reach: backends.OwnNode, Disk: report.Disk{Free: new(free), Largest: new(free), Device: "8:0"},
 		}}}})
 	}
@@ -63,7 +63,7 @@ func (w *moveWorld) newClaim(name string) (*corev1.PersistentVolumeClaim, *corev
 		ObjectMeta: metav1.ObjectMeta{Name: name, Namespace: "shop", UID: types.UID(name)},
 		Spec:       corev1.PersistentVolumeClaimSpec{VolumeName: name + ".fast", Resources: corev1.VolumeResourceRequirements{Requests: storageOf(8 * backends.GiB)}},
 	}
-	p := &w.answers[0].Pools[0]
+	p := &w.reports[0].Pools[0]
 	p.Volumes = append(p.Volumes, report.Volume{Name: claim.Spec.VolumeName})
 	return claim, agent.VolumeFor(claim, w.class, "fast", flex.Volume{}, "a", w.nodes[0].Labels)
 }
@@ -113,7 +113,7 @@ func (w *moveWorld) cluster(t *testing.T) *Cluster {
 }
 
 func (w *moveWorld) move(t *testing.T, more ...string) []*MovedClaim {
-	return w.cluster(t).moveTogether(t.Context(), &w.moveSurvey, "shop", append([]string{"data-db-1"}, more...), w.options)
+	return w.cluster(t).moveTogether(t.Context(), &w.nodeInventory, "shop", append([]string{"data-db-1"}, more...), w.options)
 }
 
 func TestAMoveIsRefusedBeforeAnythingChanges(t *testing.T) {
@@ -126,11 +126,11 @@ func TestAMoveIsRefusedBeforeAnythingChanges(t *testing.T) {
 		"existing storage":                   func(w *moveWorld) { w.pv.Spec.FlexVolume.Options = map[string]string{"existing": "x"} },
 		"cannot be read":                     func(w *moveWorld) { w.pv.Annotations[moveKey] = `{"version": 2}` },
 		"being converted":                    func(w *moveWorld) { w.pv.Annotations[convertKey] = "{}" },
-		"no FlexVolume driver for pool fast": func(w *moveWorld) { w.answers[1].Pools[0].CSIOnly = true },
+		"no FlexVolume driver for pool fast": func(w *moveWorld) { w.reports[1].Pools[0].CSIOnly = true },
 		"not served through CSI": func(w *moveWorld) {
 			w.class.Provisioner, w.pv.Spec.StorageClassName, w.options.ToClass = "fast.stowage", "old", "fast"
 		},
-		"no node that was asked has": func(w *moveWorld) { w.answers[0].Pools[0].Volumes = nil },
+		"no node that was asked has": func(w *moveWorld) { w.reports[0].Pools[0].Volumes = nil },
 		`no class "slow"`:            func(w *moveWorld) { w.options.ToClass = "slow" },
 		"no agent serves pool gone":  func(w *moveWorld) { w.class.Provisioner = "stowage-gone" },
 		"mountOptions": func(w *moveWorld) {
@@ -138,9 +138,9 @@ func TestAMoveIsRefusedBeforeAnythingChanges(t *testing.T) {
 		},
 		"one node at a time":                 func(w *moveWorld) { w.claim.Spec.AccessModes = append(w.claim.Spec.AccessModes, corev1.ReadWriteMany) },
 		`no node "d"`:                        func(w *moveWorld) { w.options.ToNode = "d" },
-		"silent":                             func(w *moveWorld) { w.answers[1].err = errors.New("silent") },
-		"lacks pool fast":                    func(w *moveWorld) { w.answers[1].Pools[0].Chosen = false },
-		"takes no volumes: no disk":          func(w *moveWorld) { w.answers[1].Pools[0].Disk.Problem = "no disk" },
+		"silent":                             func(w *moveWorld) { w.reports[1].err = errors.New("silent") },
+		"lacks pool fast":                    func(w *moveWorld) { w.reports[1].Pools[0].Chosen = false },
+		"takes no volumes: no disk":          func(w *moveWorld) { w.reports[1].Pools[0].Disk.Problem = "no disk" },
 		"room for 20Gi, and 21Gi":            func(w *moveWorld) { w.options.Size = 21 * backends.GiB },
 		"cordoned":                           func(w *moveWorld) { w.nodes[1].Spec.Unschedulable = true },
 		"its taint gpu:NoSchedule":           func(w *moveWorld) { w.nodes[1].Spec.Taints = []corev1.Taint{{Key: "gpu", Effect: "NoSchedule"}} },
@@ -178,7 +178,7 @@ func TestThePlanOfAMove(t *testing.T) {
 		"(8Gi) from pool fast on a to pool fast on b, with class fast\n  --stop scales StatefulSet db from 3 to 1, and back\n  the source is then removed\n": func(*moveWorld) {},
 		"is in pool fast on a already": func(w *moveWorld) { w.options.ToNode = "a" },
 		"waits for pod db-1":           func(w *moveWorld) { w.options.Stop = false },
-		"to pool fast on c":            func(w *moveWorld) { w.options.ToNode, w.options.leaving = "", "a" },
+		"to pool fast on c":            func(w *moveWorld) { w.options.ToNode, w.options.evacuating = "", "a" },
 		"(9Gi)":                        func(w *moveWorld) { w.pv.Spec.Capacity = storageOf(9 * backends.GiB) },
 		"the source is then retained":  func(w *moveWorld) { delete(w.pv.Annotations, agent.ProvisionedByAnnotation) },
 		// The template has been changed for the move.
@@ -220,11 +220,11 @@ func TestEvacuateGroupsAPodsClaimsAndNamesTheRest(t *testing.T) {
 	alone, alonePV := w.newClaim("alone")
 	_, released := w.newClaim("released")
 	w.more = append(w.more, alone, alonePV, released)
-	p := &w.answers[0].Pools[0]
+	p := &w.reports[0].Pools[0]
 	p.Volumes = slices.Concat(p.Volumes, []report.Volume{{Name: "shop/cache"}, {Name: "by-hand"}})
 
 	var r Moves
-	groups, err := w.cluster(t).claimsOn(t.Context(), &w.moveSurvey, "a", &r)
+	groups, err := w.cluster(t).claimsOn(t.Context(), &w.nodeInventory, "a", &r)
 	require.NoError(t, err)
 	require.Equal(t, []claimGroup{{"shop", []string{"alone"}}, {"shop", []string{"data-db-1", "wal-db-1"}}}, groups)
 	require.Equal(t, []string{"PV released.fast, which has no claim", "inline volume shop/cache of pool fast", "volume by-hand of pool fast, which has no PV"}, r.Stays)

@@ -14,8 +14,9 @@ import (
 	"stowage/driver/kube/internal/swap"
 )
 
-// putBack gives the workload its source again before it removes the copy, whose node may be the cause.
-func (m *move) putBack(ctx context.Context) error {
+// rollBack undoes a move. It gives the source back to the workload before it deletes the copy, because the copy's node
+// may be what failed.
+func (m *move) rollBack(ctx context.Context) error {
 	if err := m.update(ctx, func(_ *corev1.PersistentVolume, r *moveRecord) error {
 		r.Copy, r.OwesClaim = nil, r.OwesClaim || r.Copy != nil
 		return nil
@@ -32,17 +33,19 @@ func (m *move) putBack(ctx context.Context) error {
 	}
 	host.Checkpoint("move-released")
 	switch err := m.removeData(ctx, m.To); {
-	case err == nil, isRefusedAs(flex.Invalid, err): // such a pool has refused to make it too
+	case err == nil, isRefusedAs(flex.Invalid, err): // a pool that refuses this as Invalid also refused to create it
 	case !m.resumed:
 		return fmt.Errorf("the claim is as it was, but the copy is not yet removed: %w", err)
 	default:
-		// A second failure is let go, or a node that is gone for good would keep the claim from ever moving.
+		// This is at least the second attempt, so give up on the copy. Otherwise a node that is gone for good would
+		// stop the claim from ever moving.
 		m.result.note("the unused copy %s may be left in %s, where doctor will show it: %v", m.To.Volume, m.To.String(), err)
 	}
 	return m.dropRecord(ctx, func(*corev1.PersistentVolume) {})
 }
 
-// release undoes hold. The policy comes back only once the PV is bound, or Delete would take effect.
+// release undoes hold. It restores the reclaim policy only once the PV is Bound again, since Delete would otherwise
+// take effect.
 func (m *move) release(ctx context.Context) error {
 	if m.OldPolicy == "" {
 		return nil
@@ -67,7 +70,7 @@ func (m *move) release(ctx context.Context) error {
 	})
 }
 
-// rebind lifts the hold. If a switch that has been given up had deleted the claim, it makes that again.
+// rebind lifts the hold. If an abandoned switch had already deleted the claim, it re-creates the claim.
 func (m *move) rebind(ctx context.Context) error {
 	claim, err := m.Client.CoreV1().PersistentVolumeClaims(m.Claim.Namespace).Get(ctx, m.Claim.Name, metav1.GetOptions{})
 	if swap.IgnoreNotFound(err) != nil {
@@ -78,13 +81,13 @@ func (m *move) rebind(ctx context.Context) error {
 	}
 	if err := m.update(ctx, func(pv *corev1.PersistentVolume, r *moveRecord) error {
 		if r.holds(pv) {
-			pv.Spec.ClaimRef.UID = "" // reserved for the name
+			pv.Spec.ClaimRef.UID = "" // reserve the PV for the claim's name
 		}
 		return nil
 	}); err != nil {
 		return err
 	}
-	ctx, cancel := context.WithTimeout(ctx, swap.Patience)
+	ctx, cancel := context.WithTimeout(ctx, swap.Timeout)
 	defer cancel()
 	back := m.swapTo(m.source)
 	back.From, back.Claim = m.To.Volume, m.Claim
@@ -94,9 +97,10 @@ func (m *move) rebind(ctx context.Context) error {
 	return back.MoveClaim(ctx)
 }
 
-// withdraw removes what a run has done since another took its move over. A copy that the record may have had is left to that run.
+// withdraw cleans up what this run did after another run took the move over. If this run may have committed its copy to
+// the record, it leaves the copy to the other run.
 func (m *move) withdraw(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), settleTime)
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), finishTimeout)
 	defer cancel()
 	pv, err := m.Client.CoreV1().PersistentVolumes().Get(ctx, m.source.Name, metav1.GetOptions{})
 	if apierrors.IsNotFound(err) || err == nil && !metav1.HasAnnotation(pv.ObjectMeta, moveKey) {
@@ -105,7 +109,7 @@ func (m *move) withdraw(ctx context.Context) error {
 	if err != nil || m.sentCommit {
 		return err
 	}
-	if target, err := m.target(ctx); err != nil || hasBeenBound(target) {
+	if target, err := m.destinationPV(ctx); err != nil || hasBeenBound(target) {
 		return err
 	}
 	if err := m.removePV(ctx, m.To.Volume); err != nil {

@@ -12,7 +12,7 @@ import (
 	"stowage/driver/kube/internal/swap"
 )
 
-// check sends each of the move's writes as a dry run, and notes its steps.
+// check sends each of the move's writes as a dry run, and collects the steps that --dry-run prints.
 func (m *move) check(ctx context.Context) error {
 	if _, err := m.provisionOptions(); err != nil {
 		return err
@@ -25,7 +25,7 @@ func (m *move) check(ctx context.Context) error {
 	); err != nil {
 		return err
 	}
-	ctx, cancel := context.WithTimeout(ctx, swap.Patience)
+	ctx, cancel := context.WithTimeout(ctx, swap.Timeout)
 	defer cancel()
 	return swap.Poll(ctx, "a dry run", func() (bool, error) { return true, cmp.Or(m.tryHold(ctx), m.tryStop(ctx)) })
 }
@@ -64,7 +64,7 @@ func (m *move) tryStop(ctx context.Context) error {
 	}
 	if m.Stops {
 		if _, err := m.listWorkloads(ctx, m.Claim.Namespace, replicaSet, metav1.ListOptions{LabelSelector: m.stopLabel()}); err != nil {
-			return err // scaling up lists them
+			return err // restartWorkloads will need to list them
 		}
 	}
 	m.steps = append(m.steps, "the source is then "+map[bool]string{true: "removed", false: "retained"}[m.RemovesSource])

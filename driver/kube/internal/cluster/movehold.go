@@ -13,9 +13,9 @@ import (
 	"stowage/driver/host"
 )
 
-// stopWriters returns once nothing can write to the source.
+// stopWriters holds the source and waits for its pods to stop. When it returns, nothing can write to the source.
 func (m *move) stopWriters(ctx context.Context) (err error) {
-	// The first copy may have taken hours, so what was proved before it is proved again.
+	// The first pass may have taken hours, so repeat the checks.
 	if err := cmp.Or(ctx.Err(), m.readClaim(ctx)); err != nil {
 		return err
 	}
@@ -38,8 +38,8 @@ func (m *move) stopWriters(ctx context.Context) (err error) {
 	if err := m.awaitPods(ctx); err != nil {
 		return err
 	}
-	// The kubelet does not remove its staging mount while the copy has the volume mounted.
-	err = m.awaitUnmounted(ctx, m.From, func(dir string) bool { return !m.From.isJobs(dir) && !isStaging(dir) }, m.say)
+	// Ignore the kubelet's staging mount, which it does not remove while the copy has the volume mounted.
+	err = m.awaitUnmounted(ctx, m.From, func(dir string) bool { return !m.From.isJobMount(dir) && !isStaging(dir) }, m.logf)
 	host.Checkpoint("move-stopped")
 	return err
 }
@@ -72,9 +72,10 @@ func (m *move) liftHold(pv *corev1.PersistentVolume) {
 	}
 }
 
-// awaitPods waits for every pod that has a node. One that has none cannot get one now.
+// awaitPods waits until no pod that uses the claim is assigned to a node. The hold stops any other from being
+// scheduled.
 func (m *move) awaitPods(ctx context.Context) error {
-	for said := ""; ; {
+	for lastLogged := ""; ; {
 		list, err := m.Client.CoreV1().Pods(m.Claim.Namespace).List(ctx, metav1.ListOptions{})
 		if err != nil {
 			return err
@@ -91,9 +92,9 @@ func (m *move) awaitPods(ctx context.Context) error {
 		if len(names) == 0 {
 			return nil
 		}
-		if text := podNames(names); text != said {
-			said = text
-			m.say("waiting for %s to stop; none can start until the move ends", text)
+		if text := podNames(names); text != lastLogged {
+			lastLogged = text
+			m.logf("waiting for %s to stop; none can start until the move ends", text)
 		}
 		if err := m.awaitPodChange(ctx, list.ResourceVersion, names); err != nil {
 			return err
@@ -101,7 +102,7 @@ func (m *move) awaitPods(ctx context.Context) error {
 	}
 }
 
-// awaitPodChange returns once the pods are worth listing again.
+// awaitPodChange watches the named pods, and returns when they should be listed again.
 func (m *move) awaitPodChange(ctx context.Context, since string, names []string) error {
 	changes, err := m.Client.CoreV1().Pods(m.Claim.Namespace).Watch(ctx, metav1.ListOptions{ResourceVersion: since})
 	if err != nil {
@@ -116,7 +117,7 @@ func (m *move) awaitPodChange(ctx context.Context, since string, names []string)
 			return ctx.Err() // the watch has expired
 		case !slices.Contains(names, pod.Name):
 		case change.Type == watch.Deleted && m.From.Dir != "" && usesClaim(pod, m.Claim.Name) && slices.ContainsFunc(pod.Status.ContainerStatuses, isRunning):
-			// No driver knows who has a plain directory mounted.
+			// No driver tracks the mounts of a plain directory, so there is no way to wait for this pod's containers.
 			return fmt.Errorf("pod %s was deleted by force, and may still be writing", pod.Name)
 		case change.Type == watch.Deleted, !usesClaim(pod, m.Claim.Name):
 			return nil

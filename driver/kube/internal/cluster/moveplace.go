@@ -21,41 +21,42 @@ import (
 	"stowage/driver/kube/internal/swap"
 )
 
-// moveSurvey is the nodes, and what their pools have.
-type moveSurvey struct {
+// nodeInventory holds the cluster's nodes and the state of their pools, for planning moves.
+type nodeInventory struct {
 	nodes   []corev1.Node
-	answers []answer
+	reports []nodeResult
 }
 
-func (c *Cluster) surveyForMoves(ctx context.Context) (*moveSurvey, error) {
+func (c *Cluster) inventoryNodes(ctx context.Context) (*nodeInventory, error) {
 	nodes, err := c.Client.CoreV1().Nodes().List(ctx, metav1.ListOptions{})
 	if err != nil {
 		return nil, err
 	}
-	answers, err := c.askAll(ctx, report.Space)
-	return &moveSurvey{nodes.Items, answers}, err
+	reports, err := c.queryNodes(ctx, report.Space)
+	return &nodeInventory{nodes.Items, reports}, err
 }
 
-func (s *moveSurvey) answerOf(node string) answer {
-	if i := slices.IndexFunc(s.answers, func(a answer) bool { return a.name == node }); i >= 0 {
-		return s.answers[i]
+func (s *nodeInventory) resultOf(node string) nodeResult {
+	if i := slices.IndexFunc(s.reports, func(a nodeResult) bool { return a.name == node }); i >= 0 {
+		return s.reports[i]
 	}
-	return answer{name: node, err: errors.New("it has no agent")}
+	return nodeResult{name: node, err: errors.New("it has no agent")}
 }
 
-func (a answer) poolNamed(name string) report.Pool {
+// poolNamed returns the node's report on a pool, which is zero if it has none.
+func (a nodeResult) poolNamed(name string) report.Pool {
 	if i := slices.IndexFunc(a.Pools, func(p report.Pool) bool { return p.Name == name }); i >= 0 {
 		return a.Pools[i]
 	}
 	return report.Pool{}
 }
 
-// nodesOf returns those that a PV's affinity allows.
-func (s *moveSurvey) nodesOf(pv *corev1.PersistentVolume) (names []string) {
+// nodesOf returns the nodes that a PV's node affinity allows.
+func (s *nodeInventory) nodesOf(pv *corev1.PersistentVolume) (names []string) {
 	for i := range s.nodes {
 		matches := pv.Spec.NodeAffinity == nil || pv.Spec.NodeAffinity.Required == nil
 		if !matches {
-			matches, _ = scheduling.MatchNodeSelectorTerms(&s.nodes[i], pv.Spec.NodeAffinity.Required) // a term that is not valid matches no node
+			matches, _ = scheduling.MatchNodeSelectorTerms(&s.nodes[i], pv.Spec.NodeAffinity.Required) // an invalid term matches no node
 		}
 		if matches {
 			names = append(names, s.nodes[i].Name)
@@ -64,9 +65,10 @@ func (s *moveSurvey) nodesOf(pv *corev1.PersistentVolume) (names []string) {
 	return names
 }
 
-// reserve takes a planned volume's size from each pool on its disk. One that overcommits still accepts as large a volume.
-func (s *moveSurvey) reserve(l Location, size int64) {
-	a := s.answerOf(l.Node)
+// reserve subtracts a planned volume's size from the free space of every pool on its disk. For a pool that overcommits,
+// the maximum volume size stays as it is.
+func (s *nodeInventory) reserve(l Location, size int64) {
+	a := s.resultOf(l.Node)
 	device := a.poolNamed(l.Pool).Disk.Device
 	for _, p := range a.Pools {
 		if d := p.Disk; d.Free != nil && (p.Name == l.Pool || device != "" && d.Device == device) {
@@ -78,8 +80,9 @@ func (s *moveSurvey) reserve(l Location, size int64) {
 	}
 }
 
-// place chooses one node for all of the moves: the one that was named, or the one that has the data, or the one with the most room.
-func (c *Cluster) place(ctx context.Context, s *moveSurvey, moves []*move, o MoveOptions) error {
+// place chooses one destination node for all of the moves. It takes the node that was named or, of those that fit, the
+// source's node or else the one with the most room.
+func (c *Cluster) place(ctx context.Context, s *nodeInventory, moves []*move, o MoveOptions) error {
 	others, err := c.otherClaims(ctx, s, moves)
 	if err != nil {
 		return err
@@ -88,7 +91,7 @@ func (c *Cluster) place(ctx context.Context, s *moveSurvey, moves []*move, o Mov
 	var reasons []string
 	for i := range s.nodes {
 		node := &s.nodes[i]
-		if node.Name == o.leaving || node.Name != cmp.Or(o.ToNode, node.Name) {
+		if node.Name == o.evacuating || node.Name != cmp.Or(o.ToNode, node.Name) {
 			continue
 		}
 		if err := cmp.Or(s.checkRoom(node, moves), checkPodsFit(node, moves, others)); err != nil {
@@ -97,18 +100,18 @@ func (c *Cluster) place(ctx context.Context, s *moveSurvey, moves []*move, o Mov
 			suitable = append(suitable, node)
 		}
 	}
-	const mostReasons = 5
+	const maxReasons = 5
 	switch {
 	case len(suitable) == 0 && len(reasons) == 0 && o.ToNode != "":
 		return fmt.Errorf("there is no node %s", backends.Quote(o.ToNode))
 	case len(suitable) == 0:
-		return errors.New(cmp.Or(strings.Join(reasons[:min(len(reasons), mostReasons)], "; "), "there is no other node"))
+		return errors.New(cmp.Or(strings.Join(reasons[:min(len(reasons), maxReasons)], "; "), "there is no other node"))
 	}
 	room := func(node *corev1.Node) int64 {
 		if node.Name == moves[0].From.Node {
 			return math.MaxInt64
 		}
-		return *cmp.Or(s.answerOf(node.Name).poolNamed(moves[0].To.Pool).Disk.Free, new(int64))
+		return *cmp.Or(s.resultOf(node.Name).poolNamed(moves[0].To.Pool).Disk.Free, new(int64))
 	}
 	node := slices.MaxFunc(suitable, func(a, b *corev1.Node) int { return cmp.Compare(room(a), room(b)) })
 	for _, m := range moves {
@@ -120,15 +123,15 @@ func (c *Cluster) place(ctx context.Context, s *moveSurvey, moves []*move, o Mov
 	return nil
 }
 
-func (s *moveSurvey) checkRoom(node *corev1.Node, moves []*move) error {
-	a := s.answerOf(node.Name)
+func (s *nodeInventory) checkRoom(node *corev1.Node, moves []*move) error {
+	a := s.resultOf(node.Name)
 	if a.err != nil {
 		return a.err
 	}
 	needed := map[string]int64{} // by disk
 	for _, m := range moves {
 		p := a.poolNamed(m.To.Pool)
-		switch row := poolRow(a, p); {
+		switch row := newPoolRow(a, p); {
 		case p.Name == "" || !p.Chosen:
 			return fmt.Errorf("it lacks pool %s, or that pool's labels", m.To.Pool)
 		case !row.TakesVolumes:
@@ -152,13 +155,13 @@ func (s *moveSurvey) checkRoom(node *corev1.Node, moves []*move) error {
 	return nil
 }
 
-// otherClaim is one that does not move, of a pod whose claim does.
+// otherClaim is a claim that is not being moved, but shares a pod with one that is.
 type otherClaim struct {
 	name, user string
 	nodes      []string
 }
 
-func (c *Cluster) otherClaims(ctx context.Context, s *moveSurvey, moves []*move) (others []otherClaim, err error) {
+func (c *Cluster) otherClaims(ctx context.Context, s *nodeInventory, moves []*move) (others []otherClaim, err error) {
 	var seen []string
 	for _, m := range moves {
 		seen = append(seen, m.Claim.Name)
@@ -166,7 +169,7 @@ func (c *Cluster) otherClaims(ctx context.Context, s *moveSurvey, moves []*move)
 	for _, m := range moves {
 		for _, user := range m.users {
 			for _, volume := range user.Spec.Volumes {
-				// An ephemeral volume's claim is made anew with its pod.
+				// Ephemeral volumes do not count, since their claims are re-created with the pod.
 				if source := volume.PersistentVolumeClaim; source != nil && !slices.Contains(seen, source.ClaimName) {
 					seen = append(seen, source.ClaimName)
 					pv, err := c.volumeOfClaim(ctx, m.Claim.Namespace, source.ClaimName)
@@ -182,7 +185,7 @@ func (c *Cluster) otherClaims(ctx context.Context, s *moveSurvey, moves []*move)
 	return others, nil
 }
 
-// volumeOfClaim returns nil if there is none.
+// volumeOfClaim returns a claim's PV, or nil if it has none.
 func (c *Cluster) volumeOfClaim(ctx context.Context, namespace, name string) (*corev1.PersistentVolume, error) {
 	claim, err := c.Client.CoreV1().PersistentVolumeClaims(namespace).Get(ctx, name, metav1.GetOptions{})
 	if err != nil || claim.Spec.VolumeName == "" {
@@ -195,7 +198,7 @@ func (c *Cluster) volumeOfClaim(ctx context.Context, namespace, name string) (*c
 	return pv, nil
 }
 
-// checkPodsFit refuses a node where the claims' pods could never start.
+// checkPodsFit refuses a node on which the claims' pods could never start.
 func checkPodsFit(node *corev1.Node, moves []*move, others []otherClaim) error {
 	if node.Spec.Unschedulable {
 		return errors.New("it is cordoned")
@@ -206,7 +209,7 @@ func checkPodsFit(node *corev1.Node, moves []*move, others []otherClaim) error {
 			if user.isReplaced() {
 				continue
 			}
-			// In a pod that exists, nodeName is most often the scheduler's choice.
+			// nodeName counts only in a template. In an existing pod it was most likely set by the scheduler.
 			matches, _ := nodeaffinity.GetRequiredNodeAffinity(user.Pod).Match(node)
 			if !matches || user.UID == "" && cmp.Or(user.Spec.NodeName, node.Name) != node.Name {
 				return fmt.Errorf("the nodeSelector, node affinity or nodeName of %s rules it out", user.what)

@@ -20,8 +20,8 @@ import (
 	"stowage/driver/pool"
 )
 
-// planMoves returns a move for each claim, even with an error. It changes nothing.
-func (c *Cluster) planMoves(ctx context.Context, s *moveSurvey, namespace string, names []string, o MoveOptions) (moves []*move, err error) {
+// planMoves plans the move of each claim, and changes nothing. It returns a move for every claim even with an error.
+func (c *Cluster) planMoves(ctx context.Context, s *nodeInventory, namespace string, names []string, o MoveOptions) (moves []*move, err error) {
 	var leaving []*move
 	for _, name := range names {
 		m := &move{Cluster: c, options: o, result: &MovedClaim{Namespace: namespace, Claim: name, Outcome: MovePlanned}}
@@ -40,8 +40,8 @@ func (c *Cluster) planMoves(ctx context.Context, s *moveSurvey, namespace string
 	return moves, c.place(ctx, s, leaving, o)
 }
 
-// plan decides all but the node.
-func (m *move) plan(ctx context.Context, s *moveSurvey) (err error) {
+// plan decides everything about a move except its destination node.
+func (m *move) plan(ctx context.Context, s *nodeInventory) (err error) {
 	o := m.options
 	if err := m.findClaim(ctx); err != nil {
 		return err
@@ -56,7 +56,7 @@ func (m *move) plan(ctx context.Context, s *moveSurvey) (err error) {
 	m.To.Volume = fmt.Sprintf("pvc-%s.%s", uuid.NewUUID(), m.To.Pool)
 	request := m.Claim.Spec.Resources.Requests.Storage().Value()
 	m.Stops, m.Resizes = o.Stop, o.Size != 0 && o.Size != request
-	// A directory's PV may give the size of a whole disk, or any figure at all.
+	// Ignore the capacity of a directory's PV, which may be the size of a whole disk or an arbitrary figure.
 	if m.Size = request; m.From.Dir == "" {
 		m.Size = max(request, m.source.Spec.Capacity.Storage().Value())
 	}
@@ -67,7 +67,7 @@ func (m *move) plan(ctx context.Context, s *moveSurvey) (err error) {
 	if m.NewPolicy = m.source.Spec.PersistentVolumeReclaimPolicy; !isSameClass && m.NewPolicy != corev1.PersistentVolumeReclaimRetain {
 		m.NewPolicy = *cmp.Or(m.class.ReclaimPolicy, new(corev1.PersistentVolumeReclaimDelete))
 	}
-	if isSameClass && !m.Resizes && o.leaving == "" && cmp.Or(o.ToNode, m.From.Node) == m.From.Node {
+	if isSameClass && !m.Resizes && o.evacuating == "" && cmp.Or(o.ToNode, m.From.Node) == m.From.Node {
 		m.result.Outcome, m.result.Notes = InPlace, nil
 	}
 	return nil
@@ -106,7 +106,7 @@ func (m *move) findClaim(ctx context.Context) error {
 	return nil
 }
 
-// dirOf returns the directory of a hostPath or local PV, which are also what local-path makes.
+// dirOf returns the directory of a hostPath or local PV, or "". local-path-provisioner creates PVs of those kinds.
 func dirOf(pv *corev1.PersistentVolume) string {
 	switch {
 	case pv.Spec.HostPath != nil:
@@ -117,7 +117,7 @@ func dirOf(pv *corev1.PersistentVolume) string {
 	return ""
 }
 
-func (m *move) findData(s *moveSurvey) error {
+func (m *move) findData(s *nodeInventory) error {
 	if dir := dirOf(m.source); dir != "" {
 		return m.findDir(s, dir)
 	}
@@ -128,22 +128,22 @@ func (m *move) findData(s *moveSurvey) error {
 	if source.Existing() != "" || source.Options["readOnly"] == "true" {
 		return errors.New("it is existing storage or read-only, which a new volume would not be; copy it with export and import")
 	}
-	h, err := m.holderOf(m.source, s.answers)
+	h, err := m.findVolume(m.source, s.reports)
 	if err != nil {
 		return err
 	}
 	m.From = Location{Node: h.node, Pool: h.pool.Name, Volume: source.Volume, Shared: h.pool.Reach != backends.OwnNode}
-	// The volume of a PV that was written by hand is its author's to remove.
+	// Keep the volume of a static PV. Deleting that is up to whoever created it.
 	m.RemovesSource = isProvisionedIn(m.source, m.From.Pool)
 	for _, snapshot := range h.pool.Snapshots {
 		if snapshot.Volume == source.Volume {
-			m.result.note("snapshot %q stays in %s, where it can be restored as a new claim, but not rolled back to", snapshotRow(h.node, h.pool, snapshot).Name, m.From.String())
+			m.result.note("snapshot %q stays in %s, where it can be restored as a new claim, but not rolled back to", newSnapshotRow(h.node, h.pool, snapshot).Name, m.From.String())
 		}
 	}
 	return nil
 }
 
-func (m *move) findDir(s *moveSurvey, dir string) error {
+func (m *move) findDir(s *nodeInventory, dir string) error {
 	if dir == "/" || !path.IsAbs(dir) {
 		return fmt.Errorf("its PV has the path %s, which is not a volume's directory", backends.Quote(dir))
 	}
@@ -166,7 +166,7 @@ func (m *move) findDir(s *moveSurvey, dir string) error {
 	default:
 		return fmt.Errorf("neither its PV nor a pod shows which node has %s; say which with --from-node", dir)
 	}
-	a := s.answerOf(node)
+	a := s.resultOf(node)
 	i := slices.IndexFunc(a.Pools, func(p report.Pool) bool { return p.Installed && p.Served && p.Error == "" })
 	if i < 0 {
 		return errors.Join(fmt.Errorf("node %s has no working pool, whose driver would read %s", node, dir), a.err)

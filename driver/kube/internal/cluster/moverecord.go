@@ -20,39 +20,39 @@ import (
 )
 
 const (
-	// moveKey is the annotation of the source's PV that has the record, the label that finds it, and the finalizer that keeps it.
 	moveKey = pool.Vendor + "/move"
 
-	// movedFromAnnotation is on a claim that has been moved, and names its former PV.
+	// movedFromAnnotation on a moved claim names its former PV.
 	movedFromAnnotation = pool.Vendor + "/moved-from"
 
 	recordVersion = 1
 
-	// A run renews its record this often, and another takes over once three renewals are missing.
+	// A run renews its record every renewalPeriod. Another run may take over once three renewals have been missed.
 	renewalPeriod = 2 * time.Second
 	takeoverTime  = 3 * renewalPeriod
 )
 
 var (
-	errBeingMoved      = errors.New("another run is moving it; wait for that to end, or stop it")
-	errMoveInterrupted = errors.New("interrupted")
-	errTakenOver       = errors.New("another run has taken this move over")
+	errBeingMoved  = errors.New("another run is moving it; wait for that to end, or stop it")
+	errInterrupted = errors.New("interrupted")
+	errTakenOver   = errors.New("another run has taken this move over")
 )
 
-// moveRecord is all that is needed to finish a move or to put it back. It is kept on the source's PV, where
-// the hold is too, so that one compare-and-swap checks both who has the move and that the hold has lasted.
+// moveRecord holds everything that is needed to finish a move or roll it back. It is stored on the source PV, like the
+// hold, so that one compare-and-swap checks both which run owns the move and that the hold is still in place.
 type moveRecord struct {
 	Version int    `json:"version"`
 	Command string `json:"command"`
 
-	// Run is the one that may change the record. It is empty once that has given up.
+	// Run identifies the run that owns the move, and that alone may change the record. It is empty if that run has
+	// given up.
 	Run     types.UID `json:"run,omitempty"`
 	Renewed time.Time `json:"renewed"`
 
-	// Claim is as it was before the move.
+	// Claim is the claim as it was before the move.
 	Claim *corev1.PersistentVolumeClaim `json:"claim"`
 
-	// To has a volume's name that no other attempt uses.
+	// To.Volume is unique to this attempt, so no two attempts share a destination volume.
 	From  Location `json:"from"`
 	To    Location `json:"to"`
 	Class string   `json:"class"`
@@ -62,20 +62,23 @@ type moveRecord struct {
 	Stops         bool `json:"stops,omitempty"`
 	RemovesSource bool `json:"removesSource,omitempty"`
 
-	// Hold is the uid, of no claim, that the source's claimRef has while no pod may start on it.
+	// Hold is the UID that the source's claimRef has while it is held. No claim has it.
 	Hold types.UID `json:"hold"`
 
-	// OldPolicy is set while the source is retained by the hold. NewPolicy is for the new PV, once that is bound.
+	// OldPolicy is the source's own reclaim policy, and is set while the hold has replaced that with Retain. NewPolicy
+	// is given to the new PV once that is bound.
 	OldPolicy corev1.PersistentVolumeReclaimPolicy `json:"oldPolicy,omitempty"`
 	NewPolicy corev1.PersistentVolumeReclaimPolicy `json:"newPolicy"`
 
-	// Copy is the new PV. It is set once the copy is verified, and the move then only goes forward while the hold lasts.
+	// Copy is the new PV. Setting it commits the move: it is set once the copy is verified, and from then on the move
+	// is finished and not rolled back, provided that the hold and the copy still exist.
 	Copy *corev1.PersistentVolume `json:"copy,omitempty"`
 
-	// OwesClaim is set if the copy was given up after the switch may have deleted the claim.
+	// OwesClaim is set if a committed move is being rolled back. The switch may have deleted the claim, which must then
+	// be re-created.
 	OwesClaim bool `json:"owesClaim,omitempty"`
 
-	// Switched is set once only the source is left to see to.
+	// Switched is set once the claim is bound to the new PV, and only the source remains to be cleaned up.
 	Switched bool `json:"switched,omitempty"`
 }
 
@@ -83,7 +86,7 @@ func (r *moveRecord) holds(source *corev1.PersistentVolume) bool {
 	return refersTo(source, r.Hold)
 }
 
-// recordOf returns nil for a PV that is not being moved.
+// recordOf returns a PV's move record, or nil if it is not being moved.
 func recordOf(pv *corev1.PersistentVolume) (r *moveRecord, err error) {
 	text, found := pv.Annotations[moveKey]
 	if !found {
@@ -106,9 +109,9 @@ func (r *moveRecord) putOn(pv *corev1.PersistentVolume) error {
 	return err
 }
 
-// updateVolume changes a PV by compare-and-swap, and returns what was stored.
+// updateVolume changes a PV by compare-and-swap, retrying conflicts, and returns the stored PV.
 func (c *Cluster) updateVolume(ctx context.Context, name string, change func(*corev1.PersistentVolume) error) (stored *corev1.PersistentVolume, err error) {
-	ctx, cancel := context.WithTimeout(ctx, swap.Patience)
+	ctx, cancel := context.WithTimeout(ctx, swap.Timeout)
 	defer cancel()
 	err = swap.Poll(ctx, "a change to PV "+name, func() (bool, error) {
 		pv, err := c.Client.CoreV1().PersistentVolumes().Get(ctx, name, metav1.GetOptions{})
@@ -123,7 +126,7 @@ func (c *Cluster) updateVolume(ctx context.Context, name string, change func(*co
 	return stored, err
 }
 
-// updateRecord changes the source and its record, unless another run has taken them over.
+// updateRecord changes the source PV and its record. It returns errTakenOver if run no longer owns the move.
 func (c *Cluster) updateRecord(ctx context.Context, source string, run types.UID, change func(*corev1.PersistentVolume, *moveRecord) error) (*corev1.PersistentVolume, error) {
 	pv, err := c.updateVolume(ctx, source, func(pv *corev1.PersistentVolume) error {
 		r, err := recordOf(pv)
@@ -136,14 +139,14 @@ func (c *Cluster) updateRecord(ctx context.Context, source string, run types.UID
 		return r.putOn(pv)
 	})
 	if apierrors.IsNotFound(err) {
-		return nil, errTakenOver // and finished
+		return nil, errTakenOver // the other run has already finished it
 	}
 	return pv, err
 }
 
 func unchanged(*corev1.PersistentVolume, *moveRecord) error { return nil }
 
-// update is updateRecord, and keeps m's own copies current.
+// update calls updateRecord, and refreshes m's copies of the PV and the record.
 func (m *move) update(ctx context.Context, change func(*corev1.PersistentVolume, *moveRecord) error) error {
 	pv, err := m.updateRecord(ctx, m.source.Name, m.Run, change)
 	if err != nil {
@@ -157,8 +160,8 @@ func (m *move) update(ctx context.Context, change func(*corev1.PersistentVolume,
 	return nil
 }
 
-// keepRenewing shows other runs that this one is alive, until stop is called. No step relies on
-// that for its safety, since a run that has been taken over can change neither the record nor the hold.
+// keepRenewing renews the record, as a lease, until stop is called. Safety does not depend on it: a run that has been
+// taken over can change neither the record nor the hold.
 func (m *move) keepRenewing(ctx context.Context, takenOver func(error)) (stop func()) {
 	ctx, stop = context.WithCancel(context.WithoutCancel(ctx))
 	source, run := m.source.Name, m.Run
@@ -178,14 +181,14 @@ func (m *move) keepRenewing(ctx context.Context, takenOver func(error)) (stop fu
 	return stop
 }
 
-// takeOver makes an earlier run's move this one's, unless that run shows that it is alive.
-// It compares no clocks, since the machines' may differ.
+// takeOver makes this run the owner of an earlier run's move, unless that run renews its record meanwhile. It watches
+// for a renewal instead of comparing timestamps, since the machines' clocks may differ.
 func (m *move) takeOver(ctx context.Context) error {
 	if m.Run != "" {
-		m.say("an earlier move is unfinished; waiting %s to see whether it still runs", takeoverTime)
+		m.logf("an earlier move is unfinished; waiting %s to see whether it still runs", takeoverTime)
 		select {
 		case <-ctx.Done():
-			return errMoveInterrupted
+			return errInterrupted
 		case <-time.After(takeoverTime):
 		}
 	}
@@ -204,7 +207,7 @@ func (m *move) takeOver(ctx context.Context) error {
 	return err
 }
 
-// dropRecord ends the move, with a last change to the source.
+// dropRecord ends the move. It removes the record from the source PV, and applies change in the same write.
 func (m *move) dropRecord(ctx context.Context, change func(*corev1.PersistentVolume)) error {
 	_, err := m.updateVolume(ctx, m.source.Name, func(pv *corev1.PersistentVolume) error {
 		if r, err := recordOf(pv); err != nil || r == nil || r.Run != m.Run {
@@ -219,8 +222,8 @@ func (m *move) dropRecord(ctx context.Context, change func(*corev1.PersistentVol
 	return swap.IgnoreNotFound(err)
 }
 
-// beingMoved returns the PVs that have a record.
-func (c *Cluster) beingMoved(ctx context.Context) ([]corev1.PersistentVolume, error) {
+// listMoveSources returns the PVs that have a move record.
+func (c *Cluster) listMoveSources(ctx context.Context) ([]corev1.PersistentVolume, error) {
 	list, err := c.Client.CoreV1().PersistentVolumes().List(ctx, metav1.ListOptions{LabelSelector: moveKey})
 	if err != nil {
 		return nil, err

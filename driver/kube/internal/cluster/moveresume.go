@@ -6,16 +6,17 @@ import (
 	"sync"
 )
 
-// settleEarlier ends the chosen moves that other runs have left. It reports all but those that it has put back.
-func (c *Cluster) settleEarlier(ctx context.Context, o MoveOptions, chosen func(*moveRecord) bool) ([]*MovedClaim, error) {
-	sources, err := c.beingMoved(ctx)
+// resumeEarlier finishes or rolls back the unfinished moves for which chosen is true. It returns a result for each,
+// except for those that it rolled back.
+func (c *Cluster) resumeEarlier(ctx context.Context, o MoveOptions, chosen func(*moveRecord) bool) ([]*MovedClaim, error) {
+	sources, err := c.listMoveSources(ctx)
 	if err != nil {
 		return nil, err
 	}
 	results := []*MovedClaim{}
 	var settling sync.WaitGroup
 	for i := range sources {
-		// One that cannot be read is refused when its own claim is planned, and named by doctor.
+		// Skip an unreadable record. It is refused when its own claim is planned, and doctor reports it.
 		if r, _ := recordOf(&sources[i]); r != nil && chosen(r) {
 			m := &move{Cluster: c, moveRecord: *r, options: o, source: &sources[i], resumed: true}
 			m.result = &MovedClaim{Namespace: r.Claim.Namespace, Claim: r.Claim.Name, From: r.From, To: r.To, Class: r.Class, Size: r.Size}
@@ -38,14 +39,14 @@ func (m *move) resume(ctx context.Context) {
 		return
 	}
 	defer m.keepRenewing(ctx, func(error) {})()
-	switch switched, err := m.settle(ctx); {
+	switch switched, err := m.finishOrRollBack(ctx); {
 	case err != nil:
 		m.result.fail(err)
 	case switched:
 		m.result.Outcome = Moved
 	default:
 		for _, note := range append(m.result.Notes, "the earlier move had no copy that can be trusted, and was put back") {
-			m.say("%s", note)
+			m.logf("%s", note)
 		}
 	}
 }

@@ -19,8 +19,9 @@ import (
 	"stowage/driver/kube/internal/swap"
 )
 
-// move is one claim's. It writes its record, copies, holds the source, awaits the pods' end, copies
-// the changes and notes the copy in the record. Whatever has happened by then, settle ends it.
+// move is the move of one claim. It writes its record, makes the first pass, holds the source, waits for the pods to
+// stop, copies the changes and commits the copy to the record. Whether or not those steps succeed, finishOrRollBack
+// then ends the move.
 type move struct {
 	*Cluster
 	moveRecord
@@ -28,31 +29,31 @@ type move struct {
 	source  *corev1.PersistentVolume
 	result  *MovedClaim
 
-	// resumed is set if an earlier run began the move. The fields below it are then empty.
+	// resumed is set if an earlier run began the move. The fields below are then empty.
 	resumed bool
 
 	class *storagev1.StorageClass
 	users []claimUser
 
-	// nodeLabels are what the new PV's pods need, and zone is that of the node which makes it.
+	// nodeLabels become the new PV's node affinity. zone is the zone of the destination node.
 	nodeLabels map[string]string
 	zone       string
 
-	// made is what the driver has said of the new volume.
+	// made is the driver's description of the new volume.
 	made flex.Volume
 
-	// sentCommit is set once the record may have the copy, even if no answer has come.
+	// sentCommit is set once the commit has been sent, since it may have taken effect even if no response came.
 	sentCommit bool
 
-	// steps are for a dry run to print.
+	// steps are what --dry-run prints.
 	steps []string
 }
 
-func (m *move) say(format string, args ...any) {
+func (m *move) logf(format string, args ...any) {
 	commandline.Printf(m.options.Log, "claim %s/%s: %s\n", m.result.Namespace, m.result.Claim, fmt.Sprintf(format, args...))
 }
 
-// newClaim is the old one, but for its volume and class.
+// newClaim returns the claim as it will be after the move: the old one with the new volume and class.
 func (m *move) newClaim() *corev1.PersistentVolumeClaim {
 	claim := m.Claim.DeepCopy()
 	claim.Spec.VolumeName, claim.Spec.StorageClassName, claim.Spec.Selector = m.To.Volume, new(m.Class), nil
@@ -103,7 +104,8 @@ func (m *move) provisionOptions() (map[string]string, error) {
 	return options, nil
 }
 
-// run calls together once the first copy is made, and failed as soon as it knows that it will not switch.
+// run carries out the move. It calls together after the first pass, to wait for the moves of other claims, and calls
+// failed as soon as it knows that it will not switch the claim.
 func (m *move) run(ctx context.Context, together, failed func()) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
@@ -119,14 +121,14 @@ func (m *move) run(ctx context.Context, together, failed func()) {
 		err = m.commit(ctx)
 	}
 	if cause := context.Cause(ctx); err != nil && errors.Is(cause, context.Canceled) {
-		err = errMoveInterrupted
+		err = errInterrupted
 	} else if err != nil {
 		err = cmp.Or(cause, err)
 	}
 	if err != nil {
 		failed()
 	}
-	switched, settleErr := m.settle(ctx)
+	switched, settleErr := m.finishOrRollBack(ctx)
 	switch {
 	case errors.Is(settleErr, errTakenOver):
 		m.result.fail(errors.Join(settleErr, m.withdraw(ctx)))
@@ -139,10 +141,11 @@ func (m *move) run(ctx context.Context, together, failed func()) {
 	}
 }
 
-// begin is not cut short by Ctrl-C, so that it is known whether there is a record to remove.
+// begin writes the record. Ctrl-C does not cancel that write, so that it is always known whether there is a record to
+// remove.
 func (m *move) begin(ctx context.Context) error {
 	if ctx.Err() != nil {
-		return errMoveInterrupted
+		return errInterrupted
 	}
 	_, err := m.updateVolume(context.WithoutCancel(ctx), m.source.Name, func(pv *corev1.PersistentVolume) error {
 		if isBeingChanged(pv) {
@@ -153,7 +156,7 @@ func (m *move) begin(ctx context.Context) error {
 	return err
 }
 
-// checkSource refuses a PV that is no longer what the plan was made for.
+// checkSource refuses a PV that has been deleted, rebound or resized since the move was planned.
 func (m *move) checkSource(pv *corev1.PersistentVolume) error {
 	if pv.DeletionTimestamp != nil || !refersTo(pv, m.Claim.UID) || !pv.Spec.Capacity.Storage().Equal(*m.source.Spec.Capacity.Storage()) {
 		return fmt.Errorf("PV %s has been deleted, rebound or resized meanwhile", pv.Name)
@@ -166,7 +169,7 @@ func (m *move) copy(ctx context.Context, together func()) error {
 	if err != nil {
 		return err
 	}
-	m.say("copying from %s to %s", m.From.String(), m.To.String())
+	m.logf("copying from %s to %s", m.From.String(), m.To.String())
 	copied, err := m.copyVolume(ctx, copyRequest{
 		From: copySource{Node: m.From.Node, Pool: m.From.Pool, Volume: m.From.Volume, Dir: m.From.Dir},
 		Node: m.To.Node, Pool: m.To.Pool, Volume: m.To.Volume, Options: options, Relay: m.options.Relay, Progress: m.options.Progress,
@@ -186,7 +189,8 @@ func (m *move) copy(ctx context.Context, together func()) error {
 
 var errHoldBroken = errors.New("the claimRef of its PV was changed during the move, so a pod may have written to it since the copy")
 
-// commit makes the new PV first, since that can be refused and a move cannot be put back afterwards.
+// commit creates the new PV, and then stores it in the record. In that order, a refusal of the PV still leaves a move
+// that can be rolled back.
 func (m *move) commit(ctx context.Context) error {
 	pv := m.newVolume(m.made)
 	if err := cmp.Or(m.update(ctx, unchanged), m.readClaim(ctx)); err != nil {
@@ -211,7 +215,7 @@ func (m *move) commit(ctx context.Context) error {
 	return err
 }
 
-// readClaim brings m.Claim up to date, so that what was changed during the copy is kept.
+// readClaim refreshes m.Claim, so that edits made during the copy are kept.
 func (m *move) readClaim(ctx context.Context) error {
 	now, err := m.Client.CoreV1().PersistentVolumeClaims(m.Claim.Namespace).Get(ctx, m.Claim.Name, metav1.GetOptions{})
 	switch {

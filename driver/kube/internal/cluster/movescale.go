@@ -18,8 +18,9 @@ import (
 	"stowage/driver/pool"
 )
 
-// stoppedFor, and a claim's uid, is a workload's label that has its replicas from before the move. It is written with the
-// scaling, so no kill parts them. An annotation would be copied to a Deployment's ReplicaSet, and come back with a rollback.
+// stoppedFor, followed by a claim's UID, is the label that holds a workload's replica count from before the move. It is
+// written in the same patch that scales the workload, so a kill cannot separate the two. It is not an annotation,
+// because that would be copied to a Deployment's ReplicaSet, and would come back with `kubectl rollout undo`.
 const stoppedFor = "stopped-for." + pool.Vendor + "/"
 
 // The kinds that --stop scales.
@@ -29,13 +30,13 @@ const (
 	replicaSet  = "ReplicaSet"
 )
 
-// workload is one of those.
+// workload is a Deployment, a StatefulSet or a ReplicaSet.
 type workload struct {
 	metav1.ObjectMeta
 	kind     string
 	replicas int32
 
-	// set is nil for the other kinds.
+	// set is nil unless the workload is a StatefulSet.
 	set *appsv1.StatefulSet
 }
 
@@ -64,7 +65,8 @@ func (c *Cluster) listWorkloads(ctx context.Context, namespace, kind string, whi
 	}
 }
 
-// workloadOf returns what --stop scales for a pod, or nil if that is gone and the pod will follow.
+// workloadOf returns the workload that --stop scales to stop a pod. It returns nil if that has been deleted, since the
+// pod will then be deleted too.
 func (c *Cluster) workloadOf(ctx context.Context, pod *corev1.Pod) (*workload, error) {
 	ref := metav1.GetControllerOf(pod)
 	for ref != nil && ref.APIVersion == "apps/v1" && (ref.Kind == deployment || ref.Kind == statefulSet || ref.Kind == replicaSet) {
@@ -83,7 +85,8 @@ func (c *Cluster) workloadOf(ctx context.Context, pod *corev1.Pod) (*workload, e
 	return nil, fmt.Errorf("pod %s has %s, and --stop scales only a Deployment, StatefulSet or ReplicaSet; leave out --stop, and stop the pod when the move waits for it", pod.Name, owner)
 }
 
-// replicasWithout returns the most that a workload can have without the pod. A StatefulSet keeps those that come before it.
+// replicasWithout returns the largest replica count at which the workload does not have the pod. A StatefulSet keeps
+// its pods with lower ordinals.
 func (w workload) replicasWithout(pod *corev1.Pod) int32 {
 	ordinal, err := strconv.ParseInt(strings.TrimPrefix(pod.Name, w.Name+"-"), 10, 32)
 	if w.set == nil || err != nil {
@@ -95,13 +98,15 @@ func (w workload) replicasWithout(pod *corev1.Pod) int32 {
 	return min(w.replicas, int32(ordinal)-firstOrdinal(w.set))
 }
 
-// deletesClaims is true of a StatefulSet that must never be scaled down, since its claims would be deleted.
+// deletesClaims reports whether the workload is a StatefulSet that deletes claims when it is scaled down. --stop must
+// never scale one.
 func (w workload) deletesClaims() bool {
 	return w.set != nil && w.set.Spec.PersistentVolumeClaimRetentionPolicy != nil &&
 		w.set.Spec.PersistentVolumeClaimRetentionPolicy.WhenScaled == appsv1.DeletePersistentVolumeClaimRetentionPolicyType
 }
 
-// stoppedBy returns the replicas from before any move, and how many moves keep the workload down.
+// stoppedBy returns the replica count from before any move, and the number of moves that are keeping the workload
+// scaled down.
 func (w workload) stoppedBy() (before int32, moves int) {
 	before = w.replicas
 	for key, value := range w.Labels {
@@ -118,18 +123,19 @@ func (m *move) stopIfAsked(ctx context.Context, pod *corev1.Pod) error {
 	if !m.Stops {
 		return nil
 	}
-	ctx, cancel := context.WithTimeout(ctx, swap.Patience)
+	ctx, cancel := context.WithTimeout(ctx, swap.Timeout)
 	defer cancel()
 	return swap.Poll(ctx, "a change to the owner of pod "+pod.Name, func() (bool, error) {
 		step, err := m.stop(ctx, pod, nil)
 		if step != "" && err == nil {
-			m.say("--stop %s", step)
+			m.logf("--stop %s", step)
 		}
 		return true, err
 	})
 }
 
-// stop returns what it has done, if anything was left to do.
+// stop scales down a pod's workload, or deletes the pod. It returns a description of what it did, or "" if there was
+// nothing to do.
 func (m *move) stop(ctx context.Context, pod *corev1.Pod, dryRun []string) (step string, err error) {
 	if pod.DeletionTimestamp != nil {
 		return "", nil
@@ -142,7 +148,7 @@ func (m *move) stop(ctx context.Context, pod *corev1.Pod, dryRun []string) (step
 		if pod.UID == "" || pod.Spec.NodeName == "" {
 			return "", nil
 		}
-		// The hold keeps its successor from starting.
+		// The hold keeps the replacement pod from starting.
 		err := m.Client.CoreV1().Pods(pod.Namespace).Delete(ctx, pod.Name, metav1.DeleteOptions{Preconditions: &metav1.Preconditions{UID: &pod.UID}, DryRun: dryRun})
 		if apierrors.IsConflict(err) || apierrors.IsNotFound(err) {
 			return "", nil // it has been replaced already
@@ -157,7 +163,8 @@ func (m *move) stop(ctx context.Context, pod *corev1.Pod, dryRun []string) (step
 	return fmt.Sprintf("scales %s from %d to %d, and back", w, before, wanted), m.scale(ctx, *w, wanted, new(strconv.Itoa(int(before))), dryRun)
 }
 
-// scale sets, or with nil removes, the move's label in the same write. It fails if the workload has changed since it was read.
+// scale sets a workload's replicas and, in the same write, the move's label; a nil label removes that. It fails if the
+// workload has changed since it was read.
 func (m *move) scale(ctx context.Context, w workload, replicas int32, label *string, dryRun []string) error {
 	labels, err := json.Marshal(map[string]*string{m.stopLabel(): label})
 	if err != nil {
@@ -175,12 +182,13 @@ func (m *move) scale(ctx context.Context, w workload, replicas int32, label *str
 	return swap.IgnoreNotFound(err)
 }
 
-// restartWorkloads leaves one down that another claim's move still needs so. The last of them scales it up.
+// restartWorkloads scales up the workloads that this move stopped. One that another claim's move has also stopped stays
+// down, and the last of those moves scales it up.
 func (m *move) restartWorkloads(ctx context.Context) error {
 	if !m.Stops {
 		return nil
 	}
-	ctx, cancel := context.WithTimeout(ctx, swap.Patience)
+	ctx, cancel := context.WithTimeout(ctx, swap.Timeout)
 	defer cancel()
 	return swap.Poll(ctx, "the workload to be scaled up", func() (done bool, err error) {
 		for _, kind := range []string{statefulSet, deployment, replicaSet} {

@@ -18,18 +18,20 @@ import (
 	"stowage/driver/kube/internal/swap"
 )
 
-// settleTime is a backstop. Each wait has its own limit, and a driver has its pool's timeout.
-const settleTime = 15 * time.Minute
+// finishTimeout limits finishOrRollBack. It is only a fallback: each wait has its own limit, and a driver has its
+// pool's timeout.
+const finishTimeout = 15 * time.Minute
 
-// settle ends a move, whichever step it has reached and even after Ctrl-C. It goes by the cluster's state alone.
-func (m *move) settle(ctx context.Context) (switched bool, err error) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), settleTime)
+// finishOrRollBack ends a move from whatever step it has reached, even after Ctrl-C. It decides from the cluster's
+// state alone, and reports whether the claim was switched.
+func (m *move) finishOrRollBack(ctx context.Context) (switched bool, err error) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), finishTimeout)
 	defer cancel()
-	// After this write, no commit that is still on its way can succeed.
+	// This write changes the resourceVersion, so a commit that is still in flight can no longer succeed.
 	err = m.update(ctx, unchanged)
 	var target *corev1.PersistentVolume
 	if err == nil {
-		target, err = m.target(ctx)
+		target, err = m.destinationPV(ctx)
 	}
 	if switched = m.Switched || hasBeenBound(target); err == nil && !switched && m.Copy != nil && m.holds(m.source) {
 		switched, err = m.hasCopy(ctx)
@@ -37,18 +39,18 @@ func (m *move) settle(ctx context.Context) (switched bool, err error) {
 	if err == nil && switched {
 		err = m.finish(ctx, target)
 	} else if err == nil {
-		err = m.putBack(ctx)
+		err = m.rollBack(ctx)
 	}
 	if err == nil || errors.Is(err, errTakenOver) {
 		return switched, err
 	}
-	// This only spares the next run its wait.
+	// Give up ownership, which only saves the next run its wait in takeOver.
 	_, _ = m.updateRecord(ctx, m.source.Name, m.Run, func(_ *corev1.PersistentVolume, r *moveRecord) error { r.Run = ""; return nil })
 	return switched, fmt.Errorf("%w; the move is unfinished, and the same command carries on", err)
 }
 
-// target returns the new PV, or nil.
-func (m *move) target(ctx context.Context) (*corev1.PersistentVolume, error) {
+// destinationPV returns the new PV, or nil if it does not exist.
+func (m *move) destinationPV(ctx context.Context) (*corev1.PersistentVolume, error) {
 	pv, err := m.Client.CoreV1().PersistentVolumes().Get(ctx, m.To.Volume, metav1.GetOptions{})
 	if err != nil {
 		return nil, swap.IgnoreNotFound(err)
@@ -56,7 +58,8 @@ func (m *move) target(ctx context.Context) (*corev1.PersistentVolume, error) {
 	return pv, nil
 }
 
-// hasCopy asks the driver, since an earlier run's copy, or its node, may have been lost since.
+// hasCopy reports whether the destination volume exists. For a resumed move it asks the driver, because the volume or
+// its node may have been lost since the earlier run.
 func (m *move) hasCopy(ctx context.Context) (bool, error) {
 	if !m.resumed {
 		return true, nil
@@ -73,11 +76,13 @@ func (m *move) hasCopy(ctx context.Context) (bool, error) {
 	return slices.ContainsFunc(volumes, func(v report.Volume) bool { return v.Name == m.To.Volume }), nil
 }
 
-// hasBeenBound is true of a new PV that is no longer just reserved, and so may have writes that the source lacks.
+// hasBeenBound reports whether the new PV is more than just reserved. If so, it may hold writes that the source lacks,
+// and the move must not be rolled back.
 func hasBeenBound(target *corev1.PersistentVolume) bool {
 	return target != nil && (target.Spec.ClaimRef == nil || target.Spec.ClaimRef.UID != "")
 }
 
+// finish switches the claim to the new PV, and then deletes or retains the source.
 func (m *move) finish(ctx context.Context, target *corev1.PersistentVolume) error {
 	if !m.Switched {
 		switch err := m.switchClaim(ctx, target); {
@@ -112,13 +117,13 @@ func (m *move) finish(ctx context.Context, target *corev1.PersistentVolume) erro
 }
 
 func (m *move) removePV(ctx context.Context, name string) error {
-	ctx, cancel := context.WithTimeout(ctx, swap.Patience)
+	ctx, cancel := context.WithTimeout(ctx, swap.Timeout)
 	defer cancel()
 	return swap.Swap{Client: m.Client}.RemoveVolume(ctx, name)
 }
 
 func (m *move) switchClaim(ctx context.Context, target *corev1.PersistentVolume) error {
-	ctx, cancel := context.WithTimeout(ctx, swap.Patience)
+	ctx, cancel := context.WithTimeout(ctx, swap.Timeout)
 	defer cancel()
 	if err := m.prepareSwitch(ctx, target); err != nil {
 		return err
@@ -135,14 +140,15 @@ func (m *move) switchClaim(ctx context.Context, target *corev1.PersistentVolume)
 	if err := swap.Poll(ctx, "a change to the claim", func() (bool, error) { return true, m.completeClaim(ctx, s) }); err != nil {
 		return err
 	}
-	// Only now that it is bound, or the policy Delete could take effect.
+	// Set the reclaim policy only now that the PV is bound. Before, Delete could have taken effect.
 	if err := s.SetPolicy(ctx, m.To.Volume, m.NewPolicy); err != nil {
 		return err
 	}
 	return m.update(ctx, func(_ *corev1.PersistentVolume, r *moveRecord) error { r.Switched = true; return nil })
 }
 
-// prepareSwitch allows for what may have happened since an earlier run was killed.
+// prepareSwitch checks for whatever may have changed since an earlier run was killed, and re-creates the new PV if
+// necessary.
 func (m *move) prepareSwitch(ctx context.Context, target *corev1.PersistentVolume) error {
 	if hasBeenBound(target) {
 		claim, err := m.Client.CoreV1().PersistentVolumeClaims(m.Claim.Namespace).Get(ctx, m.Claim.Name, metav1.GetOptions{})
@@ -168,7 +174,8 @@ func (m *move) prepareSwitch(ctx context.Context, target *corev1.PersistentVolum
 	return s.CreateVolume(ctx)
 }
 
-// completeClaim is for one that a StatefulSet has made from its template, in the moment when there was none.
+// completeClaim restores the metadata of a claim that a StatefulSet re-created from its template while the switch had
+// it deleted.
 func (m *move) completeClaim(ctx context.Context, s swap.Swap) error {
 	claim, err := m.Client.CoreV1().PersistentVolumeClaims(m.Claim.Namespace).Get(ctx, m.Claim.Name, metav1.GetOptions{})
 	if err != nil || claim.Annotations[movedFromAnnotation] == m.source.Name {
@@ -189,13 +196,15 @@ func (m *move) retainSource(ctx context.Context) error {
 }
 
 func isRefusedAs(code flex.Code, err error) bool {
-	r, isRefusal := errors.AsType[refusal](err)
+	r, isRefusal := errors.AsType[driverError](err)
 	return isRefusal && r.code == code
 }
 
-// removeData tries for a while, since an agent may be restarting, or a killed run's driver still ending.
+// removeData deletes a volume. It retries for a while, since an agent may be restarting, or the driver of a killed run
+// may still be cleaning up.
 func (m *move) removeData(ctx context.Context, l Location) error {
-	// The kubelet has been unable to unstage the source during the copy, and may wait this long before it tries again.
+	// The kubelet could not unstage the source during the copy, and its backoff before the next attempt can be as long
+	// as unstagingTime.
 	const pause, unstagingTime = 250 * time.Millisecond, 2*time.Minute + 2*time.Second
 	options := fmt.Sprintf(`{%q: %q}`, flex.NameKey, l.Volume)
 	for c, end := m.Cluster, time.Now().Add(m.Timeout); ; time.Sleep(pause) {

@@ -13,7 +13,8 @@ import (
 	"stowage/driver/kube/internal/agent"
 )
 
-// claimUser is a pod that has a claim, or the one that a Deployment or a StatefulSet would make next. That has no uid.
+// claimUser is a pod that uses a claim, or the pod that a Deployment or StatefulSet would create next. The latter has
+// no UID.
 type claimUser struct {
 	*corev1.Pod
 	what string
@@ -23,13 +24,15 @@ func usesClaim(pod *corev1.Pod, claim string) bool {
 	return pod.Status.Phase != corev1.PodSucceeded && pod.Status.Phase != corev1.PodFailed && slices.Contains(agent.ClaimsOf(pod), claim)
 }
 
-// isReplaced is true of a pod whose successor will follow a template, which may have been changed for the move.
+// isReplaced reports whether this is an existing pod whose replacement will come from a template. The template then
+// decides where it can run, and may have been changed for the move.
 func (u claimUser) isReplaced() bool {
 	ref := metav1.GetControllerOf(u.Pod)
 	return u.UID != "" && (u.DeletionTimestamp != nil || ref != nil && (ref.Kind == statefulSet || u.Labels[appsv1.DefaultDeploymentUniqueLabelKey] != ""))
 }
 
-// usersOf includes workloads that are scaled to zero, since they too must be able to start afterwards.
+// usersOf returns the pods and workloads that use a claim. It includes workloads that are scaled to zero, since they
+// too must be able to start after the move.
 func (c *Cluster) usersOf(ctx context.Context, claim *corev1.PersistentVolumeClaim) (users []claimUser, err error) {
 	pods, err := c.Client.CoreV1().Pods(claim.Namespace).List(ctx, metav1.ListOptions{})
 	if err != nil {
@@ -61,7 +64,8 @@ func nextPod(owner metav1.Object, kind, name string, template corev1.PodTemplate
 	return claimUser{&corev1.Pod{ObjectMeta: meta, Spec: *template.Spec.DeepCopy()}, kind + " " + owner.GetName()}
 }
 
-// nextPodOfSet returns the pod that has the claim by a template, or else the first. A StatefulSet names its claims TEMPLATE-SET-ORDINAL.
+// nextPodOfSet returns the StatefulSet's pod whose claim template gives the claim's name, TEMPLATE-SET-ORDINAL, or else
+// its first pod.
 func nextPodOfSet(set *appsv1.StatefulSet, claim string) claimUser {
 	ordinal := int(firstOrdinal(set))
 	for _, template := range set.Spec.VolumeClaimTemplates {

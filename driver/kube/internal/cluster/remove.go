@@ -22,7 +22,7 @@ import (
 	"stowage/driver/pool"
 )
 
-// Helm marks what it has installed with these.
+// The annotations that Helm puts on the objects it installs.
 const (
 	helmName      = "meta.helm.sh/release-name"
 	helmNamespace = "meta.helm.sh/release-namespace"
@@ -35,13 +35,13 @@ func (u *uninstall) dryRun() []string {
 	return nil
 }
 
-// object is one to delete, with its client's Delete.
+// object is an object to delete, with its client's Delete method.
 type object struct {
 	kind, name string
 	delete     func(context.Context, string, metav1.DeleteOptions) error
 }
 
-// deleteCustom returns the Delete of a custom resource.
+// deleteCustom returns a Delete function for a custom resource.
 func (u *uninstall) deleteCustom(resource schema.GroupVersionResource, namespace string) func(context.Context, string, metav1.DeleteOptions) error {
 	return func(ctx context.Context, name string, o metav1.DeleteOptions) error {
 		client, err := dynamic.NewForConfig(u.Config)
@@ -64,13 +64,14 @@ func (u *uninstall) remove(ctx context.Context, objects ...object) error {
 	return nil
 }
 
-// isOurs reports whether a provisioner's name is that of a pool which is to go.
+// isOurs reports whether a provisioner belongs to a pool that is being uninstalled.
 func (u *uninstall) isOurs(provisioner string) bool {
 	made, ok := pvsource.OfProvisioner(provisioner)
-	return ok && u.looksAtPool(made.Pool)
+	return ok && u.includesPool(made.Pool)
 }
 
-// removeClasses takes the user's own classes too, since their claims would wait for ever.
+// removeClasses deletes the pools' StorageClasses and VolumeSnapshotClasses. That includes those that the user created,
+// since their claims would wait for ever.
 func (u *uninstall) removeClasses(ctx context.Context) error {
 	client := u.Client.StorageV1().StorageClasses()
 	classes, err := client.List(ctx, metav1.ListOptions{})
@@ -95,10 +96,10 @@ func (u *uninstall) removeClasses(ctx context.Context) error {
 	return u.remove(ctx, objects...)
 }
 
-// removePoolFiles keeps an agent that restarts from installing the pools again.
+// removePoolFiles removes the pools from the ConfigMap, so that an agent that restarts does not install them again.
 func (u *uninstall) removePoolFiles(ctx context.Context) error {
 	for _, name := range slices.Sorted(maps.Keys(u.pools)) {
-		if !u.looksAtPool(name) {
+		if !u.includesPool(name) {
 			continue
 		}
 		patch := fmt.Appendf(nil, `{"data": {%q: null}}`, name+".yaml")
@@ -126,7 +127,7 @@ func (u *uninstall) removePoolObjects(ctx context.Context) error {
 	}
 	var objects []object
 	for _, c := range capacities.Items {
-		if u.looksAtPool(c.Labels[pool.Label]) {
+		if u.includesPool(c.Labels[pool.Label]) {
 			objects = append(objects, object{"CSIStorageCapacity", c.Name, storage.CSIStorageCapacities(u.namespace).Delete})
 		}
 	}
@@ -143,7 +144,7 @@ func (u *uninstall) removePoolObjects(ctx context.Context) error {
 	return u.remove(ctx, objects...)
 }
 
-// removeAgents restarts them without the pool that has gone, or removes them if all have.
+// removeAgents restarts the agents after one pool has been removed, or deletes their DaemonSet if all have.
 func (u *uninstall) removeAgents(ctx context.Context) error {
 	if u.Pool == "" {
 		return u.removeDaemonSet(ctx)
@@ -165,16 +166,17 @@ func (u *uninstall) removeDaemonSet(ctx context.Context) error {
 	if err := u.remove(ctx, object{"DaemonSet", pool.Vendor, u.Client.AppsV1().DaemonSets(u.namespace).Delete}); err != nil {
 		return err
 	}
-	// An agent that is still running would make its lease again.
-	const pause, patience = 250 * time.Millisecond, 15 * time.Second
-	_ = wait.PollUntilContextTimeout(ctx, pause, patience, true, func(ctx context.Context) (bool, error) { // one on a dead node never stops
+	// Wait for the agents to stop, since one that is still running would re-create its Lease.
+	const pause, timeout = 250 * time.Millisecond, 15 * time.Second
+	_ = wait.PollUntilContextTimeout(ctx, pause, timeout, true, func(ctx context.Context) (bool, error) { // ignore a timeout: a pod on a dead node never stops
 		pods, err := u.Client.CoreV1().Pods(u.namespace).List(ctx, metav1.ListOptions{LabelSelector: agent.Selector})
 		return u.DryRun || err == nil && len(pods.Items) == 0, nil
 	})
 	return nil
 }
 
-// removeShared removes what all pools have in common. The ClusterRoleBinding goes last, since by it a repeat finds the namespace.
+// removeShared deletes the objects that all pools share. The ClusterRoleBinding goes last, because a repeated run needs
+// it to find the namespace.
 func (u *uninstall) removeShared(ctx context.Context) error {
 	if u.Pool != "" {
 		return nil
@@ -202,7 +204,8 @@ func (u *uninstall) removeShared(ctx context.Context) error {
 	return u.remove(ctx, object{"ClusterRoleBinding", pool.Vendor, rbac.ClusterRoleBindings().Delete})
 }
 
-// noteHelmRelease leaves Helm's records to Helm, since the release may be that of a larger chart.
+// noteHelmRelease tells the user how to remove Helm's record of the release. It does not remove that itself, since the
+// release may be of a larger chart that includes Stowage.
 func (u *uninstall) noteHelmRelease(ctx context.Context) error {
 	binding, err := u.Client.RbacV1().ClusterRoleBindings().Get(ctx, pool.Vendor, metav1.GetOptions{})
 	if err == nil && binding.Annotations[helmName] != "" {

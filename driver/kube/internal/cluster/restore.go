@@ -30,28 +30,29 @@ import (
 	"stowage/driver/pool"
 )
 
-// A restore makes the claim, then the volume, then the PV. The claim names its
-// PV from the start, so no provisioner gives it an empty one, and a repeat finds what is left to do.
+// A restore creates the claim, then the volume, then the PV. The claim names its PV from the start, so that no
+// provisioner gives it an empty volume. These annotations on the claim let a repeated command resume the restore.
 const (
 	sourceAnnotation   = pool.Vendor + "/restored-from"
 	restoredAnnotation = pool.Vendor + "/restored-at"
 	viaAnnotation      = pool.Vendor + "/restored-on"
 )
 
-// restoreSource is what a new claim starts as.
+// restoreSource is the snapshot or backup from which a claim is restored.
 type restoreSource struct {
-	// id tells a restore that is being repeated from another.
+	// id identifies the source, so that a repeat of this restore can be told from a different one.
 	id string
 
-	// via is the node that makes the volume, and node is empty unless that ties the volume to it.
+	// via is the node that creates the volume. node is the same for a node-local pool, and empty for a shared one.
 	pool, via, node string
 	size            int64
 	isBlock         bool
 
-	// formerVolume names the volume whose PV, if it is still there, gives the claim its class, front end and access modes.
+	// formerVolume names the volume that the source was taken of. If its PV still exists, the new claim gets the same
+	// class, front end and access modes.
 	formerVolume string
 
-	// provision makes the volume, given the options that any claim has. It can be repeated.
+	// provision creates the volume, given the options that describe the claim. It is idempotent.
 	provision func(ctx context.Context, options map[string]string) (flex.Reply, error)
 }
 
@@ -64,7 +65,7 @@ type Restored struct {
 	Node      string `json:"node,omitempty"`
 	Source    string `json:"source"`
 
-	// Earlier is set if an earlier run had made the claim's PV, so that pods may have changed the data since.
+	// Earlier is set if an earlier run already created the claim's PV. Pods may have changed the data since.
 	Earlier bool `json:"earlier,omitempty"`
 }
 
@@ -77,7 +78,8 @@ func (r Restored) Print(w io.Writer) {
 	commandline.Printf(w, format, r.Namespace, r.Claim, r.Source, r.Class)
 }
 
-// RestoreSnapshot makes a new bound claim from a snapshot, which is NAME in the claim's namespace, or NAMESPACE/NAME. class may be empty.
+// RestoreSnapshot creates a new bound claim from a snapshot, which is NAME in the claim's namespace, or NAMESPACE/NAME.
+// class may be empty.
 func (c *Cluster) RestoreSnapshot(ctx context.Context, namespace, claim, class, snapshot string) (Restored, error) {
 	owner, name, isQualified := strings.Cut(snapshot, "/")
 	if !isQualified {
@@ -143,7 +145,7 @@ func (c *Cluster) restore(ctx context.Context, namespace, name, class string, fr
 	return r, nil
 }
 
-// labelsFor returns those that a node needs to mount the new volume.
+// labelsFor returns the labels that a node needs in order to mount the new volume.
 func (c *Cluster) labelsFor(ctx context.Context, from restoreSource) (map[string]string, error) {
 	if from.node == "" {
 		p, err := pool.Parse([]byte(c.pools[from.pool]))
@@ -163,7 +165,7 @@ func (c *Cluster) labelsFor(ctx context.Context, from restoreSource) (map[string
 }
 
 func (c *Cluster) createClaim(ctx context.Context, namespace, name, class string, from restoreSource) (*corev1.PersistentVolumeClaim, error) {
-	former, err := c.volumeNamed(ctx, from.pool, from.formerVolume)
+	former, err := c.pvOfVolume(ctx, from.pool, from.formerVolume)
 	if err != nil {
 		return nil, err
 	}
@@ -196,7 +198,7 @@ func (c *Cluster) classFor(ctx context.Context, name string, from restoreSource)
 	if made, _ := pvsource.OfProvisioner(class.Provisioner); made.Pool != from.pool {
 		return nil, noClass
 	}
-	former, err := c.volumeNamed(ctx, from.pool, from.formerVolume)
+	former, err := c.pvOfVolume(ctx, from.pool, from.formerVolume)
 	if former != nil {
 		class = keepingFrontEnd(class, former)
 	}
@@ -234,12 +236,13 @@ func (c *Cluster) createVolume(ctx context.Context, claim *corev1.PersistentVolu
 		pv.Finalizers = []string{agent.Finalizer}
 	}
 	if _, err = c.Client.CoreV1().PersistentVolumes().Create(ctx, pv, metav1.CreateOptions{}); apierrors.IsAlreadyExists(err) {
-		return nil // by the same command, run twice at once
+		return nil // a concurrent run of the same command created it
 	}
 	return err
 }
 
-// awaitBinding changes the claim, or Kubernetes would look at it again only at its next round.
+// awaitBinding waits for the claim to be Bound. It annotates the claim meanwhile, because the PV controller would
+// otherwise not look at it until its next periodic sync.
 func (c *Cluster) awaitBinding(ctx context.Context, claim *corev1.PersistentVolumeClaim) error {
 	const period = 200 * time.Millisecond
 	claims := c.Client.CoreV1().PersistentVolumeClaims(claim.Namespace)

@@ -24,7 +24,7 @@ import (
 	"stowage/driver/pool"
 )
 
-// BackupRestore asks for a new claim from a backup. ID, Class and Size are optional.
+// BackupRestore is a request for a new claim from a backup. ID, Class and Size are optional.
 type BackupRestore struct {
 	Namespace, Claim string
 
@@ -35,7 +35,7 @@ type BackupRestore struct {
 	Size      int64
 }
 
-// RestoreBackup makes a new bound claim, on c.Node and in c.Pool if they are set.
+// RestoreBackup creates a new bound claim from a backup, on c.Node and in c.Pool if those are set.
 func (c *Cluster) RestoreBackup(ctx context.Context, r BackupRestore) (Restored, error) {
 	if !strings.Contains(r.Of, "/") {
 		r.Of = r.Namespace + "/" + r.Of
@@ -47,11 +47,11 @@ func (c *Cluster) RestoreBackup(ctx context.Context, r BackupRestore) (Restored,
 	if err != nil {
 		return Restored{}, err
 	}
-	answers, err := in.askAll(ctx, report.Space)
-	if err := cmp.Or(err, in.checkPoolExists(answers)); err != nil {
+	reports, err := in.queryNodes(ctx, report.Space)
+	if err := cmp.Or(err, in.checkPoolExists(reports)); err != nil {
 		return Restored{}, err
 	}
-	l, err := in.listBackups(ctx, answers)
+	l, err := in.listBackups(ctx, reports)
 	if err != nil {
 		return Restored{}, err
 	}
@@ -65,7 +65,7 @@ func (c *Cluster) RestoreBackup(ctx context.Context, r BackupRestore) (Restored,
 			from.formerVolume = b.Volume
 		}
 	}
-	if err := in.placeRestore(ctx, &from, answers); err != nil {
+	if err := in.placeRestore(ctx, &from, reports); err != nil {
 		return Restored{}, err
 	}
 	from.provision = func(ctx context.Context, options map[string]string) (flex.Reply, error) {
@@ -79,11 +79,11 @@ func (c *Cluster) RestoreBackup(ctx context.Context, r BackupRestore) (Restored,
 	return restored, err
 }
 
-// backupSource is the start of a restoreSource's id, which the backup's follows.
+// backupSource returns the prefix of a restoreSource's id for a backup. The backup's ID follows it.
 func backupSource(of string) string { return "backup " + of + " " }
 
-// narrowFor returns the part of the cluster that may get the volume. A restore that
-// is being repeated keeps its backup, its pool and its node, whatever has come since.
+// narrowFor returns a copy of the cluster limited to the nodes and pools that may get the volume. A repeated restore
+// keeps its first run's backup, pool and node, even if there are newer choices.
 func (c *Cluster) narrowFor(ctx context.Context, r *BackupRestore) (in *Cluster, isNew bool, err error) {
 	in = new(*c)
 	claim, err := c.Client.CoreV1().PersistentVolumeClaims(r.Namespace).Get(ctx, r.Claim, metav1.GetOptions{})
@@ -91,7 +91,7 @@ func (c *Cluster) narrowFor(ctx context.Context, r *BackupRestore) (in *Cluster,
 		id, isRepeat := strings.CutPrefix(claim.Annotations[sourceAnnotation], backupSource(r.Of))
 		node := claim.Annotations[viaAnnotation]
 		_, poolName, _ := strings.Cut(claim.Spec.VolumeName, ".")
-		if !isRepeat || !strings.HasPrefix(id, strings.ToLower(r.ID)) || !c.looksAtNode(node) || !c.looksAtPool(poolName) {
+		if !isRepeat || !strings.HasPrefix(id, strings.ToLower(r.ID)) || !c.includesNode(node) || !c.includesPool(poolName) {
 			return nil, false, fmt.Errorf("claim %s/%s exists, and is never overwritten; restore to a new name, or delete it first", r.Namespace, r.Claim)
 		}
 		request := claim.Spec.Resources.Requests.Storage()
@@ -109,13 +109,14 @@ func (c *Cluster) narrowFor(ctx context.Context, r *BackupRestore) (in *Cluster,
 		return nil, true, err
 	}
 	made, isOurs := pvsource.OfProvisioner(class.Provisioner)
-	if in.Pool = made.Pool; !isOurs || !c.looksAtPool(made.Pool) {
+	if in.Pool = made.Pool; !isOurs || !c.includesPool(made.Pool) {
 		return nil, true, fmt.Errorf("class %s is not one of %s", r.Class, cmp.Or(c.Pool, "any pool of Stowage's"))
 	}
 	return in, true, nil
 }
 
-// find looks only among the backups of one claim, so that an ID never leads to another namespace's.
+// find returns a claim's backup with the given ID, or its newest. It looks only among that claim's backups, so that an
+// ID can never select another namespace's.
 func (l BackupList) find(of, id string) (b backup.Backup, err error) {
 	subject, own := "claim "+of, slices.DeleteFunc(slices.Clone(l.Backups), func(b backup.Backup) bool { return b.Claim != of })
 	if inline := slices.DeleteFunc(slices.Clone(l.Backups), func(b backup.Backup) bool { return b.Volume != of }); len(own) == 0 && len(inline) > 0 {
@@ -132,10 +133,11 @@ func (l BackupList) find(of, id string) (b backup.Backup, err error) {
 	return b, nil
 }
 
-// placeRestore chooses the node with the most room, of those that take new pods and new volumes. One that was named need only have the pool.
-func (c *Cluster) placeRestore(ctx context.Context, from *restoreSource, answers []answer) error {
+// placeRestore chooses the node with the most room, of those that accept new pods and new volumes. A node that was
+// named with --node need only have the pool.
+func (c *Cluster) placeRestore(ctx context.Context, from *restoreSource, reports []nodeResult) error {
 	most := int64(-1)
-	for _, a := range answers {
+	for _, a := range reports {
 		i := slices.IndexFunc(a.Pools, func(p report.Pool) bool { return p.Name == from.pool && p.Installed })
 		if i < 0 {
 			continue
@@ -145,10 +147,10 @@ func (c *Cluster) placeRestore(ctx context.Context, from *restoreSource, answers
 		if err != nil {
 			return err
 		}
-		isShunned := node.Spec.Unschedulable || slices.ContainsFunc(node.Spec.Taints, func(t corev1.Taint) bool { return t.Effect != corev1.TaintEffectPreferNoSchedule })
+		isTaintedOrCordoned := node.Spec.Unschedulable || slices.ContainsFunc(node.Spec.Taints, func(t corev1.Taint) bool { return t.Effect != corev1.TaintEffectPreferNoSchedule })
 		isUnfit := !p.Chosen || p.Error != "" || slices.ContainsFunc(p.Findings, func(f report.Finding) bool { return f.Check == "backup" })
 		free := *cmp.Or(p.Disk.Free, new(int64))
-		if free <= most || c.Node == "" && (isUnfit || isShunned && p.Reach == backends.OwnNode) {
+		if free <= most || c.Node == "" && (isUnfit || isTaintedOrCordoned && p.Reach == backends.OwnNode) {
 			continue
 		}
 		if most, from.via = free, a.name; p.Reach == backends.OwnNode {
@@ -157,15 +159,16 @@ func (c *Cluster) placeRestore(ctx context.Context, from *restoreSource, answers
 	}
 	if from.via == "" {
 		none := fmt.Errorf("no node has pool %s in order and is free of taints; see `kubectl stowage doctor`, or name one with --node", from.pool)
-		return errors.Join(none, Listing{Failures: failuresIn(answers)}.Err())
+		return errors.Join(none, Listing{Failures: failuresIn(reports)}.Err())
 	}
 	return nil
 }
 
-// provisionFromBackup ends with provision, which finds the volume there, checks that it is the claim's, and describes it.
+// provisionFromBackup restores the backup to a new volume. It then calls provision, which finds that volume, checks
+// that it is the claim's, and describes it.
 func (c *Cluster) provisionFromBackup(ctx context.Context, from restoreSource, b backup.Backup, options map[string]string) (flex.Reply, error) {
 	name, size := options[flex.NameKey], strconv.FormatInt(from.size, 10)
-	// A volume appears only once it is whole, so one that is there is that of an earlier run.
+	// A volume appears only once it is complete, so one that exists was restored by an earlier run.
 	if isThere, err := c.hasVolume(ctx, from, name); err != nil && !isInUse(err) {
 		return flex.Reply{}, err
 	} else if !isThere {
@@ -184,20 +187,21 @@ func (c *Cluster) provisionFromBackup(ctx context.Context, from restoreSource, b
 }
 
 func isInUse(err error) bool {
-	r, _ := errors.AsType[refusal](err)
+	r, _ := errors.AsType[driverError](err)
 	return r.code == flex.InUse
 }
 
-// hasVolume is InUse for one that is unfinished.
+// hasVolume reports whether the volume exists. For one that is still being restored it returns an InUse error.
 func (c *Cluster) hasVolume(ctx context.Context, from restoreSource, name string) (bool, error) {
 	_, err := call[report.Volume](ctx, c, from.via, from.pool, "describe", "-o=json", "--", name)
-	if r, _ := errors.AsType[refusal](err); r.code == flex.NotFound {
+	if r, _ := errors.AsType[driverError](err); r.code == flex.NotFound {
 		return false, nil
 	}
 	return err == nil, err
 }
 
-// withdraw deletes the claim of an interrupted restore, if the driver is known to have left no volume.
+// withdraw deletes the claim of an interrupted restore, if the driver confirms that it left no volume. It reports
+// whether it did.
 func (c *Cluster) withdraw(ctx context.Context, r Restored, from restoreSource) bool {
 	if r.Volume == "" {
 		return false

@@ -28,7 +28,7 @@ import (
 type SnapshotOutcome struct {
 	SnapshotRow
 
-	// Kept is the snapshot of what a rollback has replaced.
+	// Kept names the snapshot that preserves what a rollback replaced.
 	Kept string `json:"kept,omitempty"`
 
 	text string
@@ -37,14 +37,14 @@ type SnapshotOutcome struct {
 // Print writes one line.
 func (o SnapshotOutcome) Print(w io.Writer) { commandline.Printf(w, "%s\n", o.text) }
 
-// holder is a node whose pool has a volume.
-type holder struct {
+// volumeOnNode is a volume, with the node and the pool that reported it.
+type volumeOnNode struct {
 	node   string
 	pool   report.Pool
 	volume report.Volume
 }
 
-// TakeSnapshot takes one of a bound claim, under a name that is new in its namespace.
+// TakeSnapshot takes a snapshot of a bound claim. The name must be unused in the claim's namespace.
 func (c *Cluster) TakeSnapshot(ctx context.Context, namespace, claim, name string) (o SnapshotOutcome, err error) {
 	if name == "" {
 		return o, errors.New("the snapshot's name is empty")
@@ -56,18 +56,18 @@ func (c *Cluster) TakeSnapshot(ctx context.Context, namespace, claim, name strin
 	if err != nil {
 		return o, err
 	}
-	answers, err := c.askAll(ctx, report.Mounts)
+	reports, err := c.queryNodes(ctx, report.Mounts)
 	if err != nil {
 		return o, err
 	}
-	if taken := snapshotsIn(answers, namespace).named(name); len(taken) > 0 {
+	if taken := snapshotsIn(reports, namespace).named(name); len(taken) > 0 {
 		return o, fmt.Errorf("snapshot %q exists, taken of %s at %s; use another name, or remove it first", name, cmp.Or(taken[0].Claim, taken[0].Volume), taken[0].Taken.Format(time.RFC3339))
 	}
-	h, err := c.holderOf(pv, answers)
+	h, err := c.findVolume(pv, reports)
 	if err != nil {
 		return o, err
 	}
-	// The snapshot belongs to the claim in the volume's labels, and the agent may not yet have told the driver of this one.
+	// A snapshot belongs to the claim in its volume's labels, and the agent may not have recorded this claim there yet.
 	if h.volume.Claim != claimOf(pv) {
 		singlePod := strconv.FormatBool(slices.Contains(pv.Spec.AccessModes, corev1.ReadWriteOncePod))
 		if _, err := call[flex.Reply](ctx, c, h.node, h.pool.Name, "bind", "-o=json", "--single-pod="+singlePod, "--", h.volume.Name, claimOf(pv)); err != nil {
@@ -75,10 +75,10 @@ func (c *Cluster) TakeSnapshot(ctx context.Context, namespace, claim, name strin
 		}
 	}
 	taken, err := call[report.Snapshot](ctx, c, h.node, h.pool.Name, "snapshot", "create", "-o=json", "--", h.volume.Name, nameInPool(namespace, name))
-	return SnapshotOutcome{SnapshotRow: snapshotRow(h.node, h.pool, taken), text: fmt.Sprintf("took snapshot %q of claim %s", name, claimOf(pv))}, err
+	return SnapshotOutcome{SnapshotRow: newSnapshotRow(h.node, h.pool, taken), text: fmt.Sprintf("took snapshot %q of claim %s", name, claimOf(pv))}, err
 }
 
-// boundClaim returns a claim and its PV, which is in a pool that this command looks at.
+// boundClaim returns a bound claim and its PV, which must be in a pool that the command includes.
 func (c *Cluster) boundClaim(ctx context.Context, namespace, name string) (*corev1.PersistentVolumeClaim, *corev1.PersistentVolume, error) {
 	claim, err := c.Client.CoreV1().PersistentVolumeClaims(namespace).Get(ctx, name, metav1.GetOptions{})
 	if apierrors.IsNotFound(err) {
@@ -105,7 +105,7 @@ func (c *Cluster) boundClaim(ctx context.Context, namespace, name string) (*core
 	return claim, pv, nil
 }
 
-// boundVolume returns the PV of a claim whose volume can be copied.
+// boundVolume returns the PV of a bound claim. It refuses a pre-provisioned volume, which the driver cannot copy.
 func (c *Cluster) boundVolume(ctx context.Context, namespace, name string) (*corev1.PersistentVolume, error) {
 	_, pv, err := c.boundClaim(ctx, namespace, name)
 	if err != nil {
@@ -117,28 +117,29 @@ func (c *Cluster) boundVolume(ctx context.Context, namespace, name string) (*cor
 	return pv, nil
 }
 
-// holderOf returns where to copy a PV's volume. In a shared pool that is a node that has it mounted, and so can freeze it.
-func (c *Cluster) holderOf(pv *corev1.PersistentVolume, answers []answer) (holder, error) {
+// findVolume returns the node on which to read a PV's volume. In a shared pool it prefers a node that has the volume
+// mounted, since only that node can freeze it.
+func (c *Cluster) findVolume(pv *corev1.PersistentVolume, reports []nodeResult) (volumeOnNode, error) {
 	poolName, _ := c.poolOf(pv)
-	var holders []holder
-	for _, a := range answers {
+	var candidates []volumeOnNode
+	for _, a := range reports {
 		for _, p := range a.Pools {
-			i := slices.IndexFunc(p.Volumes, func(v report.Volume) bool { return v.Name == nameInDriver(pv) })
+			i := slices.IndexFunc(p.Volumes, func(v report.Volume) bool { return v.Name == volumeHandle(pv) })
 			if i >= 0 && p.Name == poolName && a.name == cmp.Or(pv.Annotations[agent.NodeAnnotation], a.name) {
-				holders = append(holders, holder{a.name, p, p.Volumes[i]})
+				candidates = append(candidates, volumeOnNode{a.name, p, p.Volumes[i]})
 			}
 		}
 	}
 	switch {
-	case len(holders) == 0:
-		return holder{}, errors.Join(fmt.Errorf("no node that was asked has volume %s of claim %s", nameInDriver(pv), claimOf(pv)), Listing{Failures: failuresIn(answers)}.Err())
-	case len(holders) > 1 && holders[0].pool.Reach == backends.OwnNode:
-		return holder{}, fmt.Errorf("nodes %s and %s both have a volume %s; say which is the claim's with --node", holders[0].node, holders[1].node, pv.Name)
+	case len(candidates) == 0:
+		return volumeOnNode{}, errors.Join(fmt.Errorf("no node that was asked has volume %s of claim %s", volumeHandle(pv), claimOf(pv)), Listing{Failures: failuresIn(reports)}.Err())
+	case len(candidates) > 1 && candidates[0].pool.Reach == backends.OwnNode:
+		return volumeOnNode{}, fmt.Errorf("nodes %s and %s both have a volume %s; say which is the claim's with --node", candidates[0].node, candidates[1].node, pv.Name)
 	}
-	return slices.MaxFunc(holders, func(a, b holder) int { return len(a.volume.Mounts) - len(b.volume.Mounts) }), nil
+	return slices.MaxFunc(candidates, func(a, b volumeOnNode) int { return len(a.volume.Mounts) - len(b.volume.Mounts) }), nil
 }
 
-// RemoveSnapshot removes one of a namespace's.
+// RemoveSnapshot deletes one of a namespace's snapshots.
 func (c *Cluster) RemoveSnapshot(ctx context.Context, namespace, name string) (o SnapshotOutcome, err error) {
 	if o.SnapshotRow, err = c.findSnapshot(ctx, namespace, name); err != nil {
 		return o, err
@@ -151,15 +152,15 @@ func (c *Cluster) RemoveSnapshot(ctx context.Context, namespace, name string) (o
 	return o, err
 }
 
-// RollBack puts the volume of one of a namespace's snapshots back to that state.
+// RollBack restores a volume to one of a namespace's snapshots.
 func (c *Cluster) RollBack(ctx context.Context, namespace, name string) (o SnapshotOutcome, err error) {
 	if o.SnapshotRow, err = c.findSnapshot(ctx, namespace, name); err != nil {
 		return o, err
 	}
 	subject := "inline volume " + o.Volume
 	if o.Claim != "" {
-		// The volume may have passed to another namespace since.
-		pv, err := c.volumeNamed(ctx, o.Pool, o.Volume)
+		// Check the volume's current claim, which may be in another namespace by now.
+		pv, err := c.pvOfVolume(ctx, o.Pool, o.Volume)
 		if err != nil {
 			return o, err
 		}

@@ -15,7 +15,7 @@ import (
 	"stowage/driver/kube/internal/report"
 )
 
-// SnapshotRow is a snapshot, as its namespace knows it.
+// SnapshotRow is a snapshot, with the name that it has in its namespace.
 type SnapshotRow struct {
 	Namespace string `json:"namespace"`
 	Name      string `json:"name"`
@@ -24,7 +24,7 @@ type SnapshotRow struct {
 	Claim  string `json:"claim,omitempty"`
 	Volume string `json:"volume"`
 
-	// Node is empty in a shared pool. NameInPool is what the driver calls the snapshot.
+	// Node is empty in a shared pool. NameInPool is the driver's name for the snapshot.
 	Node       string `json:"node,omitempty"`
 	Pool       string `json:"pool"`
 	NameInPool string `json:"nameInPool"`
@@ -35,14 +35,16 @@ type SnapshotRow struct {
 	// VolumeMode is Block, or empty for a filesystem.
 	VolumeMode string `json:"volumeMode,omitempty"`
 
-	// via is a node whose driver has shown it.
+	// via is a node whose driver listed the snapshot.
 	via string
 }
 
-// nameInPool keeps namespaces from taking each other's names. A namespace has no dot.
+// nameInPool prefixes a snapshot's name with its namespace, so that namespaces cannot collide. The result is
+// unambiguous because a namespace has no dot.
 func nameInPool(namespace, name string) string { return namespace + "." + name }
 
-// namespaceOf goes by what the snapshot was taken of, and never by its name. It is empty for a volume that was made by hand.
+// namespaceOf returns the namespace of the claim or inline volume that a snapshot was taken of. It never trusts the
+// snapshot's name. It returns "" for a snapshot of a volume that was created by hand.
 func namespaceOf(s report.Snapshot) string {
 	if namespace, _, found := strings.Cut(cmp.Or(s.Claim, s.Volume), "/"); found && !strings.Contains(namespace, ":") {
 		return namespace
@@ -50,7 +52,8 @@ func namespaceOf(s report.Snapshot) string {
 	return ""
 }
 
-func snapshotRow(node string, p report.Pool, s report.Snapshot) SnapshotRow {
+// newSnapshotRow converts a snapshot that a node has reported.
+func newSnapshotRow(node string, p report.Pool, s report.Snapshot) SnapshotRow {
 	row := SnapshotRow{Namespace: namespaceOf(s), Volume: s.Volume, Pool: p.Name, NameInPool: s.Name, Size: s.Size, Taken: s.Taken, VolumeMode: s.VolumeMode, via: node}
 	row.Name = row.shortName(s.Name)
 	_, row.Claim, _ = strings.Cut(s.Claim, "/")
@@ -60,6 +63,7 @@ func snapshotRow(node string, p report.Pool, s report.Snapshot) SnapshotRow {
 	return row
 }
 
+// shortName removes the snapshot's namespace from a name in the pool.
 func (s SnapshotRow) shortName(inPool string) string {
 	return cmp.Or(strings.TrimPrefix(inPool, nameInPool(s.Namespace, "")), inPool)
 }
@@ -72,19 +76,20 @@ type SnapshotList struct {
 	Failures []Failure `json:"failures"`
 }
 
-// Snapshots returns those of a namespace's claims and inline volumes, oldest first. Given no namespace, it returns every one's.
+// Snapshots returns the snapshots of a namespace's claims and inline volumes, oldest first. If namespace is empty, it
+// returns those of every namespace.
 func (c *Cluster) Snapshots(ctx context.Context, namespace string) (SnapshotList, error) {
-	answers, err := c.askAll(ctx, report.Mounts)
-	return snapshotsIn(answers, namespace), cmp.Or(err, c.checkPoolExists(answers))
+	reports, err := c.queryNodes(ctx, report.Mounts)
+	return snapshotsIn(reports, namespace), cmp.Or(err, c.checkPoolExists(reports))
 }
 
-func snapshotsIn(answers []answer, namespace string) SnapshotList {
-	l := SnapshotList{Snapshots: []SnapshotRow{}, Failures: failuresIn(answers)}
+func snapshotsIn(reports []nodeResult, namespace string) SnapshotList {
+	l := SnapshotList{Snapshots: []SnapshotRow{}, Failures: failuresIn(reports)}
 	seen := map[[3]string]bool{}
-	for _, a := range answers {
+	for _, a := range reports {
 		for _, p := range a.Pools {
 			for _, s := range p.Snapshots {
-				row := snapshotRow(a.name, p, s)
+				row := newSnapshotRow(a.name, p, s)
 				id := [3]string{row.Node, row.Pool, row.NameInPool}
 				if row.Namespace != "" && row.Namespace == cmp.Or(namespace, row.Namespace) && !seen[id] {
 					l.Snapshots, seen[id] = append(l.Snapshots, row), true
@@ -128,5 +133,5 @@ func (l SnapshotList) Print(w io.Writer) {
 	}
 }
 
-// Err says where the list may be incomplete.
+// Err returns an error if the list may be incomplete.
 func (l SnapshotList) Err() error { return Listing{Failures: l.Failures}.Err() }

@@ -20,11 +20,11 @@ import (
 type copyEnd struct {
 	node, pool string
 
-	// Closing stdin makes it clean up and end.
+	// Closing stdin makes it clean up and exit.
 	stdin  *io.PipeWriter
 	stdout *io.PipeReader
 
-	// reached gets its Listening or Copied event.
+	// reached receives its Listening or Copied event.
 	reached chan transfer.Event
 
 	// ended is closed once last and err are set.
@@ -32,11 +32,12 @@ type copyEnd struct {
 	last  transfer.Event
 	err   error
 
-	onProgress      func(transfer.Event)
-	line, complaint bytes.Buffer
+	onProgress        func(transfer.Event)
+	line, errorOutput bytes.Buffer
 }
 
-// startEnd gives the command first, and then whatever is written to stdin. Only ctx makes it stop waiting.
+// startEnd runs a command in the agent's container. Its input is the message first, followed by whatever is written to
+// e.stdin. It waits for the command to exit unless ctx ends.
 func (c *Cluster) startEnd(ctx context.Context, e *copyEnd, first transfer.Message, command ...string) {
 	stdin, toStdin := io.Pipe()
 	fromStdout, stdout := io.Pipe()
@@ -48,7 +49,7 @@ func (c *Cluster) startEnd(ctx context.Context, e *copyEnd, first transfer.Messa
 			ran <- c.execWith(ctx, e.node, command, remotecommand.StreamOptions{
 				Stdin: io.MultiReader(bytes.NewReader(first.Encode()), stdin), Stdout: stdout, Stderr: stderr,
 			})
-			_ = errors.Join(stderr.Close(), stdout.Close(), toStdin.Close()) // a pipe's never fails
+			_ = errors.Join(stderr.Close(), stdout.Close(), toStdin.Close()) // closing a pipe never fails
 		}()
 		_, _ = io.Copy(e, events)
 		e.err = e.outcome(<-ran)
@@ -56,9 +57,9 @@ func (c *Cluster) startEnd(ctx context.Context, e *copyEnd, first transfer.Messa
 	}()
 }
 
-// Write takes standard error.
+// Write parses the command's standard error, which has one JSON event on each line.
 func (e *copyEnd) Write(output []byte) (int, error) {
-	const maxComplaint = 2000
+	const maxErrorOutput = 2000
 	for part := range bytes.Lines(output) {
 		if e.line.Write(part); !bytes.HasSuffix(part, []byte("\n")) {
 			break
@@ -66,7 +67,7 @@ func (e *copyEnd) Write(output []byte) (int, error) {
 		var event transfer.Event
 		switch err := json.Unmarshal(e.line.Bytes(), &event); {
 		case err != nil:
-			e.complaint.Write(e.line.Bytes()[:min(e.line.Len(), maxComplaint-e.complaint.Len())])
+			e.errorOutput.Write(e.line.Bytes()[:min(e.line.Len(), maxErrorOutput-e.errorOutput.Len())])
 		case event.Step == transfer.Copying:
 			e.onProgress(event)
 		case event.Step == transfer.Done, event.Step == transfer.Failed:
@@ -79,24 +80,25 @@ func (e *copyEnd) Write(output []byte) (int, error) {
 	return len(output), nil
 }
 
-// outcome goes by the last event, since an exec whose connection breaks can seem to succeed.
+// outcome returns the end's result from its last event. runErr alone is not reliable, since an exec whose connection
+// breaks can appear to succeed.
 func (e *copyEnd) outcome(runErr error) error {
-	complaint := strings.TrimSpace(e.complaint.String())
+	errorOutput := strings.TrimSpace(e.errorOutput.String())
 	switch {
 	case e.last.Step == transfer.Done:
 		return nil
 	case e.last.IsCutOff:
 		return fmt.Errorf("node %s: %w", e.node, transfer.ErrCutOff)
 	case e.last.Step == transfer.Failed:
-		return fmt.Errorf("node %s: %w", e.node, refusal{e.last.Code, managed.ForKubectl(e.last.Message, e.node, e.pool)})
-	case strings.Contains(complaint, "No help topic"):
+		return fmt.Errorf("node %s: %w", e.node, driverError{e.last.Code, managed.ForKubectl(e.last.Message, e.node, e.pool)})
+	case strings.Contains(errorOutput, "No help topic"):
 		return fmt.Errorf("the agent on node %s is too old to copy a volume; upgrade the installation", e.node)
 	case runErr != nil:
-		complaint = cmp.Or(complaint, runErr.Error())
+		errorOutput = cmp.Or(errorOutput, runErr.Error())
 	}
-	return fmt.Errorf("the copy has ended early on node %s, as it does if the agent stops, or is too old: %s", e.node, cmp.Or(complaint, "the connection was closed"))
+	return fmt.Errorf("the copy has ended early on node %s, as it does if the agent stops, or is too old: %s", e.node, cmp.Or(errorOutput, "the connection was closed"))
 }
 
 func (e *copyEnd) stop() {
-	_ = e.stdin.Close() // a pipe's never fails
+	_ = e.stdin.Close() // closing a pipe never fails
 }

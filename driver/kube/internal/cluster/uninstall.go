@@ -20,14 +20,15 @@ import (
 	"stowage/driver/pool"
 )
 
-// driversRemoved is an annotation on the namespace, by which a repeat knows that it needs no agent.
+// driversRemoved is an annotation on the namespace. It tells a repeated run that the drivers are gone, so that it needs
+// no agent.
 const driversRemoved = pool.Vendor + "/drivers-removed"
 
 // Removal is the report of uninstall.
 type Removal struct {
 	DryRun bool `json:"dryRun"`
 
-	// Blockers are what must be dealt with first. If they were found beforehand, nothing has changed.
+	// Blockers are what the user must deal with first. If the initial check found them, nothing has been changed.
 	Blockers []string `json:"blockers"`
 
 	Removed []string `json:"removed"`
@@ -41,34 +42,34 @@ type uninstall struct {
 	force bool
 }
 
-// Uninstall removes the installation, or c.Pool, or only its driver on c.Node. It never
-// removes data. Each step can be repeated, so after a failure the same command carries on.
-// With force it passes over the nodes whose drivers it cannot remove.
+// Uninstall removes the whole installation, or the pool c.Pool, or only that pool's driver on c.Node. It never removes
+// data. Every step is idempotent, so after a failure the same command resumes. With force, it skips nodes whose drivers
+// it cannot remove.
 func (c *Cluster) Uninstall(ctx context.Context, force, dryRun bool) (Removal, error) {
 	if c.Node != "" && c.Pool == "" {
 		return Removal{}, errors.New("with --node, name the pool to take off it with --pool")
 	}
 	u := &uninstall{Cluster: c, force: force, Removal: Removal{DryRun: dryRun, Blockers: []string{}, Removed: []string{}, Kept: []string{}}}
-	answers, err := u.check(ctx)
+	reports, err := u.check(ctx)
 	if err != nil || len(u.Blockers) > 0 {
 		u.Kept = []string{}
 		return u.Removal, err
 	}
 	if c.Node != "" {
-		if err := u.removeDrivers(ctx, answers); err != nil || len(u.Blockers) > 0 {
+		if err := u.removeDrivers(ctx, reports); err != nil || len(u.Blockers) > 0 {
 			return u.Removal, err
 		}
-		// Until it restarts, the agent would not install the pool again if the node got the labels back.
+		// Restart the agent. Until then it would not reinstall the pool if the node regained the pool's labels.
 		return u.Removal, c.Client.CoreV1().Pods(c.namespace).Delete(ctx, c.agents[c.Node].Name, metav1.DeleteOptions{DryRun: u.dryRun()})
 	}
-	// No new claim starts, and then no PV is left to wait for an agent, before any driver goes.
+	// The order matters. Before any driver is removed, stop new claims, and then make sure that no PV needs an agent.
 	for _, step := range []func(context.Context) error{
 		u.removeClasses, u.awaitDeletions, u.retainVolumes, u.removePoolFiles,
-		func(ctx context.Context) error { return u.removeDrivers(ctx, answers) },
+		func(ctx context.Context) error { return u.removeDrivers(ctx, reports) },
 		u.retainVolumes, u.removeAgents, u.removePoolObjects, u.removeShared,
 	} {
 		if err := step(ctx); err != nil {
-			u.Blockers = append(u.Blockers, err.Error()) // so that the report still says what has been done
+			u.Blockers = append(u.Blockers, err.Error()) // so that the report still shows what was done
 		}
 		if len(u.Blockers) > 0 {
 			return u.Removal, nil
@@ -84,14 +85,15 @@ func isBeingDeleted(pv corev1.PersistentVolume) bool {
 	return pv.Status.Phase == corev1.VolumeReleased && pv.Spec.PersistentVolumeReclaimPolicy == corev1.PersistentVolumeReclaimDelete
 }
 
-// awaitDeletions gives the agents a moment for the volumes whose claims have just been deleted. Any that remain are retained.
+// awaitDeletions gives the agents a few seconds to delete the volumes of claims that were just deleted. retainVolumes
+// keeps any that remain.
 func (u *uninstall) awaitDeletions(ctx context.Context) error {
-	const pause, patience = 500 * time.Millisecond, 10 * time.Second
+	const pause, timeout = 500 * time.Millisecond, 10 * time.Second
 	if u.DryRun || u.daemonSet == nil {
 		return nil
 	}
-	err := wait.PollUntilContextTimeout(ctx, pause, patience, false, func(context.Context) (bool, error) {
-		volumes, err := u.volumes(ctx)
+	err := wait.PollUntilContextTimeout(ctx, pause, timeout, false, func(context.Context) (bool, error) {
+		volumes, err := u.listPVs(ctx)
 		return !slices.ContainsFunc(volumes, isBeingDeleted), err
 	})
 	if wait.Interrupted(err) {
@@ -100,10 +102,11 @@ func (u *uninstall) awaitDeletions(ctx context.Context) error {
 	return err
 }
 
-// retainVolumes leaves each PV so that it, and its claim, can be deleted with no agent.
+// retainVolumes sets each PV to Retain and removes the agent's finalizer, so that the PV and its claim can be deleted
+// without an agent.
 func (u *uninstall) retainVolumes(ctx context.Context) error {
 	return retry.RetryOnConflict(retry.DefaultRetry, func() error {
-		volumes, err := u.volumes(ctx)
+		volumes, err := u.listPVs(ctx)
 		for _, pv := range volumes {
 			if pv.Spec.PersistentVolumeReclaimPolicy != corev1.PersistentVolumeReclaimDelete && !slices.Contains(pv.Finalizers, agent.Finalizer) {
 				continue
@@ -121,15 +124,15 @@ func (u *uninstall) retainVolumes(ctx context.Context) error {
 	})
 }
 
-// removeDrivers is given the nodes' answers from the check.
-func (u *uninstall) removeDrivers(ctx context.Context, checked []answer) (err error) {
-	answers := checked
+// removeDrivers uninstalls the drivers on the nodes that answered during the initial check.
+func (u *uninstall) removeDrivers(ctx context.Context, checked []nodeResult) (err error) {
+	reports := checked
 	if !u.DryRun {
-		if answers, err = u.answering(checked).askAll(ctx, report.Uninstall); err != nil {
+		if reports, err = u.responsive(checked).queryNodes(ctx, report.Uninstall); err != nil {
 			return err
 		}
 	}
-	for _, a := range answers {
+	for _, a := range reports {
 		if a.err != nil && !u.DryRun {
 			u.blockUnlessForced(Failure{Node: a.name, Error: a.err.Error()}.String(), "the drivers on node "+a.name)
 		}
@@ -144,7 +147,7 @@ func (u *uninstall) removeDrivers(ctx context.Context, checked []answer) (err er
 	return nil
 }
 
-// Print writes one line for each thing.
+// Print writes one line for each thing that was removed, kept or in the way.
 func (r Removal) Print(w io.Writer) {
 	removed, kept := "removed", "kept"
 	if r.DryRun {
@@ -160,7 +163,7 @@ func (r Removal) Print(w io.Writer) {
 	}
 }
 
-// Err is nil if nothing was in the way.
+// Err returns an error if there were blockers.
 func (r Removal) Err() error {
 	switch {
 	case len(r.Blockers) == 0:

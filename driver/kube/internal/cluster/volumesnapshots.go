@@ -14,7 +14,7 @@ import (
 	"stowage/driver/pool"
 )
 
-// listCustom returns nothing for a resource that the cluster does not define.
+// listCustom lists a custom resource. It returns nothing if the CRD is not installed.
 func (c *Cluster) listCustom(ctx context.Context, resource schema.GroupVersionResource) ([]unstructured.Unstructured, error) {
 	client, err := dynamic.NewForConfig(c.Config)
 	if err != nil {
@@ -27,6 +27,7 @@ func (c *Cluster) listCustom(ctx context.Context, resource schema.GroupVersionRe
 	return list.Items, nil
 }
 
+// snapshotContents lists the cluster's VolumeSnapshotContents.
 func (c *Cluster) snapshotContents(ctx context.Context) (contents []*snapshotapi.Content, err error) {
 	objects, err := c.listCustom(ctx, snapshotapi.Contents)
 	for i := range objects {
@@ -39,11 +40,13 @@ func (c *Cluster) snapshotContents(ctx context.Context) (contents []*snapshotapi
 	return contents, err
 }
 
+// describeContent names a VolumeSnapshotContent and its VolumeSnapshot, for a message.
 func describeContent(content *snapshotapi.Content) string {
 	return fmt.Sprintf("VolumeSnapshotContent %s, of VolumeSnapshot %s/%s", content.Name, content.Spec.Snapshot.Namespace, content.Spec.Snapshot.Name)
 }
 
-// checkNoVolumeSnapshot refuses a snapshot that a VolumeSnapshotContent stands for, which would go on saying that it is ready.
+// checkNoVolumeSnapshot refuses to delete a snapshot that a VolumeSnapshotContent refers to, because the content would
+// still say that it is ready to use.
 func (c *Cluster) checkNoVolumeSnapshot(ctx context.Context, s SnapshotRow) error {
 	if spec, err := pool.Parse([]byte(c.pools[s.Pool])); err == nil && !spec.CSI {
 		return nil
@@ -57,11 +60,11 @@ func (c *Cluster) checkNoVolumeSnapshot(ctx context.Context, s SnapshotRow) erro
 	return err
 }
 
-// checkVolumeSnapshots finds those whose finalizer only an agent removes.
+// checkVolumeSnapshots records as blockers the VolumeSnapshotContents whose finalizer only an agent can remove.
 func (u *uninstall) checkVolumeSnapshots(ctx context.Context) error {
 	contents, err := u.snapshotContents(ctx)
 	for _, content := range contents {
-		if what := describeContent(content); u.isOurs(content.Spec.Driver) && u.looksAtNode(content.Node()) {
+		if what := describeContent(content); u.isOurs(content.Spec.Driver) && u.includesNode(content.Node()) {
 			u.blockUnlessForced(what+", cannot be deleted with no agent; delete both, with the deletionPolicy Retain to keep the snapshot", what)
 		}
 	}

@@ -12,10 +12,11 @@ import (
 	"stowage/driver/flex"
 )
 
-// ControllerPublishVolume is the verb attach, for a pool with `attach: controller`. In any other, mounting attaches.
+// ControllerPublishVolume runs the verb attach. It is only for a pool with `attach: controller`; other pools attach
+// when they mount.
 func (s *Server) ControllerPublishVolume(ctx context.Context, r *spec.ControllerPublishVolumeRequest) (*spec.ControllerPublishVolumeResponse, error) {
 	if !s.driver.Attach {
-		return nil, s.unable("attach from a controller")
+		return nil, s.unsupported("attach from a controller")
 	}
 	if err := cmp.Or(checkGiven("the node's ID", r.GetNodeId()), checkCapabilities(r.GetVolumeCapability()), checkVolumeID(r.GetVolumeId())); err != nil {
 		return nil, err
@@ -29,10 +30,11 @@ func (s *Server) ControllerPublishVolume(ctx context.Context, r *spec.Controller
 	return &spec.ControllerPublishVolumeResponse{}, nil
 }
 
-// ControllerUnpublishVolume is the verb detach. Given no node, it first asks which one has the volume.
+// ControllerUnpublishVolume runs the verb detach. If the request names no node, it first asks the driver where the
+// volume is attached.
 func (s *Server) ControllerUnpublishVolume(ctx context.Context, r *spec.ControllerUnpublishVolumeRequest) (*spec.ControllerUnpublishVolumeResponse, error) {
 	if !s.driver.Attach {
-		return nil, s.unable("attach from a controller")
+		return nil, s.unsupported("attach from a controller")
 	}
 	node, err := r.GetNodeId(), checkVolumeID(r.GetVolumeId())
 	if err == nil && node == "" {

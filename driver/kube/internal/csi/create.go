@@ -14,10 +14,10 @@ import (
 	"stowage/driver/flex"
 )
 
-// defaultSize is for an empty volume whose request requires none.
+// defaultSize is the size of a new, empty volume whose request has no required size.
 const defaultSize = backends.GiB
 
-// CreateVolume is the verb provision.
+// CreateVolume runs the verb provision.
 func (s *Server) CreateVolume(ctx context.Context, r *spec.CreateVolumeRequest) (*spec.CreateVolumeResponse, error) {
 	if err := cmp.Or(checkGiven("the volume's name", r.GetName()), checkCapabilities(r.GetVolumeCapabilities()...), checkRange(r.GetCapacityRange())); err != nil {
 		return nil, err
@@ -35,12 +35,13 @@ func (s *Server) CreateVolume(ctx context.Context, r *spec.CreateVolumeRequest) 
 	if claim := r.GetParameters()[csiPrefix+"pvc/name"]; claim != "" {
 		o[flex.ClaimKey] = r.GetParameters()[csiPrefix+"pvc/namespace"] + "/" + claim
 	}
-	made, err := s.askVolume(ctx, o, "provision", flex.StandardInput)
+	made, err := s.callForVolume(ctx, o, "provision", flex.StandardInput)
 	if err != nil {
 		return nil, err
 	}
 	if limit := r.GetCapacityRange().GetLimitBytes(); limit > 0 && made.Size > limit {
-		// It is kept, since nothing tells a volume that this call made from one with data.
+		// Do not delete it: this call may have found an existing volume with data, and cannot tell that from one it
+		// created.
 		return nil, status.Errorf(codes.AlreadyExists, "volume %q exists with %d bytes, more than the limit of %d; raise the limit, or remove the volume", id, made.Size, limit)
 	}
 	return &spec.CreateVolumeResponse{Volume: &spec.Volume{
@@ -48,16 +49,16 @@ func (s *Server) CreateVolume(ctx context.Context, r *spec.CreateVolumeRequest) 
 	}}, nil
 }
 
-// askVolume runs a verb whose reply describes the volume.
-func (s *Server) askVolume(ctx context.Context, o options, args ...string) (*flex.Volume, error) {
-	reply, err := ask[flex.Reply](ctx, s, o, args...)
+// callForVolume runs a verb whose reply describes the volume, and returns that description.
+func (s *Server) callForVolume(ctx context.Context, o options, args ...string) (*flex.Volume, error) {
+	reply, err := runDriver[flex.Reply](ctx, s, o, args...)
 	if err == nil && reply.Volume == nil {
 		err = status.Errorf(codes.Unavailable, "the driver's %s succeeded, but did not give the volume's size; try again", args[0])
 	}
 	return reply.Volume, err
 }
 
-// addCapabilities asks for a volume that has all of them.
+// addCapabilities sets the options for a volume that supports all of the capabilities.
 func (o options) addCapabilities(all []*spec.VolumeCapability) error {
 	for _, c := range all {
 		if (c.GetBlock() == nil) != (all[0].GetBlock() == nil) || c.GetMount().GetFsType() != all[0].GetMount().GetFsType() {
@@ -67,7 +68,7 @@ func (o options) addCapabilities(all []*spec.VolumeCapability) error {
 	}
 	o[flex.ManyNodesKey] = strconv.FormatBool(slices.ContainsFunc(all, wantsManyNodes))
 	if len(all) > 1 {
-		delete(o, flex.SinglePodKey) // another mode allows more pods
+		delete(o, flex.SinglePodKey) // another of the access modes allows several pods
 	}
 	return nil
 }
@@ -84,7 +85,8 @@ func (o options) addSource(source *spec.VolumeContentSource) error {
 	return checkVolumeID(o["fromVolume"])
 }
 
-// addSize leaves a copy that requires no size with that of its source.
+// addSize sets the new volume's size. For a clone with no required size it sets none, so that the clone has its
+// source's.
 func (s *Server) addSize(o options, r *spec.CreateVolumeRequest) error {
 	size, limit := r.GetCapacityRange().GetRequiredBytes(), cmp.Or(r.GetCapacityRange().GetLimitBytes(), backends.MaxSize)
 	if size == 0 && r.GetVolumeContentSource() != nil {
@@ -93,7 +95,7 @@ func (s *Server) addSize(o options, r *spec.CreateVolumeRequest) error {
 	size = cmp.Or(size, min(defaultSize, limit))
 	least := size
 	if s.pool.Block {
-		// Without an inode ratio this cannot fail.
+		// Round up to the filesystem's minimum size. Without an inode ratio this cannot fail.
 		_, least, _ = backends.Spec{Size: size, Labels: backends.Labels{FSType: cmp.Or(o[fsTypeKey], o[backends.FSTypeOption.Name])}}.Filesystem(backends.MiB)
 	}
 	if least > limit {
@@ -115,7 +117,7 @@ func checkRange(r *spec.CapacityRange) error {
 	return nil
 }
 
-// DeleteVolume is the verb delete.
+// DeleteVolume runs the verb delete. A missing volume is success.
 func (s *Server) DeleteVolume(ctx context.Context, r *spec.DeleteVolumeRequest) (*spec.DeleteVolumeResponse, error) {
 	err := checkVolumeID(r.GetVolumeId())
 	if err == nil {

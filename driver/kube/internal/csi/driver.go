@@ -16,10 +16,10 @@ import (
 	"stowage/driver/flex"
 )
 
-const maxComplaint = 500
+const maxErrorOutput = 500
 
-// grpcCodes translates the driver's failures. After Unavailable and ResourceExhausted,
-// Kubernetes assumes that the call may have had its effect, and will undo it.
+// grpcCodes maps the driver's error codes to gRPC's. After Unavailable and ResourceExhausted, Kubernetes assumes that
+// the call may have taken effect, and later undoes it.
 var grpcCodes = map[flex.Code]codes.Code{
 	flex.Invalid:     codes.InvalidArgument,
 	flex.Denied:      codes.PermissionDenied,
@@ -31,9 +31,9 @@ var grpcCodes = map[flex.Code]codes.Code{
 	flex.Internal:    codes.Internal,
 }
 
-// ask executes the driver once, and decodes its answer. Its errors are gRPC statuses.
-// The options go to standard input, where other processes cannot read their secrets.
-func ask[Answer any](ctx context.Context, s *Server, o options, args ...string) (answer Answer, err error) {
+// runDriver executes the driver once, and decodes its output. Its errors are gRPC statuses. It passes the options on
+// standard input, because other processes could read secrets in the arguments.
+func runDriver[Answer any](ctx context.Context, s *Server, o options, args ...string) (answer Answer, err error) {
 	cmd, err := s.config.Command(ctx, args...)
 	if err != nil {
 		return answer, status.Error(codes.Unavailable, err.Error())
@@ -49,7 +49,7 @@ func ask[Answer any](ctx context.Context, s *Server, o options, args ...string) 
 	cmd.Stdout, cmd.Stderr = &stdout, &stderr
 	err = runAttached(cmd)
 
-	// A failure that carries a secret exits 0, so the reply comes first.
+	// Check the reply before the exit status. When the options hold a secret, the driver exits 0 even after a failure.
 	var reply flex.Reply
 	if json.Unmarshal(stdout.Bytes(), &reply) == nil {
 		switch reply.Status {
@@ -63,35 +63,36 @@ func ask[Answer any](ctx context.Context, s *Server, o options, args ...string) 
 	if err = cmp.Or(err, json.Unmarshal(stdout.Bytes(), &answer)); err == nil {
 		return answer, nil
 	}
-	// Nothing says how far it got, so the code must be one that leaves that open.
-	said := strings.Join(strings.Fields(stderr.String()), " ")
-	if said == "" || o.hasSecrets() {
+	// The driver may have done any part of the work, so return Unavailable, which tells Kubernetes that the outcome is
+	// unknown.
+	output := strings.Join(strings.Fields(stderr.String()), " ")
+	if output == "" || o.hasSecrets() {
 		return answer, status.Errorf(codes.Unavailable, "the driver gave no answer to %s: %v", args[0], err)
 	}
-	return answer, status.Errorf(codes.Unavailable, "the driver gave no full answer to %s: %v, having printed %q", args[0], err, said[:min(len(said), maxComplaint)])
+	return answer, status.Errorf(codes.Unavailable, "the driver gave no full answer to %s: %v, having printed %q", args[0], err, output[:min(len(output), maxErrorOutput)])
 }
 
 // call runs a verb or a command whose reply has only a status.
 func (s *Server) call(ctx context.Context, o options, args ...string) error {
-	_, err := ask[flex.Reply](ctx, s, o, args...)
+	_, err := runDriver[flex.Reply](ctx, s, o, args...)
 	return err
 }
 
-// runAttached interrupts the driver if this process dies. Otherwise a mount that
-// was waiting for its volume could go ahead after the next server had been told to undo it.
+// runAttached runs cmd so that it gets SIGTERM if this process dies. Otherwise a mount that was waiting for its
+// volume's lock could complete after a restarted server had been told to unmount it.
 func runAttached(cmd *exec.Cmd) error {
-	runtime.LockOSThread() // the signal comes when the thread ends
+	runtime.LockOSThread() // Pdeathsig fires when the parent thread ends, not the process
 	defer runtime.UnlockOSThread()
 	cmd.SysProcAttr = cmp.Or(cmd.SysProcAttr, &syscall.SysProcAttr{})
 	cmd.SysProcAttr.Pdeathsig = syscall.SIGTERM
 	err := cmd.Run()
 	if cmd.ProcessState != nil && cmd.ProcessState.Success() {
-		return nil // even if it was interrupted too late, or left a child that holds its output
+		return nil // even if ctx ended after it finished, or a child still holds its output open
 	}
 	return err
 }
 
-// ignoreNotFound is for removals, which succeed if there is nothing to remove.
+// ignoreNotFound makes a deletion idempotent.
 func ignoreNotFound(err error) error {
 	if status.Code(err) == codes.NotFound {
 		return nil

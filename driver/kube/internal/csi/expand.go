@@ -11,7 +11,7 @@ import (
 	"stowage/driver/flex"
 )
 
-// ControllerExpandVolume is the verb expandvolume, which grows only the storage.
+// ControllerExpandVolume runs the verb expandvolume, which grows the storage but not the filesystem.
 func (s *Server) ControllerExpandVolume(ctx context.Context, r *spec.ControllerExpandVolumeRequest) (*spec.ControllerExpandVolumeResponse, error) {
 	size := sizeIn(r.GetCapacityRange())
 	if err := cmp.Or(s.checkGrows(), checkRange(r.GetCapacityRange()), checkVolumeID(r.GetVolumeId())); err != nil {
@@ -20,15 +20,16 @@ func (s *Server) ControllerExpandVolume(ctx context.Context, r *spec.ControllerE
 	if size == 0 {
 		return nil, missing("the new size")
 	}
-	o := s.growthOptions(r.GetVolumeId(), r.GetSecrets(), r.GetVolumeCapability())
-	grown, err := s.askVolume(ctx, o, "expandvolume", flex.StandardInput, "", sizeArgument(size), "")
+	o := s.expandOptions(r.GetVolumeId(), r.GetSecrets(), r.GetVolumeCapability())
+	grown, err := s.callForVolume(ctx, o, "expandvolume", flex.StandardInput, "", sizeArgument(size), "")
 	if err != nil {
 		return nil, err
 	}
 	return &spec.ControllerExpandVolumeResponse{CapacityBytes: grown.Size, NodeExpansionRequired: s.pool.Block}, nil
 }
 
-// NodeExpandVolume is the verb expandfs, which also grows the storage if need be. Given no size, it first asks for the storage's.
+// NodeExpandVolume runs the verb expandfs, which also grows the storage if necessary. If the request has no size, it
+// uses the storage's current size.
 func (s *Server) NodeExpandVolume(ctx context.Context, r *spec.NodeExpandVolumeRequest) (*spec.NodeExpandVolumeResponse, error) {
 	if err := cmp.Or(s.checkGrows(), checkRange(r.GetCapacityRange()), checkVolumeAt(r.GetVolumeId(), r.GetVolumePath())); err != nil {
 		return nil, err
@@ -41,7 +42,7 @@ func (s *Server) NodeExpandVolume(ctx context.Context, r *spec.NodeExpandVolumeR
 		}
 		size = v.Size
 	}
-	o := s.growthOptions(r.GetVolumeId(), r.GetSecrets(), r.GetVolumeCapability())
+	o := s.expandOptions(r.GetVolumeId(), r.GetSecrets(), r.GetVolumeCapability())
 	if err := s.call(ctx, o, "expandfs", flex.StandardInput, "", r.GetVolumePath(), sizeArgument(size), ""); err != nil {
 		return nil, err
 	}
@@ -50,13 +51,14 @@ func (s *Server) NodeExpandVolume(ctx context.Context, r *spec.NodeExpandVolumeR
 
 func (s *Server) checkGrows() error {
 	if !s.pool.Grows {
-		return s.unable("grow volumes")
+		return s.unsupported("grow volumes")
 	}
 	return nil
 }
 
-// growthOptions has the volume's mode, of which existing storage keeps no label.
-func (s *Server) growthOptions(id string, secrets map[string]string, c *spec.VolumeCapability) options {
+// expandOptions returns the options for an expansion. They include the volume mode, because a pre-provisioned volume
+// has no label that records it.
+func (s *Server) expandOptions(id string, secrets map[string]string, c *spec.VolumeCapability) options {
 	o := s.optionsFor(id, secrets)
 	if c.GetBlock() != nil {
 		o[flex.VolumeModeKey] = flex.BlockMode
@@ -66,5 +68,6 @@ func (s *Server) growthOptions(id string, secrets map[string]string, c *spec.Vol
 
 func sizeIn(r *spec.CapacityRange) int64 { return cmp.Or(r.GetRequiredBytes(), r.GetLimitBytes()) }
 
-// sizeArgument is at least 1Mi, below which the driver takes a bare number for one whose unit was forgotten.
+// sizeArgument formats a size for the driver. It raises it to at least 1Mi, because the driver refuses a smaller bare
+// number as a forgotten unit.
 func sizeArgument(size int64) string { return strconv.FormatInt(max(size, backends.MiB), 10) }

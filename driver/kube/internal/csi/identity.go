@@ -13,13 +13,13 @@ import (
 	"stowage/driver/pool"
 )
 
-// GetPluginInfo names the pool's CSI driver.
+// GetPluginInfo returns the name and version of the pool's CSI driver.
 func (s *Server) GetPluginInfo(context.Context, *spec.GetPluginInfoRequest) (*spec.GetPluginInfoResponse, error) {
 	return &spec.GetPluginInfoResponse{Name: pool.CSIDriver(s.pool.Name), VendorVersion: commandline.Version}, nil
 }
 
-// Probe checks that the driver runs and can read its pool. It does not ask the
-// storage, whose absence no restart of this server would mend.
+// Probe checks that the driver runs and can read its pool's file. It does not contact the storage, since restarting
+// this server would not bring that back.
 func (s *Server) Probe(ctx context.Context, _ *spec.ProbeRequest) (*spec.ProbeResponse, error) {
 	if err := s.call(ctx, nil, "init"); err != nil {
 		return nil, status.Error(codes.FailedPrecondition, status.Convert(err).Message())
@@ -27,7 +27,8 @@ func (s *Server) Probe(ctx context.Context, _ *spec.ProbeRequest) (*spec.ProbeRe
 	return &spec.ProbeResponse{Ready: wrapperspb.Bool(true)}, nil
 }
 
-// GetPluginCapabilities has topology where some nodes cannot reach a volume.
+// GetPluginCapabilities advertises topology if some nodes cannot reach a volume, and online expansion if the backend
+// can grow one.
 func (s *Server) GetPluginCapabilities(context.Context, *spec.GetPluginCapabilitiesRequest) (*spec.GetPluginCapabilitiesResponse, error) {
 	service := func(kind spec.PluginCapability_Service_Type) *spec.PluginCapability {
 		return &spec.PluginCapability{Type: &spec.PluginCapability_Service_{Service: &spec.PluginCapability_Service{Type: kind}}}
@@ -43,7 +44,7 @@ func (s *Server) GetPluginCapabilities(context.Context, *spec.GetPluginCapabilit
 	return &spec.GetPluginCapabilitiesResponse{Capabilities: all}, nil
 }
 
-// ControllerGetCapabilities has what the pool's backend can do.
+// ControllerGetCapabilities advertises the Controller calls that the pool's backend supports.
 func (s *Server) ControllerGetCapabilities(context.Context, *spec.ControllerGetCapabilitiesRequest) (*spec.ControllerGetCapabilitiesResponse, error) {
 	response := &spec.ControllerGetCapabilitiesResponse{}
 	offer := func(can bool, kinds ...spec.ControllerServiceCapability_RPC_Type) {
@@ -64,7 +65,7 @@ func (s *Server) ControllerGetCapabilities(context.Context, *spec.ControllerGetC
 	return response, nil
 }
 
-// NodeGetCapabilities has what the pool's backend can do.
+// NodeGetCapabilities advertises the Node calls that the pool's backend supports.
 func (s *Server) NodeGetCapabilities(context.Context, *spec.NodeGetCapabilitiesRequest) (*spec.NodeGetCapabilitiesResponse, error) {
 	response := &spec.NodeGetCapabilitiesResponse{}
 	offer := func(can bool, kinds ...spec.NodeServiceCapability_RPC_Type) {
@@ -79,19 +80,20 @@ func (s *Server) NodeGetCapabilities(context.Context, *spec.NodeGetCapabilitiesR
 		spec.NodeServiceCapability_RPC_GET_VOLUME_HEALTH)
 	offer(s.driver.SupportsMetrics, spec.NodeServiceCapability_RPC_GET_VOLUME_STATS, volumeConditionCapability)
 	offer(s.pool.Grows, spec.NodeServiceCapability_RPC_EXPAND_VOLUME)
-	// With this the kubelet leaves a pod's fsGroup to the driver, and changes no file's owner.
+	// VOLUME_MOUNT_GROUP makes the kubelet pass a pod's fsGroup to the driver, instead of changing the files' group
+	// itself.
 	offer(!s.driver.FSGroup, spec.NodeServiceCapability_RPC_VOLUME_MOUNT_GROUP)
 	return response, nil
 }
 
-// NodeGetInfo names this node, and says where it is.
+// NodeGetInfo returns this node's name and topology.
 func (s *Server) NodeGetInfo(context.Context, *spec.NodeGetInfoRequest) (*spec.NodeGetInfoResponse, error) {
 	return &spec.NodeGetInfoResponse{NodeId: s.config.Node, AccessibleTopology: s.topology()}, nil
 }
 
 func (s *Server) isNodeLocal() bool { return s.pool.Reach == backends.OwnNode }
 
-// unable refuses a call that is not advertised.
-func (s *Server) unable(action string) error {
+// unsupported returns the error for a call that the pool does not advertise.
+func (s *Server) unsupported(action string) error {
 	return status.Errorf(codes.Unimplemented, "pool %q cannot %s", s.pool.Name, action)
 }

@@ -16,7 +16,7 @@ import (
 	"stowage/driver/flex"
 )
 
-// volume is the report of the driver's describe, and a row of its ls.
+// volume is the output of the driver's describe, and one entry of its ls.
 type volume struct {
 	Name       string `json:"name"`
 	Size       int64  `json:"size"`
@@ -26,12 +26,12 @@ type volume struct {
 }
 
 func (s *Server) describe(ctx context.Context, id string) (volume, error) {
-	return ask[volume](ctx, s, nil, "describe", "--quick", "-o=json", "--", id)
+	return runDriver[volume](ctx, s, nil, "describe", "--quick", "-o=json", "--", id)
 }
 
-// ListVolumes is the command ls, without inline volumes.
+// ListVolumes runs the command ls, and leaves out inline volumes.
 func (s *Server) ListVolumes(ctx context.Context, r *spec.ListVolumesRequest) (*spec.ListVolumesResponse, error) {
-	all, err := ask[[]volume](ctx, s, nil, "ls", "--quick", "-o=json")
+	all, err := runDriver[[]volume](ctx, s, nil, "ls", "--quick", "-o=json")
 	if err != nil {
 		return nil, err
 	}
@@ -48,7 +48,8 @@ func (s *Server) ListVolumes(ctx context.Context, r *spec.ListVolumesRequest) (*
 	return response, nil
 }
 
-// pageOf uses the last ID of a page as its token, so that what is added or removed between pages shifts nothing.
+// pageOf returns one page of a list. The token holds the page's last ID, not an offset, so adding or removing items
+// between pages neither skips nor repeats any.
 func pageOf[Item any](all []Item, id func(Item) string, token string, size int32) (page []Item, next string, err error) {
 	const prefix = "after:"
 	last, isOurs := strings.CutPrefix(token, prefix)
@@ -66,7 +67,8 @@ func pageOf[Item any](all []Item, id func(Item) string, token string, size int32
 	return page, "", nil
 }
 
-// ValidateVolumeCapabilities is the command describe. It confirms neither parameters nor context.
+// ValidateVolumeCapabilities runs the command describe. It confirms only the capabilities, and not the parameters or
+// the volume context.
 func (s *Server) ValidateVolumeCapabilities(ctx context.Context, r *spec.ValidateVolumeCapabilitiesRequest) (*spec.ValidateVolumeCapabilitiesResponse, error) {
 	if err := cmp.Or(checkCapabilities(r.GetVolumeCapabilities()...), checkVolumeID(r.GetVolumeId())); err != nil {
 		return nil, err
@@ -76,23 +78,23 @@ func (s *Server) ValidateVolumeCapabilities(ctx context.Context, r *spec.Validat
 		return nil, err
 	}
 	for _, c := range r.GetVolumeCapabilities() {
-		if reason := s.whyNot(v, c); reason != "" {
+		if reason := s.whyUnsupported(v, c); reason != "" {
 			return &spec.ValidateVolumeCapabilitiesResponse{Message: reason}, nil
 		}
 	}
 	return &spec.ValidateVolumeCapabilitiesResponse{Confirmed: &spec.ValidateVolumeCapabilitiesResponse_Confirmed{VolumeCapabilities: r.GetVolumeCapabilities()}}, nil
 }
 
-// whyNot is empty if the volume has the capability.
-func (s *Server) whyNot(v volume, c *spec.VolumeCapability) string {
-	// Existing storage has no labels, so it is whatever its PV says.
+// whyUnsupported returns the reason why the volume lacks a capability, or "" if it has it.
+func (s *Server) whyUnsupported(v volume, c *spec.VolumeCapability) string {
+	// A pre-provisioned volume has no labels, so its mode is whatever its PV says.
 	isLabelled, isBlock := !strings.HasPrefix(v.Name, existingPrefix), v.VolumeMode == flex.BlockMode
 	switch fsType := c.GetMount().GetFsType(); {
 	case c.GetBlock() != nil && (!s.pool.Block || isLabelled && !isBlock):
 		return fmt.Sprintf("volume %q is a filesystem, not a raw device", v.Name)
 	case c.GetBlock() == nil && isBlock:
 		return fmt.Sprintf("volume %q is a raw device, not a filesystem", v.Name)
-	case !s.canHave(c):
+	case !s.supports(c):
 		return fmt.Sprintf("volume %q serves one node at a time", v.Name)
 	case fsType != "" && v.FSType != "" && fsType != v.FSType:
 		return fmt.Sprintf("volume %q holds %s, not %s", v.Name, v.FSType, backends.Quote(fsType))
@@ -100,16 +102,16 @@ func (s *Server) whyNot(v volume, c *spec.VolumeCapability) string {
 	return ""
 }
 
-// GetCapacity is the command df. There is no room for a volume that the pool cannot make.
+// GetCapacity runs the command df. It reports zero for capabilities or a topology that the pool cannot provide.
 func (s *Server) GetCapacity(ctx context.Context, r *spec.GetCapacityRequest) (*spec.GetCapacityResponse, error) {
 	if !s.pool.Measures {
-		return nil, s.unable("measure its space")
+		return nil, s.unsupported("measure its space")
 	}
-	isImpossible := slices.ContainsFunc(r.GetVolumeCapabilities(), func(c *spec.VolumeCapability) bool { return !s.canHave(c) })
+	isImpossible := slices.ContainsFunc(r.GetVolumeCapabilities(), func(c *spec.VolumeCapability) bool { return !s.supports(c) })
 	if isImpossible || s.isNodeLocal() && !s.includesThisNode(r.GetAccessibleTopology()) {
 		return &spec.GetCapacityResponse{}, nil
 	}
-	space, err := ask[struct{ Free, Largest int64 }](ctx, s, nil, "df", "-o=json")
+	space, err := runDriver[struct{ Free, Largest int64 }](ctx, s, nil, "df", "-o=json")
 	if err != nil {
 		return nil, err
 	}

@@ -12,7 +12,7 @@ import (
 	"stowage/driver/flex"
 )
 
-// mountRequest is what staging and publishing have in common.
+// mountRequest is what NodeStageVolumeRequest and NodePublishVolumeRequest have in common.
 type mountRequest interface {
 	GetVolumeId() string
 	GetVolumeCapability() *spec.VolumeCapability
@@ -35,14 +35,15 @@ func (s *Server) mountOptions(r mountRequest, readOnly bool) (options, error) {
 	return o, nil
 }
 
-// NodeStageVolume is the verb mountdevice. A raw device has nothing to stage: publishing opens it.
+// NodeStageVolume runs the verb mountdevice. A raw block volume has nothing to stage, and is opened when it is
+// published.
 func (s *Server) NodeStageVolume(ctx context.Context, r *spec.NodeStageVolumeRequest) (*spec.NodeStageVolumeResponse, error) {
 	o, err := s.mountOptions(r, onlyReads(r.GetVolumeCapability()))
 	if err := cmp.Or(checkPath("the staging path", r.GetStagingTargetPath()), err); err != nil {
 		return nil, err
 	}
 	if r.GetVolumeCapability().GetBlock() == nil {
-		delete(o, flex.SinglePodKey) // this mount is no pod's
+		delete(o, flex.SinglePodKey) // the staging mount belongs to no pod
 		if err := s.call(ctx, o, "mountdevice", r.GetStagingTargetPath(), "", flex.StandardInput); err != nil {
 			return nil, err
 		}
@@ -50,7 +51,7 @@ func (s *Server) NodeStageVolume(ctx context.Context, r *spec.NodeStageVolumeReq
 	return &spec.NodeStageVolumeResponse{}, nil
 }
 
-// NodeUnstageVolume is the verb unmountdevice.
+// NodeUnstageVolume runs the verb unmountdevice.
 func (s *Server) NodeUnstageVolume(ctx context.Context, r *spec.NodeUnstageVolumeRequest) (*spec.NodeUnstageVolumeResponse, error) {
 	if err := cmp.Or(checkGiven("the volume's ID", r.GetVolumeId()), checkPath("the staging path", r.GetStagingTargetPath())); err != nil {
 		return nil, err
@@ -61,15 +62,16 @@ func (s *Server) NodeUnstageVolume(ctx context.Context, r *spec.NodeUnstageVolum
 	return &spec.NodeUnstageVolumeResponse{}, nil
 }
 
-// NodePublishVolume is the verb mount. That finds the volume by itself, and not by
-// the staging path, so a staging mount that has gone never gives a pod an empty directory.
+// NodePublishVolume runs the verb mount. The driver finds the volume by its name and does not bind the staging path, so
+// a lost staging mount can never give a pod an empty directory.
 func (s *Server) NodePublishVolume(ctx context.Context, r *spec.NodePublishVolumeRequest) (*spec.NodePublishVolumeResponse, error) {
-	// Not by the access mode, as for a FlexVolume: the kubelet sends only a PV's first, and another may allow writing.
+	// As for a FlexVolume, the access mode does not make the mount read-only. The kubelet sends only a PV's first mode,
+	// and another may allow writing.
 	o, err := s.mountOptions(r, r.GetReadonly())
 	if err := cmp.Or(checkPath("the target path", r.GetTargetPath()), err); err != nil {
 		return nil, err
 	}
-	// With these the driver applies the rules that it has for a FlexVolume.
+	// These let the driver apply the same ownership and fsGroup rules as for a FlexVolume.
 	o.setIfGiven(podNamespaceKey, r.GetVolumeContext()[csiPrefix+"pod.namespace"])
 	o.setIfGiven(podUIDKey, r.GetVolumeContext()[csiPrefix+"pod.uid"])
 	o.setIfGiven(fsGroupKey, r.GetVolumeCapability().GetMount().GetVolumeMountGroup())
@@ -79,7 +81,7 @@ func (s *Server) NodePublishVolume(ctx context.Context, r *spec.NodePublishVolum
 	return &spec.NodePublishVolumeResponse{}, nil
 }
 
-// NodeUnpublishVolume is the verb unmount, and then removes the mount point.
+// NodeUnpublishVolume runs the verb unmount, and then removes the mount point.
 func (s *Server) NodeUnpublishVolume(ctx context.Context, r *spec.NodeUnpublishVolumeRequest) (*spec.NodeUnpublishVolumeResponse, error) {
 	if err := cmp.Or(checkGiven("the volume's ID", r.GetVolumeId()), checkPath("the target path", r.GetTargetPath())); err != nil {
 		return nil, err
@@ -100,7 +102,8 @@ func checkPath(what, path string) error {
 	return checkGiven(what, path)
 }
 
-// checkVolumeAt is for a path where the volume should be already. The specification makes any other NotFound.
+// checkVolumeAt validates a request that names a path where the volume should already be mounted. An invalid path is
+// NotFound, as the specification requires for any path that does not hold the volume.
 func checkVolumeAt(id, path string) error {
 	if err := cmp.Or(checkGiven("the volume's path", path), checkVolumeID(id)); err != nil {
 		return err

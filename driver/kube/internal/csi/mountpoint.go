@@ -10,8 +10,8 @@ import (
 	"stowage/driver/host"
 )
 
-// removeMountPoint removes an empty directory or an empty file, and so never data.
-// It follows absolute links within the node's root, as the driver did.
+// removeMountPoint removes a directory or a file only if it is empty, so it never removes data. It resolves absolute
+// symlinks within the node's root, as the driver did.
 func removeMountPoint(root, path string) error {
 	top, err := os.Open(root)
 	if err != nil {
@@ -21,7 +21,7 @@ func removeMountPoint(root, path string) error {
 	path = filepath.Clean(path)
 	how := &unix.OpenHow{Flags: unix.O_PATH | unix.O_DIRECTORY | unix.O_CLOEXEC, Resolve: unix.RESOLVE_IN_ROOT}
 	parent, err := -1, error(unix.EAGAIN)
-	for errors.Is(err, unix.EAGAIN) { // which means that something was mounted or renamed meanwhile
+	for errors.Is(err, unix.EAGAIN) { // EAGAIN means that a mount or rename raced with the lookup
 		parent, err = unix.Openat2(int(top.Fd()), filepath.Dir(path), how)
 	}
 	if err != nil {

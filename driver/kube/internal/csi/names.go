@@ -10,22 +10,24 @@ import (
 	"stowage/driver/engine"
 )
 
-// A volume's ID is the driver's name for it, so that a FlexVolume PV and a CSI PV reach
-// the same volume. A snapshot's ID is its name too.
+// A volume's CSI ID is the driver's name for it, so that a FlexVolume PV and a CSI PV can refer to the same volume. A
+// snapshot's ID is also its name.
 const (
-	// existingPrefix starts the ID of storage that Stowage did not create.
+	// existingPrefix starts the ID of a pre-provisioned volume.
 	existingPrefix = "existing:"
 
-	// maxIDLength is the specification's limit on a string.
+	// maxIDLength is the CSI specification's limit on the length of a string.
 	maxIDLength = 128
 )
 
-// newVolumeID has a dot, without which any pod could ask for the volume as an inline one.
+// newVolumeID returns the ID for a new volume. It contains a dot, because any pod could mount a name without one as an
+// inline volume.
 func (s *Server) newVolumeID(name string) string { return s.newID(name, "."+s.pool.Name) }
 
 func (s *Server) newSnapshotID(name string) string { return s.newID(name, "") }
 
-// newID takes a digest of a name that the specification allows, and the driver does not.
+// newID appends suffix to name. A name that CSI allows but the driver does not, or that is too long, is first replaced
+// by its key, which is a hash.
 func (s *Server) newID(name, suffix string) string {
 	if engine.CheckName(name) != nil || len(name+suffix) > maxIDLength {
 		name = backends.Key(s.pool.Name, name)
@@ -33,10 +35,11 @@ func (s *Server) newID(name, suffix string) string {
 	return name + suffix
 }
 
-// checkVolumeID finds no inline volume, since those are private to their namespace.
+// checkVolumeID validates a volume ID. The name of an inline volume is NotFound, since those are private to their
+// namespace.
 func checkVolumeID(id string) error {
 	if existing, isExisting := strings.CutPrefix(id, existingPrefix); isExisting && existing != "" && !strings.ContainsRune(id, 0) {
-		return nil // the backend checks it
+		return nil // the backend validates the rest
 	}
 	return checkID("volume", id)
 }

@@ -26,24 +26,25 @@ const (
 	secretPrefix    = trustedPrefix + "secret/"
 )
 
-// The kubelet and the external provisioner add keys with these prefixes to a volume's context and parameters.
+// The kubelet and external-provisioner add keys with these prefixes to a volume's context and parameters.
 const (
 	csiPrefix         = "csi.storage.k8s.io/"
 	provisionerPrefix = "storage.kubernetes.io/"
 )
 
-// requestOptions say which volume is meant, or what it is to be. A CSI request has fields
-// for that. As an attribute, a size would let a mount create an empty volume in place of a missing one.
+// requestOptions are the driver's options that identify a volume or give its size, source or mode. A CSI request has
+// fields for those, so they are refused as parameters and attributes. A size attribute, for example, would let a mount
+// create an empty volume in place of a missing one.
 var requestOptions = []string{"name", "existing", "ephemeral", "size", "requestBytes", "requestMiB", "requestGiB", "fromSnapshot", "fromVolume", flex.VolumeModeKey}
 
 // options is the JSON argument of a verb.
 type options map[string]string
 
-// optionsFor names a volume whose ID has been checked.
+// optionsFor returns the options that identify a volume and carry its secrets. The ID must already be validated.
 func (s *Server) optionsFor(id string, secrets map[string]string) options {
 	o := options{flex.NameKey: id}
 	if existing, isExisting := strings.CutPrefix(id, existingPrefix); isExisting {
-		// The driver wants the name of a PV as well, and the request has none.
+		// The driver also needs a PV's name. The request has none, so derive one from the ID.
 		o[flex.NameKey], o["existing"] = s.newVolumeID(id), existing
 	}
 	for key, value := range secrets {
@@ -67,10 +68,10 @@ func (o options) hasSecrets() bool {
 	return false
 }
 
-// addSettings takes a class's parameters or a PV's attributes, which the driver then checks.
+// addSettings adds a class's parameters or a PV's attributes. The driver validates their values.
 func (o options) addSettings(settings map[string]string) error {
 	for _, key := range slices.Sorted(maps.Keys(settings)) {
-		common, _ := flex.CommonOptions().Find(key) // any other is the backend's
+		common, _ := flex.CommonOptions().Find(key) // a key that is not found is left to the backend
 		switch {
 		case strings.HasPrefix(key, csiPrefix), strings.HasPrefix(key, provisionerPrefix):
 		case strings.HasPrefix(key, trustedPrefix), slices.Contains(requestOptions, common.Name):
@@ -82,7 +83,7 @@ func (o options) addSettings(settings map[string]string) error {
 	return nil
 }
 
-// addCapability says whether the volume is a device or a filesystem, and how that is mounted.
+// addCapability sets the volume mode, the filesystem type and the mount flags.
 func (o options) addCapability(c *spec.VolumeCapability) {
 	if c.GetBlock() != nil {
 		o[flex.VolumeModeKey] = flex.BlockMode
@@ -124,7 +125,7 @@ func onlyReads(c *spec.VolumeCapability) bool {
 	return mode == spec.VolumeCapability_AccessMode_SINGLE_NODE_READER_ONLY || mode == spec.VolumeCapability_AccessMode_MULTI_NODE_READER_ONLY
 }
 
-// canHave reports whether any volume of the pool could have the capability.
-func (s *Server) canHave(c *spec.VolumeCapability) bool {
+// supports reports whether any volume of the pool could have the capability.
+func (s *Server) supports(c *spec.VolumeCapability) bool {
 	return (c.GetBlock() == nil || s.pool.Block) && (!wantsManyNodes(c) || s.pool.Reach == backends.ManyNodes)
 }

@@ -1,7 +1,17 @@
-// Package csi serves one pool's Identity, Controller and Node services by
-// executing the pool's driver. It keeps no state and takes no lock, so the
-// driver's guarantees hold whenever this process is killed. It logs nothing,
-// since requests carry secrets; the driver keeps the pool's log.
+// Package csi serves one pool's CSI Identity, Controller and Node services by executing the pool's driver. It keeps no
+// state and takes no lock, so the driver's guarantees hold even if this process is killed. It logs nothing, since
+// requests carry secrets; the driver writes the pool's log.
+//
+// The files:
+//
+//	server.go, identity.go     the socket, and what the services advertise
+//	driver.go                  executing the driver, and mapping its errors
+//	names.go, options.go       turning a request into the driver's names and options
+//	create.go, topology.go     CreateVolume and DeleteVolume
+//	attach.go                  ControllerPublishVolume and ControllerUnpublishVolume
+//	mount.go, mountpoint.go    staging and publishing
+//	expand.go, snapshots.go    expansion and snapshots
+//	inspect.go, stats.go       listing, capacity, statistics and health
 package csi
 
 import (
@@ -21,26 +31,26 @@ import (
 	"stowage/driver/flex"
 )
 
-// stopTime is how long the calls in progress have to finish when serving ends.
-const stopTime = 5 * time.Second
+// shutdownTimeout is how long calls in progress may take to finish once serving ends.
+const shutdownTimeout = 5 * time.Second
 
 // Config says where the services run, and how to reach the driver.
 type Config struct {
 	// Node is this node's name in the cluster.
 	Node string
 
-	// Topology has the labels of this node that decide which volumes it can reach: its
-	// zone or, for a node-local pool, its hostname, which is Node unless given.
+	// Topology holds the labels of this node that decide which volumes it can reach: its zone or, for a node-local
+	// pool, its hostname. The hostname defaults to Node.
 	Topology map[string]string
 
-	// Root is where this process sees the node's root, if that is not its own.
+	// Root is where the node's root filesystem is mounted, or empty if it is this process's own root.
 	Root string
 
-	// Command prepares a run of the pool's driver, which is interrupted when ctx ends.
+	// Command returns the command to run the pool's driver, which must be interrupted when ctx ends.
 	Command func(ctx context.Context, args ...string) (*exec.Cmd, error)
 }
 
-// Server is the three services. Its methods may also be called directly.
+// Server implements the three CSI services. Its methods may also be called directly, as the agent's controllers do.
 type Server struct {
 	spec.UnimplementedIdentityServer
 	spec.UnimplementedControllerServer
@@ -48,15 +58,16 @@ type Server struct {
 
 	config Config
 
-	// These are the driver's answer to init.
+	// pool and driver come from the driver's reply to init.
 	pool   flex.Pool
 	driver flex.Capabilities
 }
 
-// New asks the driver what its pool can do. That needs no storage server.
+// New returns a server, after calling the driver's init to learn what the pool supports. That call does not contact the
+// storage.
 func New(ctx context.Context, config Config) (*Server, error) {
 	s := &Server{config: config}
-	reply, err := ask[flex.Reply](ctx, s, nil, "init")
+	reply, err := runDriver[flex.Reply](ctx, s, nil, "init")
 	if err != nil {
 		return nil, errors.New(status.Convert(err).Message())
 	}
@@ -70,7 +81,7 @@ func New(ctx context.Context, config Config) (*Server, error) {
 	return s, nil
 }
 
-// Serve answers on a Unix socket until ctx ends. Each of also may register another service there.
+// Serve serves on a Unix socket until ctx ends. Each function in also may register another gRPC service on the socket.
 func (s *Server) Serve(ctx context.Context, socket string, also ...func(*grpc.Server)) error {
 	listener, err := listen(socket)
 	if err != nil {
@@ -93,12 +104,13 @@ func (s *Server) Serve(ctx context.Context, socket string, also ...func(*grpc.Se
 	go server.GracefulStop()
 	select {
 	case <-ended:
-	case <-time.After(stopTime):
+	case <-time.After(shutdownTimeout):
 	}
 	return nil
 }
 
-// listen replaces the socket of a server that was killed, and nothing else.
+// listen listens on a Unix socket. It replaces a stale socket left by a killed server, but no live socket or other
+// file.
 func listen(socket string) (net.Listener, error) {
 	if info, err := os.Lstat(socket); err == nil {
 		if info.Mode().Type() != fs.ModeSocket {
@@ -121,8 +133,8 @@ func listen(socket string) (net.Listener, error) {
 	return listener, nil
 }
 
-// finishCopies lets a clone or a snapshot outlast its caller's deadline, which is often
-// a few seconds. If it were interrupted, every retry would start again and none would end.
+// finishCopies is an interceptor that lets CreateVolume and CreateSnapshot outlast the caller's deadline, which is
+// often a few seconds. If a long copy were cancelled, every retry would start from the beginning and none would finish.
 func finishCopies(ctx context.Context, request any, info *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (any, error) {
 	if info.FullMethod == spec.Controller_CreateVolume_FullMethodName || info.FullMethod == spec.Controller_CreateSnapshot_FullMethodName {
 		ctx = context.WithoutCancel(ctx)

@@ -16,7 +16,7 @@ import (
 	"stowage/backends"
 )
 
-// snapshot is the report of the driver's snapshot create, and a row of its snapshot ls.
+// snapshot is the output of the driver's snapshot create, and one entry of its snapshot ls.
 type snapshot struct {
 	Name   string    `json:"name"`
 	Volume string    `json:"volume"`
@@ -24,19 +24,20 @@ type snapshot struct {
 	Taken  time.Time `json:"taken"`
 }
 
-// message is always ready to use, since a snapshot appears only once it is whole.
+// message converts a snapshot to CSI's type. It is always ready to use, since the driver shows a snapshot only once it
+// is complete.
 func (s snapshot) message() *spec.Snapshot {
 	return &spec.Snapshot{SnapshotId: s.Name, SourceVolumeId: s.Volume, SizeBytes: s.Size, CreationTime: timestamppb.New(s.Taken), ReadyToUse: true}
 }
 
 func (s *Server) checkSnapshots() error {
 	if !s.pool.Snapshots {
-		return s.unable("take snapshots")
+		return s.unsupported("take snapshots")
 	}
 	return nil
 }
 
-// CreateSnapshot is the command snapshot create. A repeat returns the first snapshot.
+// CreateSnapshot runs the command snapshot create. A repeated request returns the existing snapshot.
 func (s *Server) CreateSnapshot(ctx context.Context, r *spec.CreateSnapshotRequest) (*spec.CreateSnapshotResponse, error) {
 	if err := cmp.Or(s.checkSnapshots(), checkGiven("the snapshot's name", r.GetName()), checkVolumeID(r.GetSourceVolumeId())); err != nil {
 		return nil, err
@@ -46,14 +47,14 @@ func (s *Server) CreateSnapshot(ctx context.Context, r *spec.CreateSnapshotReque
 			return nil, status.Errorf(codes.InvalidArgument, "a snapshot takes no parameters; remove %s from the VolumeSnapshotClass", backends.Quote(key))
 		}
 	}
-	taken, err := ask[snapshot](ctx, s, nil, "snapshot", "create", "--reuse", "-o=json", "--", r.GetSourceVolumeId(), s.newSnapshotID(r.GetName()))
+	taken, err := runDriver[snapshot](ctx, s, nil, "snapshot", "create", "--reuse", "-o=json", "--", r.GetSourceVolumeId(), s.newSnapshotID(r.GetName()))
 	if err != nil {
 		return nil, err
 	}
 	return &spec.CreateSnapshotResponse{Snapshot: taken.message()}, nil
 }
 
-// DeleteSnapshot is the command snapshot rm. A missing one is success.
+// DeleteSnapshot runs the command snapshot rm. A missing snapshot is success.
 func (s *Server) DeleteSnapshot(ctx context.Context, r *spec.DeleteSnapshotRequest) (*spec.DeleteSnapshotResponse, error) {
 	err := cmp.Or(s.checkSnapshots(), checkSnapshotID(r.GetSnapshotId()))
 	if err == nil {
@@ -65,12 +66,12 @@ func (s *Server) DeleteSnapshot(ctx context.Context, r *spec.DeleteSnapshotReque
 	return &spec.DeleteSnapshotResponse{}, nil
 }
 
-// ListSnapshots is the command snapshot ls.
+// ListSnapshots runs the command snapshot ls.
 func (s *Server) ListSnapshots(ctx context.Context, r *spec.ListSnapshotsRequest) (*spec.ListSnapshotsResponse, error) {
 	if err := s.checkSnapshots(); err != nil {
 		return nil, err
 	}
-	all, err := ask[[]snapshot](ctx, s, nil, "snapshot", "ls", "-o=json")
+	all, err := runDriver[[]snapshot](ctx, s, nil, "snapshot", "ls", "-o=json")
 	if err != nil {
 		return nil, err
 	}
@@ -88,7 +89,7 @@ func (s *Server) ListSnapshots(ctx context.Context, r *spec.ListSnapshotsRequest
 	return response, nil
 }
 
-// GetSnapshot is ListSnapshots for one.
+// GetSnapshot returns one snapshot by its ID.
 func (s *Server) GetSnapshot(ctx context.Context, r *spec.GetSnapshotRequest) (*spec.GetSnapshotResponse, error) {
 	if err := checkSnapshotID(r.GetSnapshotId()); err != nil {
 		return nil, err

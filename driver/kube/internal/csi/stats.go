@@ -12,8 +12,9 @@ import (
 	"stowage/backends"
 )
 
-// Version 1.13 of the specification replaced the volume condition in NodeGetVolumeStats with
-// NodeGetVolumeHealth, and reserved these numbers. Kubelets built on an earlier one know only the condition.
+// Version 1.13 of the CSI specification replaced the volume condition in NodeGetVolumeStats with NodeGetVolumeHealth,
+// and reserved these numbers. Kubelets built on earlier versions know only the condition, so encodeCondition writes it
+// by hand.
 const (
 	volumeConditionCapability spec.NodeServiceCapability_RPC_Type = 4
 
@@ -22,7 +23,7 @@ const (
 	messageField   protowire.Number = 2
 )
 
-// mountStats is the report of the driver's stats. A figure that it does not have is zero.
+// mountStats is the output of the driver's stats. A figure that is not available is zero.
 type mountStats struct {
 	Name    string           `json:"name"`
 	Total   int64            `json:"total"`
@@ -36,20 +37,20 @@ func (s *Server) stats(ctx context.Context, id, path string) (mountStats, error)
 	if err := checkVolumeAt(id, path); err != nil {
 		return mountStats{}, err
 	}
-	m, err := ask[mountStats](ctx, s, nil, "stats", "-o=json", "--", path)
+	m, err := runDriver[mountStats](ctx, s, nil, "stats", "-o=json", "--", path)
 	if err == nil && m.Name != id {
 		err = status.Errorf(codes.NotFound, "%s holds volume %q, not %q", path, m.Name, id)
 	}
 	return m, err
 }
 
-// NodeGetVolumeStats is the command stats, which asks only the kernel.
+// NodeGetVolumeStats runs the command stats, which asks only the kernel and never the storage.
 func (s *Server) NodeGetVolumeStats(ctx context.Context, r *spec.NodeGetVolumeStatsRequest) (*spec.NodeGetVolumeStatsResponse, error) {
 	m, err := s.stats(ctx, r.GetVolumeId(), r.GetVolumePath())
 	if err != nil {
 		return nil, err
 	}
-	// Even with no figures there is an entry, without which the kubelet would not read the condition.
+	// Always return a usage entry, even of zeros. Without one the kubelet does not read the condition.
 	response := &spec.NodeGetVolumeStatsResponse{Usage: []*spec.VolumeUsage{{Unit: spec.VolumeUsage_BYTES, Total: m.Total, Used: m.Used, Available: m.Free}}}
 	if i := m.Inodes; i != nil {
 		response.Usage = append(response.Usage, &spec.VolumeUsage{Unit: spec.VolumeUsage_INODES, Total: i.Total, Used: i.Used, Available: i.Total - i.Used})
@@ -66,7 +67,8 @@ func encodeCondition(problem string) []byte {
 	return protowire.AppendBytes(protowire.AppendTag(nil, conditionField, protowire.BytesType), condition)
 }
 
-// NodeGetVolumeHealth is the command stats for the volume's mount. Where there is no mount, it asks whether the storage has the volume.
+// NodeGetVolumeHealth runs the command stats on the volume's mount. If it is not mounted, it checks that the storage
+// has the volume.
 func (s *Server) NodeGetVolumeHealth(ctx context.Context, r *spec.NodeGetVolumeHealthRequest) (*spec.NodeGetVolumeHealthResponse, error) {
 	id, path := r.GetVolumeId(), cmp.Or(r.GetVolumePublishPath(), r.GetStagingTargetPath())
 	if err := checkVolumeID(id); err != nil {

@@ -10,13 +10,13 @@ import (
 	"stowage/driver/flex"
 )
 
-// These are the labels in the node affinity of a FlexVolume PV too.
+// The topology keys. A FlexVolume PV's node affinity uses the same labels.
 const (
 	hostnameLabel = "kubernetes.io/hostname"
 	zoneLabel     = "topology.kubernetes.io/zone"
 )
 
-// topology is nil if every node can reach every volume.
+// topology returns this node's topology, or nil if every node can reach every volume.
 func (s *Server) topology() *spec.Topology {
 	if len(s.config.Topology) == 0 {
 		return nil
@@ -24,7 +24,7 @@ func (s *Server) topology() *spec.Topology {
 	return &spec.Topology{Segments: s.config.Topology}
 }
 
-// includesThisNode is true of a topology that has no label with another value than this node's.
+// includesThisNode reports whether t matches this node. Keys that the node's topology lacks are ignored.
 func (s *Server) includesThisNode(t *spec.Topology) bool {
 	for key, value := range t.GetSegments() {
 		if own, has := s.config.Topology[key]; has && own != value {
@@ -34,7 +34,8 @@ func (s *Server) includesThisNode(t *spec.Topology) bool {
 	return true
 }
 
-// place tells the driver the zone of a new volume, or refuses one that is wanted on another node.
+// place applies the topology requirement. It passes the zone of a new volume to the driver, and refuses a node-local
+// volume that is required on another node.
 func (s *Server) place(o options, wanted *spec.TopologyRequirement) error {
 	requisite := wanted.GetRequisite()
 	if s.isNodeLocal() && len(requisite) > 0 && !slices.ContainsFunc(requisite, s.includesThisNode) {
@@ -46,7 +47,7 @@ func (s *Server) place(o options, wanted *spec.TopologyRequirement) error {
 	return nil
 }
 
-// accessibleFrom takes the zone of a volume that has one.
+// accessibleFrom returns the topology of a volume. zone is empty for a volume that is in none.
 func (s *Server) accessibleFrom(zone string) []*spec.Topology {
 	switch {
 	case s.isNodeLocal():

@@ -1,5 +1,5 @@
-// Package pvsource reads and writes the part of a PersistentVolume that names
-// its volume, which is either a FlexVolume's or a CSI driver's.
+// Package pvsource reads and writes a Stowage PersistentVolume's source, so that callers need not care whether it is a
+// FlexVolume or CSI.
 package pvsource
 
 import (
@@ -16,24 +16,24 @@ const (
 	existingPrefix = existingOption + ":"
 )
 
-// Source is what a PV of either kind says of its volume.
+// Source is what a FlexVolume or CSI PV says about its volume.
 type Source struct {
 	Pool string
 	CSI  bool
 
-	// Volume is the driver's name for it, and the handle of a CSI PV. A FlexVolume has
-	// its PV's name. Storage that Stowage did not create is "existing:NAME".
+	// Volume is the driver's name for the volume: a CSI PV's handle, or a FlexVolume PV's own name. For a
+	// pre-provisioned volume it is "existing:NAME".
 	Volume string
 
 	FSType   string
 	ReadOnly bool
 	Secret   *corev1.SecretReference
 
-	// Options are the others for the driver.
+	// Options are the remaining options for the driver.
 	Options map[string]string
 }
 
-// Of reports false for a PV that is not Stowage's.
+// Of returns a PV's source. It reports false for a PV that is not Stowage's.
 func Of(pv *corev1.PersistentVolume) (s Source, isStowage bool) {
 	if csi := pv.Spec.CSI; csi != nil {
 		s = Source{CSI: true, Volume: csi.VolumeHandle, FSType: csi.FSType, ReadOnly: csi.ReadOnly, Secret: csi.NodePublishSecretRef, Options: maps.Clone(csi.VolumeAttributes)}
@@ -52,7 +52,7 @@ func Of(pv *corev1.PersistentVolume) (s Source, isStowage bool) {
 	return s, true
 }
 
-// Existing returns the storage's own name for a volume that Stowage did not create, and otherwise nothing.
+// Existing returns the storage's own name for a pre-provisioned volume, and "" for any other.
 func (s Source) Existing() string {
 	if name, isExisting := strings.CutPrefix(s.Volume, existingPrefix); isExisting {
 		return name
@@ -60,7 +60,8 @@ func (s Source) Existing() string {
 	return ""
 }
 
-// Spec is the reverse of Of. Unless the storage is existing, a FlexVolume's PV must be named s.Volume.
+// Spec is the inverse of Of. A FlexVolume PV with this source must be named s.Volume, unless the volume is
+// pre-provisioned.
 func (s Source) Spec() corev1.PersistentVolumeSource {
 	if s.CSI {
 		return corev1.PersistentVolumeSource{CSI: &corev1.CSIPersistentVolumeSource{
@@ -78,9 +79,11 @@ func (s Source) Spec() corev1.PersistentVolumeSource {
 	}}
 }
 
-// OfProvisioner returns the pool and the kind of the PVs that a provisioner makes. It reports false if that is not Stowage's.
+// OfProvisioner returns the Pool and CSI fields of the PVs that the named provisioner creates. It reports false if the
+// provisioner is not Stowage's.
 func OfProvisioner(name string) (s Source, isStowage bool) {
-	// A pool's name has no dot, but it may start like a provisioner's.
+	// Test for CSI first. A pool's name may begin with the FlexVolume provisioners' prefix, but it cannot contain a
+	// dot.
 	if poolName, isCSI := strings.CutSuffix(name, pool.CSIDriver("")); isCSI {
 		return Source{Pool: poolName, CSI: true}, true
 	}
@@ -90,7 +93,7 @@ func OfProvisioner(name string) (s Source, isStowage bool) {
 	return Source{}, false
 }
 
-// Provisioner is the reverse of OfProvisioner.
+// Provisioner is the inverse of OfProvisioner.
 func (s Source) Provisioner() string {
 	if s.CSI {
 		return pool.CSIDriver(s.Pool)

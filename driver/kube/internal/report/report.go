@@ -1,5 +1,5 @@
-// Package report is one node's answer to `kubectl stowage`. It is gathered in
-// the agent's container, by running each pool's installed driver on the node.
+// Package report is what one node tells `kubectl stowage`. It is gathered in the agent's container, by running each
+// pool's installed driver on the node.
 package report
 
 import (
@@ -15,20 +15,20 @@ type Topic string
 const (
 	Space     Topic = "df"
 	Volumes   Topic = "ls"
-	Mounts    Topic = "mounts" // as Volumes, without measuring their use
+	Mounts    Topic = "mounts" // like Volumes, but does not measure their usage
 	Doctor    Topic = "doctor"
-	Fix       Topic = "fix" // as Doctor, after its safe repairs
+	Fix       Topic = "fix" // like Doctor, but first makes its safe repairs
 	Uninstall Topic = "uninstall"
 )
 
-// Node is the answer.
+// Node is one node's report.
 type Node struct {
 	Version string `json:"version"`
 
-	// Findings are the agent's own, which concern no one pool.
+	// Findings are the agent's own, and are not about any one pool.
 	Findings []Finding `json:"findings,omitempty"`
 
-	// Pools are those that the node has, or ought to have.
+	// Pools are those that are installed on the node, or should be.
 	Pools []Pool `json:"pools"`
 }
 
@@ -37,13 +37,13 @@ type Pool struct {
 	Name      string `json:"name"`
 	Installed bool   `json:"installed"`
 
-	// CSIOnly is set where the node has no plugin directory, so its kubelet cannot mount the pool's FlexVolumes.
+	// CSIOnly is set if the node has no plugin directory, so that its kubelet cannot mount the pool's FlexVolumes.
 	CSIOnly bool `json:"csiOnly,omitempty"`
 
-	// Served is false for a driver that is on the node, though the agent has no such pool.
+	// Served is false for a driver that is installed on the node, but is not one of the agent's pools.
 	Served bool `json:"served"`
 
-	// Chosen is set if the node has the pool's labels.
+	// Chosen is set if the node matches the pool's `nodes` labels.
 	Chosen bool `json:"chosen"`
 
 	// InstallError is why the agent could not install the pool. Error is why the driver did not answer in full.
@@ -57,7 +57,7 @@ type Pool struct {
 	Findings  []Finding            `json:"findings,omitempty"`
 }
 
-// Disk is the driver's df.
+// Disk is the output of the driver's df.
 type Disk struct {
 	Backend string `json:"backend,omitempty"`
 	Total   *int64 `json:"total,omitempty"`
@@ -67,7 +67,7 @@ type Disk struct {
 	Problem string `json:"problem,omitempty"`
 }
 
-// Volume is a row of the driver's ls.
+// Volume is one entry of the driver's ls.
 type Volume struct {
 	Name   string           `json:"name"`
 	Size   int64            `json:"size"`
@@ -83,7 +83,7 @@ type Mount struct {
 	Dir string `json:"dir"`
 }
 
-// Snapshot is a row of the driver's snapshot ls.
+// Snapshot is one entry of the driver's snapshot ls.
 type Snapshot struct {
 	Name   string    `json:"name"`
 	Volume string    `json:"volume"`
@@ -95,7 +95,7 @@ type Snapshot struct {
 	VolumeMode string `json:"volumeMode,omitempty"`
 }
 
-// Finding is one of the driver's doctor.
+// Finding is one finding of the driver's doctor.
 type Finding struct {
 	backends.Finding
 	Fixable bool `json:"fixable"`

@@ -1,5 +1,5 @@
-// Package snapshotapi is the part of snapshot.storage.k8s.io/v1 that Stowage uses. Its
-// generated client would be linked, and initialised, in every agent, with CSI or without.
+// Package snapshotapi is the part of snapshot.storage.k8s.io/v1 that Stowage uses. It replaces the generated client,
+// which every agent would have to link and initialise even if it served no CSI driver.
 package snapshotapi
 
 import (
@@ -14,7 +14,7 @@ import (
 	"k8s.io/client-go/dynamic"
 )
 
-// Group is that of the API, whose CRDs a cluster need not have.
+// Group is the API group. Its CRDs may not be installed in a cluster.
 const Group = "snapshot.storage.k8s.io"
 
 // The resources.
@@ -24,13 +24,13 @@ var (
 	Classes   = schema.GroupVersionResource{Group: Group, Version: "v1", Resource: "volumesnapshotclasses"}
 )
 
-// What the cluster's snapshot controller puts on a content.
+// What the cluster's snapshot controller puts on a VolumeSnapshotContent.
 const (
-	// NodeLabel names the node of the volume, if that controller has DistributedFlag.
+	// NodeLabel names the volume's node. The controller sets it only if it runs with DistributedFlag.
 	NodeLabel       = "snapshot.storage.kubernetes.io/managed-by"
 	DistributedFlag = "--enable-distributed-snapshotting"
 
-	// Finalizer is for the driver's side to remove.
+	// Finalizer must be removed by the CSI driver, once it has dealt with the snapshot.
 	Finalizer = "snapshot.storage.kubernetes.io/volumesnapshotcontent-bound-protection"
 
 	// ReleasedAnnotation says that the content's VolumeSnapshot is being deleted.
@@ -55,7 +55,7 @@ type Content struct {
 		DeletionPolicy string                 `json:"deletionPolicy"`
 		Snapshot       corev1.ObjectReference `json:"volumeSnapshotRef"`
 
-		// Source has the volume to take a snapshot of, or else a snapshot that exists.
+		// Source holds either the volume to take a snapshot of, or a pre-provisioned snapshot.
 		Source struct {
 			VolumeHandle   string `json:"volumeHandle"`
 			SnapshotHandle string `json:"snapshotHandle"`
@@ -68,10 +68,10 @@ type Content struct {
 	} `json:"status"`
 }
 
-// Node is empty for a content that no node has been given.
+// Node returns the node that the content is assigned to, or "" if there is none.
 func (c *Content) Node() string { return c.Labels[NodeLabel] }
 
-// IsProtected reports whether the content can go only with its driver's consent.
+// IsProtected reports whether the content has Finalizer.
 func (c *Content) IsProtected() bool { return slices.Contains(c.Finalizers, Finalizer) }
 
 // IsReleased reports whether the content is being deleted, and no VolumeSnapshot needs it any longer.
@@ -80,7 +80,7 @@ func (c *Content) IsReleased() bool {
 	return c.DeletionTimestamp != nil && (isUnbound || metav1.HasAnnotation(c.ObjectMeta, ReleasedAnnotation))
 }
 
-// Decode reads an object as the dynamic client gives it.
+// Decode converts an object from the dynamic client.
 func Decode[Object Snapshot | Content](u *unstructured.Unstructured) (*Object, error) {
 	object := new(Object)
 	return object, runtime.DefaultUnstructuredConverter.FromUnstructured(u.Object, object)

@@ -1,5 +1,5 @@
-// Package status is how the agent, and the commands that run in its container,
-// tell each other things. They share a directory, which lasts as long as the pod.
+// Package status shares state between the agent and the commands that `kubectl stowage` executes in its container. They
+// use files in a directory that lasts as long as the pod.
 package status
 
 import (
@@ -14,32 +14,32 @@ import (
 	"stowage/driver/host"
 )
 
-// Dir is that directory.
+// Dir is the path of the shared directory.
 type Dir string
 
-// DefaultDir is where the DaemonSet mounts it.
+// DefaultDir is where the DaemonSet mounts the directory.
 const DefaultDir = "/run/stowage"
 
-// Agent is what the agent knows and a driver does not.
+// Agent is the agent's status: the facts that a driver cannot report.
 type Agent struct {
 	Node    string `json:"node"`
 	Version string `json:"version"`
 	Ready   bool   `json:"ready"`
 
-	// Root is where the container has the node's root, and PluginDir is on the node.
+	// Root is where the node's root filesystem is mounted in the container. PluginDir is a path on the node.
 	Root      string `json:"root"`
 	PluginDir string `json:"pluginDir"`
 
-	// Problems are those that concern no one pool.
+	// Problems are the agent's own findings, and are not about any one pool.
 	Problems []backends.Finding `json:"problems,omitempty"`
 	Pools    []Pool             `json:"pools"`
 }
 
-// Pool is one of the agent's pools, which this node need not have.
+// Pool is one of the agent's pools. It may not be installed on this node.
 type Pool struct {
 	Name string `json:"name"`
 
-	// Chosen is set if the node has the labels that the pool lists under nodes.
+	// Chosen is set if the node matches the pool's `nodes` labels.
 	Chosen bool `json:"chosen"`
 
 	// InstallError is why the pool's file was refused, or its driver could not be installed.
@@ -48,7 +48,7 @@ type Pool struct {
 
 func (d Dir) file() string { return filepath.Join(string(d), "status.json") }
 
-// Write replaces the status in one step.
+// Write replaces the status atomically.
 func (d Dir) Write(a Agent) error {
 	text, err := json.Marshal(a)
 	if err != nil {
@@ -70,13 +70,14 @@ func (d Dir) poolDir(pool string) string { return filepath.Join(string(d), "pool
 
 func (d Dir) removedFile(pool string) string { return filepath.Join(d.poolDir(pool), "removed") }
 
-// removedFor is longer than the kubelet takes to remove a pool's file once it has left the
-// ConfigMap. If the file is there after that, the uninstall was abandoned or undone.
+// removedFor is how long the agent refrains from reinstalling an uninstalled pool. It is longer than the kubelet takes
+// to remove a pool's file that has left the ConfigMap. If the file is still there afterwards, the uninstall was
+// abandoned or undone.
 const removedFor = 3 * time.Minute
 
-// UnlessRemoved runs install, unless the pool's driver has just been removed on purpose.
+// UnlessRemoved runs install, unless the pool was uninstalled within removedFor.
 func (d Dir) UnlessRemoved(ctx context.Context, pool string, install func() error) (removed bool, err error) {
-	if lock, err := d.lock(ctx, pool); err == nil { // older manifests mount no directory, and then nothing can remove a pool
+	if lock, err := d.lock(ctx, pool); err == nil { // older manifests mount no directory, and then Remove cannot run either
 		defer lock.Close()
 	}
 	if mark, err := os.Stat(d.removedFile(pool)); err == nil && time.Since(mark.ModTime()) < removedFor {
@@ -85,7 +86,7 @@ func (d Dir) UnlessRemoved(ctx context.Context, pool string, install func() erro
 	return false, install()
 }
 
-// Remove runs uninstall and, if that succeeds, keeps the agent from installing the pool again at once.
+// Remove runs uninstall and, if that succeeds, stops the agent from reinstalling the pool for removedFor.
 func (d Dir) Remove(ctx context.Context, pool string, uninstall func() error) error {
 	lock, err := d.lock(ctx, pool)
 	if err != nil {

@@ -12,8 +12,8 @@ import (
 	"k8s.io/client-go/kubernetes"
 )
 
-// InPlace is a swap in which the new PV has the old one's name. The claim therefore
-// stays, and binds again once there is a PV whose claimRef has its uid.
+// InPlace is a swap in which the new PV has the same name as the old one, whose UID is Old. The claim is therefore
+// kept, and binds again once there is a PV whose claimRef has its UID.
 type InPlace struct {
 	Client kubernetes.Interface
 	Old    types.UID
@@ -22,7 +22,7 @@ type InPlace struct {
 
 func (p InPlace) swap() Swap { return Swap{Client: p.Client, From: p.To.Name, To: p.To} }
 
-// Check returns what would keep the swap from finishing. It changes nothing.
+// Check returns anything that would stop the swap from finishing. It changes nothing.
 func (p InPlace) Check(ctx context.Context, alsoNeeds ...authorizationv1.ResourceAttributes) error {
 	s := p.swap()
 	if err := s.checkAccess(ctx, alsoNeeds); err != nil {
@@ -31,15 +31,17 @@ func (p InPlace) Check(ctx context.Context, alsoNeeds ...authorizationv1.Resourc
 	return cmp.Or(s.tryCreatingVolume(ctx), s.tryOldVolume(ctx))
 }
 
-// Delete starts the swap, after which it can only go forward. old must be retained. If it has changed since it was read, that is a conflict.
+// Delete deletes the old PV, after which the swap cannot be rolled back. old must have the reclaim policy Retain.
+// Delete fails with a conflict if old has changed since it was read.
 func (p InPlace) Delete(ctx context.Context, old *corev1.PersistentVolume) error {
 	w := p.swap().writer()
-	options := w.deleting(p.Old)
+	options := w.deleteOptions(p.Old)
 	options.Preconditions.ResourceVersion = &old.ResourceVersion
 	return w.PersistentVolumes().Delete(ctx, old.Name, options)
 }
 
-// Create makes To, retained, once the deleted PV is gone. It does nothing if the name has passed to a new PV.
+// Create waits for the deleted PV to go, and then creates To with the reclaim policy Retain. It does nothing if a new
+// PV already has the name.
 func (p InPlace) Create(ctx context.Context) error {
 	s := p.swap()
 	return Poll(ctx, "volume "+p.To.Name+" to go", func() (bool, error) {

@@ -9,11 +9,12 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 )
 
-// RestoreMetadata gives Claim's labels, annotations and owners to a claim that something else,
-// such as a StatefulSet, has made in its place. It leaves out an owner that is gone, which would get the claim deleted.
+// RestoreMetadata copies Claim's labels, annotations and owner references to a claim that something else, such as a
+// StatefulSet, has created in its place. It omits an owner that no longer exists, because the garbage collector would
+// then delete the claim.
 func (s Swap) RestoreMetadata(ctx context.Context, made *corev1.PersistentVolumeClaim) error {
 	made, want := made.DeepCopy(), s.newClaim()
-	delete(want.Annotations, corev1.BetaStorageClassAnnotation) // it cannot be changed
+	delete(want.Annotations, corev1.BetaStorageClassAnnotation) // it is immutable
 	made.Labels, made.Annotations = labels.Merge(made.Labels, want.Labels), labels.Merge(made.Annotations, want.Annotations)
 	for _, ref := range want.OwnerReferences {
 		isThere := slices.ContainsFunc(made.OwnerReferences, func(other metav1.OwnerReference) bool { return other.UID == ref.UID })

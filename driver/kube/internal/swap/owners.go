@@ -14,8 +14,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 )
 
-// checkController refuses an object whose controller may act on its deletion
-// in ways that we cannot know. checkTemplates covers Kubernetes' own two.
+// checkController refuses an object whose controller might react to its deletion in unknown ways. It allows Pods and
+// StatefulSets, which checkTemplates covers.
 func checkController(what string, object metav1.Object) error {
 	ref := metav1.GetControllerOf(object)
 	if ref == nil || ref.APIVersion == "v1" && ref.Kind == "Pod" || ref.APIVersion == "apps/v1" && ref.Kind == "StatefulSet" {
@@ -24,10 +24,11 @@ func checkController(what string, object metav1.Object) error {
 	return fmt.Errorf("%s is controlled by %s %s, which could make it again with other storage; pause that controller, and remove the owner reference meanwhile", what, ref.Kind, ref.Name)
 }
 
-// CheckOwners is the part of Check that keeps Claim from being made with an owner that is gone.
+// CheckOwners is the part of Check that stops Claim from being re-created with an owner that no longer exists.
 func (s Swap) CheckOwners(ctx context.Context) error { return s.checkOwners(ctx, "its claim", s.Claim) }
 
-// checkOwners also refuses an object that the garbage collector could delete as soon as it is made.
+// checkOwners runs checkController, and also refuses an object that the garbage collector could delete as soon as it is
+// created.
 func (s Swap) checkOwners(ctx context.Context, what string, object metav1.Object) error {
 	if err := checkController(what, object); err != nil {
 		return err
@@ -45,7 +46,7 @@ func (s Swap) checkOwners(ctx context.Context, what string, object metav1.Object
 	return nil
 }
 
-// readOwner returns empty metadata for an owner that does not exist.
+// readOwner returns an owner's metadata, which is empty if the owner does not exist.
 func (s Swap) readOwner(ctx context.Context, namespace string, ref metav1.OwnerReference) (metav1.ObjectMeta, error) {
 	api := "/api/" + ref.APIVersion
 	if strings.Contains(ref.APIVersion, "/") {
@@ -72,15 +73,15 @@ func (s Swap) getJSON(ctx context.Context, location string, into any) error {
 	if err := result.Error(); err != nil {
 		return err
 	}
-	text, _ := result.Raw() // its error is the one above
+	text, _ := result.Raw() // its error was checked above
 	return json.Unmarshal(text, into)
 }
 
 // A StatefulSet names its claims TEMPLATE-SET-ORDINAL.
 var ordinal = regexp.MustCompile(`-\d+$`)
 
-// checkTemplates looks at what Kubernetes would make the claim from, were it
-// to get there first. If that passed the reserved volume by, pods would start on empty storage.
+// checkTemplates checks the template from which a StatefulSet or a pod would re-create the claim, if it did so before
+// the swap does. If that claim could not bind to the reserved PV, pods would start on new, empty storage.
 func (s Swap) checkTemplates(ctx context.Context) error {
 	templates := map[string]corev1.PersistentVolumeClaimSpec{}
 	if ref := metav1.GetControllerOf(s.Claim); ref != nil && ref.Kind == "Pod" {
@@ -115,8 +116,8 @@ func (s Swap) checkTemplates(ctx context.Context) error {
 	return nil
 }
 
-// mismatch returns what keeps a claim from binding to a volume that is reserved
-// for it. Its class and its selector do not matter then.
+// mismatch returns what stops a claim from binding to a PV that is reserved for it, or "". Kubernetes ignores the class
+// and the selector for a reserved PV.
 func mismatch(claim corev1.PersistentVolumeClaimSpec, pv *corev1.PersistentVolume) string {
 	for _, mode := range claim.AccessModes {
 		if !slices.Contains(pv.Spec.AccessModes, mode) {

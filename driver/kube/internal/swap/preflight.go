@@ -12,7 +12,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 )
 
-// Check returns what would keep the swap from finishing. It changes nothing.
+// Check returns anything that would stop the swap from finishing. It checks permissions, and sends the swap's writes as
+// dry runs, so it changes nothing.
 func (s Swap) Check(ctx context.Context, alsoNeeds ...authorizationv1.ResourceAttributes) error {
 	if err := s.checkAccess(ctx, alsoNeeds); err != nil {
 		return err
@@ -25,7 +26,7 @@ func (s Swap) Check(ctx context.Context, alsoNeeds ...authorizationv1.ResourceAt
 	return cmp.Or(s.tryNewVolume(ctx), s.tryOldVolume(ctx))
 }
 
-// checkAccess names every missing permission at once, where a dry run stops at the first.
+// checkAccess reports all missing permissions at once, whereas a dry run stops at the first.
 func (s Swap) checkAccess(ctx context.Context, needs []authorizationv1.ResourceAttributes) error {
 	need := func(resource, namespace, name string, verbs ...string) {
 		for _, verb := range verbs {
@@ -67,8 +68,8 @@ func refused(write, name string, err error) error {
 	return fmt.Errorf("%s %s would be refused: %w", write, name, err)
 }
 
-// ignoreExists is for a dry run of a create. The server looks at whether the
-// name is taken last, so that error means that all else has passed.
+// ignoreExists is for a dry run of a create. The API server checks last whether the name is taken, so AlreadyExists
+// means that everything else passed.
 func ignoreExists(err error) error {
 	if apierrors.IsAlreadyExists(err) {
 		return nil
@@ -77,13 +78,13 @@ func ignoreExists(err error) error {
 }
 
 func (s Swap) tryClaim(ctx context.Context) error {
-	now, err := s.claimNow(ctx)
+	now, err := s.currentClaim(ctx)
 	if err != nil || now != nil && !s.mustDelete(now) {
 		return err
 	}
 	claim := s.newClaim()
 	err = ignoreExists(s.dryWriter().createClaim(ctx, claim))
-	// Quotas are the last step of admission, so the others have passed.
+	// Quota is the last admission step, so all the others have passed.
 	if request := quotaRequest(err); request != nil && now != nil {
 		err = s.checkQuotas(ctx, now, claim, request)
 	}
@@ -109,7 +110,7 @@ func (s Swap) tryRemovingClaim(ctx context.Context, claim *corev1.PersistentVolu
 			return fmt.Errorf("the finalizer %s could keep its claim from being deleted; have its controller release the claim, or remove it", finalizer)
 		}
 	}
-	claim.ResourceVersion = "" // a controller's write meanwhile is no refusal
+	claim.ResourceVersion = "" // so that a controller's concurrent write does not look like a refusal
 	return cmp.Or(
 		refused("deleting claim", claim.Name, IgnoreNotFound(s.dryWriter().deleteClaim(ctx, claim))),
 		refused("removing the finalizer of claim", claim.Name, IgnoreNotFound(s.dryWriter().unprotectClaim(ctx, claim))),
@@ -135,7 +136,7 @@ func (s Swap) tryNewVolume(ctx context.Context) error {
 	if policy == corev1.PersistentVolumeReclaimRetain {
 		return nil
 	}
-	// No dry run can change a volume that does not exist yet, so the one that it replaces stands in.
+	// A dry run cannot patch a PV that does not exist yet, so try it on the PV that is being replaced.
 	subject := s.From
 	if there != nil {
 		subject = there.Name

@@ -14,10 +14,11 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 )
 
-// Only its message tells a quota's refusal from others. One that is not recognised stays a refusal.
+// exceededQuota matches a quota's refusal, which differs from other Forbidden errors only in its message. An error that
+// does not match is treated as final.
 var exceededQuota = regexp.MustCompile(`is forbidden: exceeded quota: \S+, requested: (\S+), used: `)
 
-// quotaRequest returns what a quota had no room for, or nil for any other error.
+// quotaRequest returns the resources that a quota refused, or nil for any other error.
 func quotaRequest(err error) corev1.ResourceList {
 	if !apierrors.IsForbidden(err) {
 		return nil
@@ -38,8 +39,8 @@ func quotaRequest(err error) corev1.ResourceList {
 	return request
 }
 
-// checkQuotas decides whether a claim that does not fit beside the old one fits
-// in its place. The server names only the first quota that is exceeded, so all are read.
+// checkQuotas checks whether a claim that exceeds a quota while the old claim exists would fit once that is deleted.
+// The API server names only the first quota that is exceeded, so this reads all of them.
 func (s Swap) checkQuotas(ctx context.Context, old, claim *corev1.PersistentVolumeClaim, request corev1.ResourceList) error {
 	quotas, err := s.Client.CoreV1().ResourceQuotas(old.Namespace).List(ctx, metav1.ListOptions{})
 	if err != nil {
@@ -50,7 +51,7 @@ func (s Swap) checkQuotas(ctx context.Context, old, claim *corev1.PersistentVolu
 	if allocated := *old.Status.AllocatedResources.Storage(); allocated.Cmp(size) > 0 {
 		freed = usage(old, allocated)
 	}
-	// The server's figures include what a mutating webhook has made of the claim.
+	// Prefer the server's figures, which include any changes by a mutating webhook.
 	maps.Copy(needed, request)
 	for _, quota := range quotas.Items {
 		if !inScope(quota.Spec) {
@@ -68,7 +69,7 @@ func (s Swap) checkQuotas(ctx context.Context, old, claim *corev1.PersistentVolu
 	return nil
 }
 
-// usage is what a quota counts for a claim of the given size.
+// usage returns what a quota counts for a claim of the given size.
 func usage(claim *corev1.PersistentVolumeClaim, size resource.Quantity) corev1.ResourceList {
 	one := *resource.NewQuantity(1, resource.DecimalSI)
 	size.RoundUp(0)

@@ -1,5 +1,17 @@
-// Package swap gives a claim another volume. Neither a PV's source nor a claim's volume can
-// be changed, so both are made anew. Each step can be repeated, and no step lets storage be deleted.
+// Package swap rebinds a claim to a different PersistentVolume, for move, convert and adopt. A PV's source and a
+// claim's volumeName are immutable, so the objects are deleted and created again. Every step is idempotent, and the PVs
+// involved have the reclaim policy Retain throughout, so that no step can cause storage to be deleted.
+//
+// A caller runs Check, SetPolicy to retain the old PV, CreateVolume, MoveClaim and RemoveVolume, and then restores the
+// new PV's policy.
+//
+// The files:
+//
+//	swap.go        the steps
+//	inplace.go     the variant that replaces only the PV, under the same name
+//	writes.go      every API write, real or dry run
+//	preflight.go   Check, with owners.go and quota.go
+//	metadata.go    restoring a claim that another controller re-created first
 package swap
 
 import (
@@ -19,26 +31,28 @@ import (
 	"stowage/driver/kube/internal/agent"
 )
 
-// Patience is how long Kubernetes' controllers get for their part of a swap.
-const Patience = time.Minute
+// Timeout is how long Kubernetes' controllers are given for their part of a swap.
+const Timeout = time.Minute
 
-// Swap puts the volume To in the place of From, and takes Claim along, if there is one.
+// Swap replaces the PV named From with To, and rebinds Claim if there is one.
 type Swap struct {
 	Client kubernetes.Interface
 	From   string
 	To     *corev1.PersistentVolume
 
-	// Claim is as it is to be made again, but for its volume.
+	// Claim is the claim as it should be re-created, apart from its volumeName.
 	Claim *corev1.PersistentVolumeClaim
 
-	// Command starts the names of checkpoints, and SavedIn tells the user where the copy of Claim is kept.
+	// Command is the prefix for the names of fault-injection checkpoints. SavedIn says, in messages, where the copy of
+	// Claim is kept.
 	Command, SavedIn string
 
-	// StopsPods and KeepsFrom tell Check that the caller will see to the pods, and will not remove From.
+	// StopsPods tells Check that the caller will stop the claim's pods. KeepsFrom tells it that the caller will not
+	// remove From.
 	StopsPods, KeepsFrom bool
 }
 
-// IgnoreNotFound is for a step that is done if its object is gone.
+// IgnoreNotFound returns nil for a NotFound error, for a step that is complete if its object is gone.
 func IgnoreNotFound(err error) error {
 	if apierrors.IsNotFound(err) {
 		return nil
@@ -58,13 +72,13 @@ func ClaimOf(ctx context.Context, client kubernetes.Interface, pv *corev1.Persis
 	return claim, nil
 }
 
-// SetPolicy changes a volume's reclaim policy, and fails if admission has made another of it.
+// SetPolicy changes a PV's reclaim policy. It fails if a mutating admission rule stores a different one.
 func (s Swap) SetPolicy(ctx context.Context, volume string, policy corev1.PersistentVolumeReclaimPolicy) error {
 	return s.writer().setPolicy(ctx, volume, policy)
 }
 
-// target returns the new volume, if an earlier run made it. A run in the
-// other direction may have left it released or on its way out, and so unusable.
+// target returns the new PV, if an earlier run created it. It is not usable if a swap in the opposite direction has
+// left it released or being deleted.
 func (s Swap) target(ctx context.Context) (pv *corev1.PersistentVolume, usable bool, err error) {
 	pv, err = s.Client.CoreV1().PersistentVolumes().Get(ctx, s.To.Name, metav1.GetOptions{})
 	switch {
@@ -87,7 +101,7 @@ func (s Swap) target(ctx context.Context) (pv *corev1.PersistentVolume, usable b
 	return pv, ours && (bound != nil && bound.DeletionTimestamp == nil || pv.DeletionTimestamp == nil && ref.UID == ""), nil
 }
 
-// CreateVolume makes To, retained and reserved for the claim.
+// CreateVolume creates To, with the reclaim policy Retain and reserved for the claim.
 func (s Swap) CreateVolume(ctx context.Context) error {
 	there, usable, err := s.target(ctx)
 	if err != nil || usable {
@@ -101,19 +115,19 @@ func (s Swap) CreateVolume(ctx context.Context) error {
 	return s.writer().createVolume(ctx, s.newVolume())
 }
 
-// MoveClaim deletes the claim and makes it again, and returns once it is bound to To.
+// MoveClaim deletes the claim and creates it again, and returns once it is bound to To.
 func (s Swap) MoveClaim(ctx context.Context) error {
 	var overQuota error
 	err := Poll(ctx, "claim "+s.Claim.Name+" to bind to "+s.To.Name, func() (bool, error) {
 		overQuota = nil
-		switch now, err := s.claimNow(ctx); {
+		switch now, err := s.currentClaim(ctx); {
 		case err != nil:
 			return false, err
 		case now == nil:
 			host.Checkpoint(s.Command + "-claim-deleted")
 			err := s.writer().createClaim(ctx, s.newClaim())
 			if quotaRequest(err) != nil {
-				// A quota counts the old claim until its controller has seen that go.
+				// A quota still counts the old claim until the quota controller sees its deletion, so retry.
 				overQuota, err = err, nil
 			}
 			return false, err
@@ -132,9 +146,8 @@ func (s Swap) MoveClaim(ctx context.Context) error {
 	return err
 }
 
-// hurryBinding takes the next step of a binding that Kubernetes has half done.
-// Its controller often loses a race with itself there, and then waits for its
-// next pass, 15 seconds on. So a failure here costs only that time.
+// hurryBinding completes a binding that Kubernetes has half done. The PV controller often conflicts with its own update
+// at that point, and then waits 15 seconds for its next pass. A failure here therefore costs only that delay.
 func (s Swap) hurryBinding(ctx context.Context, claim *corev1.PersistentVolumeClaim, volume string) {
 	pv, err := s.Client.CoreV1().PersistentVolumes().Get(ctx, volume, metav1.GetOptions{})
 	halfDone := err == nil && claim.Spec.VolumeName == volume && pv.Spec.ClaimRef != nil && pv.Spec.ClaimRef.UID == claim.UID
@@ -144,8 +157,8 @@ func (s Swap) hurryBinding(ctx context.Context, claim *corev1.PersistentVolumeCl
 	}
 }
 
-// claimNow returns what has the claim's name at present, or nil.
-func (s Swap) claimNow(ctx context.Context) (*corev1.PersistentVolumeClaim, error) {
+// currentClaim returns the claim that now has Claim's name, or nil.
+func (s Swap) currentClaim(ctx context.Context) (*corev1.PersistentVolumeClaim, error) {
 	now, err := s.Client.CoreV1().PersistentVolumeClaims(s.Claim.Namespace).Get(ctx, s.Claim.Name, metav1.GetOptions{})
 	if err != nil {
 		return nil, IgnoreNotFound(err)
@@ -170,14 +183,14 @@ func (s Swap) removeClaim(ctx context.Context, claim *corev1.PersistentVolumeCla
 	return IgnoreNotFound(s.writer().unprotectClaim(ctx, claim))
 }
 
-// checkIdle refuses a claim that a pod has, or has had, mounted.
+// checkIdle refuses a claim that an unfinished pod has mounted, or has had mounted.
 func (s Swap) checkIdle(ctx context.Context, claim *corev1.PersistentVolumeClaim) error {
 	pods, err := s.Client.CoreV1().Pods(claim.Namespace).List(ctx, metav1.ListOptions{})
 	if err != nil {
 		return err
 	}
 	started := func(s corev1.ContainerStatus) bool { return s.ContainerID != "" }
-	// The kubelet makes a pod's sandbox only once its volumes are mounted.
+	// The kubelet creates a pod's sandbox only after its volumes are mounted.
 	hasSandbox := func(c corev1.PodCondition) bool {
 		return c.Type == corev1.PodReadyToStartContainers && c.Status == corev1.ConditionTrue
 	}
@@ -193,7 +206,7 @@ func (s Swap) checkIdle(ctx context.Context, claim *corev1.PersistentVolumeClaim
 	return nil
 }
 
-// RemoveVolume removes only a retained PV that no claim is bound to.
+// RemoveVolume deletes a PV, and keeps its storage by first setting Retain. It refuses a PV that a claim is bound to.
 func (s Swap) RemoveVolume(ctx context.Context, name string) error {
 	return Poll(ctx, "volume "+name+" to go", func() (bool, error) {
 		pv, err := s.Client.CoreV1().PersistentVolumes().Get(ctx, name, metav1.GetOptions{})
@@ -212,7 +225,8 @@ func (s Swap) RemoveVolume(ctx context.Context, name string) error {
 	})
 }
 
-// Poll repeats a step that races with Kubernetes' controllers. It is quick at first, since a workload may be waiting.
+// Poll repeats a step until it is done, and retries conflicts with Kubernetes' controllers. The interval starts short,
+// since a stopped workload may be waiting.
 func Poll(ctx context.Context, what string, step func() (done bool, err error)) error {
 	pauses := wait.Backoff{Duration: 5 * time.Millisecond, Factor: 1.3, Cap: 200 * time.Millisecond, Steps: math.MaxInt32}
 	err := pauses.DelayFunc().Until(ctx, true, true, func(context.Context) (bool, error) {

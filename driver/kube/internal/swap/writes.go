@@ -17,7 +17,7 @@ const (
 	bindCompleted   = "pv.kubernetes.io/bind-completed"
 )
 
-// writer has every write that a swap needs, so that the dry run sends what the swap will.
+// writer makes every API write that a swap needs, so that the dry run sends the same requests as the real swap.
 type writer struct {
 	typedcorev1.CoreV1Interface
 	dryRun []string
@@ -56,7 +56,8 @@ func (w writer) createClaim(ctx context.Context, claim *corev1.PersistentVolumeC
 	return err
 }
 
-// unprotectClaim lifts the protection that a pod gives it, for pods that are only waiting to start.
+// unprotectClaim removes the pvc-protection finalizer. Pods that are only waiting to start would otherwise block the
+// claim's deletion.
 func (w writer) unprotectClaim(ctx context.Context, claim *corev1.PersistentVolumeClaim) error {
 	claim = claim.DeepCopy()
 	claim.Finalizers = slices.DeleteFunc(claim.Finalizers, func(f string) bool { return f == claimProtection })
@@ -64,7 +65,8 @@ func (w writer) unprotectClaim(ctx context.Context, claim *corev1.PersistentVolu
 	return err
 }
 
-// unprotectVolume removes finalizers whose provisioner may be long gone, or may take a deletion as its cue.
+// unprotectVolume sets Retain and removes a PV's finalizers. Their provisioner may no longer exist, or may react to the
+// deletion by deleting the storage.
 func (w writer) unprotectVolume(ctx context.Context, pv *corev1.PersistentVolume) error {
 	pv = pv.DeepCopy()
 	pv.Finalizers = slices.DeleteFunc(pv.Finalizers, func(f string) bool { return f != metav1.FinalizerOrphanDependents })
@@ -74,21 +76,22 @@ func (w writer) unprotectVolume(ctx context.Context, pv *corev1.PersistentVolume
 }
 
 func (w writer) deleteClaim(ctx context.Context, claim *corev1.PersistentVolumeClaim) error {
-	return w.PersistentVolumeClaims(claim.Namespace).Delete(ctx, claim.Name, w.deleting(claim.UID))
+	return w.PersistentVolumeClaims(claim.Namespace).Delete(ctx, claim.Name, w.deleteOptions(claim.UID))
 }
 
 func (w writer) deleteVolume(ctx context.Context, pv *corev1.PersistentVolume) error {
-	return w.PersistentVolumes().Delete(ctx, pv.Name, w.deleting(pv.UID))
+	return w.PersistentVolumes().Delete(ctx, pv.Name, w.deleteOptions(pv.UID))
 }
 
-// deleting keeps the garbage collector from taking what the object owns, such as its snapshots.
-func (w writer) deleting(uid types.UID) metav1.DeleteOptions {
+// deleteOptions orphans the object's dependents, such as its snapshots, so that the garbage collector does not delete
+// them.
+func (w writer) deleteOptions(uid types.UID) metav1.DeleteOptions {
 	orphan := metav1.DeletePropagationOrphan
 	return metav1.DeleteOptions{Preconditions: &metav1.Preconditions{UID: &uid}, PropagationPolicy: &orphan, DryRun: w.dryRun}
 }
 
-// anew returns an object's metadata without what the server and its controllers added.
-func anew(m metav1.ObjectMeta) metav1.ObjectMeta {
+// cleanMetadata returns an object's metadata without what the API server and the PV controller added.
+func cleanMetadata(m metav1.ObjectMeta) metav1.ObjectMeta {
 	annotations := maps.Clone(m.Annotations)
 	for _, key := range []string{bindCompleted, "pv.kubernetes.io/bound-by-controller"} {
 		delete(annotations, key)
@@ -96,10 +99,10 @@ func anew(m metav1.ObjectMeta) metav1.ObjectMeta {
 	return metav1.ObjectMeta{Name: m.Name, Namespace: m.Namespace, Labels: m.Labels, Annotations: annotations, OwnerReferences: m.OwnerReferences}
 }
 
-// newVolume is reserved for the claim's name. Should a StatefulSet make the
-// claim again before we do, that one binds to it too, and not to new storage.
+// newVolume returns To, reserved for the claim by name and not by UID. If a StatefulSet re-creates the claim first,
+// that claim also binds to it, and not to new storage.
 func (s Swap) newVolume() *corev1.PersistentVolume {
-	pv := &corev1.PersistentVolume{ObjectMeta: anew(s.To.ObjectMeta), Spec: *s.To.Spec.DeepCopy()}
+	pv := &corev1.PersistentVolume{ObjectMeta: cleanMetadata(s.To.ObjectMeta), Spec: *s.To.Spec.DeepCopy()}
 	pv.Spec.PersistentVolumeReclaimPolicy = corev1.PersistentVolumeReclaimRetain
 	if s.Claim != nil {
 		pv.Spec.ClaimRef = &corev1.ObjectReference{Kind: "PersistentVolumeClaim", APIVersion: "v1", Namespace: s.Claim.Namespace, Name: s.Claim.Name}
@@ -108,9 +111,10 @@ func (s Swap) newVolume() *corev1.PersistentVolume {
 }
 
 func (s Swap) newClaim() *corev1.PersistentVolumeClaim {
-	claim := &corev1.PersistentVolumeClaim{ObjectMeta: anew(s.Claim.ObjectMeta), Spec: *s.Claim.Spec.DeepCopy()}
+	claim := &corev1.PersistentVolumeClaim{ObjectMeta: cleanMetadata(s.Claim.ObjectMeta), Spec: *s.Claim.Spec.DeepCopy()}
 	claim.Spec.VolumeName = s.To.Name
-	// A claim that names no class would be given today's default, and count against that class's quota.
+	// Set an empty class explicitly. Otherwise the claim would get the current default class, and count against that
+	// class's quota.
 	if _, annotated := claim.Annotations[corev1.BetaStorageClassAnnotation]; !annotated && claim.Spec.StorageClassName == nil {
 		claim.Spec.StorageClassName = new(string)
 	}

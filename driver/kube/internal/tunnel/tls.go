@@ -1,5 +1,5 @@
-// Package tunnel joins two drivers on different nodes, under TLS. Each end has a key
-// that was made for this one connection, and accepts no peer but the other.
+// Package tunnel connects the sending and receiving drivers of a move, on different nodes, over TLS. Each end has a key
+// that was generated for this one connection, and accepts only the other end's.
 package tunnel
 
 import (
@@ -16,19 +16,19 @@ import (
 	"stowage/driver/internal/transfer"
 )
 
-const connectTime = 15 * time.Second
+const connectTimeout = 15 * time.Second
 
-var errStranger = errors.New("the peer has another key")
+var errWrongPeer = errors.New("the peer has another key")
 
-// NewPeers returns the two ends, without an address.
+// NewPeers generates the keys for the two ends of a connection. The caller fills in the address.
 func NewPeers() (a, b transfer.Peer) {
-	publicA, privateA, _ := ed25519.GenerateKey(nil) // the system's randomness never fails
+	publicA, privateA, _ := ed25519.GenerateKey(nil) // crypto/rand never fails
 	publicB, privateB, _ := ed25519.GenerateKey(nil)
 	return transfer.Peer{OwnKey: privateA, PeerKey: publicB}, transfer.Peer{OwnKey: privateB, PeerKey: publicA}
 }
 
-// configure goes by the key alone, so neither names nor the nodes' clocks matter.
-func configure(p transfer.Peer) (*tls.Config, error) {
+// tlsConfig authenticates the peer by its public key alone, so neither host names nor the nodes' clocks matter.
+func tlsConfig(p transfer.Peer) (*tls.Config, error) {
 	if len(p.OwnKey) != ed25519.PrivateKeySize {
 		return nil, errors.New("the key for this transfer is missing")
 	}
@@ -37,10 +37,10 @@ func configure(p transfer.Peer) (*tls.Config, error) {
 	return &tls.Config{
 		MinVersion: tls.VersionTLS13, SessionTicketsDisabled: true, DynamicRecordSizingDisabled: true,
 		Certificates: []tls.Certificate{{Certificate: [][]byte{certificate}, PrivateKey: key}},
-		ClientAuth:   tls.RequireAnyClientCert, InsecureSkipVerify: true, // VerifyConnection stands in for a chain
+		ClientAuth:   tls.RequireAnyClientCert, InsecureSkipVerify: true, // VerifyConnection replaces chain verification
 		VerifyConnection: func(s tls.ConnectionState) error {
 			if len(s.PeerCertificates) == 0 || !ed25519.PublicKey(p.PeerKey).Equal(s.PeerCertificates[0].PublicKey) {
-				return errStranger
+				return errWrongPeer
 			}
 			return nil
 		},
@@ -48,11 +48,11 @@ func configure(p transfer.Peer) (*tls.Config, error) {
 }
 
 func dial(ctx context.Context, p transfer.Peer) (net.Conn, error) {
-	config, err := configure(p)
+	config, err := tlsConfig(p)
 	if err != nil {
 		return nil, err
 	}
-	dialer := tls.Dialer{Config: config, NetDialer: &net.Dialer{Timeout: connectTime}}
+	dialer := tls.Dialer{Config: config, NetDialer: &net.Dialer{Timeout: connectTimeout}}
 	conn, err := dialer.DialContext(ctx, "tcp", p.Address)
 	if err != nil {
 		return nil, fmt.Errorf("cannot reach the other node's agent; if a firewall or a network policy is in the way, add --relay, which goes through the API server: %w", err)
@@ -60,10 +60,11 @@ func dial(ctx context.Context, p transfer.Peer) (net.Conn, error) {
 	return conn, nil
 }
 
-// accept closes the listener. A stranger is turned away, and keeps nobody waiting.
+// accept returns the first connection from the expected peer, and closes the listener. Handshakes run concurrently, so
+// a connection from anyone else is rejected without delaying the peer.
 func accept(ctx context.Context, listener net.Listener, p transfer.Peer) (net.Conn, error) {
 	defer listener.Close() //nolint:errcheck // nothing is written to it
-	config, err := configure(p)
+	config, err := tlsConfig(p)
 	if err != nil {
 		return nil, err
 	}
@@ -77,7 +78,7 @@ func accept(ctx context.Context, listener net.Listener, p transfer.Peer) (net.Co
 				cancel(err)
 				return
 			}
-			go greet(ctx, tls.Server(raw, config), peer)
+			go handshake(ctx, tls.Server(raw, config), peer)
 		}
 	}()
 	select {
@@ -88,8 +89,8 @@ func accept(ctx context.Context, listener net.Listener, p transfer.Peer) (net.Co
 	}
 }
 
-func greet(ctx context.Context, conn *tls.Conn, peer chan<- net.Conn) {
-	ctx, cancel := context.WithTimeout(ctx, connectTime)
+func handshake(ctx context.Context, conn *tls.Conn, peer chan<- net.Conn) {
+	ctx, cancel := context.WithTimeout(ctx, connectTimeout)
 	defer cancel()
 	if conn.HandshakeContext(ctx) == nil {
 		select {

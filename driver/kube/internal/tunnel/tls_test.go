@@ -48,7 +48,7 @@ func TestEachEndRefusesAPeerWithAnotherKey(t *testing.T) {
 	require.Empty(t, text)
 
 	_, err = greeting(t, sender, listen(t, transfer.Peer{OwnKey: other.OwnKey, PeerKey: receiver.PeerKey}))
-	require.ErrorIs(t, err, errStranger)
+	require.ErrorIs(t, err, errWrongPeer)
 
 	text, err = greeting(t, sender, address)
 	require.NoError(t, err)

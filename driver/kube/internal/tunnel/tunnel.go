@@ -15,22 +15,24 @@ import (
 
 const bufferSize = 256 << 10
 
-// End runs a driver's send or receive, with the other node at its standard input and output.
+// End is one end of a tunnel. It runs the driver's send or receive, with its standard input and output connected to the
+// other node.
 type End struct {
 	IsReceiver bool
 
-	// Driver prepares the command, which is to be interrupted when its context ends.
+	// Driver returns the driver's command, which must be interrupted when its context ends.
 	Driver func(context.Context) *exec.Cmd
 
-	// In and Out are a link to `kubectl stowage`, without which the driver is interrupted.
+	// In and Out are the control link to `kubectl stowage`. If that link is lost, the driver is interrupted.
 	In  io.Reader
 	Out io.Writer
 
-	// Events also gets the driver's.
+	// Events receives the tunnel's progress events, and the driver's.
 	Events *os.File
 }
 
-// Run returns once the driver has ended. If that has failed, the error is an [exec.ExitError].
+// Run connects to the other end and runs the driver until it exits. If the driver fails, the error is an
+// [exec.ExitError].
 func (e End) Run(ctx context.Context) error {
 	control, ctx := transfer.NewLink(ctx, e.In, e.Out)
 	start, err := control.Expect(transfer.Start)
@@ -43,22 +45,23 @@ func (e End) Run(ctx context.Context) error {
 	} else if err != nil {
 		return err
 	}
-	defer conn.Close() //nolint:errcheck // the drivers have told each other the outcome
+	defer conn.Close() //nolint:errcheck // the drivers have already told each other the outcome
 
 	driver := e.Driver(ctx)
 	driver.Stderr = e.Events
-	stdin, stdout, err := startJoined(driver)
+	stdin, stdout, err := startWithSockets(driver)
 	if err != nil {
 		return err
 	}
-	// Whatever fails from here on, the driver finds its input or its output closed, and reports that.
+	// The goroutines below ignore errors. After any failure the driver finds its input or output closed, and reports
+	// that.
 	go func() {
 		defer stdin.Close()
 		if _, err := stdin.Write(transfer.Message{Step: transfer.Start, Job: start.Job}.Encode()); err != nil {
 			return
 		}
 		if e.IsReceiver {
-			pour(stdin, conn)
+			copyStream(stdin, conn)
 		} else {
 			_ = transfer.Forward(stdin, conn)
 		}
@@ -68,25 +71,26 @@ func (e End) Run(ctx context.Context) error {
 			_, _ = stdin.Write(m.Encode())
 		}
 	}()
-	poured := make(chan struct{})
+	copied := make(chan struct{})
 	go func() {
-		defer close(poured)
-		pour(conn, stdout)
+		defer close(copied)
+		copyStream(conn, stdout)
 		stdout.Close()
 	}()
 	select {
-	case <-poured:
+	case <-copied:
 	case <-ctx.Done():
 	}
 	err = driver.Wait()
 	if driver.ProcessState.Success() {
-		return nil // though it may have been interrupted too late
+		return nil // even if ctx ended after it finished
 	}
 	return err
 }
 
-// startJoined gives a command sockets for its standard input and output. Pipes take three times the processor's time.
-func startJoined(cmd *exec.Cmd) (stdin, stdout *os.File, err error) {
+// startWithSockets starts a command with socket pairs as its standard input and output. Pipes use three times as much
+// CPU time.
+func startWithSockets(cmd *exec.Cmd) (stdin, stdout *os.File, err error) {
 	var ours, its [2]*os.File
 	for i := range ours {
 		pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
@@ -94,7 +98,7 @@ func startJoined(cmd *exec.Cmd) (stdin, stdout *os.File, err error) {
 			return nil, nil, os.NewSyscallError("socketpair", err)
 		}
 		for _, fd := range pair {
-			_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, 4*bufferSize) // without it, it is only slower
+			_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, 4*bufferSize) // a failure only makes the copy slower
 		}
 		ours[i], its[i] = os.NewFile(uintptr(pair[0]), "driver"), os.NewFile(uintptr(pair[1]), "tunnel")
 		defer its[i].Close()
@@ -115,7 +119,8 @@ func (e End) connect(ctx context.Context, p transfer.Peer) (net.Conn, error) {
 	return accept(ctx, listener, p)
 }
 
-// pour hides the methods with which a file would copy in smaller pieces.
-func pour(to io.Writer, from io.Reader) {
+// copyStream copies through one large buffer. It hides ReadFrom and WriteTo, with which an os.File would copy in
+// smaller pieces.
+func copyStream(to io.Writer, from io.Reader) {
 	_, _ = io.CopyBuffer(struct{ io.Writer }{to}, struct{ io.Reader }{from}, make([]byte, bufferSize))
 }
