@@ -5,9 +5,10 @@ import (
 	"strconv"
 
 	"stowage/backends"
+	"stowage/driver/internal/optionkey"
 )
 
-const fsGroupKey = kubernetesPrefix + "mounterArgs.FsGroup"
+const fsGroupKey = optionkey.FSGroup
 
 // fsGroupOf returns the pod's fsGroup, or nil if it has none. It returns a pointer because 0 is a valid group.
 func fsGroupOf(object map[string]string) (*int, error) {

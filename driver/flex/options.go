@@ -11,19 +11,20 @@ import (
 
 	"stowage/backends"
 	"stowage/driver/engine"
+	"stowage/driver/internal/optionkey"
 )
 
 // Keys that come from Kubernetes. Its API refuses this prefix in a pod's or a
 // PV's options, so they can be trusted.
 const (
-	kubernetesPrefix = "kubernetes.io/"
+	kubernetesPrefix = optionkey.KubernetesPrefix
 
 	NameKey         = kubernetesPrefix + "pvOrVolumeName"
-	fsTypeKey       = kubernetesPrefix + "fsType"
-	readWriteKey    = kubernetesPrefix + "readwrite"
-	podNamespaceKey = kubernetesPrefix + "pod.namespace"
-	podUIDKey       = kubernetesPrefix + "pod.uid"
-	secretPrefix    = kubernetesPrefix + "secret/"
+	fsTypeKey       = optionkey.FSType
+	readWriteKey    = optionkey.ReadWrite
+	podNamespaceKey = optionkey.PodNamespace
+	podUIDKey       = optionkey.PodUID
+	secretPrefix    = optionkey.SecretPrefix
 
 	// These keys describe the claim that a provisioner is serving: its NAMESPACE/NAME, whether it asks for several
 	// nodes at once or for only one pod, its selected node, that node's zone, and its labels.

@@ -18,6 +18,7 @@ import (
 
 	"stowage/backends"
 	"stowage/backends/all"
+	"stowage/driver/internal/optionkey"
 	"stowage/driver/kube/internal/agent"
 	"stowage/driver/kube/internal/pvsource"
 	"stowage/driver/pool"
@@ -26,11 +27,12 @@ import (
 const (
 	classKey       = "storage-class"
 	provisionerKey = "storage-provisioner"
+	backendKey     = "storage-backend"
 	labelKey       = "storage-label"
 	policyKey      = "reclaim-policy"
 )
 
-var classKeys = backends.Options{{Name: classKey}, {Name: provisionerKey}, {Name: labelKey}, {Name: policyKey}}
+var classKeys = backends.Options{{Name: classKey}, {Name: provisionerKey}, {Name: backendKey}, {Name: labelKey}, {Name: policyKey}}
 
 func classCommand() *cli.Command {
 	return &cli.Command{
@@ -38,6 +40,7 @@ func classCommand() *cli.Command {
 		Usage: "Check and print a StorageClass",
 		Description: `storage-class        its name (default: stowage)
 storage-provisioner  its provisioner, which needs storage-class (default: stowage-local)
+storage-backend      the pool's backend, which decides on the parameters and on expansion (default: any)
 storage-label        a label: VALUE for stowage/storage-label, or KEY=VALUE
 reclaim-policy       Retain or Delete (default: Retain)
 Any other key, with or without "parameters." before it, is a parameter.`,
@@ -90,17 +93,49 @@ func buildClass(pairs []string) (*storagev1.StorageClass, error) {
 	); err != nil {
 		return nil, err
 	}
-	if _, isStowage := pvsource.OfProvisioner(class.Provisioner); !isStowage {
-		return class, nil
+	if _, isStowage := pvsource.OfProvisioner(class.Provisioner); isStowage {
+		return class, completeForStowage(class, own[backendKey])
 	}
-	class.AllowVolumeExpansion = new(true)
-	class.VolumeBindingMode = new(storagev1.VolumeBindingWaitForFirstConsumer)
-	for _, key := range slices.Sorted(maps.Keys(parameters)) {
-		if err := checkParameter(key, parameters[key]); err != nil {
-			return nil, err
-		}
+	if own[backendKey] != "" {
+		return nil, fmt.Errorf("%s is for Stowage's provisioners, and %s is not one; remove it", backendKey, class.Provisioner)
 	}
 	return class, nil
+}
+
+// completeForStowage checks a class's parameters, and sets its binding mode and whether it allows expansion. The pool's
+// file is not at hand, so unless backend is given, the pool may have any backend that accepts the parameters.
+func completeForStowage(class *storagev1.StorageClass, backend string) error {
+	kinds, err := kindsNamed(backend)
+	if err != nil {
+		return err
+	}
+	if err := checkParameters(class.Parameters, kinds); err != nil {
+		return err
+	}
+	possible := slices.DeleteFunc(kinds, func(kind backends.Kind) bool {
+		return checkParameters(class.Parameters, []backends.Kind{kind}) != nil
+	})
+	// Kubernetes accepts any expansion that the class allows, without asking the driver whether the volume can grow.
+	isFixedSize := len(possible) > 0 && !slices.ContainsFunc(possible, func(kind backends.Kind) bool { return !kind.FixedSize })
+	class.AllowVolumeExpansion = new(!isFixedSize)
+	class.VolumeBindingMode = new(storagev1.VolumeBindingWaitForFirstConsumer)
+	return nil
+}
+
+// kindsNamed returns the backend with the given name, or all of them if that is empty.
+func kindsNamed(backend string) ([]backends.Kind, error) {
+	kinds := all.Kinds()
+	if backend == "" {
+		return kinds, nil
+	}
+	var names []string
+	for _, kind := range kinds {
+		if strings.EqualFold(kind.Name, backend) {
+			return []backends.Kind{kind}, nil
+		}
+		names = append(names, kind.Name)
+	}
+	return nil, fmt.Errorf("%s: there is no backend %s; give one of: %s", backendKey, backends.Quote(backend), strings.Join(names, ", "))
 }
 
 func splitPairs(pairs []string) (own, parameters map[string]string, err error) {
@@ -154,8 +189,17 @@ func setLabel(class *storagev1.StorageClass, text string) error {
 	return problem(labelKey, append(validation.IsQualifiedName(key), validation.IsValidLabelValue(value)...))
 }
 
-// checkParameter accepts what any backend takes, since the pool is not at hand.
-func checkParameter(key, value string) error {
+func checkParameters(parameters map[string]string, kinds []backends.Kind) error {
+	for _, key := range slices.Sorted(maps.Keys(parameters)) {
+		if err := checkParameter(key, parameters[key], kinds); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// checkParameter accepts a parameter if any of the backends does.
+func checkParameter(key, value string, kinds []backends.Kind) error {
 	if agent.IsNoOpParameter(key, value) {
 		return nil
 	}
@@ -163,15 +207,15 @@ func checkParameter(key, value string) error {
 	if err != nil || value == "" {
 		return err
 	}
-	key = strings.TrimPrefix(key, "kubernetes.io/")
+	key = strings.TrimPrefix(key, optionkey.KubernetesPrefix)
 	known := slices.Clone(classKeys)
 	var refusal error
-	for _, kind := range all.Kinds() {
+	for _, kind := range kinds {
 		known = append(known, kind.Options...)
 		if _, found := kind.Options.FindInTree(key); found {
 			return nil
 		}
-		// Backends give one name different meanings.
+		// Backends may give the same name different meanings, so a refusal by one is not final.
 		if option, err := kind.Options.Find(key); err == nil && option.Scope != backends.PoolScope {
 			if _, err = option.Check(value); err == nil {
 				return nil

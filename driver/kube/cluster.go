@@ -12,6 +12,8 @@ import (
 	"stowage/backends"
 	"stowage/driver/internal/commandline"
 	"stowage/driver/kube/internal/cluster"
+	"stowage/driver/kube/internal/doctor"
+	"stowage/driver/kube/internal/uninstall"
 	"stowage/driver/pool"
 )
 
@@ -36,10 +38,10 @@ func clusterCommands() []*cli.Command {
 			}),
 		},
 		{
-			Name: "doctor", Usage: "Check every node and the cluster's objects, and say how to mend what is wrong",
+			Name: "doctor", Usage: "Check every node and the cluster's objects, and say how to repair what is wrong",
 			Flags: flags(&cli.BoolFlag{Name: "fix", Usage: "make the repairs that are safe; none removes data"}),
 			Action: withCluster(func(c *cli.Context, in *cluster.Cluster) (commandline.Report, error) {
-				return in.Diagnose(c.Context, c.Bool("fix"))
+				return doctor.Run(c.Context, in, c.Bool("fix"))
 			}),
 		},
 		{
@@ -48,7 +50,7 @@ func clusterCommands() []*cli.Command {
 				&cli.BoolFlag{Name: "dry-run", Usage: "only say what it would do"},
 				&cli.BoolFlag{Name: "force", Usage: "leave behind the drivers that cannot be removed, as on a node that does not answer"}),
 			Action: withCluster(func(c *cli.Context, in *cluster.Cluster) (commandline.Report, error) {
-				return in.Uninstall(c.Context, c.Bool("force"), c.Bool("dry-run"))
+				return uninstall.Run(c.Context, in, c.Bool("force"), c.Bool("dry-run"))
 			}),
 		},
 		{

@@ -9,6 +9,7 @@ import (
 
 	"stowage/driver/internal/commandline"
 	"stowage/driver/kube/internal/cluster"
+	"stowage/driver/kube/internal/migrate"
 )
 
 func convertCommand() *cli.Command {
@@ -18,7 +19,7 @@ func convertCommand() *cli.Command {
 	}
 	to := func(c *cli.Context) cluster.FrontEnd { return cluster.FrontEnd(strings.ToLower(c.String("to"))) }
 	command := inNamespace("convert", "CLAIM", "Switch a stopped claim between FlexVolume and CSI, copying nothing", flags, func(c *cli.Context, in *cluster.Cluster, namespace string) (commandline.Report, error) {
-		return in.Convert(c.Context, namespace, claimArgument(c), cluster.ConvertOptions{To: to(c), DryRun: c.Bool("dry-run"), Log: os.Stderr})
+		return migrate.Convert(c.Context, in, namespace, claimArgument(c), migrate.ConvertOptions{To: to(c), DryRun: c.Bool("dry-run"), Log: os.Stderr})
 	})
 	command.Before = func(c *cli.Context) error {
 		if to(c) != cluster.CSI && to(c) != cluster.Flex {

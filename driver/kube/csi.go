@@ -14,9 +14,6 @@ import (
 	"stowage/driver/kube/internal/csi"
 )
 
-// maxSocketPath is Linux's limit on the path of a Unix socket.
-const maxSocketPath = 107
-
 func csiCommand() *cli.Command {
 	return &cli.Command{
 		Name:  "csi",
@@ -32,8 +29,8 @@ func csiCommand() *cli.Command {
 			switch {
 			case !isUnix || socket == "":
 				return errors.New("--endpoint must be a Unix socket, such as unix:///run/stowage.sock")
-			case len(socket) > maxSocketPath:
-				return fmt.Errorf("--endpoint has a path of %d bytes, and the limit for a socket is %d", len(socket), maxSocketPath)
+			case len(socket) > csi.MaxSocketPath:
+				return fmt.Errorf("--endpoint has a path of %d bytes, and the limit for a socket is %d", len(socket), csi.MaxSocketPath)
 			case c.String("node") == "":
 				return errors.New("--node is missing; give the name that `kubectl get nodes` shows")
 			}

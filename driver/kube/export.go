@@ -8,6 +8,7 @@ import (
 	"stowage/driver/internal/archive"
 	"stowage/driver/internal/commandline"
 	"stowage/driver/kube/internal/cluster"
+	"stowage/driver/kube/internal/protect"
 )
 
 func exportCommand() *cli.Command {
@@ -17,6 +18,6 @@ func exportCommand() *cli.Command {
 		if archive.IsStandardOutput(c.Args().Get(1)) {
 			c.App.Writer = os.Stderr
 		}
-		return in.Export(c.Context, namespace, claimArgument(c), c.Args().Get(1), c.Bool(live.Name))
+		return protect.Export(c.Context, in, namespace, claimArgument(c), c.Args().Get(1), c.Bool(live.Name))
 	})
 }

@@ -1,11 +1,13 @@
 package main
 
 import (
+	"fmt"
 	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
 
+	"stowage/backends/all"
 	"stowage/driver/internal/commandline"
 )
 
@@ -33,6 +35,19 @@ func TestClassPrintsAStorageClass(t *testing.T) {
 	}
 }
 
+func TestClassAllowsExpansionOnlyIfTheBackendCanGrow(t *testing.T) {
+	cases := map[string]bool{"flavor=small": false, "mode=0700": true} // only photon has flavors
+	for _, kind := range all.Kinds() {
+		cases["storage-backend="+kind.Name] = !kind.FixedSize
+	}
+	require.Contains(t, cases, "storage-backend=flocker")
+	for pair, grows := range cases {
+		got, err := run("class " + pair)
+		require.NoError(t, err, pair)
+		require.Contains(t, got, fmt.Sprint("allowVolumeExpansion: ", grows), pair)
+	}
+}
+
 func TestBadInputPrintsNothingForKubectl(t *testing.T) {
 	for line, cause := range map[string]string{
 		"class storage-provisioner=a":             "needs storage-class",
@@ -44,6 +59,8 @@ func TestBadInputPrintsNothingForKubectl(t *testing.T) {
 		"class fsType=xfs parameters.fsType=ext4": "twice",
 		"class fsType=ntfs":                       "ext4 or xfs",
 		"class fsTyp=xfs":                         `"fsType"`,
+		"class storage-backend=zfs":               "give one of: ",
+		"class storage-backend=dir flavor=a":      "flavor",
 		"class keepFree=0":                        "pool.yaml",
 		"class size=1Gi":                          "each claim",
 		"manifests pool.yaml":                     "unexpected argument",

@@ -14,6 +14,7 @@ import (
 	"stowage/backends"
 	"stowage/driver/internal/commandline"
 	"stowage/driver/kube/internal/cluster"
+	"stowage/driver/kube/internal/migrate"
 	"stowage/driver/pool"
 )
 
@@ -58,7 +59,7 @@ func moveCommand() *cli.Command {
 				claims = append(claims, claimName(claim))
 			}
 			return withCluster(func(c *cli.Context, in *cluster.Cluster) (commandline.Report, error) {
-				return in.Move(c.Context, namespace, claims, o)
+				return migrate.Move(c.Context, in, namespace, claims, o)
 			})(c)
 		},
 	}
@@ -76,14 +77,14 @@ func evacuateCommand() *cli.Command {
 				return err
 			}
 			return withCluster(func(c *cli.Context, in *cluster.Cluster) (commandline.Report, error) {
-				return in.Evacuate(c.Context, strings.TrimPrefix(c.Args().First(), "node/"), o)
+				return migrate.Evacuate(c.Context, in, strings.TrimPrefix(c.Args().First(), "node/"), o)
 			})(c)
 		},
 	}
 }
 
-func moveOptions(c *cli.Context) (o cluster.MoveOptions, err error) {
-	o = cluster.MoveOptions{
+func moveOptions(c *cli.Context) (o migrate.MoveOptions, err error) {
+	o = migrate.MoveOptions{
 		ToNode: strings.TrimPrefix(c.String("to-node"), "node/"), ToClass: c.String("to-class"), FromNode: strings.TrimPrefix(c.String("from-node"), "node/"),
 		Stop: c.Bool("stop"), Relay: c.Bool("relay"), DryRun: c.Bool("dry-run"), Log: os.Stderr,
 		Command: "kubectl stowage " + c.Command.Name + " " + strings.Join(c.Args().Slice(), " "),

@@ -12,6 +12,7 @@ import (
 	"stowage/backends"
 	"stowage/driver/internal/commandline"
 	"stowage/driver/kube/internal/cluster"
+	"stowage/driver/kube/internal/protect"
 	"stowage/driver/pool"
 )
 
@@ -21,20 +22,20 @@ func snapshotCommand() *cli.Command {
 		Name: "snapshot", Usage: "Take, list and remove snapshots of claims, and go back to one",
 		Subcommands: []*cli.Command{
 			inNamespace("create", "CLAIM NAME", "Take a snapshot of a claim", nil, func(c *cli.Context, in *cluster.Cluster, namespace string) (commandline.Report, error) {
-				return in.TakeSnapshot(c.Context, namespace, claimArgument(c), c.Args().Get(1))
+				return protect.TakeSnapshot(c.Context, in, namespace, claimArgument(c), c.Args().Get(1))
 			}),
 			inNamespace("ls", "", "List a namespace's snapshots", []cli.Flag{all}, func(c *cli.Context, in *cluster.Cluster, namespace string) (commandline.Report, error) {
 				if c.Bool(all.Name) {
 					namespace = ""
 				}
-				return in.Snapshots(c.Context, namespace)
+				return protect.Snapshots(c.Context, in, namespace)
 			}),
 			inNamespace("rm", "NAME", "Remove a snapshot", nil, func(c *cli.Context, in *cluster.Cluster, namespace string) (commandline.Report, error) {
-				return in.RemoveSnapshot(c.Context, namespace, c.Args().First())
+				return protect.RemoveSnapshot(c.Context, in, namespace, c.Args().First())
 			}),
 			inNamespace("rollback", "NAME", "Put a snapshot's unmounted claim back to that state, and keep what it held as a snapshot", nil,
 				func(c *cli.Context, in *cluster.Cluster, namespace string) (commandline.Report, error) {
-					return in.RollBack(c.Context, namespace, c.Args().First())
+					return protect.RollBack(c.Context, in, namespace, c.Args().First())
 				}),
 		},
 	}
@@ -52,7 +53,7 @@ func restoreCommand() *cli.Command {
 		if c.String("backup") != "" {
 			return restoreBackup(c, in, namespace)
 		}
-		return in.RestoreSnapshot(c.Context, namespace, claimArgument(c), c.String("class"), c.String("snapshot"))
+		return protect.RestoreSnapshot(c.Context, in, namespace, claimArgument(c), c.String("class"), c.String("snapshot"))
 	})
 	command.Before = func(c *cli.Context) error {
 		switch {

@@ -69,7 +69,7 @@ func TestAMoveWaitsForPodsAndKeepsOthersFromStarting(t *testing.T) {
 	r.Delete("pod/late")
 	p.signal(unix.SIGINT)
 	require.Error(t, p.Wait())
-	require.Contains(t, p.said(), "interrupted; the move was put back")
+	require.Contains(t, p.said(), "interrupted; the move was rolled back")
 	require.Equal(t, before, identity())
 	r.requireOnly("app", from)
 

@@ -53,7 +53,7 @@ func aClaimThatWaitsSaysWhy(o operator) {
 		"huge-at-once": "asks for 320Ti",
 		"no-pool":      `the agents do not serve the pool "mistyped"`,
 		"no-node":      "outside the class's allowedTopologies",
-		"dead-node":    "node node9 has left the cluster, so the claim is handed back",
+		"dead-node":    "node node9 has left the cluster, so the claim is rescheduled",
 	} {
 		o.AwaitEvent(claim, reason)
 	}

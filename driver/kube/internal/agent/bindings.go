@@ -11,6 +11,7 @@ import (
 	"k8s.io/client-go/tools/cache"
 
 	"stowage/driver/flex"
+	"stowage/driver/kube/internal/pvsource"
 )
 
 // binding is what a volume's labels record about its claim: the claim's NAMESPACE/NAME, and whether it is
@@ -65,8 +66,8 @@ func (p *provisioner) syncBindings(ctx context.Context, bound []*corev1.Persiste
 		// Skip a volume that is not here: a static PV may refer to another node's. Also leave a volume that was created
 		// by hand without a claim, unless ReadWriteOncePod needs one. With a claim, it would be reported as an orphan
 		// once its PV is gone.
-		if has, isHere := stored[volumeHandle(pv)]; isHere && has != want && (has.claim != "" || want.singlePod) {
-			reply, err := p.call(ctx, "bind", "-o=json", "--single-pod="+strconv.FormatBool(want.singlePod), "--", volumeHandle(pv), want.claim)
+		if has, isHere := stored[pvsource.VolumeOf(pv)]; isHere && has != want && (has.claim != "" || want.singlePod) {
+			reply, err := p.call(ctx, "bind", "-o=json", "--single-pod="+strconv.FormatBool(want.singlePod), "--", pvsource.VolumeOf(pv), want.claim)
 			if err != nil {
 				p.warn(pv, pv.UID, "BindingNotRecorded", p.forKubectl(err.Error()))
 			}

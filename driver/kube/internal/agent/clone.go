@@ -71,7 +71,7 @@ func (p *provisioner) claimSource(ctx context.Context, namespace, name string) (
 	case !p.isDriverOf(pv):
 		return nil, fmt.Errorf("the dataSource, claim %s, is not in the pool %s; give the clone the same StorageClass", name, p.pool.Name)
 	}
-	return &dataSource{option: "fromVolume", name: volumeHandle(pv), node: pv.Annotations[NodeAnnotation]}, nil
+	return &dataSource{option: "fromVolume", name: pvsource.VolumeOf(pv), node: pv.Annotations[NodeAnnotation]}, nil
 }
 
 func (p *provisioner) clone(ctx context.Context, claim *corev1.PersistentVolumeClaim, source *dataSource, options map[string]string) (flex.Reply, error) {
@@ -88,12 +88,6 @@ func (p *provisioner) clone(ctx context.Context, claim *corev1.PersistentVolumeC
 		p.refusedClones.add(claim.UID, err)
 	}
 	return reply, err
-}
-
-// volumeHandle returns the driver's name for the volume of a Stowage PV.
-func volumeHandle(pv *corev1.PersistentVolume) string {
-	s, _ := pvsource.Of(pv)
-	return s.Volume
 }
 
 // cloneAttempts limits how often a clone is attempted when the driver refuses it as Invalid. Each attempt may read the
@@ -122,7 +116,7 @@ func (r *refusals) check(claim types.UID) error {
 	r.mutex.Lock()
 	defer r.mutex.Unlock()
 	if refused := r.byClaim[claim]; len(refused) >= cloneAttempts {
-		return fmt.Errorf("this clone is not tried again until its claim is made anew: %w", refused[len(refused)-1])
+		return fmt.Errorf("this clone is not tried again until its claim is re-created: %w", refused[len(refused)-1])
 	}
 	return nil
 }

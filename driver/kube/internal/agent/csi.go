@@ -21,9 +21,6 @@ import (
 	"stowage/driver/pool"
 )
 
-// maxSocketPath is Linux's limit on the path of a Unix socket. It applies to the path by which the kubelet connects.
-const maxSocketPath = 107
-
 // startCSIControllers starts the equivalents of the external-resizer, external-snapshotter and external-attacher
 // sidecars. Each calls the pool's CSI Controller service directly, in this process.
 func (p *provisioner) startCSIControllers(ctx context.Context) {
@@ -61,8 +58,8 @@ func (p *provisioner) serveKubelet(ctx context.Context) error {
 
 	// One socket serves both plugin registration and CSI. The kubelet's plugin watcher finds it in this directory.
 	dir, name := filepath.Join(p.DaemonSet.KubeletDir, "plugins_registry"), pool.CSIDriver(p.pool.Name)+".sock"
-	if path := filepath.Join(dir, name); len(path) > maxSocketPath {
-		return fmt.Errorf("the path of its socket, %s, is longer than the limit of %d; give the pool a shorter name", path, maxSocketPath)
+	if path := filepath.Join(dir, name); len(path) > csi.MaxSocketPath {
+		return fmt.Errorf("the path of its socket, %s, is longer than the limit of %d; give the pool a shorter name", path, csi.MaxSocketPath)
 	}
 	registry, err := OpenOnNode(p.Root, dir)
 	if err != nil {

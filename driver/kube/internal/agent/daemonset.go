@@ -95,7 +95,7 @@ func (a *agent) watchPoolDir(ctx context.Context, restart func()) {
 	for a.DaemonSet.PoolDir != "" && ctx.Err() == nil {
 		names, _ := pool.NamesIn(a.DaemonSet.PoolDir) // the next round looks again
 		if slices.ContainsFunc(names, a.hasChanged) {
-			klog.Info("A pool has been added or changed, so the agent starts afresh")
+			klog.Info("A pool has been added or changed, so the agent restarts")
 			restart()
 		}
 		sleep(ctx, period, nil)

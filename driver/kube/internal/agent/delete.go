@@ -33,7 +33,7 @@ func (p *provisioner) ShouldDelete(ctx context.Context, pv *corev1.PersistentVol
 	return err == nil
 }
 
-// nameToDelete returns the name of a PV's volume. Unlike volumeHandle, it also works for other FlexVolume drivers' PVs.
+// nameToDelete returns the name of a PV's volume. Unlike pvsource.VolumeOf, it also works for other FlexVolume drivers' PVs.
 func nameToDelete(pv *corev1.PersistentVolume) string {
 	if pv.Spec.CSI != nil {
 		return pv.Spec.CSI.VolumeHandle

@@ -44,7 +44,7 @@ func TestALeaderResignsOnlyIfItsStorageFailsIt(t *testing.T) {
 		{flex.Unavailable, false, true},
 		{flex.Denied, true, true},
 		{flex.Denied, false, false},  // its PVs may bring their own Secrets
-		{flex.Invalid, true, false},  // it may serve only existing storage
+		{flex.Invalid, true, false},  // it may serve only pre-provisioned volumes
 		{flex.NotFound, true, false}, // the failure was the claim's
 	} {
 		f := newFixture(t, backends.OneNode, failing(c.code))

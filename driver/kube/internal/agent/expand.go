@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"slices"
 
+	"stowage/driver/kube/internal/pvsource"
+
 	spec "github.com/container-storage-interface/spec/lib/go/csi"
 	"google.golang.org/grpc/codes"
 	grpcstatus "google.golang.org/grpc/status"
@@ -39,7 +41,7 @@ func (p *provisioner) syncExpansion(ctx context.Context, claim *corev1.Persisten
 	}
 	// A static PV does not record its node, so ask the driver whether the volume is here.
 	if p.isNodeLocal() && !hasNode(pv) {
-		if _, err := p.describe(ctx, volumeHandle(pv)); err != nil {
+		if _, err := p.describe(ctx, pvsource.VolumeOf(pv)); err != nil {
 			return err
 		}
 	} else if !p.isResponsibleFor(pv.Annotations[NodeAnnotation]) {

@@ -6,6 +6,7 @@ import (
 	"sigs.k8s.io/sig-storage-lib-external-provisioner/v13/controller"
 
 	"stowage/driver/flex"
+	"stowage/driver/internal/optionkey"
 	"stowage/driver/pool"
 )
 
@@ -29,8 +30,8 @@ func ClearProvisioningAnnotations(claim *corev1.PersistentVolumeClaim) {
 
 // SetDefaultFSType sets the filesystem type in options, unless the StorageClass has already set one.
 func SetDefaultFSType(options map[string]string, fsType string) {
-	if fsType != "" && options[fsTypeKey] == "" && options["fsType"] == "" {
-		options[fsTypeKey] = fsType
+	if fsType != "" && options[optionkey.FSType] == "" && options["fsType"] == "" {
+		options[optionkey.FSType] = fsType
 	}
 }
 

@@ -67,7 +67,7 @@ func (p *provisioner) reportFaults(ctx context.Context) error {
 		return err
 	}
 	for _, f := range faults[:min(len(faults), maxEvents)] {
-		p.warnNode("PoolUnhealthy", p.forKubectl(fmt.Sprintf("pool %q: %s: %s; to mend it, %s", p.pool.Name, f.Subject, f.Problem, f.Remedy)))
+		p.warnNode("PoolUnhealthy", p.forKubectl(fmt.Sprintf("pool %q: %s: %s; to repair it, %s", p.pool.Name, f.Subject, f.Problem, f.Remedy)))
 	}
 	return nil
 }

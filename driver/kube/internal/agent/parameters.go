@@ -16,27 +16,26 @@ import (
 
 	"stowage/backends"
 	"stowage/driver/flex"
+	"stowage/driver/internal/optionkey"
+	"stowage/driver/kube/internal/pvsource"
 )
 
-const (
-	csiPrefix = "csi.storage.k8s.io/"
-	fsTypeKey = "kubernetes.io/fsType"
-)
+const csiPrefix = "csi.storage.k8s.io/"
 
 // ParameterName returns the driver's option for a parameter of a Stowage StorageClass. It refuses an option that comes
 // from the claim or the pod. The driver validates all others.
 func ParameterName(key string) (string, error) {
 	_, notCommon := flex.CommonOptions().Find(key)
 	switch folded := strings.ToLower(key); {
-	case folded == csiPrefix+"fstype", folded == strings.ToLower(fsTypeKey):
-		return fsTypeKey, nil
+	case folded == csiPrefix+"fstype", folded == strings.ToLower(optionkey.FSType):
+		return optionkey.FSType, nil
 	case strings.HasPrefix(folded, csiPrefix) && strings.Contains(folded, "secret"):
 		return "", fmt.Errorf("%s is for other CSI drivers; remove it, and put the pool's credentials in the Secret stowage-POOL", backends.Quote(key))
 	case strings.HasPrefix(folded, csiPrefix):
 		return "", fmt.Errorf("%s is for other CSI drivers; remove it", backends.Quote(key))
 	case folded == "ephemeral":
 		return "", errors.New("a claim's volume lasts as long as the claim; remove the parameter ephemeral, and give the pod a generic ephemeral volume")
-	case notCommon == nil, strings.HasPrefix(key, "kubernetes.io/"):
+	case notCommon == nil, strings.HasPrefix(key, optionkey.KubernetesPrefix):
 		return "", fmt.Errorf("%s comes from each claim or pod, and cannot be a parameter of the StorageClass; remove it", backends.Quote(key))
 	}
 	return key, nil
@@ -77,7 +76,7 @@ func CheckClass(class *storagev1.StorageClass) error {
 
 func optionsOf(class *storagev1.StorageClass) (map[string]string, error) {
 	mountOptions := strings.Join(mountOptionsOf(class), ",")
-	if mountOptions != "" && !isCSI(class.Provisioner) {
+	if mountOptions != "" && !pvsource.IsCSI(class.Provisioner) {
 		return nil, errors.New("the kubelet would not start a pod on a FlexVolume with mountOptions; remove them from the StorageClass, or use the pool's CSI driver")
 	}
 	options, err := translateParameters(class.Parameters)
@@ -95,14 +94,14 @@ func mountOptionsOf(class *storagev1.StorageClass) []string {
 // as unset, as it does for Kubernetes.
 func checkClaim(claim *corev1.PersistentVolumeClaim, class *storagev1.StorageClass) error {
 	switch spec := claim.Spec; {
-	case isBlock(spec.VolumeMode) && !isCSI(class.Provisioner):
-		return errors.New("a FlexVolume cannot be a block device; make the claim anew with a class of the pool's CSI driver")
+	case isBlock(spec.VolumeMode) && !pvsource.IsCSI(class.Provisioner):
+		return errors.New("a FlexVolume cannot be a block device; re-create the claim with a class of the pool's CSI driver")
 	case spec.Selector != nil && len(spec.Selector.MatchLabels)+len(spec.Selector.MatchExpressions) > 0:
 		return errors.New("a claim with a selector can only bind to a volume that exists; remove selector")
 	case spec.VolumeAttributesClassName != nil && *spec.VolumeAttributesClassName != "":
 		return errors.New("attribute classes are not supported; remove volumeAttributesClassName")
 	case spec.Resources.Requests.Storage().CmpInt64(backends.MaxSize) > 0:
-		return fmt.Errorf("%s is more than any volume can have, which is %s; make the claim anew with a smaller size", spec.Resources.Requests.Storage(), backends.FormatSize(backends.MaxSize))
+		return fmt.Errorf("%s is more than any volume can have, which is %s; re-create the claim with a smaller size", spec.Resources.Requests.Storage(), backends.FormatSize(backends.MaxSize))
 	}
 	return nil
 }
@@ -134,13 +133,7 @@ func (p *provisioner) provisionOptions(o controller.ProvisionOptions) (map[strin
 		return nil, err
 	}
 	maps.Copy(options, parameters)
-	modes := o.PVC.Spec.AccessModes
-	options[flex.ClaimKey] = o.PVC.Namespace + "/" + o.PVC.Name
-	options[flex.ManyNodesKey] = strconv.FormatBool(slices.Contains(modes, corev1.ReadWriteMany) || slices.Contains(modes, corev1.ReadOnlyMany))
-	options[flex.SinglePodKey] = strconv.FormatBool(slices.Contains(modes, corev1.ReadWriteOncePod))
-	if isBlock(o.PVC.Spec.VolumeMode) {
-		options[flex.VolumeModeKey] = flex.BlockMode
-	}
+	maps.Copy(options, ClaimOptions(o.PVC, o.PVName))
 	for key, value := range o.PVC.Labels {
 		options[flex.ClaimLabelPrefix+key] = value
 	}
@@ -152,4 +145,19 @@ func (p *provisioner) provisionOptions(o controller.ProvisionOptions) (map[strin
 		}
 	}
 	return options, nil
+}
+
+// ClaimOptions returns the provision options that name a volume, and say which claim it is for and how that will use it.
+func ClaimOptions(claim *corev1.PersistentVolumeClaim, volume string) map[string]string {
+	modes := claim.Spec.AccessModes
+	options := map[string]string{
+		flex.NameKey:      volume,
+		flex.ClaimKey:     claim.Namespace + "/" + claim.Name,
+		flex.ManyNodesKey: strconv.FormatBool(slices.Contains(modes, corev1.ReadWriteMany) || slices.Contains(modes, corev1.ReadOnlyMany)),
+		flex.SinglePodKey: strconv.FormatBool(slices.Contains(modes, corev1.ReadWriteOncePod)),
+	}
+	if isBlock(claim.Spec.VolumeMode) {
+		options[flex.VolumeModeKey] = flex.BlockMode
+	}
+	return options
 }

@@ -146,7 +146,7 @@ func (p *provisioner) checkAvailableFor(provisionerName string) error {
 	switch err, s := p.checkAvailable(), p.currentState(); {
 	case err != nil || !p.isNodeLocal():
 		return err
-	case isCSI(provisionerName):
+	case pvsource.IsCSI(provisionerName):
 		return cmp.Or(p.checkCSI(provisionerName), s.registrationErr)
 	case IsCSIOnly(s.executable):
 		return fmt.Errorf("node %s has no plugin directory for FlexVolume; use the class %s", p.Node, pool.CSIClass(p.pool.Name))
@@ -155,15 +155,10 @@ func (p *provisioner) checkAvailableFor(provisionerName string) error {
 }
 
 func (p *provisioner) checkCSI(provisionerName string) error {
-	if p.installer != nil && isCSI(provisionerName) && !p.csi {
+	if p.installer != nil && pvsource.IsCSI(provisionerName) && !p.csi {
 		return fmt.Errorf("pool %q has no CSI driver; give it `csi: true`, or use the class %s", p.pool.Name, p.Provisioner)
 	}
 	return nil
-}
-
-func isCSI(provisionerName string) bool {
-	s, _ := pvsource.OfProvisioner(provisionerName)
-	return s.CSI
 }
 
 // SupportsBlock implements controller.BlockProvisioner. It is true for all of a CSI pool's classes, so that a block

@@ -60,7 +60,7 @@ func (s *stallCheck) whyUnbound(claim *corev1.PersistentVolumeClaim) string {
 	if selected != "" {
 		return s.rescheduleFromDeadNode(p, claim)
 	}
-	room, err := s.largestByNode(p.pool.Name, isCSI(class.Provisioner))
+	room, err := s.largestByNode(p.pool.Name, pvsource.IsCSI(class.Provisioner))
 	if err != nil {
 		return ""
 	}
@@ -69,12 +69,12 @@ func (s *stallCheck) whyUnbound(claim *corev1.PersistentVolumeClaim) string {
 		most = max(most, largest)
 	}
 	switch request := requestOf(claim); {
-	case len(room) == 0 && p.csi && !isCSI(class.Provisioner):
+	case len(room) == 0 && p.csi && !pvsource.IsCSI(class.Provisioner):
 		return fmt.Sprintf("no node offers the pool %q%s through FlexVolume; if the nodes have no plugin directory, use the class %s; %s", p.pool.Name, p.labelsClause(), pool.CSIClass(p.pool.Name), seeDoctor)
 	case len(room) == 0:
 		return fmt.Sprintf("no node offers the pool %q%s; %s", p.pool.Name, p.labelsClause(), seeDoctor)
 	case request > most:
-		return fmt.Sprintf("the claim asks for %s, and the most that any node can give in pool %q is %s; make the claim anew with a smaller size, free some space, or let the pool overcommit",
+		return fmt.Sprintf("the claim asks for %s, and the most that any node can give in pool %q is %s; re-create the claim with a smaller size, free some space, or let the pool overcommit",
 			claim.Spec.Resources.Requests.Storage(), p.pool.Name, backends.FormatSize(most))
 	case !waitsForScheduler(class):
 		return "no node has taken the claim: those with room are cordoned, are outside the class's allowedTopologies, or have failed to make it"
@@ -95,9 +95,9 @@ func (s *stallCheck) rescheduleFromDeadNode(p *provisioner, claim *corev1.Persis
 	freed := claim.DeepCopy()
 	delete(freed.Annotations, selectedNodeAnnotation)
 	if _, err := s.Client.CoreV1().PersistentVolumeClaims(claim.Namespace).Update(s.ctx, freed, metav1.UpdateOptions{}); err != nil {
-		return fmt.Sprintf("%s, and the claim cannot be handed back: %v", reason, err)
+		return fmt.Sprintf("%s, and the claim cannot be rescheduled: %v", reason, err)
 	}
-	return reason + ", so the claim is handed back for another node"
+	return reason + ", so the claim is rescheduled to another node"
 }
 
 // whyPodWaits looks for a reason in the claim's pod: either it sets nodeName to a node that cannot provision, or
@@ -121,7 +121,7 @@ func (s *stallCheck) whyPodWaits(claim *corev1.PersistentVolumeClaim, room map[s
 		}
 		if pv := s.caches.volume(other.Spec.VolumeName); hasNode(pv) && room[pv.Annotations[NodeAnnotation]] < requestOf(claim) {
 			node := pv.Annotations[NodeAnnotation]
-			return fmt.Sprintf("claim %s ties pod %s to node %s, which can give this one only %s; free some space there or, if it holds nothing you need, delete claim %[1]s and the pod, and make them anew",
+			return fmt.Sprintf("claim %s ties pod %s to node %s, which can give this one only %s; free some space there or, if it holds nothing you need, delete claim %[1]s and the pod, and re-create them",
 				name, pod.Name, node, backends.FormatSize(room[node]))
 		}
 	}

@@ -14,6 +14,7 @@ import (
 
 	"stowage/backends"
 	"stowage/driver/flex"
+	"stowage/driver/kube/internal/pvsource"
 )
 
 // correctSizes makes a FlexVolume PV and its claim show the volume's real size after a failed expansion, so that the
@@ -34,7 +35,7 @@ func (p *provisioner) correctSizes(ctx context.Context, name string) error {
 	if err != nil || claim.UID != pv.Spec.ClaimRef.UID {
 		return err
 	}
-	volume, err := p.describe(ctx, volumeHandle(pv))
+	volume, err := p.describe(ctx, pvsource.VolumeOf(pv))
 	if err != nil {
 		return err
 	}

@@ -108,7 +108,7 @@ func (p *provisioner) assignContent(ctx context.Context, controller spec.Control
 		if !hasNode(p.pvOfVolume(c.Spec.Source.VolumeHandle)) {
 			return nil
 		}
-		return fmt.Errorf("the cluster's snapshot controller did not say which node has the volume; run it with %s, and make the VolumeSnapshot anew", snapshotapi.DistributedFlag)
+		return fmt.Errorf("the cluster's snapshot controller did not say which node has the volume; run it with %s, and re-create the VolumeSnapshot", snapshotapi.DistributedFlag)
 	}
 	if found, err := findSnapshot(ctx, controller, snapshotOf(c)); found == nil {
 		return err

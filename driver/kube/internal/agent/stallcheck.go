@@ -11,6 +11,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"stowage/driver/kube/internal/pvsource"
 	"stowage/driver/pool"
 )
 
@@ -80,7 +81,7 @@ func (s *stallCheck) largestByNode(poolName string, throughCSI bool) (map[string
 	}
 	room := map[string]int64{}
 	for _, c := range capacities.Items {
-		if class := cached[storagev1.StorageClass](s.caches.classes, c.StorageClassName); class != nil && isCSI(class.Provisioner) != throughCSI {
+		if class := cached[storagev1.StorageClass](s.caches.classes, c.StorageClassName); class != nil && pvsource.IsCSI(class.Provisioner) != throughCSI {
 			continue
 		}
 		size := c.MaximumVolumeSize

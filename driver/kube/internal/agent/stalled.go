@@ -86,7 +86,7 @@ func (s *stallCheck) explainVolume(pv *corev1.PersistentVolume, boundToo bool) {
 		}
 	case boundToo && pv.Status.Phase == corev1.VolumeBound && node != "" && pv.Spec.ClaimRef != nil && s.hasLeft(node):
 		s.warn(pv.Spec.ClaimRef, pv.Spec.ClaimRef.UID, "NodeGone",
-			fmt.Sprintf("the volume is on node %s, which has left the cluster; bring that node back or, to start afresh without the data, delete the claim", node))
+			fmt.Sprintf("the volume is on node %s, which has left the cluster; bring that node back or, to start again without the data, delete the claim", node))
 	}
 }
 

@@ -31,34 +31,34 @@ type driverError struct {
 
 func (r driverError) Error() string { return r.message }
 
-// call runs a pool's driver on a node, with no timeout, and decodes the JSON that it prints.
-func call[Answer any](ctx context.Context, c *Cluster, node, poolName string, args ...string) (answer Answer, err error) {
+// Call runs a pool's driver on a node, with no timeout, and decodes the JSON that it prints.
+func Call[Answer any](ctx context.Context, c *Cluster, node, poolName string, args ...string) (answer Answer, err error) {
 	var stdout bytes.Buffer
-	errorOutput, err := c.runDriver(ctx, node, poolName, args, &stdout)
+	errorOutput, err := c.RunDriver(ctx, node, poolName, args, &stdout)
 	if ctx.Err() != nil && err != nil {
 		return answer, err
 	}
-	return decode[Answer](node, poolName, stdout.Bytes(), errorOutput, err)
+	return Decode[Answer](node, poolName, stdout.Bytes(), errorOutput, err)
 }
 
-// decode returns the decoded output of a driver that has exited with runErr, or the reason why it failed.
-func decode[Answer any](node, poolName string, printed []byte, errorOutput string, runErr error) (answer Answer, err error) {
+// Decode returns the decoded output of a driver that has exited with runErr, or the reason why it failed.
+func Decode[Answer any](node, poolName string, printed []byte, errorOutput string, runErr error) (answer Answer, err error) {
 	if runErr == nil {
 		if err := json.Unmarshal(printed, &answer); err != nil {
-			return answer, fmt.Errorf("node %s: the driver's answer was cut off, as when its agent stops: %w", node, err)
+			return answer, fmt.Errorf("node %s: the driver's output was truncated, as when its agent stops: %w", node, err)
 		}
 		return answer, nil
 	}
 	var reply flex.Reply
 	if json.Unmarshal(printed, &reply) == nil && reply.Message != "" {
-		return answer, driverError{reply.Code, managed.ForKubectl(reply.Message, node, poolName)}
+		return answer, NewDriverError(reply.Code, reply.Message, node, poolName)
 	}
 	return answer, fmt.Errorf("node %s: %s", node, cmp.Or(errorOutput, runErr.Error()))
 }
 
-// runDriver runs a pool's driver on a node. It shows the driver's progress bar, and returns the rest of its standard
+// RunDriver runs a pool's driver on a node. It shows the driver's progress bar, and returns the rest of its standard
 // error. pods/exec cannot send signals, so when ctx ends it interrupts the driver by closing its standard input.
-func (c *Cluster) runDriver(ctx context.Context, node, poolName string, args []string, stdout io.Writer) (errorOutput string, err error) {
+func (c *Cluster) RunDriver(ctx context.Context, node, poolName string, args []string, stdout io.Writer) (errorOutput string, err error) {
 	if err := ctx.Err(); err != nil {
 		return "", err
 	}
@@ -73,7 +73,7 @@ func (c *Cluster) runDriver(ctx context.Context, node, poolName string, args []s
 	})()
 	stderr := &progressFilter{terminal: os.Stderr}
 	command := append([]string{"/stowage-kube", "driver", "--progress=" + strconv.FormatBool(commandline.ShowsProgress()), "--", "--pool=" + poolName}, args...)
-	err = c.execWith(cleanupCtx, node, command, remotecommand.StreamOptions{Stdin: stdin, Stdout: stdout, Stderr: stderr})
+	err = c.ExecInAgent(cleanupCtx, node, command, remotecommand.StreamOptions{Stdin: stdin, Stdout: stdout, Stderr: stderr})
 	switch {
 	case cleanupCtx.Err() != nil:
 		return "", fmt.Errorf("interrupted, and the driver on node %s has yet to stop; its agent removes whatever it leaves", node)
@@ -109,8 +109,20 @@ func (f *progressFilter) Write(output []byte) (int, error) {
 	return len(output), nil
 }
 
-// isFinal reports whether a driver has definitely refused a call, and so has created nothing.
-func isFinal(err error) bool {
+// IsFinal reports whether a driver has definitely refused a call, and so has created nothing.
+func IsFinal(err error) bool {
 	r, isRefusal := errors.AsType[driverError](err)
 	return isRefusal && r.code != flex.Unavailable && r.code != flex.Internal
+}
+
+// HasCode reports whether err is a driver's failure with the given code.
+func HasCode(err error, code flex.Code) bool {
+	failure, isDrivers := errors.AsType[driverError](err)
+	return isDrivers && failure.code == code
+}
+
+// NewDriverError returns the error for a failure that a pool's driver reported. It rewrites the commands that the message
+// suggests so that they work from kubectl.
+func NewDriverError(code flex.Code, message, node, poolName string) error {
+	return driverError{code, managed.ForKubectl(message, node, poolName)}
 }

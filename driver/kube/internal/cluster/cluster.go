@@ -23,7 +23,7 @@ import (
 	"stowage/driver/pool"
 )
 
-const poolsConfigMap = pool.Vendor + "-pools"
+const PoolsConfigMap = pool.Vendor + "-pools"
 
 // ErrNoAgents means that the cluster has no Stowage DaemonSet.
 var ErrNoAgents = errors.New("no agent runs in this cluster")
@@ -39,11 +39,11 @@ type Cluster struct {
 	// Timeout is how long a node's drivers may take to answer a query.
 	Timeout time.Duration
 
-	// Find sets the remaining fields. daemonSet is nil if there is none.
-	namespace string
-	daemonSet *appsv1.DaemonSet
-	agents    map[string]*corev1.Pod // each agent's pod, by node name
-	pools     map[string]string      // each pool's pool.yaml, by pool name
+	// Find sets the remaining fields. DaemonSet is nil if there is none.
+	AgentNamespace string
+	DaemonSet      *appsv1.DaemonSet
+	Agents         map[string]*corev1.Pod // each agent's pod, by node name
+	Pools          map[string]string      // each pool's pool.yaml, by pool name
 
 	// missingAgents lists the nodes that have no agent, if the DaemonSet has fewer pods than it should.
 	missingAgents []string
@@ -52,7 +52,7 @@ type Cluster struct {
 // Find locates the agents and reads their pools. If it returns ErrNoAgents, the Cluster can still be used to inspect or
 // remove what is left of an installation.
 func (c *Cluster) Find(ctx context.Context) error {
-	c.agents, c.pools = map[string]*corev1.Pod{}, map[string]string{}
+	c.Agents, c.Pools = map[string]*corev1.Pod{}, map[string]string{}
 	err := c.findNamespace(ctx)
 	if apierrors.IsForbidden(err) {
 		return wrapIf(c.findAgents(ctx), "you may not get the ClusterRoleBinding "+pool.Vendor+", so the agents were looked for in their usual namespace")
@@ -70,32 +70,32 @@ func wrapIf(err error, note string) error {
 }
 
 func (c *Cluster) findAgents(ctx context.Context) error {
-	files, err := c.Client.CoreV1().ConfigMaps(c.namespace).Get(ctx, poolsConfigMap, metav1.GetOptions{})
+	files, err := c.Client.CoreV1().ConfigMaps(c.AgentNamespace).Get(ctx, PoolsConfigMap, metav1.GetOptions{})
 	if err != nil && !apierrors.IsNotFound(err) {
 		return err
 	} else if err == nil {
 		for file, text := range files.Data {
-			c.pools[strings.TrimSuffix(file, ".yaml")] = text
+			c.Pools[strings.TrimSuffix(file, ".yaml")] = text
 		}
 	}
-	daemonSet, err := c.Client.AppsV1().DaemonSets(c.namespace).Get(ctx, pool.Vendor, metav1.GetOptions{})
+	daemonSet, err := c.Client.AppsV1().DaemonSets(c.AgentNamespace).Get(ctx, pool.Vendor, metav1.GetOptions{})
 	if apierrors.IsNotFound(err) {
-		return fmt.Errorf("%w: namespace %s has no DaemonSet %s", ErrNoAgents, c.namespace, pool.Vendor)
+		return fmt.Errorf("%w: namespace %s has no DaemonSet %s", ErrNoAgents, c.AgentNamespace, pool.Vendor)
 	} else if err != nil {
 		return err
 	}
-	c.daemonSet = daemonSet
-	pods, err := c.Client.CoreV1().Pods(c.namespace).List(ctx, metav1.ListOptions{LabelSelector: agent.Selector})
+	c.DaemonSet = daemonSet
+	pods, err := c.Client.CoreV1().Pods(c.AgentNamespace).List(ctx, metav1.ListOptions{LabelSelector: agent.Selector})
 	if err != nil {
 		return err
 	}
 	for i := range pods.Items {
 		pod := &pods.Items[i]
-		if node := nodeOf(pod); metav1.IsControlledBy(pod, daemonSet) && (c.agents[node] == nil || pod.DeletionTimestamp == nil) {
-			c.agents[node] = pod
+		if node := nodeOf(pod); metav1.IsControlledBy(pod, daemonSet) && (c.Agents[node] == nil || pod.DeletionTimestamp == nil) {
+			c.Agents[node] = pod
 		}
 	}
-	if len(c.agents) >= int(daemonSet.Status.DesiredNumberScheduled) {
+	if len(c.Agents) >= int(daemonSet.Status.DesiredNumberScheduled) {
 		return nil
 	}
 	nodes, err := c.Client.CoreV1().Nodes().List(ctx, metav1.ListOptions{LabelSelector: labels.Set(daemonSet.Spec.Template.Spec.NodeSelector).String()})
@@ -103,7 +103,7 @@ func (c *Cluster) findAgents(ctx context.Context) error {
 		return err
 	}
 	for _, node := range nodes.Items {
-		if c.agents[node.Name] == nil {
+		if c.Agents[node.Name] == nil {
 			c.missingAgents = append(c.missingAgents, node.Name)
 		}
 	}
@@ -113,10 +113,10 @@ func (c *Cluster) findAgents(ctx context.Context) error {
 // findNamespace reads the agents' namespace from the ClusterRoleBinding. It does not search for the DaemonSet, because
 // any tenant could create one with the same name.
 func (c *Cluster) findNamespace(ctx context.Context) error {
-	c.namespace = pool.Vendor
+	c.AgentNamespace = pool.Vendor
 	binding, err := c.Client.RbacV1().ClusterRoleBindings().Get(ctx, pool.Vendor, metav1.GetOptions{})
 	if err == nil && len(binding.Subjects) > 0 {
-		c.namespace = cmp.Or(binding.Subjects[0].Namespace, c.namespace)
+		c.AgentNamespace = cmp.Or(binding.Subjects[0].Namespace, c.AgentNamespace)
 	}
 	return swap.IgnoreNotFound(err)
 }
@@ -136,47 +136,47 @@ func nodeOf(pod *corev1.Pod) string {
 
 // Serves reports whether the pool is configured and an agent is ready on the node, or on any node if that is empty.
 func (c *Cluster) Serves(poolName, node string) bool {
-	for name, pod := range c.agents {
+	for name, pod := range c.Agents {
 		if (node == "" || node == name) && agent.IsReady(pod) {
-			return c.hasPool(poolName)
+			return c.HasPool(poolName)
 		}
 	}
 	return false
 }
 
-// hasPool reports whether the agents' ConfigMap has the pool.
-func (c *Cluster) hasPool(name string) bool {
-	_, found := c.pools[name]
+// HasPool reports whether the agents' ConfigMap has the pool.
+func (c *Cluster) HasPool(name string) bool {
+	_, found := c.Pools[name]
 	return found
 }
 
-// includesPool reports whether --pool allows the pool.
-func (c *Cluster) includesPool(name string) bool { return c.Pool == "" || c.Pool == name }
+// IncludesPool reports whether --pool allows the pool.
+func (c *Cluster) IncludesPool(name string) bool { return c.Pool == "" || c.Pool == name }
 
-// includesNode reports whether --node allows the node.
-func (c *Cluster) includesNode(name string) bool { return c.Node == "" || c.Node == name }
+// IncludesNode reports whether --node allows the node.
+func (c *Cluster) IncludesNode(name string) bool { return c.Node == "" || c.Node == name }
 
-// poolOf returns the pool of a PV, and reports whether the PV is Stowage's and the command includes that pool.
-func (c *Cluster) poolOf(pv *corev1.PersistentVolume) (name string, ok bool) {
+// PoolOf returns the pool of a PV, and reports whether the PV is Stowage's and the command includes that pool.
+func (c *Cluster) PoolOf(pv *corev1.PersistentVolume) (name string, ok bool) {
 	source, ok := pvsource.Of(pv)
-	return source.Pool, ok && c.includesPool(source.Pool)
+	return source.Pool, ok && c.IncludesPool(source.Pool)
 }
 
-// listPVs returns the PVs of the pools that the command includes.
-func (c *Cluster) listPVs(ctx context.Context) ([]corev1.PersistentVolume, error) {
+// ListPVs returns the PVs of the pools that the command includes.
+func (c *Cluster) ListPVs(ctx context.Context) ([]corev1.PersistentVolume, error) {
 	all, err := c.Client.CoreV1().PersistentVolumes().List(ctx, metav1.ListOptions{})
 	if err != nil {
 		return nil, err
 	}
 	return slices.DeleteFunc(all.Items, func(pv corev1.PersistentVolume) bool {
-		_, ok := c.poolOf(&pv)
+		_, ok := c.PoolOf(&pv)
 		return !ok
 	}), nil
 }
 
-// pvOfVolume returns the PV of a pool's volume, or nil.
-func (c *Cluster) pvOfVolume(ctx context.Context, poolName, name string) (*corev1.PersistentVolume, error) {
-	volumes, err := c.listPVs(ctx)
+// PVOfVolume returns the PV of a pool's volume, or nil.
+func (c *Cluster) PVOfVolume(ctx context.Context, poolName, name string) (*corev1.PersistentVolume, error) {
+	volumes, err := c.ListPVs(ctx)
 	for i := range volumes {
 		if source, _ := pvsource.Of(&volumes[i]); source.Pool == poolName && source.Volume == name {
 			return &volumes[i], nil
@@ -185,8 +185,8 @@ func (c *Cluster) pvOfVolume(ctx context.Context, poolName, name string) (*corev
 	return nil, err
 }
 
-// claimOf returns the NAMESPACE/NAME in a PV's claimRef, or "".
-func claimOf(pv *corev1.PersistentVolume) string {
+// ClaimOf returns the NAMESPACE/NAME in a PV's claimRef, or "".
+func ClaimOf(pv *corev1.PersistentVolume) string {
 	if pv.Spec.ClaimRef == nil {
 		return ""
 	}

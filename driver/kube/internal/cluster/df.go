@@ -43,25 +43,25 @@ type PoolRows []PoolRow
 
 // Space measures each pool on each node.
 func (c *Cluster) Space(ctx context.Context) (PoolRows, error) {
-	reports, err := c.queryNodes(ctx, report.Space)
-	if err = cmp.Or(err, c.checkPoolExists(reports)); err != nil {
+	reports, err := c.QueryNodes(ctx, report.Space)
+	if err = cmp.Or(err, c.CheckPoolExists(reports)); err != nil {
 		return nil, err
 	}
 	rows := PoolRows{}
 	for _, a := range reports {
-		if a.err != nil {
-			rows = append(rows, PoolRow{Node: a.name, Problem: a.err.Error()})
+		if a.Err != nil {
+			rows = append(rows, PoolRow{Node: a.Name, Problem: a.Err.Error()})
 		}
 		for _, p := range a.Pools {
-			rows = append(rows, newPoolRow(a, p))
+			rows = append(rows, NewPoolRow(a, p))
 		}
 	}
 	return rows, nil
 }
 
-// newPoolRow summarises one pool of a node's report.
-func newPoolRow(a nodeResult, p report.Pool) PoolRow {
-	row := PoolRow{Node: a.name, Pool: p.Name, Backend: p.Disk.Backend, Size: p.Disk.Total, Free: p.Disk.Free, device: p.Disk.Device}
+// NewPoolRow summarises one pool of a node's report.
+func NewPoolRow(a NodeResult, p report.Pool) PoolRow {
+	row := PoolRow{Node: a.Name, Pool: p.Name, Backend: p.Disk.Backend, Size: p.Disk.Total, Free: p.Disk.Free, device: p.Disk.Device}
 	row.Problem = cmp.Or(p.InstallError, p.Error, p.Disk.Problem)
 	row.TakesVolumes = row.Problem == "" && p.Served && p.Chosen && p.Installed &&
 		!slices.ContainsFunc(a.Findings, func(f report.Finding) bool { return f.Check == "api" })

@@ -14,6 +14,7 @@ import (
 	"stowage/backends"
 	"stowage/driver/internal/commandline"
 	"stowage/driver/kube/internal/agent"
+	"stowage/driver/kube/internal/pvsource"
 	"stowage/driver/kube/internal/report"
 	"stowage/driver/pool"
 )
@@ -64,58 +65,58 @@ type Listing struct {
 // List returns the volumes and snapshots that the nodes have, and the PVs whose volumes they should have. If namespace
 // is not empty, it returns only that namespace's.
 func (c *Cluster) List(ctx context.Context, namespace string) (Listing, error) {
-	l, reports, err := c.inventory(ctx, report.Volumes)
+	l, reports, err := c.Inventory(ctx, report.Volumes)
 	l.Volumes = slices.DeleteFunc(l.Volumes, func(r VolumeRow) bool { return namespace != "" && r.namespace != namespace })
-	return l, cmp.Or(err, c.checkPoolExists(reports))
+	return l, cmp.Or(err, c.CheckPoolExists(reports))
 }
 
-// objects holds the cluster's PVs, by POOL/VOLUME, and its claims, by NAMESPACE/NAME.
-type objects struct {
-	volumes map[string]*corev1.PersistentVolume
-	claims  map[string]*corev1.PersistentVolumeClaim
+// Objects holds the cluster's PVs, by POOL/VOLUME, and its claims, by NAMESPACE/NAME.
+type Objects struct {
+	Volumes map[string]*corev1.PersistentVolume
+	Claims  map[string]*corev1.PersistentVolumeClaim
 }
 
-// listObjects lists all claims, and the PVs of the pools that the command includes.
-func (c *Cluster) listObjects(ctx context.Context) (objects, error) {
-	o := objects{map[string]*corev1.PersistentVolume{}, map[string]*corev1.PersistentVolumeClaim{}}
+// ListObjects lists all claims, and the PVs of the pools that the command includes.
+func (c *Cluster) ListObjects(ctx context.Context) (Objects, error) {
+	o := Objects{map[string]*corev1.PersistentVolume{}, map[string]*corev1.PersistentVolumeClaim{}}
 	// List the claims first. Any that is bound by then has its PV in the second list.
 	claims, err := c.Client.CoreV1().PersistentVolumeClaims(metav1.NamespaceAll).List(ctx, metav1.ListOptions{})
 	if err != nil {
 		return o, err
 	}
 	for i, claim := range claims.Items {
-		o.claims[claim.Namespace+"/"+claim.Name] = &claims.Items[i]
+		o.Claims[claim.Namespace+"/"+claim.Name] = &claims.Items[i]
 	}
-	volumes, err := c.listPVs(ctx)
+	volumes, err := c.ListPVs(ctx)
 	for i := range volumes {
-		name, _ := c.poolOf(&volumes[i])
-		o.volumes[name+"/"+volumeHandle(&volumes[i])] = &volumes[i]
+		name, _ := c.PoolOf(&volumes[i])
+		o.Volumes[name+"/"+pvsource.VolumeOf(&volumes[i])] = &volumes[i]
 	}
 	return o, err
 }
 
-// inventory matches the nodes' volumes with the cluster's PVs. It lists the PVs both before and after querying the
+// Inventory matches the nodes' volumes with the cluster's PVs. It lists the PVs both before and after querying the
 // nodes, so that a volume created or deleted meanwhile is not reported as missing or as an orphan.
-func (c *Cluster) inventory(ctx context.Context, topic report.Topic) (Listing, []nodeResult, error) {
-	before, err := c.listObjects(ctx)
+func (c *Cluster) Inventory(ctx context.Context, topic report.Topic) (Listing, []NodeResult, error) {
+	before, err := c.ListObjects(ctx)
 	if err != nil {
 		return Listing{}, nil, err
 	}
-	reports, err := c.queryNodes(ctx, topic)
+	reports, err := c.QueryNodes(ctx, topic)
 	if err != nil {
 		return Listing{}, nil, err
 	}
-	after, err := c.listObjects(ctx)
+	after, err := c.ListObjects(ctx)
 	return c.merge(reports, before, after), reports, err
 }
 
-func (c *Cluster) merge(reports []nodeResult, before, after objects) Listing {
-	l := Listing{Volumes: []VolumeRow{}, Failures: failuresIn(reports)}
+func (c *Cluster) merge(reports []NodeResult, before, after Objects) Listing {
+	l := Listing{Volumes: []VolumeRow{}, Failures: FailuresIn(reports)}
 	shared, answered := map[string]int{}, map[string]bool{}
 	for _, a := range reports {
 		for _, p := range a.Pools {
-			answered[a.name+"/"+p.Name] = p.Error == "" && p.Installed
-			for _, row := range rowsOf(a.name, p, before, after) {
+			answered[a.Name+"/"+p.Name] = p.Error == "" && p.Installed
+			for _, row := range RowsOf(a.Name, p, before, after) {
 				id := fmt.Sprint(p.Name, "/", row.Kind == Snapshot, "/", row.Name)
 				if i, isListed := shared[id]; isListed && p.Reach != backends.OwnNode {
 					l.Volumes[i].addMount(row)
@@ -140,23 +141,23 @@ func (r *VolumeRow) addMount(other VolumeRow) {
 	}
 }
 
-// rowsOf classifies the volumes and snapshots of one pool on one node.
-func rowsOf(node string, p report.Pool, before, after objects) (rows []VolumeRow) {
+// RowsOf classifies the volumes and snapshots of one pool on one node.
+func RowsOf(node string, p report.Pool, before, after Objects) (rows []VolumeRow) {
 	namespaces := map[string]string{}
 	for _, v := range p.Volumes {
 		row := VolumeRow{Node: node, Pool: p.Name, Name: v.Name, Size: v.Size, Used: v.Used, Inodes: v.Inodes, Mounted: len(v.Mounts) > 0, Claim: v.Claim}
-		pv := cmp.Or(after.volumes[p.Name+"/"+v.Name], before.volumes[p.Name+"/"+v.Name])
+		pv := cmp.Or(after.Volumes[p.Name+"/"+v.Name], before.Volumes[p.Name+"/"+v.Name])
 		switch {
 		case strings.Contains(v.Name, "/"):
 			row.Kind = Inline
-		case pv == nil && agent.IsOrphan(v.Name, v.Claim, after.claims[v.Claim]):
+		case pv == nil && agent.IsOrphan(v.Name, v.Claim, after.Claims[v.Claim]):
 			row.Kind = Orphan
 		case pv != nil && cmp.Or(pv.Annotations[agent.NodeAnnotation], node) != node:
 			row.Kind = Stray
 		case pv != nil && pv.Status.Phase != corev1.VolumeBound && pv.Status.Phase != corev1.VolumePending:
-			row.Kind, row.Claim = Unbound, cmp.Or(claimOf(pv), v.Claim)
+			row.Kind, row.Claim = Unbound, cmp.Or(ClaimOf(pv), v.Claim)
 		case pv != nil:
-			row.Kind, row.Claim = Claimed, claimOf(pv)
+			row.Kind, row.Claim = Claimed, ClaimOf(pv)
 		case v.Claim != "":
 			row.Kind = Claimed
 		default:
@@ -167,7 +168,7 @@ func rowsOf(node string, p report.Pool, before, after objects) (rows []VolumeRow
 		rows = append(rows, row)
 	}
 	for _, s := range p.Snapshots {
-		rows = append(rows, VolumeRow{Node: node, Pool: p.Name, Name: s.Name, Kind: Snapshot, Size: s.Size, Claim: s.Claim, Source: s.Volume, namespace: cmp.Or(namespaceOf(s), namespaces[s.Volume])})
+		rows = append(rows, VolumeRow{Node: node, Pool: p.Name, Name: s.Name, Kind: Snapshot, Size: s.Size, Claim: s.Claim, Source: s.Volume, namespace: cmp.Or(NamespaceOf(s), namespaces[s.Volume])})
 	}
 	for i := range rows {
 		if p.Reach != backends.OwnNode && !rows[i].Mounted {
@@ -178,38 +179,38 @@ func rowsOf(node string, p report.Pool, before, after objects) (rows []VolumeRow
 }
 
 // unlisted returns a row for each node-local PV whose volume its node did not list.
-func (c *Cluster) unlisted(listed []VolumeRow, answered map[string]bool, before, after objects) (rows []VolumeRow) {
+func (c *Cluster) unlisted(listed []VolumeRow, answered map[string]bool, before, after Objects) (rows []VolumeRow) {
 	shown := map[string]bool{}
 	for _, r := range listed {
 		shown[r.Node+"/"+r.Pool+"/"+r.Name] = r.Kind != Snapshot || shown[r.Node+"/"+r.Pool+"/"+r.Name]
 	}
-	for id, pv := range after.volumes {
-		node := c.nodeOfVolume(pv)
-		if node == "" || !c.includesNode(node) || shown[node+"/"+id] || before.volumes[id] == nil {
+	for id, pv := range after.Volumes {
+		node := c.NodeOfVolume(pv)
+		if node == "" || !c.IncludesNode(node) || shown[node+"/"+id] || before.Volumes[id] == nil {
 			continue
 		}
-		name, _ := c.poolOf(pv)
-		row := VolumeRow{Node: node, Pool: name, Name: volumeHandle(pv), Kind: Unknown, Size: pv.Spec.Capacity.Storage().Value(), Claim: claimOf(pv)}
+		name, _ := c.PoolOf(pv)
+		row := VolumeRow{Node: node, Pool: name, Name: pvsource.VolumeOf(pv), Kind: Unknown, Size: pv.Spec.Capacity.Storage().Value(), Claim: ClaimOf(pv)}
 		if answered[node+"/"+name] {
 			row.Kind = Missing
 		}
 		row.namespace, _, _ = strings.Cut(row.Claim, "/")
-		if !isBeingDeleted(*pv) || row.Kind == Unknown {
+		if !IsBeingDeleted(*pv) || row.Kind == Unknown {
 			rows = append(rows, row)
 		}
 	}
 	return rows
 }
 
-// nodeOfVolume returns the node of a PV's volume, or "" in a shared pool. For a static PV it uses the node affinity, if
+// NodeOfVolume returns the node of a PV's volume, or "" in a shared pool. For a static PV it uses the node affinity, if
 // that names exactly one node.
-func (c *Cluster) nodeOfVolume(pv *corev1.PersistentVolume) string {
+func (c *Cluster) NodeOfVolume(pv *corev1.PersistentVolume) string {
 	if node := pv.Annotations[agent.NodeAnnotation]; node != "" {
 		return node
 	}
-	name, _ := c.poolOf(pv)
-	spec, err := pool.Parse([]byte(c.pools[name]))
-	if hostname := HostnameOf(pv); err == nil && spec.Kind.Reach == backends.OwnNode && c.agents[hostname] != nil {
+	name, _ := c.PoolOf(pv)
+	spec, err := pool.Parse([]byte(c.Pools[name]))
+	if hostname := HostnameOf(pv); err == nil && spec.Kind.Reach == backends.OwnNode && c.Agents[hostname] != nil {
 		return hostname
 	}
 	return ""
@@ -247,14 +248,10 @@ func (l Listing) Print(w io.Writer) {
 	}
 }
 
-// Err returns an error if the list may be incomplete.
-func (l Listing) Err() error {
-	if len(l.Failures) == 0 {
-		return nil
-	}
-	var lines []string
-	for _, f := range l.Failures {
-		lines = append(lines, f.String())
-	}
-	return fmt.Errorf("the list may be incomplete: %s", strings.Join(lines, "\n"))
+// IsBeingDeleted reports whether a PV is waiting for its provisioner to delete it.
+func IsBeingDeleted(pv corev1.PersistentVolume) bool {
+	return pv.Status.Phase == corev1.VolumeReleased && pv.Spec.PersistentVolumeReclaimPolicy == corev1.PersistentVolumeReclaimDelete
 }
+
+// Err returns an error if the list may be incomplete.
+func (l Listing) Err() error { return Incomplete(l.Failures) }

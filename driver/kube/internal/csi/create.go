@@ -12,6 +12,7 @@ import (
 
 	"stowage/backends"
 	"stowage/driver/flex"
+	"stowage/driver/internal/optionkey"
 )
 
 // defaultSize is the size of a new, empty volume whose request has no required size.
@@ -96,7 +97,7 @@ func (s *Server) addSize(o options, r *spec.CreateVolumeRequest) error {
 	least := size
 	if s.pool.Block {
 		// Round up to the filesystem's minimum size. Without an inode ratio this cannot fail.
-		_, least, _ = backends.Spec{Size: size, Labels: backends.Labels{FSType: cmp.Or(o[fsTypeKey], o[backends.FSTypeOption.Name])}}.Filesystem(backends.MiB)
+		_, least, _ = backends.Spec{Size: size, Labels: backends.Labels{FSType: cmp.Or(o[optionkey.FSType], o[backends.FSTypeOption.Name])}}.Filesystem(backends.MiB)
 	}
 	if least > limit {
 		return status.Errorf(codes.OutOfRange, "the volume would have at least %d bytes, more than the limit of %d; raise the limit", least, limit)

@@ -14,6 +14,7 @@ import (
 
 	"stowage/backends"
 	"stowage/driver/flex"
+	"stowage/driver/kube/internal/pvsource"
 )
 
 // volume is the output of the driver's describe, and one entry of its ls.
@@ -88,7 +89,7 @@ func (s *Server) ValidateVolumeCapabilities(ctx context.Context, r *spec.Validat
 // whyUnsupported returns the reason why the volume lacks a capability, or "" if it has it.
 func (s *Server) whyUnsupported(v volume, c *spec.VolumeCapability) string {
 	// A pre-provisioned volume has no labels, so its mode is whatever its PV says.
-	isLabelled, isBlock := !strings.HasPrefix(v.Name, existingPrefix), v.VolumeMode == flex.BlockMode
+	isLabelled, isBlock := !strings.HasPrefix(v.Name, pvsource.ExistingPrefix), v.VolumeMode == flex.BlockMode
 	switch fsType := c.GetMount().GetFsType(); {
 	case c.GetBlock() != nil && (!s.pool.Block || isLabelled && !isBlock):
 		return fmt.Sprintf("volume %q is a filesystem, not a raw device", v.Name)

@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"stowage/driver/flex"
+	"stowage/driver/internal/optionkey"
 )
 
 // mountRequest is what NodeStageVolumeRequest and NodePublishVolumeRequest have in common.
@@ -30,7 +31,7 @@ func (s *Server) mountOptions(r mountRequest, readOnly bool) (options, error) {
 	}
 	o.addCapability(r.GetVolumeCapability())
 	if readOnly {
-		o[readWriteKey] = "ro"
+		o[optionkey.ReadWrite] = "ro"
 	}
 	return o, nil
 }
@@ -72,9 +73,9 @@ func (s *Server) NodePublishVolume(ctx context.Context, r *spec.NodePublishVolum
 		return nil, err
 	}
 	// These let the driver apply the same ownership and fsGroup rules as for a FlexVolume.
-	o.setIfGiven(podNamespaceKey, r.GetVolumeContext()[csiPrefix+"pod.namespace"])
-	o.setIfGiven(podUIDKey, r.GetVolumeContext()[csiPrefix+"pod.uid"])
-	o.setIfGiven(fsGroupKey, r.GetVolumeCapability().GetMount().GetVolumeMountGroup())
+	o.setIfGiven(optionkey.PodNamespace, r.GetVolumeContext()[csiPrefix+"pod.namespace"])
+	o.setIfGiven(optionkey.PodUID, r.GetVolumeContext()[csiPrefix+"pod.uid"])
+	o.setIfGiven(optionkey.FSGroup, r.GetVolumeCapability().GetMount().GetVolumeMountGroup())
 	if err := s.call(ctx, o, "mount", r.GetTargetPath(), flex.StandardInput); err != nil {
 		return nil, err
 	}

@@ -8,14 +8,12 @@ import (
 
 	"stowage/backends"
 	"stowage/driver/engine"
+	"stowage/driver/kube/internal/pvsource"
 )
 
 // A volume's CSI ID is the driver's name for it, so that a FlexVolume PV and a CSI PV can refer to the same volume. A
 // snapshot's ID is also its name.
 const (
-	// existingPrefix starts the ID of a pre-provisioned volume.
-	existingPrefix = "existing:"
-
 	// maxIDLength is the CSI specification's limit on the length of a string.
 	maxIDLength = 128
 )
@@ -38,7 +36,7 @@ func (s *Server) newID(name, suffix string) string {
 // checkVolumeID validates a volume ID. The name of an inline volume is NotFound, since those are private to their
 // namespace.
 func checkVolumeID(id string) error {
-	if existing, isExisting := strings.CutPrefix(id, existingPrefix); isExisting && existing != "" && !strings.ContainsRune(id, 0) {
+	if existing, isExisting := strings.CutPrefix(id, pvsource.ExistingPrefix); isExisting && existing != "" && !strings.ContainsRune(id, 0) {
 		return nil // the backend validates the rest
 	}
 	return checkID("volume", id)

@@ -13,17 +13,8 @@ import (
 
 	"stowage/backends"
 	"stowage/driver/flex"
-)
-
-// The driver trusts keys with this prefix to come from Kubernetes.
-const (
-	trustedPrefix   = "kubernetes.io/"
-	fsTypeKey       = trustedPrefix + "fsType"
-	readWriteKey    = trustedPrefix + "readwrite"
-	podNamespaceKey = trustedPrefix + "pod.namespace"
-	podUIDKey       = trustedPrefix + "pod.uid"
-	fsGroupKey      = trustedPrefix + "mounterArgs.FsGroup"
-	secretPrefix    = trustedPrefix + "secret/"
+	"stowage/driver/internal/optionkey"
+	"stowage/driver/kube/internal/pvsource"
 )
 
 // The kubelet and external-provisioner add keys with these prefixes to a volume's context and parameters.
@@ -35,7 +26,7 @@ const (
 // requestOptions are the driver's options that identify a volume or give its size, source or mode. A CSI request has
 // fields for those, so they are refused as parameters and attributes. A size attribute, for example, would let a mount
 // create an empty volume in place of a missing one.
-var requestOptions = []string{"name", "existing", "ephemeral", "size", "requestBytes", "requestMiB", "requestGiB", "fromSnapshot", "fromVolume", flex.VolumeModeKey}
+var requestOptions = append(optionkey.Creation(), "existing", "ephemeral", flex.VolumeModeKey)
 
 // options is the JSON argument of a verb.
 type options map[string]string
@@ -43,12 +34,12 @@ type options map[string]string
 // optionsFor returns the options that identify a volume and carry its secrets. The ID must already be validated.
 func (s *Server) optionsFor(id string, secrets map[string]string) options {
 	o := options{flex.NameKey: id}
-	if existing, isExisting := strings.CutPrefix(id, existingPrefix); isExisting {
+	if existing, isExisting := strings.CutPrefix(id, pvsource.ExistingPrefix); isExisting {
 		// The driver also needs a PV's name. The request has none, so derive one from the ID.
 		o[flex.NameKey], o["existing"] = s.newVolumeID(id), existing
 	}
 	for key, value := range secrets {
-		o[secretPrefix+key] = base64.StdEncoding.EncodeToString([]byte(value))
+		o[optionkey.SecretPrefix+key] = base64.StdEncoding.EncodeToString([]byte(value))
 	}
 	return o
 }
@@ -61,7 +52,7 @@ func (o options) setIfGiven(key, value string) {
 
 func (o options) hasSecrets() bool {
 	for key := range o {
-		if strings.HasPrefix(key, secretPrefix) {
+		if strings.HasPrefix(key, optionkey.SecretPrefix) {
 			return true
 		}
 	}
@@ -74,7 +65,7 @@ func (o options) addSettings(settings map[string]string) error {
 		common, _ := flex.CommonOptions().Find(key) // a key that is not found is left to the backend
 		switch {
 		case strings.HasPrefix(key, csiPrefix), strings.HasPrefix(key, provisionerPrefix):
-		case strings.HasPrefix(key, trustedPrefix), slices.Contains(requestOptions, common.Name):
+		case strings.HasPrefix(key, optionkey.KubernetesPrefix), slices.Contains(requestOptions, common.Name):
 			return status.Errorf(codes.InvalidArgument, "%s comes from the claim or the volume's handle, and cannot be a parameter or an attribute; remove it", backends.Quote(key))
 		default:
 			o.setIfGiven(cmp.Or(common.Name, key), settings[key])
@@ -88,7 +79,7 @@ func (o options) addCapability(c *spec.VolumeCapability) {
 	if c.GetBlock() != nil {
 		o[flex.VolumeModeKey] = flex.BlockMode
 	}
-	o.setIfGiven(fsTypeKey, c.GetMount().GetFsType())
+	o.setIfGiven(optionkey.FSType, c.GetMount().GetFsType())
 	o.setIfGiven(flex.MountOptionsKey, strings.Trim(o[flex.MountOptionsKey]+","+strings.Join(c.GetMount().GetMountFlags(), ","), ","))
 	if c.GetAccessMode().GetMode() == spec.VolumeCapability_AccessMode_SINGLE_NODE_SINGLE_WRITER {
 		o[flex.SinglePodKey] = "true"

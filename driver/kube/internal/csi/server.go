@@ -31,6 +31,9 @@ import (
 	"stowage/driver/flex"
 )
 
+// MaxSocketPath is Linux's limit on the path of a Unix socket. It also applies to the path by which a client connects.
+const MaxSocketPath = 107
+
 // shutdownTimeout is how long calls in progress may take to finish once serving ends.
 const shutdownTimeout = 5 * time.Second
 

@@ -11,10 +11,10 @@ import (
 	"stowage/driver/pool"
 )
 
-const (
-	existingOption = "existing"
-	existingPrefix = existingOption + ":"
-)
+const existingOption = "existing"
+
+// ExistingPrefix starts the driver's name for a pre-provisioned volume, which is also its CSI ID.
+const ExistingPrefix = existingOption + ":"
 
 // Source is what a FlexVolume or CSI PV says about its volume.
 type Source struct {
@@ -42,7 +42,7 @@ func Of(pv *corev1.PersistentVolume) (s Source, isStowage bool) {
 		s = Source{Volume: pv.Name, FSType: flex.FSType, ReadOnly: flex.ReadOnly, Secret: flex.SecretRef, Options: maps.Clone(flex.Options)}
 		s.Pool, isStowage = strings.CutPrefix(flex.Driver, pool.Vendor+"/")
 		if existing := s.Options[existingOption]; existing != "" {
-			s.Volume = existingPrefix + existing
+			s.Volume = ExistingPrefix + existing
 			delete(s.Options, existingOption)
 		}
 	}
@@ -54,7 +54,7 @@ func Of(pv *corev1.PersistentVolume) (s Source, isStowage bool) {
 
 // Existing returns the storage's own name for a pre-provisioned volume, and "" for any other.
 func (s Source) Existing() string {
-	if name, isExisting := strings.CutPrefix(s.Volume, existingPrefix); isExisting {
+	if name, isExisting := strings.CutPrefix(s.Volume, ExistingPrefix); isExisting {
 		return name
 	}
 	return ""
@@ -99,4 +99,16 @@ func (s Source) Provisioner() string {
 		return pool.CSIDriver(s.Pool)
 	}
 	return pool.Provisioner(s.Pool)
+}
+
+// VolumeOf returns the driver's name for the volume of a Stowage PV. For a static CSI PV, that may differ from the PV's name.
+func VolumeOf(pv *corev1.PersistentVolume) string {
+	s, _ := Of(pv)
+	return s.Volume
+}
+
+// IsCSI reports whether the named provisioner is the CSI driver of a pool.
+func IsCSI(provisioner string) bool {
+	s, _ := OfProvisioner(provisioner)
+	return s.CSI
 }
