@@ -36,7 +36,7 @@ func Inject(t *testing.T, s Subject) {
 		t.Run(c.name, func(t *testing.T) {
 			t.Parallel()
 			i := injector{Subject: s, call: c, d: s.newDriver(t, "fault-"+c.name), turn: n + harness.RandomSeed()}
-			if s.Sample == 0 {
+			if s.Sample == 0 || s.SystemCalls {
 				i.spoilSystemCalls()
 			}
 			i.spoilTools()
@@ -70,6 +70,8 @@ func (i *injector) spoilSystemCalls() {
 		}
 		if stride *= i.thinning(); harness.Soaking() {
 			stride = 1
+		} else if i.Sample > 0 {
+			stride *= sampleStride
 		}
 		for step := 1 + i.turn*5%stride; i.try(fmt.Sprint(fault, " at step ", step), func(args []string) harness.Injection { return d.Inject(fault, step, args...) }); {
 			step += stride

@@ -31,6 +31,9 @@ type Subject struct {
 	// Tools are those that Inject spoils.
 	Tools []string
 
+	// SystemCalls has Inject spoil system calls though Sample is set. It is for a backend that does its work without tools.
+	SystemCalls bool
+
 	// RequireTidy, if set, looks for leaks in the storage once only the volume "data" is left.
 	RequireTidy func(harness.Driver)
 }
