@@ -91,10 +91,13 @@ func (s share) poolAccount() (account, error) {
 	return a.checked()
 }
 
-// checked separates DOMAIN\USER, which the kernel would send as one name. USER@DOMAIN is a name that servers know.
+// checked separates DOMAIN\USER and USER@WORKGROUP, which the kernel would send as one name.
+// A name such as USER@example.com stays whole, since that is how a domain's servers know it.
 func (a account) checked() (_ account, err error) {
 	if domain, user, found := strings.Cut(withSlashes(a.user), "/"); found {
 		a.domain, a.user = domain, strings.TrimPrefix(user, "/") // the backslash is often doubled
+	} else if user, domain, found := strings.Cut(a.user, "@"); found && a.domain == "" && !strings.Contains(domain, ".") {
+		a.domain, a.user = domain, user
 	}
 	for _, name := range []*string{&a.user, &a.domain} {
 		if *name, err = parseAccountName(*name); err != nil {

@@ -70,6 +70,7 @@ func TestAccounts(t *testing.T) {
 		"from Notepad": {settings: backends.Values{"credentialsFile": "\ufeffusername=app\r\n# ours\r\npassword= a=b \r\ndomain=SHOP\r\n"}, want: account{"app", "SHOP", " a=b "}},
 		"of smbclient": {settings: backends.Values{"credentialsFile": "username = app\npassword = hunter2"}, want: account{"app", "", "hunter2"}},
 		"overridden":   {settings: backends.Values{"credentialsFile": "user=a\npass=b", "user": `SHOP\\app`, "passwordFile": "hunter2\r\n"}, want: account{"app", "SHOP", "hunter2"}},
+		"workgroup":    {settings: backends.Values{"user": "app@SHOP"}, want: account{user: "app", domain: "SHOP"}},
 		"principal":    {settings: backends.Values{"user": "app@shop.example"}, want: account{user: "app@shop.example"}},
 		"Secret":       {settings: backends.Values{"user": "app", "passwordFile": "other"}, secrets: backends.Secrets{"password": []byte("hunter2\r")}, want: account{"app", "", "hunter2"}},
 

@@ -26,7 +26,7 @@ var SambaPasswords = map[string]string{
 // SMBModules are those that the guest needs for the kernel's SMB client, which loads its ciphers only as it mounts.
 var SMBModules = strings.Fields("cifs nls_utf8 cmac hmac md5 sha512_generic ecb ccm gcm ctr ghash_generic")
 
-// Samba is one server in the workgroup SHOP. All of its users may write to the
+// Samba is one server in the workgroup SHOP, where daemon is also kube@shop.example. All of its users may write to the
 // shares "kube" and "Team Files$", and a guest too may write to "public".
 type Samba struct {
 	// daemon has a pid namespace, so that the processes for its connections end with it.
@@ -47,6 +47,7 @@ load printers = no
 disable spoolss = yes
 null passwords = yes
 read only = no
+username map = %[1]s/names
 force user = www-data
 [kube]
 path = %[1]s/kube
@@ -67,6 +68,7 @@ func NewSamba(t testing.TB) *Samba {
 	harness.Run(t, "install", "-d", "-owww-data", s.Path("kube"), s.Path("Team Files$"), s.Path("public"))
 	config := s.Path("smb.conf")
 	require.NoError(t, os.WriteFile(config, fmt.Appendf(nil, sambaConfig, s.dir, harness.HostIP), 0o644))
+	require.NoError(t, os.WriteFile(s.Path("names"), []byte("daemon = kube@shop.example\n"), 0o644))
 	for user, password := range SambaPasswords {
 		add := exec.Command("pdbedit", "--configfile", config, "--create", "--password-from-stdin", "--user", user)
 		add.Stdin = strings.NewReader(strings.Repeat(password+"\n", 2))
