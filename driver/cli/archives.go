@@ -48,9 +48,8 @@ func (p *program) withNoDeadline(run func(context.Context, *cli.Context, invocat
 		// Undo package roomyheap, which suits short calls. Its heap would be five times the size of a compressor's
 		// buffers.
 		debug.SetGCPercent(100)
-		waitCtx, cancel := context.WithCancel(context.WithoutCancel(c.Context))
+		waitCtx, cancel := host.WithGracePeriod(c.Context, inv.pool.Timeout+engine.RollbackTime)
 		defer cancel()
-		defer context.AfterFunc(c.Context, func() { time.AfterFunc(inv.pool.Timeout+engine.RollbackTime, cancel) })()
 
 		var result report
 		var failure error

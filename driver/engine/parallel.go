@@ -3,6 +3,8 @@ package engine
 import (
 	"context"
 	"time"
+
+	"stowage/driver/host"
 )
 
 const (
@@ -35,9 +37,8 @@ func forEach[Item, Result any](ctx context.Context, items []Item, task, onTimeou
 		}
 	}
 
-	waitCtx, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	waitCtx, cancel := host.WithGracePeriod(ctx, gracePeriod)
 	defer cancel()
-	defer context.AfterFunc(ctx, func() { time.AfterFunc(gracePeriod, cancel) })()
 	results := make([]Result, len(items))
 	for i, outcome := range outcomes {
 		if len(outcome) > 0 {

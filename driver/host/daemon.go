@@ -64,9 +64,9 @@ func (c Command) serve(ctx context.Context, started func(pid int) error, ready f
 	}
 	if err != nil {
 		_ = cmd.Process.Kill()
-		said, _ := io.ReadAll(io.NewSectionReader(stderr, 0, maxOutput)) // it only adds to err
-		if complaint := c.complaint(strings.TrimRight(string(said), "\x00")); complaint != "" {
-			err = fmt.Errorf("%w: %s", err, complaint)
+		output, _ := io.ReadAll(io.NewSectionReader(stderr, 0, maxOutput)) // it only adds to err
+		if errorText := c.errorSummary(strings.TrimRight(string(output), "\x00")); errorText != "" {
+			err = fmt.Errorf("%w: %s", err, errorText)
 		}
 		return nil, fmt.Errorf("%s did not start: %w%s", c.Name, err, seLinuxHint())
 	}

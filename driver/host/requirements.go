@@ -32,7 +32,7 @@ func KernelIsAtLeast(major, minor int) bool {
 // NeedTools returns a finding for each tool that is not installed.
 func NeedTools(severity backends.Severity, names ...string) (findings []backends.Finding) {
 	for _, name := range names {
-		if _, err := findTool(name); err != nil {
+		if _, err := ToolPath(name); err != nil {
 			findings = append(findings, backends.Finding{
 				Check: "tools", Subject: name, Severity: severity, Problem: "it is not installed", Remedy: "install the package " + packageOf[name],
 			})

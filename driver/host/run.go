@@ -1,5 +1,6 @@
-// Package host is the node's kernel and tools: mounts, filesystems, locks,
-// durable files and the command runner.
+// Package host wraps the node's kernel and tools: mounts, filesystems, loop devices, locks, durable files and the
+// command runner. Both the engine and the backends use it. Of the rest of Stowage it imports only package backends, for
+// its error kinds and data types.
 package host
 
 import (
@@ -21,11 +22,11 @@ import (
 )
 
 const (
-	// standardPath serves callers whose PATH is unset or lacks sbin.
+	// standardPath is appended to PATH, which callers may leave unset or without the sbin directories.
 	standardPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 	maxOutput    = 16 << 20
-	maxComplaint = 400
-	dyingTime    = 200 * time.Millisecond
+	maxErrorSummary = 400
+	killWait    = 200 * time.Millisecond
 )
 
 var packageOf = map[string]string{
@@ -50,8 +51,8 @@ var packageOf = map[string]string{
 
 type inheritedKey struct{}
 
-// Inherit returns a context whose tools keep f open. A tool that outlives a
-// killed driver then still holds its lock, and its device.
+// Inherit returns a context under which every tool that is run inherits f. A tool that outlives a killed driver then
+// still holds the volume's lock, and keeps its device open.
 func Inherit(ctx context.Context, f *os.File) context.Context {
 	return context.WithValue(ctx, inheritedKey{}, append(slices.Clip(inherited(ctx)), f))
 }
@@ -66,7 +67,7 @@ type Command struct {
 	Name string
 	Args []string
 
-	// Stdin is how a tool gets a secret, which its arguments would show to all.
+	// Stdin is the tool's standard input. Pass secrets this way, because any user can read a process's arguments.
 	Stdin []byte
 
 	// Env is added to the tool's environment.
@@ -77,14 +78,14 @@ type Command struct {
 	MustFinish bool
 }
 
-// Run returns the tool's standard output. If the tool fails, the error has what
-// it said, and gives its status to ExitStatus.
+// Run runs the tool and returns its standard output. If the tool fails, the error contains the end of its output, and
+// ExitStatus extracts its status.
 func (c Command) Run(ctx context.Context) ([]byte, error) {
 	cmd, err := c.prepare(ctx)
 	if err != nil {
 		return nil, err
 	}
-	// With pipes, the driver's death would kill the tool at its next write.
+	// Use memory files, not pipes. With pipes, the driver's death would kill the tool with SIGPIPE at its next write.
 	var streams [3]*os.File
 	for i, content := range [][]byte{c.Stdin, nil, nil} {
 		if streams[i], err = memoryFile(content); err != nil {
@@ -94,7 +95,7 @@ func (c Command) Run(ctx context.Context) ([]byte, error) {
 	}
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = streams[0], streams[1], streams[2]
 	cmd.ExtraFiles = inherited(ctx)
-	// The tool may be a script, whose children would otherwise keep the lock.
+	// Kill the whole process group: the tool may be a script, whose children would otherwise keep the lock.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 	cmd.Cancel = func() error { return unix.Kill(-cmd.Process.Pid, unix.SIGKILL) }
 	if c.MustFinish {
@@ -105,16 +106,17 @@ func (c Command) Run(ctx context.Context) ([]byte, error) {
 		return nil, err
 	}
 	if c.MustFinish {
-		_ = leaveCgroups(cmd.Process.Pid) // failing that, only a restart of the kubelet cuts it short
+		// If this fails, the only risk is that a restart of the kubelet kills the tool.
+		_ = leaveCgroups(cmd.Process.Pid)
 	}
 	select {
 	case err = <-exited:
 	case <-ctx.Done():
 		err = ctx.Err()
-		// Until a killed tool is gone, it holds its device and the volume's lock.
+		// Wait briefly for the killed tool to exit, since until then it holds its device and the volume's lock.
 		select {
 		case <-exited:
-		case <-time.After(dyingTime):
+		case <-time.After(killWait):
 		}
 	}
 	if err != nil && ctx.Err() != nil {
@@ -124,25 +126,26 @@ func (c Command) Run(ctx context.Context) ([]byte, error) {
 	output, readErr := io.ReadAll(io.NewSectionReader(streams[1], 0, maxOutput))
 	if err != nil {
 		errorOutput, _ := io.ReadAll(io.NewSectionReader(streams[2], 0, maxOutput))
-		complaint := c.complaint(string(output) + " " + string(errorOutput))
-		if strings.Contains(complaint, "Permission denied") {
-			complaint += seLinuxHint()
+		errorText := c.errorSummary(string(output) + " " + string(errorOutput))
+		if strings.Contains(errorText, "Permission denied") {
+			errorText += seLinuxHint()
 		}
-		return output, fmt.Errorf("%s failed (%w): %s", c.Name, err, complaint)
+		return output, fmt.Errorf("%s failed (%w): %s", c.Name, err, errorText)
 	}
 	return output, readErr
 }
 
-// complaint keeps the end of what a tool said, which is where it concludes.
-func (c Command) complaint(said string) string {
+// errorSummary shortens a tool's output to its end, where the cause usually is, and hides the secret in Stdin.
+func (c Command) errorSummary(output string) string {
 	if len(c.Stdin) > 0 {
-		said = strings.ReplaceAll(said, string(c.Stdin), "[secret]")
+		output = strings.ReplaceAll(output, string(c.Stdin), "[secret]")
 	}
-	said = strings.Join(strings.Fields(said), " ")
-	return said[max(len(said)-maxComplaint, 0):]
+	output = strings.Join(strings.Fields(output), " ")
+	return output[max(len(output)-maxErrorSummary, 0):]
 }
 
-// seLinuxHint is for a tool's failure, since a policy may confine the tool though not the driver.
+// seLinuxHint returns advice to append to a tool's error if SELinux is enforcing. A policy may confine a tool though it
+// does not confine the driver.
 func seLinuxHint() string {
 	if mode, _ := os.ReadFile("/sys/fs/selinux/enforce"); string(mode) != "1" {
 		return ""
@@ -151,7 +154,7 @@ func seLinuxHint() string {
 }
 
 func (c Command) prepare(ctx context.Context) (*exec.Cmd, error) {
-	path, err := findTool(c.Name)
+	path, err := ToolPath(c.Name)
 	if err != nil {
 		return nil, err
 	}
@@ -186,9 +189,7 @@ func memoryFile(content []byte) (*os.File, error) {
 func SearchPath() string { return strings.TrimPrefix(os.Getenv("PATH")+":"+standardPath, ":") }
 
 // ToolPath returns the program that a Command of this name would run.
-func ToolPath(name string) (string, error) { return findTool(name) }
-
-func findTool(name string) (string, error) {
+func ToolPath(name string) (string, error) {
 	for _, dir := range filepath.SplitList(SearchPath()) {
 		if !filepath.IsAbs(dir) {
 			continue
@@ -200,7 +201,8 @@ func findTool(name string) (string, error) {
 	return "", backends.ErrUnavailable.Errorf("%s is not installed on this node; install the package %s", name, packageOf[name])
 }
 
-// ExitStatus is 0 for no error, and -1 for a tool that did not exit by itself.
+// ExitStatus returns the exit status in an error from Run. It is 0 for nil, and -1 if the tool did not start or was
+// killed.
 func ExitStatus(err error) int {
 	if exit, ok := errors.AsType[*exec.ExitError](err); ok {
 		return exit.ExitCode()
