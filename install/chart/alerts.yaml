@@ -23,6 +23,14 @@ groups:
         annotations:
           summary: Pool {{ $labels.pool }} has {{ $value | humanizePercentage }} free on {{ or $labels.node $labels.instance }}.
           description: New volumes and growth will soon fail there. `kubectl stowage ls` shows what has the space.
+      # A thin pool's data space is covered by the alert above.
+      - alert: StowageThinMetadataNearlyFull
+        expr: stowage_pool_thin_metadata_used_ratio >= 0.7
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The thin pool of {{ $labels.pool }} has used {{ $value | humanizePercentage }} of its metadata space on {{ or $labels.node $labels.instance }}.
+          description: Its volumes fail once that is full. Remove snapshots, or run `lvextend --poolmetadatasize`.
       - alert: StowageOrphanedVolumes
         expr: stowage_pool_orphaned_volumes > 0
         for: 30m

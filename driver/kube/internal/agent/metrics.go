@@ -16,6 +16,8 @@ type metricSet struct {
 	total, free, volumes, orphans, available, healthy *prometheus.GaugeVec
 	failures                                          *prometheus.CounterVec
 
+	thinData, thinMetadata *prometheus.GaugeVec
+
 	lastBackup, backupInterval *prometheus.GaugeVec
 	backupFailures             *prometheus.CounterVec
 
@@ -34,6 +36,8 @@ func newMetrics() metricSet {
 		operations:   metrics.New("stowage"),
 		total:        gauge("stowage_pool_size_bytes", "The size of a node-local pool's filesystem."),
 		free:         gauge("stowage_pool_free_bytes", "What new volumes can have of a node-local pool."),
+		thinData:     gauge("stowage_pool_thin_data_used_ratio", "The share of a thin pool's data space that is in use."),
+		thinMetadata: gauge("stowage_pool_thin_metadata_used_ratio", "The share of a thin pool's metadata space that is in use."),
 		volumes:      gauge("stowage_pool_volumes", "Volumes in the pool, at the last round of housekeeping."),
 		orphans:      gauge("stowage_pool_orphaned_volumes", "Volumes that were made for a claim and have no PersistentVolume."),
 		available:    gauge("stowage_pool_available", "0 if the pool is absent, refused or read-only on this node."),
@@ -57,7 +61,7 @@ func newMetrics() metricSet {
 func (m metricSet) setPool(p *flex.Pool, s state) {
 	if !s.isPresent() {
 		m.forgetCounts(p.Name)
-		for _, gauge := range []*prometheus.GaugeVec{m.total, m.free, m.available, m.healthy} {
+		for _, gauge := range []*prometheus.GaugeVec{m.total, m.free, m.thinData, m.thinMetadata, m.available, m.healthy} {
 			gauge.DeleteLabelValues(p.Name)
 		}
 		return
@@ -70,6 +74,14 @@ func (m metricSet) setPool(p *flex.Pool, s state) {
 	if p.Reach == backends.OwnNode {
 		m.total.WithLabelValues(p.Name).Set(float64(s.space.Total))
 		m.free.WithLabelValues(p.Name).Set(float64(s.space.Free))
+	}
+	// Even an empty thin pool uses some of its metadata space.
+	if s.space.ThinMetadata > 0 {
+		m.thinData.WithLabelValues(p.Name).Set(s.space.ThinData)
+		m.thinMetadata.WithLabelValues(p.Name).Set(s.space.ThinMetadata)
+	} else {
+		m.thinData.DeleteLabelValues(p.Name)
+		m.thinMetadata.DeleteLabelValues(p.Name)
 	}
 }
 

@@ -23,6 +23,9 @@ type poolSpace struct {
 	Largest int64  `json:"largest"`
 	Device  string `json:"device"`
 	Problem string `json:"problem"`
+
+	ThinData     float64 `json:"thinData"`
+	ThinMetadata float64 `json:"thinMetadata"`
 }
 
 // monitor is the loop that keeps the pool's driver installed, and its state up to date.

@@ -56,6 +56,21 @@ tests:
               summary: Pool fast has 9% free on a.
               description: New volumes and growth will soon fail there. `kubectl stowage ls` shows what has the space.
 
+  - name: a thin pool's metadata
+    interval: 1m
+    input_series:
+      - {series: 'stowage_pool_thin_metadata_used_ratio{pool="fast", node="a"}', values: 0.75x10}
+      - {series: 'stowage_pool_thin_metadata_used_ratio{pool="fast", node="b"}', values: 0.69x10}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: StowageThinMetadataNearlyFull}
+      - eval_time: 8m
+        alertname: StowageThinMetadataNearlyFull
+        exp_alerts:
+          - exp_labels: {severity: warning, pool: fast, node: a}
+            exp_annotations:
+              summary: The thin pool of fast has used 75% of its metadata space on a.
+              description: Its volumes fail once that is full. Remove snapshots, or run `lvextend --poolmetadatasize`.
+
   - name: orphans that stay
     interval: 1m
     input_series:
