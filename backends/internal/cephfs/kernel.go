@@ -48,7 +48,7 @@ func (f filesystem) mountKernel(ctx context.Context, c sharedfs.Client, login ce
 		return f.errMissing(c)
 	}
 	// The kernel also says "no route to host" when it has had no map of the metadata servers, whatever the reason.
-	return f.errSilent(fmt.Errorf("%w; dmesg says more, since a refused key, or msgr2 without ms_mode in mountOptions, can look the same", err))
+	return f.errSilent(fmt.Errorf("%w; dmesg says more, since a refused key, a wrong fsName, or msgr2 without ms_mode in mountOptions, can look the same", err))
 }
 
 // resolveMonitors returns the monitors as the kernel takes them: addresses
