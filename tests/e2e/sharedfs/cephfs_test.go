@@ -8,7 +8,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -22,15 +21,9 @@ import (
 	"stowage/tests/sandbox"
 )
 
-// cephServer is what the tests do to Ceph. In a guest, it stands for the cluster on the host.
-type cephServer interface {
-	shares.Server
-	Evict(t testing.TB, path string)
-}
-
 // cephCases are those that ceph-fuse and the kernel's client both pass.
 type cephCases struct {
-	server  cephServer
+	server  shares.Evicter
 	mounter string
 
 	// keyrings is a directory with one for each of the users that prepareCeph makes.
@@ -186,28 +179,6 @@ func (c cephCases) eviction(t *testing.T) {
 	d.Write(fresh, "written")
 	shares.Remove(d, "data", fresh)
 	shares.Remove(d, "other", other)
-}
-
-// refusals is only in the soak, for the time that its mounts take.
-func (c cephCases) refusals(t *testing.T) {
-	provision := []string{"provision", harness.Named("data", "size", "16Mi")}
-	fails := func(pool, code, cause string) {
-		t.Helper()
-		require.Contains(t, shares.NewDriver(t, pool).Fails(code, provision...), cause)
-	}
-	fails(c.poolOf("tenant", ""), "Invalid", "no setting path")
-	fails(c.poolOf("tenant", "path: /"), "Denied", "ceph auth get client.tenant")
-	fails(c.poolOf("tenant", "path: /tenant/missing"), "Unavailable", `no directory "/tenant/missing"`)
-	fails(c.poolOf("tenant", "path: /tenant, fsName: none"), "Unavailable", map[string]string{"fuse": "no filesystem none", "kernel": "a wrong fsName"}[c.mounter])
-	fails(c.poolOf("plain", "path: /old/app"), "Denied", "the flag p")
-
-	d := shares.NewDriver(t, c.poolOf("quotas", "path: tenant/, fsName: files"))
-	d.Seed()
-	require.Contains(t, d.Fails("Denied", "provision", harness.Named("clone", "fromVolume", "data")), "the flag s")
-	shares.Settle(d)
-	require.Len(t, strings.Fields(c.inPool(d, "find subvolumes volumes -mindepth 1 -maxdepth 1")), 2)
-	fails(c.poolOf("tenant", "path: /tenant/"+d.Pool+"/"+c.inPool(d, "echo subvolumes/*/*/data")), "Invalid", "inside another subvolume")
-	shares.Remove(d, "data")
 }
 
 func TestCephFSSettingsThatCouldMisleadAClientAreRefused(t *testing.T) {
