@@ -57,11 +57,12 @@
 //	mount.go          the steps, in order
 //	access.go         which volume a request means, and who may have it; also name.go and claim.go
 //	target.go         checking and recording the target, and publishing
-//	lock.go           the volume's lock
+//	lock.go           the volume's lock; engine.go has lockedVolume, and looks volumes up
 //	create.go         creating and deleting; inline.go has the limits of inline volumes
 //	workmount.go      opening the volume and mounting it at the work mount
 //	filesystem.go     mkfs, the superblock's checks and fsck
 //	readonly.go       sharing one filesystem between readers and writers
+//	mountoptions.go   the mount options that are allowed; fsgroup.go applies a pod's fsGroup
 //	block.go          raw block volumes
 //	release.go        unmounting, and undoing a failed call
 //
@@ -69,13 +70,16 @@
 //
 // A move is driven from outside the engine, by kubectl stowage and package transfer. Like an export and an import, it
 // calls [Engine.Read] in read.go on one node and [Engine.Fill] in fill.go on the other. Both are jobs: see job.go.
+// Before its last pass, the sender waits for the pods' mounts to go, in unmounted.go.
 //
 // The rest:
 //
 //	clone.go          copying a volume; also snapshot.go, rollback.go, restore.go and freeze.go
 //	attach.go         attaching, detaching and taking over from a dead node
 //	labels.go         changing labels safely
-//	record.go         records; marks.go has the marks
+//	record.go         records; marks.go and longcall.go have the marks
+//	kubelet.go        recognising the kubelet's directories
+//	parallel.go       working on many volumes, of which some may be stuck
 //	identity.go       telling the pool's storage from an empty disk; also installation.go
 //	reserve.go        working on a full disk
 //	gc.go             cleaning up after killed calls; shutdown.go cleans up as the node stops
