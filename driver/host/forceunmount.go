@@ -24,6 +24,16 @@ func filesystemOf(m *mountinfo.Info) filesystem {
 	return filesystem{m.Major, m.Minor, m.FSType, m.Source}
 }
 
+// isWithinAny allows for NFS, where the source of a bind mount, such as a pod's subPath, ends with its directory.
+func (f filesystem) isWithinAny(others map[filesystem]bool) bool {
+	for other := range others {
+		if f.major == other.major && f.minor == other.minor && f.kind == other.kind && Contains(other.source, f.source) {
+			return true
+		}
+	}
+	return false
+}
+
 // ForceUnmount removes every mount of the filesystems that are mounted at dirs, and of the devices of holders. It then
 // stops the containers that still have them, with SIGTERM and, after grace, with SIGKILL. It spares the filesystems
 // that hold keep and its parents. Use it only on a node that is shutting down.
@@ -56,7 +66,7 @@ func ForceUnmount(ctx context.Context, dirs []string, holders []Holder, keep str
 			loop.Close()
 		}
 	}
-	isTarget := func(m *mountinfo.Info) bool { return targets[filesystemOf(m)] || devices.isBoundBy(m) }
+	isTarget := func(m *mountinfo.Info) bool { return filesystemOf(m).isWithinAny(targets) || devices.isBoundBy(m) }
 
 	// Unmount before signalling. The unmounts propagate to the node's own services, which have copies of its mounts, so
 	// that only the containers which were given a volume are left with one.

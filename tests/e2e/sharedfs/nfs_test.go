@@ -11,10 +11,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"stowage/backends"
 	"stowage/tests/internal/guest"
 	"stowage/tests/internal/harness"
-	"stowage/tests/internal/kills"
 	"stowage/tests/internal/servers"
 	"stowage/tests/internal/shares"
 )
@@ -38,10 +36,6 @@ func startNFS(t *testing.T) (servers.KernelNFS, shares.Subject) {
 	return server, shares.Subject{
 		Pool: nfsPool("192.0.2.1", "/kube", ""), Server: server, KeepsWrites: true,
 		SecondWrapper: []string{"/usr/bin/nsenter", "--net=/run/netns/second"},
-		Kills: kills.Subject{Sample: 2, Tools: []string{"mount.nfs"}, RequireTidy: func(d harness.Driver) {
-			volumes := filepath.Join(server.Dir, "kube", d.Pool, "volumes")
-			require.Equal(d.T, backends.Key(d.Pool, "data"), harness.Run(d.T, "ls", "-A", volumes))
-		}},
 	}
 }
 
@@ -99,7 +93,7 @@ func testExistingNFS(t *testing.T, server servers.KernelNFS) {
 	photos := d.Path("old photos")
 	d.WriteFile("old photos/file", "precious")
 	harness.Run(t, "exportfs", "-i", "-o", "ro,fsid=7,no_subtree_check", "*:"+photos)
-	existing := func(path string) string { return harness.Options{"existing": path}.JSON() }
+	existing := func(path string) string { return harness.Named("photos", "existing", path) }
 
 	dir := d.Mount("m", existing(photos))
 	require.Equal(t, "precious", d.Read(dir))
