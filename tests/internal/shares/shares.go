@@ -31,7 +31,9 @@ type Server interface {
 // Subject is a backend to test, with a server that is running.
 type Subject struct {
 	// Pool is a pool.yaml without its name, timeout or inline block.
-	Pool   string
+	Pool string
+
+	// Server may be nil, which leaves out the cases of outages.
 	Server Server
 
 	// The second node must have a client of its own, with its own caches. It has its own hostname
@@ -54,8 +56,10 @@ func Run(t *testing.T, s Subject) {
 	t.Run("flex", s.flexLifecycle)
 	t.Run("csi", s.csiLifecycle)
 	t.Run("two-nodes", s.twoNodes)
-	t.Run("restart", s.serverRestart)
-	t.Run("hang", s.serverHang)
+	if s.Server != nil {
+		t.Run("restart", s.serverRestart)
+		t.Run("hang", s.serverHang)
+	}
 }
 
 // RunThorough runs the conformance suite, and the tests of kills and faults.
