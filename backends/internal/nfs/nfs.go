@@ -37,7 +37,8 @@ func newBackend(c backends.Config) (backends.Backend, error) {
 			return nil, err
 		}
 	}
-	return backend{sharedfs.New(c, nodestate.New(c, "", ""), fs, sharedfs.Traits{Backend: name, CachesNames: true})}, nil
+	traits := sharedfs.Traits{Backend: name, CachesNames: true, SlowToStart: true}
+	return backend{sharedfs.New(c, nodestate.New(c, "", ""), fs, traits)}, nil
 }
 
 func (b backend) ExamineNode(context.Context) []backends.Finding {

@@ -59,7 +59,7 @@ func (n KernelNFS) MakePath(t testing.TB, name string) string {
 // Start starts the server again after Stop, with the shortest grace period that it allows.
 func (KernelNFS) Start(t testing.TB) {
 	t.Helper()
-	harness.Run(t, "rpc.nfsd", "--grace-time", "10", "--lease-time", "10", "4")
+	harness.Run(t, "rpc.nfsd", "--grace-time", "10", "4")
 }
 
 // Stop has the server forget its clients, as a reboot would.
