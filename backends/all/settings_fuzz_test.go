@@ -14,7 +14,7 @@ import (
 // A setting that any backend accepts stays the same when it is read again. An item of a list, such as a mount option,
 // never becomes two, and no address or path that goes to a tool or to the kernel has a control character.
 func FuzzSettings(f *testing.F) {
-	for _, seed := range []string{"vers=4.1", "[fd00::1]", `\\files\team\a b`, "smb://files/", "/srv//kube/./", "mon1:6789", "vg-0", "https://api:8443/v1", `CORP\ann`, "10%", "Yes"} {
+	for _, seed := range []string{"vers=4.1", "[fd00::1]", `\\files\team\a b`, "smb://files/", "/srv//kube/./", "mon1:6789", "host:", "vg-0", "https://api:8443/v1", `CORP\ann`, "10%", "Yes"} {
 		f.Add(seed)
 	}
 	kinds := all.Kinds()

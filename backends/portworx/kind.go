@@ -39,7 +39,7 @@ func parseEndpoint(text string) (string, error) {
 		return "", errors.New("it must be HOST:PORT, or an http or https URL with no password")
 	}
 	if u.Port() == "" {
-		u.Host += ":9001"
+		u.Host = strings.TrimSuffix(u.Host, ":") + ":9001"
 	}
 	return u.String(), nil
 }
