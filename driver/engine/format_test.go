@@ -3,6 +3,7 @@ package engine_test
 import (
 	"bytes"
 	"context"
+	"flag"
 	"os"
 	"path/filepath"
 	"testing"
@@ -15,7 +16,13 @@ import (
 	"stowage/tests/sandbox"
 )
 
-func TestMain(m *testing.M) { sandbox.Main(m, sandbox.Options{}) }
+func TestMain(m *testing.M) {
+	// The fuzz targets mount nothing, and `make fuzz` runs them alone and without root.
+	if flag.Parse(); flag.Lookup("test.run").Value.String() == "^$" && flag.Lookup("test.fuzz").Value.String() != "" {
+		os.Exit(m.Run())
+	}
+	sandbox.Main(m, sandbox.Options{})
+}
 
 const diskSize = 16 * backends.MiB
 
