@@ -34,7 +34,8 @@ func FuzzSettings(f *testing.F) {
 				require.NoError(t, err, subject)
 				require.Equal(t, value, again, subject)
 				require.False(t, option.List && strings.Contains(value, ","), subject)
-				require.False(t, option.Locates && !kind.AttachesRemotely && strings.ContainsFunc(value, unicode.IsControl), subject)
+				isForAPI := kind.AttachesRemotely || strings.HasPrefix(value, "http")
+				require.False(t, option.Locates && !isForAPI && strings.ContainsFunc(value, unicode.IsControl), subject)
 			}
 		}
 	})
