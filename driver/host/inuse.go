@@ -60,8 +60,9 @@ func CheckShareUnmounted(path string) error {
 		return fmt.Errorf("reading the mount table: %w", err)
 	}
 	return checkNamespaces(mounts, func(m *mountinfo.Info) bool {
-		if m.FSType == "ceph" && strings.HasPrefix(m.Root, "/.snap/") {
-			return strings.Contains(m.Root+"/", path+"/") // a snapshot does not use the directory that it was taken of
+		if m.FSType == "ceph" {
+			// The source does not count, since that of a snapshot's client is the directory that the snapshot was taken of.
+			return strings.Contains(m.Root+"/", path+"/")
 		}
 		// NFS gives "/" as the root of every mount, and has the directory in the source.
 		return isShareClient(m.FSType) && (strings.Contains(m.Root+"/", path+"/") || strings.Contains(m.Source+"/", path+"/"))
