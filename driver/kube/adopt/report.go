@@ -70,7 +70,7 @@ func differences(old *corev1.PersistentVolume) (notes []string) {
 	if s := old.Spec; s.RBD == nil && s.PortworxVolume == nil {
 		notes = append(notes, "it cannot grow through its claim, so its class should not have allowVolumeExpansion")
 	}
-	if old.Spec.PersistentVolumeReclaimPolicy == corev1.PersistentVolumeReclaimDelete {
+	if policy := old.Spec.PersistentVolumeReclaimPolicy; policy == corev1.PersistentVolumeReclaimDelete || policy == corev1.PersistentVolumeReclaimRecycle {
 		notes = append(notes, "it will be retained when its claim is deleted")
 	}
 	for _, finalizer := range old.Finalizers {
