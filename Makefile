@@ -133,7 +133,7 @@ soak: e2e-programs soak-nodes soak-model
 	go test $(AS_ROOT) -tags e2e,soak -timeout 1h -parallel 4 $(TESTFLAGS) ./tests/e2e/moving
 	go test $(AS_ROOT) -tags e2e,soak -timeout 12h -parallel 4 $(TESTFLAGS) ./tests/e2e/sharedfs
 	go test $(AS_ROOT) -tags e2e,soak -timeout 12h -parallel 4 $(TESTFLAGS) ./tests/e2e/lvm
-	go test $(AS_ROOT) -tags e2e,soak -timeout 1h -run KillingTheAgent $(TESTFLAGS) ./tests/e2e
+	go test $(AS_ROOT) -tags e2e,soak -timeout 1h -run 'KillingTheAgent|AdoptedWithTheirSecrets' $(TESTFLAGS) ./tests/e2e
 
 # Each part has its own seed, counting from SEED.
 soak-model: test-programs build

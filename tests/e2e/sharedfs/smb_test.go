@@ -1,0 +1,126 @@
+//go:build e2e
+
+package sharedfs
+
+import (
+	"encoding/base64"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"stowage/backends"
+	"stowage/tests/internal/guest"
+	"stowage/tests/internal/harness"
+	"stowage/tests/internal/kills"
+	"stowage/tests/internal/servers"
+	"stowage/tests/internal/shares"
+)
+
+// inSMBGuest is true in the guest. On the host it starts Samba, and runs the test in a guest.
+func inSMBGuest(t *testing.T) bool {
+	if guest.Inside() {
+		return true
+	}
+	guest.Rerun(t, guest.Options{
+		Modules: servers.SMBModules,
+		Env:     []string{shares.Expose(t, servers.NewSamba(t))},
+		Setup: fmt.Sprintf(`echo %s >/run/password; echo %s files.test >/run/hosts; mount --bind /run/hosts /etc/hosts`,
+			servers.SambaPasswords["daemon"], harness.HostIP),
+	})
+	return false
+}
+
+// smbPool takes further settings in flow style.
+func smbPool(settings string) string {
+	return `backend: smb` + "\n" + `settings: {server: '\\files.test', ` + settings + "}\n"
+}
+
+const smbAccount = "user: daemon, passwordFile: /run/password"
+
+func smbSubject() shares.Subject {
+	// SQLite's users turn locks off, and others cache for long. Neither may reach the pool's own files.
+	pool := smbPool("share: kube, mountOptions: [nobrl, acdirmax=60, ip=" + harness.HostIP + "], " + smbAccount)
+	return shares.Subject{Pool: pool, Server: shares.Remote(), KeepsWrites: true, Kills: kills.Subject{Sample: 2, SystemCalls: true}}
+}
+
+func TestSMB(t *testing.T) {
+	if !inSMBGuest(t) {
+		return
+	}
+	shares.Run(t, smbSubject())
+	t.Run("secrets", smbSecrets)
+	t.Run("open-labels", smbOpenLabels)
+}
+
+func withSecret(options string, pairs ...string) string {
+	var secret []string
+	for n := 0; n < len(pairs); n += 2 {
+		secret = append(secret, fmt.Sprintf(`"kubernetes.io/secret/%s": %q`, pairs[n], base64.StdEncoding.EncodeToString([]byte(pairs[n+1]))))
+	}
+	return "{" + strings.Join(secret, ",") + "," + options[1:]
+}
+
+// smbSecrets has a pool with no account of its own, and passwords that mount options do not carry as they are.
+func smbSecrets(t *testing.T) {
+	d := shares.NewDriver(t, smbPool("share: 'Team Files$'"))
+	data, existing := harness.Named("data", "size", "16Mi"), harness.Named("old.pv", "existing", `team files$\`+d.Pool)
+	commas, spaces := servers.SambaPasswords["bin"], servers.SambaPasswords["sys"]
+	signedIn := withSecret(data, "username", `SHOP\bin`, "password", commas+"\r\n")
+	dir := d.Mount("m", signedIn)
+	asOther := withSecret(existing, "username", "sys", "domain", "SHOP", "password", spaces)
+	old := d.Mount("old", asOther)
+	d.Write(dir, "precious")
+	harness.Run(t, "sync", dir+"/file")
+	require.Equal(t, "precious", harness.Run(t, "cat", filepath.Join(old, "volumes", backends.Key(d.Pool, "data"), "data/FILE")), "names have no case")
+
+	// Both are mounted, and a call that cannot sign in must not be given those mounts.
+	said := d.Fails("Denied", "mount", d.Path("wrong"), withSecret(data, "username", `SHOP\bin`, "password", "wrong-secret"))
+	said += d.Fails("Denied", "mount", d.Path("wrong"), withSecret(existing, "username", "sys", "domain", "SHOP", "password", "wrong-secret"))
+	require.Contains(t, d.Fails("Denied", "mount", d.Path("wrong"), existing), "a guest")
+
+	said += harness.Run(t, "sh", "-c", `cat /proc/self/mountinfo /proc/fs/cifs/DebugData; dmesg; cat "$0"/stowage.log "$0"/open/*/state.json`, d.PoolPath())
+	for _, secret := range []string{"wrong-secret", `it's "a`, "pässwörd"} {
+		require.NotContains(t, said, secret)
+	}
+	// An unmount gets no Secret, and must still remove the node's marker.
+	// On a busy machine it can run out of time for that, and gc cannot sign in to this pool.
+	d.Unmount(old)
+	harness.Await(t, func() error {
+		d.Unmount(dir)
+		if notes, _ := os.ReadDir(d.PoolPath("leaving")); len(notes) == 0 {
+			return nil
+		}
+		d.Unmount(d.Mount("old", asOther))
+		d.Mount("m", signedIn)
+		return errors.New("the unmount has left work for gc")
+	})
+	kept, _ := filepath.Glob("/run/stowage/*")
+	require.Empty(t, kept)
+}
+
+// smbOpenLabels has another client keep a volume's labels open, as a backup or a virus scanner does, while they change.
+func smbOpenLabels(t *testing.T) {
+	d := shares.NewDriver(t, smbPool("share: kube, mountOptions: [nolease, actimeo=0], "+smbAccount))
+	data := harness.Named("data")
+	d.Seed()
+	whole := d.Mount("whole", harness.Named("whole.pv", "existing", "kube/"+d.Pool))
+	labels, err := os.Open(filepath.Join(whole, "volumes", backends.Key(d.Pool, "data"), "volume.json"))
+	require.NoError(t, err)
+	defer labels.Close()
+
+	// Whether this succeeds depends on the server. The volume must outlive it in any case.
+	t.Log(d.Call("expandvolume", data, "", "32Mi", "16Mi").Output)
+	require.Equal(t, []string{"data"}, d.Names())
+	require.NoError(t, labels.Close())
+	t.Log(harness.Try(exec.Command("ls", "-A", filepath.Dir(labels.Name()))))
+	d.OK("expandvolume", data, "", "64Mi", "16Mi")
+	require.EqualValues(t, 64*backends.MiB, d.Describe("data").Size)
+	d.RequireSeed()
+	shares.Remove(d, "data", whole)
+}
