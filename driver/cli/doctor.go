@@ -66,7 +66,7 @@ func diagnosePool(ctx context.Context, c *cli.Context, chosen pool.Pool) (findin
 	} else {
 		findings = install.Examine(ctx, chosen, dir.For(chosen), commandline.Version)
 	}
-	findings = append(findings, backup.Examine(ctx, chosen)...)
+	findings = append(findings, backup.Diagnose(ctx, chosen)...)
 	e, err := engine.New(chosen, nil)
 	if err != nil {
 		return append(findings, backends.Trouble("kernel", "mounting", err, "run it as root, on Linux 5.8 or later")...)

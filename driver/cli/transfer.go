@@ -31,8 +31,8 @@ func (p *program) transfer(run func(context.Context, transfer.Side, invocation) 
 	return func(c *cli.Context) error {
 		// Catch SIGPIPE. Otherwise the loss of the peer would kill this process before it has cleaned up.
 		signal.Notify(make(chan os.Signal, 1), unix.SIGPIPE)
-		transfer.Widen(os.Stdin)
-		transfer.Widen(os.Stdout)
+		transfer.GrowPipe(os.Stdin)
+		transfer.GrowPipe(os.Stdout)
 		var done transfer.Event
 		_, err := p.withNoDeadline(func(ctx context.Context, _ *cli.Context, inv invocation) (_ report, err error) {
 			resident.ReleaseStartUpPages(unix.MADV_DONTNEED)

@@ -81,7 +81,7 @@ func TestDoctorExaminesTheInstallation(t *testing.T) {
 	} {
 		provoke()
 		output, _ := d.Command("doctor").Output()
-		require.Regexp(t, "^"+want+".*\n  To mend it, run `stowage --pool \\S+ install`", string(output))
+		require.Regexp(t, "^"+want+".*\n  To repair it, run `stowage --pool \\S+ install`", string(output))
 		d.Text("install")
 		require.Empty(t, d.Doctor())
 	}

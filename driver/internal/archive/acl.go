@@ -12,8 +12,8 @@ import (
 	"stowage/backends"
 )
 
-// Linux keeps an ACL as a version followed by entries, all little-endian. A tar
-// keeps it as text, such as "user::rw-,user:7:r--,group::r--,mask::r--,other::---".
+// Linux stores an ACL as a version followed by entries, all little-endian. A tar stores it as text, such as
+// "user::rw-,user:7:r--,group::r--,mask::r--,other::---".
 const (
 	aclVersion    = 2
 	aclHeaderSize = 4
@@ -26,7 +26,8 @@ type aclEntry struct {
 	id               uint32
 }
 
-// aclKind has the tag of an entry that names nobody and, if there can be one, of an entry that does.
+// aclKind maps a word of the text form to Linux's tags: plain for an entry with no user or group ID, and named, unless
+// zero, for one with an ID.
 type aclKind struct {
 	word         string
 	plain, named uint16
@@ -76,7 +77,7 @@ func parseACL(text string) ([]byte, error) {
 	return acl, nil
 }
 
-// parseACLEntry reads KIND:WHO:PERMISSIONS, after which bsdtar puts the number of a WHO that is a name.
+// parseACLEntry parses KIND:WHO:PERMISSIONS. If WHO is a name, bsdtar appends its numeric ID as a fourth field.
 func parseACLEntry(text string) (e aclEntry, err error) {
 	parts := strings.Split(text, ":")
 	k := slices.IndexFunc(aclKinds, func(kind aclKind) bool { return kind.word == parts[0] })
@@ -99,7 +100,7 @@ func parseACLEntry(text string) (e aclEntry, err error) {
 	return e, err
 }
 
-// numberOf looks a name up on this machine, as GNU tar does.
+// numberOf returns the ID of a user or group. It looks a name up on this machine, as GNU tar does.
 func numberOf(kind, who string) (uint32, error) {
 	if id, err := strconv.ParseUint(who, 10, 32); err == nil {
 		return uint32(id), nil

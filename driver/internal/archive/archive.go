@@ -1,14 +1,3 @@
-// Package archive turns a directory into a POSIX (pax) tar, and a tar into a
-// directory. It keeps owners, modes, modification times, hard and symbolic
-// links, devices, FIFOs, extended attributes, ACLs and holes.
-//
-// Both directions go from one open directory to the next, a name at a time, and
-// never follow a symbolic link. So nothing outside the directory is read or
-// written, and a path may be of any length. Memory does not grow with the
-// number of entries, except that Pack remembers the files that have several names.
-//
-// An [Original] and a [Replica] use both to copy a directory that is in use, and then
-// to bring the copy up to date. They remember a few bytes for each entry.
 package archive
 
 import (
@@ -22,27 +11,28 @@ import (
 )
 
 const (
-	// MaxDepth is how many directories may lie one inside another.
+	// MaxDepth is the limit on the nesting of directories.
 	MaxDepth = 1000
 
-	// maxHeader is the most that archive/tar reads of one entry's attributes, or of its map of holes.
+	// maxHeader is archive/tar's limit on one entry's pax records, and on its sparse map.
 	maxHeader = 1 << 20
 
 	blockSize = 512
 )
 
-// Options are all optional.
+// Options adjust a Pack, an Unpack or a copy. All are optional.
 type Options struct {
-	// Compression is what Pack applies. Unpack finds it out.
+	// Compression is what Pack applies. Unpack detects the compression by itself.
 	Compression Compression
 
-	// ReadAhead is for a tree that is not in the page cache, as one that has just been mounted is not.
+	// ReadAhead prefetches small files. It helps for a tree that is not in the page cache, such as one that has just
+	// been mounted.
 	ReadAhead bool
 
-	// Progress is told how many bytes Pack has archived, or Unpack has taken from its source.
+	// Progress is called with the number of bytes that Pack has archived, or that Unpack has read from its source.
 	Progress func(done int64)
 
-	// Note is told of each thing that has not been kept as it was.
+	// Note is called for each thing that could not be preserved exactly.
 	Note func(path, problem string)
 }
 
@@ -58,10 +48,10 @@ func (o Options) note(path, problem string) {
 	}
 }
 
-// Totals counts a tree. Bytes is its files' data, without their holes.
+// Totals is the size of a tree. Bytes counts its files' data, without holes.
 type Totals struct{ Entries, Bytes int64 }
 
-// Copy gives the directory to the content and the attributes of the directory from.
+// Copy copies the contents and attributes of the directory from into the directory to.
 func Copy(ctx context.Context, from, to string, o Options) (Totals, error) {
 	type note struct{ path, problem string }
 	notes, packed := make(chan note), make(chan error, 1)
@@ -76,7 +66,7 @@ func Copy(ctx context.Context, from, to string, o Options) (Totals, error) {
 	go func() {
 		defer close(notes)
 		totals, err = Unpack(ctx, reader, to, Options{Progress: o.Progress, Note: func(path, problem string) { notes <- note{path, problem} }})
-		_ = reader.Close() // it never fails
+		_ = reader.Close() // closing a pipe never fails
 		if packErr := <-packed; packErr != nil && !errors.Is(packErr, io.ErrClosedPipe) {
 			err = packErr
 		}
@@ -87,7 +77,7 @@ func Copy(ctx context.Context, from, to string, o Options) (Totals, error) {
 	return totals, err
 }
 
-// quote shortens a path from its start, since the end says most.
+// quote quotes a path for a message. It shortens a long one at its start, since the end is more informative.
 func quote(path string) string {
 	const longest = 300
 	if len(path) > longest {
@@ -96,7 +86,7 @@ func quote(path string) string {
 	return strconv.Quote(path)
 }
 
-// at says where an error happened.
+// at prefixes an error with the path at which it happened. It returns nil if err is nil.
 func at(path string, err error) error {
 	if err == nil {
 		return nil

@@ -15,21 +15,22 @@ import (
 )
 
 const (
-	// GNU tar writes an extended attribute in the first form, and bsdtar in both.
+	// The prefixes of the pax records for extended attributes. GNU tar writes the first, and bsdtar writes both.
 	rawRecord     = "SCHILY.xattr."
 	encodedRecord = "LIBARCHIVE.xattr."
 
 	accessACL  = "system.posix_acl_access"
 	defaultACL = "system.posix_acl_default"
 
-	// selinuxLabel is given to every new file on a node that has SELinux, so a faithful copy may differ in it.
+	// selinuxLabel is set on every new file on a node with SELinux, so even a correct copy may differ from its source
+	// in it.
 	selinuxLabel = "security.selinux"
 )
 
-// aclRecords has the record for each of the attributes in which Linux keeps ACLs.
+// aclRecords maps the attributes in which Linux stores ACLs to their pax records.
 var aclRecords = map[string]string{accessACL: "SCHILY.acl.access", defaultACL: "SCHILY.acl.default"}
 
-// escapeKey does as GNU tar does, since a record's key ends at the first "=".
+// escapeKey escapes an attribute's name as GNU tar does, because a pax record's key ends at the first "=".
 func escapeKey(name string) string {
 	return strings.ReplaceAll(strings.ReplaceAll(name, "%", "%25"), "=", "%3D")
 }
@@ -38,21 +39,23 @@ func unescapeKey(key string) string {
 	return strings.ReplaceAll(strings.ReplaceAll(key, "%3D", "="), "%25", "%")
 }
 
-// belongsToStorage is true of a filesystem's own bookkeeping, such as a quota, which no archive may carry or set.
+// belongsToStorage reports whether an attribute is a filesystem's internal bookkeeping, such as a quota. Those are
+// never archived or restored.
 func belongsToStorage(name string) bool {
 	return slices.ContainsFunc(StoragePrefixes(), func(prefix string) bool { return strings.HasPrefix(name, prefix) })
 }
 
-// StoragePrefixes start the names of the attributes that are a filesystem's own.
+// StoragePrefixes returns the name prefixes of the attributes that filesystems use internally.
 func StoragePrefixes() []string {
 	return []string{"trusted.SGI_", "trusted.glusterfs.", "trusted.gfid", "trusted.afr.", "trusted.ec.", "glusterfs.", "ceph.", "quobyte."}
 }
 
-// procPath is for a node that cannot be opened: before Linux 6.13 no call on attributes takes a directory and a name.
-func (n node) procPath() string { return "/proc/self/fd/" + strconv.Itoa(n.dir) + "/" + n.name }
+// procPath returns a path for a file that cannot be opened, such as a symlink. Before Linux 6.13, no xattr system call
+// takes a directory descriptor and a name.
+func (n fileRef) procPath() string { return "/proc/self/fd/" + strconv.Itoa(n.dir) + "/" + n.name }
 
-// sized makes a call that tells, given no buffer, how large a one it needs.
-func sized(call func([]byte) (int, error)) (string, error) {
+// readSized makes an xattr call twice: with no buffer, to learn the size, and then with a buffer of that size.
+func readSized(call func([]byte) (int, error)) (string, error) {
 	for {
 		size, err := call(nil)
 		if size == 0 || err != nil {
@@ -65,8 +68,8 @@ func sized(call func([]byte) (int, error)) (string, error) {
 	}
 }
 
-func (n node) attributeNames() ([]string, error) {
-	list, err := sized(func(buffer []byte) (int, error) {
+func (n fileRef) attributeNames() ([]string, error) {
+	list, err := readSized(func(buffer []byte) (int, error) {
 		if n.fd >= 0 {
 			return unix.Flistxattr(n.fd, buffer)
 		}
@@ -80,8 +83,8 @@ func (n node) attributeNames() ([]string, error) {
 	return names, err
 }
 
-func (n node) attribute(name string) (string, error) {
-	return sized(func(buffer []byte) (int, error) {
+func (n fileRef) attribute(name string) (string, error) {
+	return readSized(func(buffer []byte) (int, error) {
 		if n.fd >= 0 {
 			return unix.Fgetxattr(n.fd, name, buffer)
 		}
@@ -89,15 +92,15 @@ func (n node) attribute(name string) (string, error) {
 	})
 }
 
-func (n node) setAttribute(name, value string) error {
+func (n fileRef) setAttribute(name, value string) error {
 	if n.fd >= 0 {
 		return unix.Fsetxattr(n.fd, name, []byte(value), 0)
 	}
 	return unix.Lsetxattr(n.procPath(), name, []byte(value), 0)
 }
 
-// recordAttributes adds a node's extended attributes and ACLs to its header.
-func recordAttributes(n node, h *header) error {
+// recordAttributes adds a file's extended attributes and ACLs to its header.
+func recordAttributes(n fileRef, h *header) error {
 	names, err := n.attributeNames()
 	if err != nil {
 		return fmt.Errorf("listing its extended attributes: %w", err)
@@ -121,7 +124,7 @@ func recordAttributes(n node, h *header) error {
 	return nil
 }
 
-// attributesOf returns an entry's extended attributes, with its ACLs as Linux keeps them.
+// attributesOf returns a tar entry's extended attributes, including its ACLs in Linux's binary form.
 func attributesOf(h *tar.Header) (map[string]string, error) {
 	raw, encoded := map[string]string{}, map[string]string{}
 	for key, value := range h.PAXRecords {
@@ -138,10 +141,10 @@ func attributesOf(h *tar.Header) (map[string]string, error) {
 	}
 	attributes := raw
 	if len(encoded) > 0 {
-		attributes = encoded // bsdtar escapes more of the names in its raw records than GNU tar does
+		attributes = encoded // prefer these: bsdtar escapes the names in its raw records differently from GNU tar
 	}
 	for name, key := range aclRecords {
-		// The attribute has numbers, where the text may have another machine's names.
+		// Prefer the attribute, which has numeric IDs. The text may have names from another machine.
 		if text := h.PAXRecords[key]; text != "" && attributes[name] == "" {
 			acl, err := parseACL(text)
 			if err != nil {

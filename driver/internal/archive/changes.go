@@ -10,18 +10,19 @@ import (
 	"stowage/backends"
 )
 
-// WriteChanges writes the entries that the replica lacks, and patches for the large files that it has.
-func (o *Original) WriteChanges(ctx context.Context, w io.Writer) (sent Totals, err error) {
-	c := changes{Original: o, packer: o.newPacker(ctx, w), comparers: make([]comparer, min(runtime.GOMAXPROCS(0), 4))}
+// WriteChanges writes a tar of the entries that the replica lacks, with patches for the large files that it already
+// has.
+func (o *Source) WriteChanges(ctx context.Context, w io.Writer) (sent Totals, err error) {
+	c := changes{Source: o, packer: o.newPacker(ctx, w), comparers: make([]comparer, min(runtime.GOMAXPROCS(0), 4))}
 	defer c.packer.out.stop()
 	var tree treeSum
 	var stamps uint64
-	if err := o.walk(ctx, walker{files: statFiles, visit: func(f *found) (err error) {
+	if err := o.walk(ctx, walker{files: statFiles, visit: func(f *walkEntry) (err error) {
 		stamps += combine(sumOf(f.path), stampOf(&f.stat))
 		inodeSum, isLink := tree.earlier(f)
 		if isLink {
 			err = c.packer.add(f)
-		} else if inodeSum, err = c.add(ctx, f); f.isShared() {
+		} else if inodeSum, err = c.add(ctx, f); f.isHardLinked() {
 			c.packer.firstNames[f.id()] = f.path
 		}
 		tree.add(f, inodeSum)
@@ -36,17 +37,19 @@ func (o *Original) WriteChanges(ctx context.Context, w io.Writer) (sent Totals, 
 	return c.packer.totals, c.packer.finish()
 }
 
+// changes is the state of one call of WriteChanges.
 type changes struct {
-	*Original
+	*Source
 	packer    *packer
 	comparers []comparer
 }
 
-// add sends what it must of a file under its first name, and returns its sum.
-func (c changes) add(ctx context.Context, f *found) (inodeSum uint64, err error) {
+// add handles a file the first time that the walk reaches it. It sends nothing, a rename, a patch or the whole file,
+// and returns the file's inode sum.
+func (c changes) add(ctx context.Context, f *walkEntry) (inodeSum uint64, err error) {
 	base, hasBase := c.baseOf(f)
 	inodeSum, isUnchanged := c.inodeSums.get(stampOf(&f.stat))
-	isUnchanged = isUnchanged && hasBase && c.held.has(entrySum(base, inodeSum))
+	isUnchanged = isUnchanged && hasBase && c.replicaSums.has(entrySum(base, inodeSum))
 	if isUnchanged && base == sumOf(f.path) {
 		return inodeSum, nil
 	}
@@ -58,14 +61,14 @@ func (c changes) add(ctx context.Context, f *found) (inodeSum uint64, err error)
 	case !hasBase:
 	case isFile && isUnchanged:
 		return inodeSum, c.sendRename(f, base)
-	case isFile && c.held.has(patchableSum(base)):
+	case isFile && c.replicaSums.has(patchableSum(base)):
 		return c.sendPatch(ctx, f, base)
-	case f.stat.Blocks*blockSize < 2*patchableBlocks*c.blockLength: // a larger one is new, or has grown
+	case f.stat.Blocks*blockSize < 2*patchableBlocks*c.blockLength: // a larger file with no block sums is new or has grown, so just send it
 		before := c.scanner.content.filled
 		inodeSum, err = c.readInodeSum(ctx, f, &c.packer.header)
-		// The sum does not tell zeroes from a hole.
+		// The sum does not distinguish zeroes from a hole, so send a file that has either.
 		hasZeroes := isFile && (c.scanner.content.filled-before)*pageSize < f.stat.Size
-		if err != nil || !hasZeroes && c.held.has(entrySum(base, inodeSum)) {
+		if err != nil || !hasZeroes && c.replicaSums.has(entrySum(base, inodeSum)) {
 			return inodeSum, err
 		}
 	}
@@ -73,18 +76,21 @@ func (c changes) add(ctx context.Context, f *found) (inodeSum uint64, err error)
 	return c.packer.header.inodeSum(c.packer.content.finish()), err
 }
 
-// baseOf returns the path at which the replica had the file that may become f.
-func (c changes) baseOf(f *found) (path uint64, ok bool) {
+// baseOf returns the sum of the path at which the replica has the file that f can be updated from. It reports false if
+// there is none.
+func (c changes) baseOf(f *walkEntry) (path uint64, ok bool) {
 	if earlier, ok := c.renamedFrom[f.id()]; ok {
 		return earlier, true
 	}
 	path = sumOf(f.path)
-	// A hard link to what is now another file must be broken, though the two be alike.
-	id, wasShared := c.sharedPaths[path]
+	// If the replica's file is hard-linked and the path now names a different inode, the link must be broken even if
+	// the contents are equal.
+	id, wasShared := c.linkedPaths[path]
 	return path, !c.vacated[path] && (!wasShared || id == f.id())
 }
 
-func (c changes) open(f *found) error {
+// open opens f, and refuses it if some process still has it open for writing.
+func (c changes) open(f *walkEntry) error {
 	if err := f.open(); err != nil || f.kind() != unix.S_IFREG || !c.isStamped(f) {
 		return err
 	}

@@ -15,7 +15,7 @@ import (
 	"stowage/backends"
 )
 
-// Compression is how an archive is compressed. The zero value is not at all.
+// Compression names an archive's compression. The zero value means none.
 type Compression string
 
 const (
@@ -25,7 +25,7 @@ const (
 	withXz    Compression = "xz"
 )
 
-// CompressionFor returns the one that a file's name asks for.
+// CompressionFor returns the compression that a file name's extension asks for.
 func CompressionFor(name string) (Compression, error) {
 	switch extension := strings.ToLower(filepath.Ext(name)); extension {
 	case ".gz", ".tgz":
@@ -38,7 +38,7 @@ func CompressionFor(name string) (Compression, error) {
 	return "", nil
 }
 
-// CompressionNamed returns one of those that Pack can apply.
+// CompressionNamed returns the named compression, which must be one that Pack can apply.
 func CompressionNamed(name string) (Compression, error) {
 	switch c := Compression(name); c {
 	case withGzip, withZstd:
@@ -56,15 +56,15 @@ func (c Compression) Check() error {
 	return nil
 }
 
-// compressionOf goes by an archive's first block.
+// compressionOf detects the compression from an archive's first block.
 func compressionOf(start []byte) Compression {
 	has := func(magic string) bool { return bytes.HasPrefix(start, []byte(magic)) }
 	switch {
 	case len(start) >= blockSize && bytes.HasPrefix((*block)(start).at(magicField), []byte("ustar")) && !has("\x1f\x8b") && !has("\x28\xb5"):
-		return "" // whatever its first name starts with
+		return "" // a plain tar, even if its first file name looks like a magic number
 	case has("\x1f\x8b"):
 		return withGzip
-	case has("\x28\xb5\x2f\xfd"), has("\x50\x2a\x4d\x18"): // pzstd starts with a frame that is to be skipped
+	case has("\x28\xb5\x2f\xfd"), has("\x50\x2a\x4d\x18"): // pzstd starts with a skippable frame
 		return withZstd
 	case has("BZh"):
 		return withBzip2
@@ -78,7 +78,7 @@ type uncompressed struct{ io.Writer }
 
 func (uncompressed) Close() error { return nil }
 
-// writer's Close does not close w.
+// writer returns a compressor that writes to w. Closing it does not close w.
 func (c Compression) writer(w io.Writer) (io.WriteCloser, error) {
 	switch c {
 	case withGzip:
@@ -113,13 +113,13 @@ func decompress(ctx context.Context, source io.Reader) (io.ReadCloser, error) {
 	}
 }
 
-// bsdtar pads what it writes to a pipe with zeroes, after it has compressed it.
-// isPadding is true of the error with which a decompressor meets those, having checked all before them.
+// isPadding reports whether a decompressor's error was caused by trailing zeroes, after it had verified everything
+// before them. bsdtar adds such padding, after compression, when it writes to a pipe.
 func isPadding(err error) bool {
 	return isNoZstdFrame(err) || errors.Is(err, bzip2.StructuralError("bad magic value in continuation file"))
 }
 
-// gzipReader ends at such padding.
+// gzipReader reads all members of a gzip stream, and treats trailing zeroes as its end.
 type gzipReader struct {
 	*gzipMember
 	source *bufio.Reader
@@ -137,19 +137,19 @@ func (g gzipReader) Read(p []byte) (int, error) {
 	return n, g.Reset(g.source)
 }
 
-// unxz uses the node's program, as GNU tar does.
+// unxz decompresses with the node's xz program, as GNU tar does.
 func unxz(ctx context.Context, r io.Reader) io.ReadCloser {
 	reader, writer := io.Pipe()
 	go func() {
 		path, _ := exec.LookPath("xz")
-		var complaint strings.Builder
+		var stderr strings.Builder
 		xz := exec.CommandContext(ctx, cmp.Or(path, "/usr/bin/xz"), "--decompress", "--stdout")
-		xz.Stdin, xz.Stdout, xz.Stderr = r, writer, &complaint
+		xz.Stdin, xz.Stdout, xz.Stderr = r, writer, &stderr
 		err := xz.Start()
 		if err != nil {
 			err = backends.ErrUnavailable.Errorf("the archive is compressed with xz, and this node cannot run that; install it, or decompress the archive first: %w", err)
-		} else if err = xz.Wait(); err != nil && complaint.Len() > 0 {
-			err = errors.New(strings.TrimSpace(complaint.String()))
+		} else if err = xz.Wait(); err != nil && stderr.Len() > 0 {
+			err = errors.New(strings.TrimSpace(stderr.String()))
 		}
 		writer.CloseWithError(err)
 	}()

@@ -21,7 +21,7 @@ func newZstdWriter(w io.Writer) (io.WriteCloser, error) {
 }
 
 func newZstdReader(r io.Reader) (io.ReadCloser, error) {
-	const maxWindow = 128 << 20 // the most history that an archive may ask for, as it is for the zstd program
+	const maxWindow = 128 << 20 // the largest window that an archive may require; the zstd program has the same limit
 	frames, err := zstd.NewReader(r, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(maxWindow))
 	if err != nil {
 		return nil, err

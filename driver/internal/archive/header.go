@@ -11,25 +11,25 @@ import (
 	"stowage/backends"
 )
 
-// header is one entry's. It is written here because archive/tar writes no holes,
-// and drops the records that would describe them.
+// header is the header of one tar entry. This package encodes headers itself, because archive/tar cannot write sparse
+// files, and drops the pax records that describe them.
 type header struct {
 	flag       byte
 	path, link string
 	stat       *unix.Stat_t
 
-	// size is what follows the header in the archive.
+	// size is the number of bytes that follow the header in the archive.
 	size int64
 
-	// records are the pax records so far.
+	// records holds the encoded pax records.
 	records  []byte
 	isBinary bool
 
-	// attributeSum is the checksum of the extended attributes among them.
+	// attributeSum is the checksum of the extended attributes in records.
 	attributeSum uint64
 }
 
-// field is a place in a ustar block.
+// field is a range of bytes in a ustar header block.
 type field struct{ start, end int }
 
 var (
@@ -51,7 +51,7 @@ type block [blockSize]byte
 
 func (b *block) at(f field) []byte { return b[f.start:f.end] }
 
-// setNumber writes n in octal, or else zero, and reports whether n fits.
+// setNumber writes n in octal, and reports whether it fits. If it does not, it writes zero.
 func (b *block) setNumber(f field, n int64) (fits bool) {
 	digits := b.at(f)[:f.end-f.start-1]
 	if fits = n >= 0 && n < 1<<(3*len(digits)); !fits {
@@ -63,6 +63,7 @@ func (b *block) setNumber(f field, n int64) (fits bool) {
 	return fits
 }
 
+// seal sets the block's type flag, magic and checksum, and returns its bytes.
 func (b *block) seal(flag byte) []byte {
 	b.at(flagField)[0] = flag
 	copy(b.at(magicField), "ustar\x0000")
@@ -76,7 +77,7 @@ func (b *block) seal(flag byte) []byte {
 	return b[:]
 }
 
-// record adds "LENGTH KEY=VALUE\n", in which the length counts its own digits.
+// record adds a pax record, "LENGTH KEY=VALUE\n", whose length includes its own digits.
 func (h *header) record(key, value string) {
 	rest := len(key) + len(value) + len(" =\n")
 	length := rest + len(strconv.Itoa(rest+len(strconv.Itoa(rest))))
@@ -86,7 +87,7 @@ func (h *header) record(key, value string) {
 	}
 }
 
-// recordName is record for a path, which pax takes for UTF-8 unless it is told otherwise.
+// recordName adds a record whose value is a path. pax assumes UTF-8, so for any other path it first sets hdrcharset.
 func (h *header) recordName(key, name string) {
 	if !h.isBinary && !utf8.ValidString(name) {
 		h.isBinary = true
@@ -145,7 +146,7 @@ func (h *header) writeRecords(out *output) error {
 	return out.zeroes(padding(size))
 }
 
-// formatTime writes a decimal number, so before 1970 the fraction counts backwards.
+// formatTime formats a pax timestamp. That is a signed decimal number, so before 1970 the fraction counts backwards.
 func formatTime(seconds, nanoseconds int64) string {
 	if seconds < 0 && nanoseconds > 0 {
 		return fmt.Sprintf("-%d.%09d", -(seconds + 1), 1e9-nanoseconds)

@@ -12,12 +12,11 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A file with holes is stored in GNU's sparse format 1.0, which bsdtar also reads
-// and writes. Its entry starts with a map in decimal lines: the number of
-// extents, and then the offset and length of each. Their data follows.
+// A file with holes is stored in GNU's sparse format 1.0, which bsdtar also reads and writes. Its entry starts with a
+// map in decimal lines: the number of extents, and then the offset and length of each. The extents' data follows.
 
 const (
-	// maxExtents keeps a map within maxHeader, whatever its numbers.
+	// maxExtents keeps a sparse map within maxHeader, however large its numbers are.
 	maxExtents = 25_000
 
 	pageSize = 4096
@@ -35,7 +34,8 @@ func lengthOf(extents []extent) (total int64) {
 	return total
 }
 
-// dataExtents is not exact for a file with more than maxExtents, whose smallest holes it takes for data.
+// dataExtents returns the parts of a file that are not holes. If there are more than maxExtents, it treats the smallest
+// holes as data, and isExact is false.
 func dataExtents(fd int, size int64) (extents []extent, isExact bool, err error) {
 	var smallestHole int64
 	for offset := int64(0); offset < size; {
@@ -49,7 +49,7 @@ func dataExtents(fd int, size int64) (extents []extent, isExact bool, err error)
 		switch {
 		case errors.Is(err, unix.ENXIO): // there is no more data
 			offset = size
-		case errors.Is(err, unix.EINVAL), errors.Is(err, unix.EOPNOTSUPP): // the filesystem does not tell
+		case errors.Is(err, unix.EINVAL), errors.Is(err, unix.EOPNOTSUPP): // the filesystem cannot report holes
 			return []extent{{0, size}}, true, nil
 		case err != nil:
 			return nil, false, os.NewSyscallError("lseek", err)
@@ -66,7 +66,7 @@ func dataExtents(fd int, size int64) (extents []extent, isExact bool, err error)
 	return extents, smallestHole == 0, nil
 }
 
-// join adds an extent, as part of the last if the hole between them is no larger than hole.
+// join appends an extent, or merges it into the last one if the gap between them is at most hole bytes.
 func join(extents []extent, e extent, hole int64) []extent {
 	if last := len(extents) - 1; last >= 0 && e.offset-extents[last].end() <= hole {
 		extents[last].length = e.end() - extents[last].offset
@@ -75,13 +75,14 @@ func join(extents []extent, e extent, hole int64) []extent {
 	return append(extents, e)
 }
 
-// markSparse makes the header that of a file with holes, and returns the map that is to follow it.
+// markSparse turns the header into that of a sparse file, and returns the map that must follow it.
 func (h *header) markSparse(extents []extent) []byte {
 	h.record("GNU.sparse.major", "1")
 	h.record("GNU.sparse.minor", "0")
 	h.recordName("GNU.sparse.name", h.path)
 	h.record("GNU.sparse.realsize", strconv.FormatInt(h.stat.Size, 10))
-	// A tar that knows no holes unpacks the map and the data under this name, and so not as the file.
+	// A tar without sparse support extracts the map and the data under this name, so they cannot be mistaken for the
+	// file.
 	h.path = "./GNUSparseFile.0/" + strconv.FormatUint(h.stat.Ino, 10)
 
 	// GNU tar takes the file's size from the last extent.
@@ -98,8 +99,8 @@ func isSparse(h *tar.Header) bool {
 	return h.Typeflag == tar.TypeGNUSparse || h.PAXRecords["GNU.sparse.major"] != "" || h.PAXRecords["GNU.sparse.map"] != ""
 }
 
-// nameOf prefers the record "path" where that is no stand-in. bsdtar 3.6 cuts short
-// the other name of a file with holes, if it is long and is not UTF-8.
+// nameOf returns an entry's path. For a sparse file it prefers the record "path", unless that is the placeholder name.
+// bsdtar 3.6 truncates GNU.sparse.name if it is long and not UTF-8.
 func nameOf(h *tar.Header) string {
 	if path := h.PAXRecords["path"]; path != "" && isSparse(h) && !strings.Contains(path, "GNUSparseFile.") {
 		return path
@@ -107,9 +108,9 @@ func nameOf(h *tar.Header) string {
 	return h.Name
 }
 
-// storedExtents returns those of an entry in format 1.0, given all that was read
-// for its header. archive/tar has checked the map, but does not give it out, and
-// would take minutes to spell out a terabyte of holes.
+// storedExtents parses the map of an entry in sparse format 1.0, from the raw bytes that were read for its header.
+// archive/tar has validated the map but does not expose it, and would take minutes to expand a terabyte of holes into
+// zeroes.
 func storedExtents(h *tar.Header, read []byte) (extents []extent, ok bool) {
 	if h.PAXRecords["GNU.sparse.major"] != "1" || h.PAXRecords["GNU.sparse.minor"] != "0" || h.Typeflag == tar.TypeGNUSparse {
 		return nil, false
@@ -140,7 +141,7 @@ func storedExtents(h *tar.Header, read []byte) (extents []extent, ok bool) {
 
 var zeroPage [pageSize]byte
 
-// writeWithHoles leaves out the pages that are all zeroes.
+// writeWithHoles writes data at offset, and skips the pages that are all zeroes.
 func writeWithHoles(fd int, data []byte, offset int64) error {
 	start := 0
 	for page := 0; page < len(data); page += pageSize {
@@ -158,7 +159,7 @@ func writeWithHoles(fd int, data []byte, offset int64) error {
 
 func writeAt(fd int, data []byte, offset int64) error {
 	for len(data) > 0 {
-		n, err := again(func() (int, error) { return unix.Pwrite(fd, data, offset) })
+		n, err := retryEINTR(func() (int, error) { return unix.Pwrite(fd, data, offset) })
 		if err != nil {
 			return os.NewSyscallError("write", err)
 		}
@@ -167,10 +168,11 @@ func writeAt(fd int, data []byte, offset int64) error {
 	return nil
 }
 
-// startWriteback sets the disk to work on each stretch of a file that a write completes, so that little is left for the last sync.
+// startWriteback starts writing each 8 MiB chunk of a file to disk as soon as a write completes it, so that little is
+// left for the final sync.
 func startWriteback(fd int, written extent) {
-	const stretch = 8 << 20
-	if first := written.offset / stretch; written.end()/stretch > first {
-		_ = unix.SyncFileRange(fd, first*stretch, stretch, unix.SYNC_FILE_RANGE_WRITE) // that sync reports a failure
+	const chunk = 8 << 20
+	if first := written.offset / chunk; written.end()/chunk > first {
+		_ = unix.SyncFileRange(fd, first*chunk, chunk, unix.SYNC_FILE_RANGE_WRITE) // the final sync reports any failure
 	}
 }

@@ -12,13 +12,14 @@ import (
 	"stowage/backends"
 )
 
-var errCutOff = backends.ErrInvalid.Errorf("the archive is cut off before its end; make or copy it again")
+var errTruncated = backends.ErrInvalid.Errorf("the archive is cut off before its end; make or copy it again")
 
-// damaged explains an error in reading an archive, unless it is the fault of something else.
+// damaged turns an error from reading an archive into one that says the archive is truncated or damaged. It leaves
+// cancellations and I/O errors as they are.
 func damaged(err error) error {
 	switch {
 	case errors.Is(err, io.EOF), errors.Is(err, io.ErrUnexpectedEOF):
-		return errCutOff
+		return errTruncated
 	case err == nil, errors.Is(err, context.Canceled), errors.Is(err, context.DeadlineExceeded),
 		errors.As(err, new(backends.Failure)), errors.As(err, new(*fs.PathError)):
 		return err
@@ -28,17 +29,17 @@ func damaged(err error) error {
 	return backends.ErrInvalid.Errorf("the archive is damaged, or is not a tar: %w", err)
 }
 
-// input reads and decompresses in the background. So files are written
-// meanwhile, and a pipe that nobody writes to does not keep an interrupted call from ending.
+// input reads and decompresses an archive in a goroutine. Files can be written meanwhile, and a blocked read from a
+// pipe does not stop a cancelled call from returning.
 type input struct {
 	ctx         context.Context
 	stop        context.CancelFunc
 	full, empty chan []byte
 
-	// end is why full has been closed: io.EOF, or a failure.
+	// end is the reason why full was closed: io.EOF, or an error.
 	end error
 
-	// rest is the part of buffer that is still to be taken, and offset its place in the tar.
+	// rest is the part of buffer that has not been consumed, and offset is its position in the tar.
 	buffer, rest []byte
 	offset       int64
 
@@ -89,7 +90,7 @@ func (in *input) fill() error {
 	return err
 }
 
-// take returns the next bytes: at least one, and at most limit. They last until the next call.
+// take returns the next bytes: at least one, and at most limit. They are valid until the next call.
 func (in *input) take(limit int64) ([]byte, error) {
 	for len(in.rest) == 0 {
 		if in.buffer != nil {
@@ -111,7 +112,8 @@ func (in *input) take(limit int64) ([]byte, error) {
 	return data, nil
 }
 
-// Read never returns io.EOF, which archive/tar would accept in the place of the end marker.
+// Read implements io.Reader for archive/tar. It reports the end of the input as truncation, because archive/tar would
+// accept io.EOF in place of the end marker.
 func (in *input) Read(p []byte) (int, error) {
 	if len(p) == 0 {
 		return 0, nil
@@ -120,7 +122,7 @@ func (in *input) Read(p []byte) (int, error) {
 	return copy(p, data), damaged(err)
 }
 
-// skipPadding moves to the start of a block.
+// skipPadding advances to the next block boundary.
 func (in *input) skipPadding() error {
 	for padding(in.offset) > 0 {
 		if _, err := in.take(padding(in.offset)); err != nil {
@@ -130,7 +132,7 @@ func (in *input) skipPadding() error {
 	return nil
 }
 
-// finish reads what follows the end marker, since a compressor's checksum comes last.
+// finish reads whatever follows the end marker, so that the compressor's trailing checksum is verified.
 func (in *input) finish() error {
 	for {
 		data, err := in.take(pageSize)

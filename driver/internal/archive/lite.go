@@ -9,7 +9,8 @@ import (
 	"stowage/backends"
 )
 
-// The lite build has the standard library's gzip, which is slower and much smaller, and no zstd.
+// gzipMember is the standard library's reader. The lite build has that gzip, which is slower but much smaller, and no
+// zstd.
 
 type gzipMember = gzip.Reader
 

@@ -12,10 +12,10 @@ import (
 	"stowage/backends"
 )
 
-// MeasureDir counts a tree.
+// MeasureDir counts the entries and the data of a directory tree.
 func MeasureDir(ctx context.Context, dir string) (t Totals, err error) {
 	seen := map[fileID]bool{}
-	err = walk(ctx, dir, Options{}, func(f *found) error {
+	err = walk(ctx, dir, Options{}, func(f *walkEntry) error {
 		id := fileID{f.stat.Dev, f.stat.Ino}
 		if t.Entries++; f.kind() != unix.S_IFREG || seen[id] {
 			return nil
@@ -23,7 +23,7 @@ func MeasureDir(ctx context.Context, dir string) (t Totals, err error) {
 		if f.stat.Nlink > 1 {
 			seen[id] = true
 		}
-		// Not by its blocks, which are fewer on a filesystem that compresses.
+		// Use the extents and not st_blocks, which is smaller on a filesystem that compresses.
 		extents, _, err := dataExtents(f.fd, f.stat.Size)
 		t.Bytes += lengthOf(extents)
 		return err
@@ -31,11 +31,11 @@ func MeasureDir(ctx context.Context, dir string) (t Totals, err error) {
 	return t, err
 }
 
-// Measure counts the tree in an archive, taking its headers for data too. It
-// reads only the headers of one that is not compressed.
+// Measure counts the entries in an archive. For the bytes it uses the length of the tar, headers included. If the
+// archive is not compressed, it reads only the headers.
 func Measure(ctx context.Context, file *io.SectionReader) (t Totals, err error) {
 	start := make([]byte, blockSize)
-	n, _ := file.ReadAt(start, 0) // an error comes again below
+	n, _ := file.ReadAt(start, 0) // the reads below meet any error again
 	var r io.Reader = &skipper{file, bufio.NewReaderSize(file, 16<<10)}
 	length := file.Size
 	if n == 0 || compressionOf(start[:n]) != "" {
@@ -68,8 +68,8 @@ func (s *skipper) Seek(distance int64, whence int) (int64, error) {
 	return position - int64(s.Buffered()), err
 }
 
-// VolumeSize returns a size of volume that holds the tree, with about a fifth to
-// spare. hasFixedInodes is for ext4, which gets one for every 16 KiB.
+// VolumeSize returns a volume size that holds the tree, with about a fifth to spare. hasFixedInodes is for ext4, which
+// by default has one inode for every 16 KiB.
 func (t Totals) VolumeSize(hasFixedInodes bool) int64 {
 	const bytesPerInode, journal = 16 << 10, 64 * backends.MiB
 	need := t.Bytes + t.Entries*pageSize

@@ -14,8 +14,8 @@ import (
 	"stowage/backends"
 )
 
-// describe gives a node that is no directory all that its header says of it.
-func (u *unpacker) describe(h *tar.Header, n node) error {
+// applyHeader sets the owner, mode, attributes and time of a file that is not a directory.
+func (u *unpacker) applyHeader(h *tar.Header, n fileRef) error {
 	attributes, err := attributesOf(h)
 	if err == nil {
 		err = u.setMetadata(h, n, attributes)
@@ -26,8 +26,9 @@ func (u *unpacker) describe(h *tar.Header, n node) error {
 	return n.setModified(timeOf(h))
 }
 
-// setMetadata starts with the owner, since changing that clears the set-ID bits and capabilities.
-func (u *unpacker) setMetadata(h *tar.Header, n node, attributes map[string]string) (err error) {
+// setMetadata sets the owner, mode and extended attributes. The owner comes first, because changing it clears the
+// set-ID bits and capabilities.
+func (u *unpacker) setMetadata(h *tar.Header, n fileRef, attributes map[string]string) (err error) {
 	mode := uint32(h.Mode & 0o7777)
 	if n.fd >= 0 {
 		err = cmp.Or(unix.Fchown(n.fd, h.Uid, h.Gid), unix.Fchmod(n.fd, mode))
@@ -45,7 +46,7 @@ func (u *unpacker) setMetadata(h *tar.Header, n node, attributes map[string]stri
 	return nil
 }
 
-func (u *unpacker) setAttribute(path string, n node, name, value string) error {
+func (u *unpacker) setAttribute(path string, n fileRef, name, value string) error {
 	if belongsToStorage(name) {
 		u.note(path, fmt.Sprintf("its attribute %q is another filesystem's own, and is left out", name))
 		return nil
@@ -67,6 +68,6 @@ func timeOf(h *tar.Header) unix.Timespec {
 	return unix.Timespec{Sec: h.ModTime.Unix(), Nsec: int64(h.ModTime.Nanosecond())}
 }
 
-func (n node) setModified(t unix.Timespec) error {
+func (n fileRef) setModified(t unix.Timespec) error {
 	return os.NewSyscallError("utimensat", unix.UtimesNanoAt(n.dir, n.name, []unix.Timespec{{Nsec: unix.UTIME_OMIT}, t}, unix.AT_SYMLINK_NOFOLLOW))
 }

@@ -6,14 +6,14 @@ import (
 	"io"
 )
 
-// The archive passes between two goroutines in so many buffers of this size.
+// The archive passes between two goroutines in bufferCount buffers of bufferSize bytes.
 const (
 	bufferCount = 4
 	bufferSize  = 256 << 10
 )
 
-// output writes in the background. So files are read meanwhile, and a pipe
-// that nobody reads does not keep an interrupted call from ending.
+// output writes an archive in a goroutine. Files can be read meanwhile, and a blocked write to a pipe does not stop a
+// cancelled call from returning.
 type output struct {
 	ctx         context.Context
 	cancel      context.CancelCauseFunc
@@ -59,7 +59,7 @@ func (o *output) drain(w io.WriteCloser) error {
 	}
 }
 
-// space returns room for at least one byte, and at most limit. The caller says how much it has used.
+// space returns a buffer for at least one byte, and at most limit. The caller fills it, and calls used.
 func (o *output) space(limit int64) ([]byte, error) {
 	if len(o.buffer) == bufferSize {
 		o.full <- o.buffer
@@ -100,7 +100,7 @@ func (o *output) zeroes(count int64) error {
 	return o.write(zeroPage[:count])
 }
 
-// finish waits until all is written.
+// finish waits until everything has been written.
 func (o *output) finish() error {
 	o.full <- o.buffer
 	close(o.full)

@@ -11,8 +11,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Pack writes the tree at dir to w. If it fails, what it wrote has no end
-// marker, and a write to w may still be under way.
+// Pack writes the tree at dir to w as a tar. If it fails, the output has no end marker, and a write to w may still be
+// in progress.
 func Pack(ctx context.Context, dir string, w io.Writer, o Options) (Totals, error) {
 	compressor, err := o.Compression.writer(w)
 	if err != nil {
@@ -34,10 +34,10 @@ type packer struct {
 	totals Totals
 	header header
 
-	// firstNames has the files with several names.
+	// firstNames holds the first path at which each hard-linked file was archived.
 	firstNames map[fileID]string
 
-	// content, if set, is given the data of each file.
+	// content, if set, accumulates the checksum of each file's data.
 	content *contentSum
 }
 
@@ -62,14 +62,14 @@ var typeFlags = map[uint32]byte{
 	unix.S_IFIFO: tar.TypeFifo, unix.S_IFCHR: tar.TypeChar, unix.S_IFBLK: tar.TypeBlock,
 }
 
-func (p *packer) add(f *found) error {
+func (p *packer) add(f *walkEntry) error {
 	flag, ok := typeFlags[f.kind()]
 	if !ok {
 		p.note(f.path, noteSocket)
 		return nil
 	}
 	h := &p.header
-	if first, ok := p.firstNames[f.id()]; ok && f.isShared() {
+	if first, ok := p.firstNames[f.id()]; ok && f.isHardLinked() {
 		*h = header{flag: tar.TypeLink, path: f.path, link: first, stat: &f.stat, records: h.records[:0]}
 		p.totals.Entries++
 		return h.write(p.out)
@@ -77,7 +77,7 @@ func (p *packer) add(f *found) error {
 	if err := h.describe(f); err != nil {
 		return err
 	}
-	if p.totals.Entries++; f.isShared() {
+	if p.totals.Entries++; f.isHardLinked() {
 		p.firstNames[f.id()] = f.path
 	}
 	if flag == tar.TypeReg {
@@ -86,27 +86,27 @@ func (p *packer) add(f *found) error {
 	return h.write(p.out)
 }
 
-// describe makes the header that of f, but for its data.
-func (h *header) describe(f *found) (err error) {
+// describe fills in the header from f, except for the size of its data.
+func (h *header) describe(f *walkEntry) (err error) {
 	*h = header{flag: typeFlags[f.kind()], path: f.path, stat: &f.stat, records: h.records[:0]}
 	if h.flag == tar.TypeSymlink {
-		if h.link, err = readLink(f.node); err != nil {
+		if h.link, err = readLink(f.fileRef); err != nil {
 			return err
 		}
 	}
-	return recordAttributes(f.node, h)
+	return recordAttributes(f.fileRef, h)
 }
 
-func readLink(n node) (string, error) {
+func readLink(n fileRef) (string, error) {
 	target := make([]byte, unix.PathMax)
 	length, err := unix.Readlinkat(n.dir, n.name, target)
 	if errors.Is(err, unix.EINVAL) {
-		err = unix.ENOENT // it is a link no longer
+		err = unix.ENOENT // it is no longer a symlink
 	}
 	return string(target[:max(length, 0)]), err
 }
 
-func (p *packer) addFile(f *found, h *header) error {
+func (p *packer) addFile(f *walkEntry, h *header) error {
 	extents, isExact, err := dataExtents(f.fd, f.stat.Size)
 	if err != nil {
 		return err
@@ -138,16 +138,17 @@ func (p *packer) addFile(f *found, h *header) error {
 	return p.out.zeroes(padding(h.size))
 }
 
-// addData makes up with zeroes for a file that has shrunk, since the header has promised its size.
+// addData copies an extent of a file to the archive. If the file has shrunk it pads with zeroes, since the header
+// already has the size.
 func (p *packer) addData(fd int, e extent) error {
 	for e.length > 0 {
 		space, err := p.out.space(e.length)
 		if err != nil {
 			return err
 		}
-		n, err := again(func() (int, error) { return unix.Pread(fd, space, e.offset) })
+		n, err := retryEINTR(func() (int, error) { return unix.Pread(fd, space, e.offset) })
 		if errors.Is(err, unix.ENOENT) {
-			err = unix.ESTALE // the walk would leave out a file that has gone, but this one's header is written
+			err = unix.ESTALE // the walk skips a file after ENOENT, but this one's header is already written
 		}
 		if err != nil {
 			return os.NewSyscallError("read", err)

@@ -8,20 +8,20 @@ import (
 	"sync"
 )
 
-// A patch is an entry that only a Replica takes. It has the header of an empty file, with
-// patchRecord. Two lists of extents follow, each ending with an empty one: all
-// those of the file that are not holes, and those that have changed, each with its data.
+// A patch is a tar entry that only a Replica understands. It has the header of an empty file, with patchRecord. Two
+// lists of extents follow, each ending with an empty extent. The first has all of the file's data extents. The second
+// has the extents that have changed, each followed by its data.
 
 const (
-	// patchRecord has the file's size.
+	// patchRecord holds the file's size.
 	patchRecord = "STOWAGE.patch"
 
-	// renamedRecord has the sum of the file's earlier path, by which Prune has set it aside.
+	// renamedRecord holds the sum of the file's earlier path, which is the name under which Prune has set it aside.
 	renamedRecord = "STOWAGE.renamed"
 )
 
-// startPatch writes all but the second list.
-func (c changes) startPatch(f *found, base uint64) ([]extent, error) {
+// startPatch writes a patch's header and its first list, and returns the file's data extents.
+func (c changes) startPatch(f *walkEntry, base uint64) ([]extent, error) {
 	h := &c.packer.header
 	extents, _, err := dataExtents(f.fd, f.stat.Size)
 	if err = cmp.Or(err, h.describe(f)); err != nil {
@@ -55,16 +55,17 @@ func (c changes) endPatch() error {
 	return out.zeroes(padding(int64(len(out.buffer))))
 }
 
-// sendRename is sendPatch for a file that is known not to have changed.
-func (c changes) sendRename(f *found, base uint64) error {
+// sendRename sends a patch with no data, for a file that has only been renamed.
+func (c changes) sendRename(f *walkEntry, base uint64) error {
 	if _, err := c.startPatch(f, base); err != nil {
 		return err
 	}
 	return c.endPatch()
 }
 
-// sendPatch reads several stretches of the file at once, since that is most of the time that a workload is stopped.
-func (c changes) sendPatch(ctx context.Context, f *found, base uint64) (inodeSum uint64, err error) {
+// sendPatch sends the blocks of a file that the replica lacks. It compares several chunks in parallel, since that
+// reading is most of the time for which a workload is stopped.
+func (c changes) sendPatch(ctx context.Context, f *walkEntry, base uint64) (inodeSum uint64, err error) {
 	extents, err := c.startPatch(f, base)
 	if err != nil {
 		return 0, err
@@ -73,9 +74,9 @@ func (c changes) sendPatch(ctx context.Context, f *found, base uint64) (inodeSum
 	for len(extents) > 0 {
 		var comparing sync.WaitGroup
 		for i := range c.comparers {
-			var stretch []extent
-			stretch, extents = cutStretch(extents, max(16<<20, c.blockLength))
-			comparing.Go(func() { c.comparers[i].compare(ctx, c.Original, f.fd, base, stretch) })
+			var chunk []extent
+			chunk, extents = cutChunk(extents, max(16<<20, c.blockLength))
+			comparing.Go(func() { c.comparers[i].compare(ctx, c.Source, f.fd, base, chunk) })
 		}
 		comparing.Wait()
 		for i := range c.comparers {
@@ -85,7 +86,7 @@ func (c changes) sendPatch(ctx context.Context, f *found, base uint64) (inodeSum
 			}
 		}
 	}
-	c.packer.content.finish() // it has had only the changes
+	c.packer.content.finish() // discard the packer's sum, which covers only the changes
 	return c.packer.header.inodeSum(content), c.endPatch()
 }
 
@@ -102,20 +103,20 @@ func (c changes) sendExtents(fd int, extents []extent) error {
 	return nil
 }
 
-// cutStretch splits extents at the first multiple of length after their start.
-func cutStretch(extents []extent, length int64) (stretch, rest []extent) {
-	for len(extents) > 0 && (stretch == nil || extents[0].offset/length == stretch[0].offset/length) {
+// cutChunk splits extents at the first multiple of length after their start.
+func cutChunk(extents []extent, length int64) (chunk, rest []extent) {
+	for len(extents) > 0 && (chunk == nil || extents[0].offset/length == chunk[0].offset/length) {
 		e := &extents[0]
 		part := extent{e.offset, min(e.length, length-e.offset%length)}
-		stretch, *e = append(stretch, part), extent{part.end(), e.length - part.length}
+		chunk, *e = append(chunk, part), extent{part.end(), e.length - part.length}
 		if e.length == 0 {
 			extents = extents[1:]
 		}
 	}
-	return stretch, extents
+	return chunk, extents
 }
 
-// comparer finds the parts of a stretch that the replica lacks.
+// comparer finds the parts of one chunk that the replica lacks.
 type comparer struct {
 	scanner scanner
 	changed []extent
@@ -123,10 +124,10 @@ type comparer struct {
 	err     error
 }
 
-func (c *comparer) compare(ctx context.Context, o *Original, fd int, base uint64, stretch []extent) {
+func (c *comparer) compare(ctx context.Context, o *Source, fd int, base uint64, chunk []extent) {
 	c.changed = c.changed[:0]
-	c.content, c.err = c.scanner.scan(ctx, fd, stretch, o.blockLength, func(part extent, sum uint64) error {
-		if !o.held.has(blockSum(base, sum)) {
+	c.content, c.err = c.scanner.scan(ctx, fd, chunk, o.blockLength, func(part extent, sum uint64) error {
+		if !o.replicaSums.has(blockSum(base, sum)) {
 			c.changed = join(c.changed, part, 0)
 		}
 		return nil

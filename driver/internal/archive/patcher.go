@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// patcher changes a file, and keeps its content sum by reading back what it has written.
+// patcher applies a patch to a file. It keeps the file's content sum up to date by reading back what it has written.
 type patcher struct {
 	*unpacker
 	scanner *scanner
@@ -21,13 +21,13 @@ type patcher struct {
 	content uint64
 }
 
-func (r *Replica) patchFile(u *unpacker, h *tar.Header, n node) (err error) {
+func (r *Replica) patchFile(u *unpacker, h *tar.Header, n fileRef) (err error) {
 	size, err := strconv.ParseInt(h.PAXRecords[patchRecord], 10, 64)
 	if err != nil {
 		return damaged(err)
 	}
 	if name := h.PAXRecords[renamedRecord]; name != "" {
-		if err := r.bringBack(name, n); err != nil {
+		if err := r.restoreAside(name, n); err != nil {
 			return err
 		}
 	}
@@ -47,7 +47,7 @@ func (r *Replica) patchFile(u *unpacker, h *tar.Header, n node) (err error) {
 	if err := p.eachExtent(p.write); err != nil {
 		return err
 	}
-	if err := cmp.Or(n.removeAttributes(), u.describe(h, n), os.NewSyscallError("fstat", unix.Fstat(n.fd, &stat))); err != nil {
+	if err := cmp.Or(n.removeAttributes(), u.applyHeader(h, n), os.NewSyscallError("fstat", unix.Fstat(n.fd, &stat))); err != nil {
 		return err
 	}
 	if isKnown {
@@ -72,7 +72,7 @@ func (p *patcher) eachExtent(visit func(extent) error) error {
 	}
 }
 
-// resize also makes holes of all that the first list does not have.
+// resize reads the patch's first list, punches holes wherever that has no data, and sets the file's size.
 func (p *patcher) resize(oldSize, size int64) error {
 	own, _, err := dataExtents(p.fd, oldSize)
 	if err != nil {
@@ -83,7 +83,7 @@ func (p *patcher) resize(oldSize, size int64) error {
 		for ; len(own) > 0 && own[0].offset < next.offset; own = own[1:] {
 			if start, end := max(own[0].offset, from), min(own[0].end(), next.offset); start < end {
 				if end == oldSize {
-					end = min(end+(-end&(pageSize-1)), next.offset) // or the last block would only be zeroed
+					end = min(end+(-end&(pageSize-1)), next.offset) // otherwise the last block would be zeroed and not freed
 				}
 				if err := p.punch(extent{start, end - start}); err != nil {
 					return err
@@ -136,7 +136,7 @@ func (p *patcher) write(e extent) error {
 	})
 }
 
-// change reads the pages of an extent before op and after it.
+// change runs op, and updates the content sum by reading the extent's pages before and after.
 func (p *patcher) change(e extent, op func() error) error {
 	pages := extent{e.offset &^ (pageSize - 1), e.length + e.offset%pageSize + (-e.end() & (pageSize - 1))}
 	before, err := p.scanner.sum(p.in.ctx, p.fd, pages)
@@ -151,8 +151,8 @@ func (p *patcher) change(e extent, op func() error) error {
 	return err
 }
 
-// removeAttributes is for an open node that is about to be given others.
-func (n node) removeAttributes() error {
+// removeAttributes removes an open file's extended attributes, before it is given new ones.
+func (n fileRef) removeAttributes() error {
 	names, err := n.attributeNames()
 	for _, name := range names {
 		if name == selinuxLabel || belongsToStorage(name) {

@@ -14,13 +14,13 @@ import (
 // capabilities is the attribute that Linux removes from a file that is written to.
 const capabilities = "security.capability"
 
-// matchHoles brings a file's holes towards those of one whose data is just want. It
-// either fills holes with zeroes, or makes holes of zeroes, so the content stays as it is.
-func (u *unpacker) matchHoles(ctx context.Context, f *found, want []extent, isFilling bool) error {
+// matchHoles changes a file's holes to match want, its original data extents. With isFilling it writes zeroes into
+// holes that should not be there, and otherwise it punches holes in zeroes. Neither changes the file's contents.
+func (u *unpacker) matchHoles(ctx context.Context, f *walkEntry, want []extent, isFilling bool) error {
 	have, _, err := dataExtents(f.fd, f.stat.Size)
-	wrong, mend := without(have, want), punchZeroes
+	wrong, repair := without(have, want), punchZeroes
 	if isFilling {
-		wrong, mend = without(want, append(have, extent{f.stat.Size, 1<<63 - 1 - f.stat.Size})), fillWithZeroes
+		wrong, repair = without(want, append(have, extent{f.stat.Size, 1<<63 - 1 - f.stat.Size})), fillWithZeroes
 	}
 	if err != nil || len(wrong) == 0 {
 		return err
@@ -31,10 +31,10 @@ func (u *unpacker) matchHoles(ctx context.Context, f *found, want []extent, isFi
 	}
 	defer unix.Close(fd)
 	granted, _ := f.attribute(capabilities) // most files have none
-	const stretch = 256 * pageSize
+	const chunk = 256 * pageSize
 	for _, e := range wrong {
-		for offset := e.offset; offset < e.end(); offset += stretch {
-			err := cmp.Or(ctx.Err(), mend(fd, extent{offset, min(stretch, e.end()-offset)}))
+		for offset := e.offset; offset < e.end(); offset += chunk {
+			err := cmp.Or(ctx.Err(), repair(fd, extent{offset, min(chunk, e.end()-offset)}))
 			if errors.Is(err, unix.EOPNOTSUPP) {
 				u.note(f.path, "this filesystem cannot make holes, so some of its holes are zeroes")
 				return nil
@@ -49,7 +49,7 @@ func (u *unpacker) matchHoles(ctx context.Context, f *found, want []extent, isFi
 	return cmp.Or(err, unix.Fchmod(fd, f.stat.Mode&0o7777), f.setModified(f.stat.Mtim))
 }
 
-// without returns the parts of a that are not in b. Both are in order.
+// without returns the parts of a that are not in b. Both must be sorted.
 func without(a, b []extent) (rest []extent) {
 	for _, e := range a {
 		for start := e.offset; start < e.end(); {
@@ -71,19 +71,19 @@ func without(a, b []extent) (rest []extent) {
 
 func fillWithZeroes(fd int, e extent) error { return writeAt(fd, make([]byte, e.length), e.offset) }
 
-// punchZeroes leaves alone an extent that holds anything else.
+// punchZeroes makes a hole of an extent, unless that holds anything but zeroes.
 func punchZeroes(fd int, e extent) error {
 	data := make([]byte, e.length)
-	n, err := again(func() (int, error) { return unix.Pread(fd, data, e.offset) })
+	n, err := retryEINTR(func() (int, error) { return unix.Pread(fd, data, e.offset) })
 	if err != nil || bytes.Count(data[:n], []byte{0}) < len(data) {
 		return os.NewSyscallError("read", err)
 	}
-	// Only whole blocks are freed. The extent ends within one only where the file does.
+	// Only whole blocks are freed, so round up an extent that ends at the end of the file.
 	var stat unix.Stat_t
 	if unix.Fstat(fd, &stat) == nil && e.end() == stat.Size {
 		e.length += -e.end() & (pageSize - 1)
 	}
-	_, err = again(func() (int, error) {
+	_, err = retryEINTR(func() (int, error) {
 		return 0, unix.Fallocate(fd, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, e.offset, e.length)
 	})
 	return os.NewSyscallError("fallocate", err)

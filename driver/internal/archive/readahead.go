@@ -11,7 +11,8 @@ const (
 	bytesAhead = 128 << 10
 )
 
-// readAhead asks for the starts of several files at once. Read one after another, small files would each wait for the disk.
+// readAhead asks the kernel to prefetch the start of several files. If they were read one after another, each small
+// file would wait for the disk.
 func readAhead(dir int, entries []fs.DirEntry) {
 	for _, entry := range entries {
 		if !entry.Type().IsRegular() {

@@ -15,39 +15,40 @@ import (
 )
 
 const (
-	// maxBlocks bounds the memory for the sums of blocks: a larger tree has larger blocks.
+	// maxBlocks bounds the memory for block checksums: a larger tree gets larger blocks.
 	maxBlocks = 1 << 19
 
-	// A file with less data than patchableBlocks is sent whole if it changes.
+	// A file with fewer than patchableBlocks blocks of data is sent whole if it changes.
 	patchableBlocks = 16
 )
 
-// Replica is the copy of an [Original], in a directory that nothing else writes to.
-// All that it says of its files it has read from them.
+// Replica is the copy of a [Source], in a directory that nothing else writes to. Every checksum that it reports comes
+// from reading its own files back.
 type Replica struct {
 	Options
 	dir string
 
-	// BlockLength is chosen by ReadAll.
+	// BlockLength is the size of the blocks whose checksums are compared. ReadAll chooses it.
 	BlockLength int64
 
-	// inodeSums has what the first WriteSums read, and contentSums the large files' data, by their stamps.
+	// inodeSums caches the inode sums from the first WriteSums, and contentSums the content sums of large files. Both
+	// are keyed by stamp.
 	inodeSums   table[uint64]
 	contentSums map[uint64]uint64
 
-	// aside is the name of a directory at the top, for files that are between two names.
+	// aside names a temporary directory in the root, which holds files while they are being renamed.
 	aside string
 
 	isUpdated bool
 	scanner   scanner
 }
 
-// NewReplica takes an empty directory.
+// NewReplica returns a Replica in dir, which must be empty.
 func NewReplica(dir string, o Options) *Replica {
 	return &Replica{Options: o, dir: dir, BlockLength: pageSize, contentSums: map[uint64]uint64{}, aside: ".stowage-" + rand.Text()}
 }
 
-// Close frees its memory.
+// Close frees the checksum table, which is outside Go's heap.
 func (r *Replica) Close() { r.inodeSums.free() }
 
 // ReadAll unpacks the first pass.
@@ -59,16 +60,17 @@ func (r *Replica) ReadAll(ctx context.Context, from io.Reader) error {
 	return err
 }
 
-// WriteSums tells what the directory holds. The second time, it reads only the files that have been touched.
+// WriteSums sends the checksums of everything in the directory. The second call reads only the files that the last pass
+// touched.
 func (r *Replica) WriteSums(ctx context.Context, w io.Writer) error {
 	files := statFiles
 	if !r.isUpdated {
 		files = openFiles
-		time.Sleep(clockTick) // so that the last files are settled too
+		time.Sleep(clockTick) // so that even the last files have stamps that can be cached
 	}
-	s := survey{Replica: r, sums: newSumWriter(w)}
+	s := checksummer{Replica: r, sums: newSumWriter(w)}
 	var tree treeSum
-	if err := (walker{files: files, visit: func(f *found) (err error) {
+	if err := (walker{files: files, visit: func(f *walkEntry) (err error) {
 		inodeSum, isKnown := tree.earlier(f)
 		if !isKnown && r.isUpdated {
 			inodeSum, isKnown = r.inodeSums.get(stampOf(&f.stat))
@@ -89,14 +91,15 @@ func (r *Replica) WriteSums(ctx context.Context, w io.Writer) error {
 	return s.sums.finish(tree.total())
 }
 
-type survey struct {
+// checksummer is the state of one call of WriteSums.
+type checksummer struct {
 	*Replica
 	sums   sumWriter
 	header header
 	blocks int
 }
 
-func (s *survey) read(ctx context.Context, f *found) (inodeSum uint64, err error) {
+func (s *checksummer) read(ctx context.Context, f *walkEntry) (inodeSum uint64, err error) {
 	if err := f.open(); err != nil {
 		return 0, err
 	}
@@ -118,7 +121,7 @@ func (s *survey) read(ctx context.Context, f *found) (inodeSum uint64, err error
 	return inodeSum, err
 }
 
-func (s *survey) readBlocks(ctx context.Context, f *found) (content uint64, err error) {
+func (s *checksummer) readBlocks(ctx context.Context, f *walkEntry) (content uint64, err error) {
 	extents, _, err := dataExtents(f.fd, f.stat.Size)
 	if err != nil {
 		return 0, err
@@ -129,7 +132,7 @@ func (s *survey) readBlocks(ctx context.Context, f *found) (content uint64, err 
 	path := sumOf(f.path)
 	content, err = s.scanner.scan(ctx, f.fd, extents, s.BlockLength, func(_ extent, sum uint64) error {
 		if s.blocks++; s.blocks > maxBlocks+maxBlocks/4 {
-			return nil // holes have split them, and the rest will be sent again
+			return nil // holes have split the blocks into too many parts; the rest will be sent again
 		}
 		return s.sums.add(blockSum(path, sum))
 	})
@@ -137,7 +140,8 @@ func (s *survey) readBlocks(ctx context.Context, f *found) (content uint64, err 
 	return content, cmp.Or(err, s.sums.add(patchableSum(path)))
 }
 
-// Prune removes what the original no longer has, which makes room for the changes.
+// Prune deletes the paths that the source no longer has, which makes room for the changes. It first sets renamed files
+// aside.
 func (r *Replica) Prune(ctx context.Context, from io.Reader) error {
 	r.isUpdated = true
 	names := new(sumSet)
@@ -150,7 +154,7 @@ func (r *Replica) Prune(ctx context.Context, from io.Reader) error {
 			return err
 		}
 	}
-	return r.walkNames(ctx, func(f *found) error {
+	return r.walkNames(ctx, func(f *walkEntry) error {
 		if names.has(sumOf(f.path)) || strings.HasPrefix(f.path, "./"+r.aside+"/") {
 			return nil
 		}
@@ -158,7 +162,7 @@ func (r *Replica) Prune(ctx context.Context, from io.Reader) error {
 	})
 }
 
-func (r *Replica) walkNames(ctx context.Context, visit func(*found) error) error {
+func (r *Replica) walkNames(ctx context.Context, visit func(*walkEntry) error) error {
 	return walker{visit: visit, files: nameFiles}.walk(ctx, r.dir)
 }
 
@@ -166,26 +170,26 @@ func asideName(path uint64) string { return strconv.FormatUint(path, 16) }
 
 func (r *Replica) setAside(ctx context.Context, names *sumSet) error {
 	aside := filepath.Join(r.dir, r.aside)
-	if err := r.atTop(func() error { return os.Mkdir(aside, 0o700) }); err != nil {
+	if err := r.inRoot(func() error { return os.Mkdir(aside, 0o700) }); err != nil {
 		return err
 	}
-	return r.walkNames(ctx, func(f *found) error {
+	return r.walkNames(ctx, func(f *walkEntry) error {
 		path := sumOf(f.path)
 		if !names.has(renamedSum(path)) {
 			return nil
 		}
 		return keepingTime(f.dir, func() error {
-			return r.rename(f.node, node{dir: unix.AT_FDCWD, name: filepath.Join(aside, asideName(path))})
+			return r.rename(f.fileRef, fileRef{dir: unix.AT_FDCWD, name: filepath.Join(aside, asideName(path))})
 		})
 	})
 }
 
-func (r *Replica) bringBack(name string, to node) error {
-	return r.rename(node{dir: unix.AT_FDCWD, name: filepath.Join(r.dir, r.aside, filepath.Base(name))}, to)
+func (r *Replica) restoreAside(name string, to fileRef) error {
+	return r.rename(fileRef{dir: unix.AT_FDCWD, name: filepath.Join(r.dir, r.aside, filepath.Base(name))}, to)
 }
 
-// rename keeps a file's content sum, though its stamp changes.
-func (r *Replica) rename(from, to node) error {
+// rename renames a file, and moves its cached content sum to its new stamp.
+func (r *Replica) rename(from, to fileRef) error {
 	var before, after unix.Stat_t
 	if err := cmp.Or(from.lstat(&before), unix.Renameat(from.dir, from.name, to.dir, to.name), to.lstat(&after)); err != nil {
 		return os.NewSyscallError("rename", err)
@@ -201,10 +205,10 @@ func (r *Replica) ReadChanges(ctx context.Context, from io.Reader) error {
 	if _, err := (&unpacker{Options: r.Options, isStrict: true, patchFile: r.patchFile}).unpack(ctx, from, r.dir); err != nil {
 		return err
 	}
-	return r.atTop(func() error { return os.RemoveAll(filepath.Join(r.dir, r.aside)) })
+	return r.inRoot(func() error { return os.RemoveAll(filepath.Join(r.dir, r.aside)) })
 }
 
-func (r *Replica) atTop(op func() error) error {
+func (r *Replica) inRoot(op func() error) error {
 	top, err := os.Open(r.dir)
 	if err != nil {
 		return err
@@ -213,20 +217,20 @@ func (r *Replica) atTop(op func() error) error {
 	return keepingTime(int(top.Fd()), op)
 }
 
-// keepingTime gives a directory its modification time back after op.
+// keepingTime runs op, and then restores the directory's modification time.
 func keepingTime(dir int, op func() error) error {
 	var stat unix.Stat_t
 	if err := unix.Fstat(dir, &stat); err != nil {
 		return os.NewSyscallError("fstat", err)
 	}
-	return cmp.Or(op(), node{dir: dir, name: "."}.setModified(stat.Mtim))
+	return cmp.Or(op(), fileRef{dir: dir, name: "."}.setModified(stat.Mtim))
 }
 
-func (n node) lstat(stat *unix.Stat_t) error {
+func (n fileRef) lstat(stat *unix.Stat_t) error {
 	return unix.Fstatat(n.dir, n.name, stat, unix.AT_SYMLINK_NOFOLLOW)
 }
 
-func (n node) isSameFile(other node) bool {
+func (n fileRef) isSameFile(other fileRef) bool {
 	var a, b unix.Stat_t
 	return n.lstat(&a) == nil && other.lstat(&b) == nil && a.Dev == b.Dev && a.Ino == b.Ino
 }

@@ -8,26 +8,26 @@ import (
 	"stowage/driver/internal/commandline"
 )
 
-// Contents is what an export or an import has carried.
+// Contents summarises what an export or an import transferred.
 type Contents struct {
 	Entries int64 `json:"entries"`
 	Bytes   int64 `json:"bytes"`
 
-	// Notes are the first of the things that were not kept as they were, and NoteCount counts them all.
+	// Notes are the first of the things that could not be preserved exactly. NoteCount counts all of them.
 	Notes     []Note `json:"notes"`
 	NoteCount int    `json:"noteCount"`
 }
 
-// Note is one thing that was not kept as it was.
+// Note is one thing that could not be preserved exactly.
 type Note struct {
 	Path    string `json:"path"`
 	Problem string `json:"problem"`
 }
 
-// NewContents has an empty list of notes, which JSON shows as such.
+// NewContents returns Contents whose Notes are encoded as [] and not as null.
 func NewContents() Contents { return Contents{Notes: []Note{}} }
 
-// Note is for Options.
+// Note records a note. It is meant for Options.Note.
 func (c *Contents) Note(path, problem string) {
 	const most = 100
 	if c.NoteCount++; len(c.Notes) < most {
@@ -44,7 +44,7 @@ func (c Contents) Summary() string {
 	return fmt.Sprintf("%s in %d entries", size, c.Entries)
 }
 
-// PrintNotes writes a line for each.
+// PrintNotes writes one line for each note.
 func (c Contents) PrintNotes(w io.Writer) {
 	for _, n := range c.Notes {
 		commandline.Printf(w, "\"%s\": %s\n", n.Path, n.Problem)
@@ -60,12 +60,12 @@ type Exported struct {
 	File   string `json:"file"`
 	Live   bool   `json:"live"`
 
-	// Length is the archive's, by which whoever reads it from a pipe knows that all has arrived.
+	// Length is the archive's length in bytes, so that a reader of a pipe can check that all of it arrived.
 	Length int64 `json:"length"`
 	Contents
 }
 
-// Print writes the form for people.
+// Print writes the report as text.
 func (e Exported) Print(w io.Writer) {
 	source := "a copy of one instant"
 	if e.Live {

@@ -11,8 +11,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// All checksums are XXH64. That of a whole is its parts' added up, so the parts
-// may come in any order, and one can be replaced without reading the others.
+// sumOf returns the checksum of a string. All checksums are XXH64. The checksum of a whole is the arithmetic sum of its
+// parts' checksums, so the parts may come in any order, and one can be replaced without reading the others.
 
 func sumOf(text string) uint64 { return xxhash.Sum64String(text) }
 
@@ -25,7 +25,7 @@ func combine(numbers ...uint64) uint64 {
 	return xxhash.Sum64(text)
 }
 
-// inodeSum covers all that a copy keeps of a file, except its names.
+// inodeSum returns the checksum of everything that a copy preserves of a file, except its names.
 func (h *header) inodeSum(content uint64) uint64 {
 	var sizeOrDevice uint64
 	switch h.flag {
@@ -38,21 +38,21 @@ func (h *header) inodeSum(content uint64) uint64 {
 		sizeOrDevice, sumOf(h.link), h.attributeSum, content)
 }
 
-// contentSum adds up a file's pages, each with its offset. A page of zeroes counts
-// for nothing, so the sum does not depend on which of them a filesystem keeps as holes.
+// contentSum adds up the checksums of a file's pages, each hashed with its offset. A page of zeroes adds nothing, so
+// the sum does not depend on which of them a filesystem stores as holes.
 type contentSum struct {
 	total uint64
 
 	// filled counts the pages that are not all zeroes, in all files so far.
 	filled int64
 
-	// partial is the page at offset, if only a part of that has come so far.
+	// partial buffers the page at offset, if only a part of it has been added so far.
 	partial    [pageSize]byte
 	offset     int64
 	hasPartial bool
 }
 
-// add takes a file's data in order. It returns a checksum of just this data, zeroes included.
+// add adds data, which must come in file order. It returns a checksum of just this data, zeroes included.
 func (s *contentSum) add(offset int64, data []byte) (sum uint64) {
 	for len(data) > 0 {
 		within := offset % pageSize
@@ -82,25 +82,26 @@ func (s *contentSum) flush() {
 	s.hasPartial = false
 }
 
-// finish returns the sum, and is ready for another file.
+// finish returns the sum, and resets it for the next file.
 func (s *contentSum) finish() (total uint64) {
 	s.flush()
 	total, s.total = s.total, 0
 	return total
 }
 
-// scanner reads files for their checksums.
+// scanner reads files to compute their checksums.
 type scanner struct {
 	content contentSum
 	buffer  [bufferSize]byte
 }
 
-// blockVisitor is given each part of an extent that lies within one block, with its checksum.
+// blockVisitor is called for each part of an extent that lies within one block, with that part's checksum.
 type blockVisitor func(part extent, sum uint64) error
 
 func ignoreBlocks(extent, uint64) error { return nil }
 
-// scan returns the content sum of the extents. What lies past the file's end counts as zeroes.
+// scan returns the content sum of the extents, and calls visit for each block. Anything past the file's end counts as
+// zeroes.
 func (s *scanner) scan(ctx context.Context, fd int, extents []extent, blockLength int64, visit blockVisitor) (uint64, error) {
 	s.content.finish()
 	for _, e := range extents {
@@ -126,13 +127,13 @@ func (s *scanner) scan(ctx context.Context, fd int, extents []extent, blockLengt
 	return s.content.finish(), nil
 }
 
-// sum is scan for a caller with no use for blocks.
+// sum is scan without a visitor.
 func (s *scanner) sum(ctx context.Context, fd int, extents ...extent) (uint64, error) {
 	return s.scan(ctx, fd, extents, bufferSize, ignoreBlocks)
 }
 
-// sumFile returns zero for anything but a regular file, which must be open.
-func (s *scanner) sumFile(ctx context.Context, f *found) (uint64, error) {
+// sumFile returns the content sum of a regular file, which must be open, and zero for any other kind.
+func (s *scanner) sumFile(ctx context.Context, f *walkEntry) (uint64, error) {
 	if f.kind() != unix.S_IFREG {
 		return 0, nil
 	}
@@ -148,7 +149,7 @@ func (s *scanner) sumFile(ctx context.Context, f *found) (uint64, error) {
 
 func readAt(ctx context.Context, fd int, data []byte, offset int64) error {
 	for len(data) > 0 {
-		n, err := again(func() (int, error) { return unix.Pread(fd, data, offset) })
+		n, err := retryEINTR(func() (int, error) { return unix.Pread(fd, data, offset) })
 		if err != nil {
 			return os.NewSyscallError("read", err)
 		}
@@ -161,7 +162,7 @@ func readAt(ctx context.Context, fd int, data []byte, offset int64) error {
 	return ctx.Err()
 }
 
-// treeSum adds up a tree's entries, and which of them are one file.
+// treeSum is the checksum of a whole tree: its entries, and which of them are hard links to each other.
 type treeSum struct {
 	entries uint64
 	shared  map[fileID]sharedFile
@@ -172,15 +173,15 @@ type sharedFile struct {
 	hasMore            bool
 }
 
-// earlier returns the sum of a file that has come under another name.
-func (t *treeSum) earlier(f *found) (inodeSum uint64, ok bool) {
+// earlier returns the inode sum of a file that has already been added under another name.
+func (t *treeSum) earlier(f *walkEntry) (inodeSum uint64, ok bool) {
 	file, ok := t.shared[f.id()]
-	return file.inodeSum, ok && f.isShared()
+	return file.inodeSum, ok && f.isHardLinked()
 }
 
-func (t *treeSum) add(f *found, inodeSum uint64) {
+func (t *treeSum) add(f *walkEntry, inodeSum uint64) {
 	t.entries += entrySum(sumOf(f.path), inodeSum)
-	if !f.isShared() {
+	if !f.isHardLinked() {
 		return
 	}
 	if t.shared == nil {
@@ -193,23 +194,23 @@ func (t *treeSum) add(f *found, inodeSum uint64) {
 func (t *treeSum) total() uint64 {
 	total := t.entries
 	for _, file := range t.shared {
-		if file.hasMore { // or else its other names are outside the tree
+		if file.hasMore { // otherwise its other links are outside the tree
 			total += combine(file.pathSums)
 		}
 	}
 	return total
 }
 
-// These are what the two sides tell each other of a path, given its sum.
+// The functions below encode what the two sides tell each other about a path. Each takes the path's checksum.
 
-// entrySum says that the replica has this file there.
+// entrySum says that the replica has a file with this inode sum at the path.
 func entrySum(path, inodeSum uint64) uint64 { return combine(path, inodeSum) }
 
-// blockSum says that the replica's file has this data.
+// blockSum says that the replica's file at the path has a block with this checksum.
 func blockSum(path, sum uint64) uint64 { return combine(path, sum, 0) }
 
-// patchableSum says that the replica has given the sums of this file's blocks.
+// patchableSum says that the replica has sent the block checksums of the file at the path.
 func patchableSum(path uint64) uint64 { return combine(path, 0, 0, 0) }
 
-// renamedSum says that the original has this file under another name now.
+// renamedSum says that the source has renamed the file that was at the path.
 func renamedSum(path uint64) uint64 { return combine(path, 0, 0, 1) }

@@ -12,26 +12,28 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A supplement is what restic does not give back of a tree: the top directory's own
-// metadata, just where each file's holes are, and the hard links between entries that
-// are not regular files. It is one line of JSON for each. Backups store these names, so they never change.
+// supplementLine is one line of a supplement, in JSON. A supplement holds what restic does not restore of a tree: the
+// root directory's own metadata, the exact position of each file's holes, and hard links between entries that are not
+// regular files. Backups store these JSON names, so they must never change.
 type supplementLine struct {
 	Path []byte `json:"path"`
 
-	// Top is set in the first line alone.
-	Top *topDirectory `json:"top,omitempty"`
+	// Top is the root directory's metadata. Only the first line has it.
+	Top *rootMetadata `json:"top,omitempty"`
 
-	// FirstName is another name of the entry.
+	// FirstName is the path of an earlier entry to which this one is a hard link.
 	FirstName []byte `json:"firstName,omitempty"`
 
-	// Attribute is one that this entry is the first to have. restic does not say if it has had to leave it out.
+	// Attribute names an extended attribute that this entry is the first to have. A restore checks it, because restic
+	// does not report an attribute that it could not set.
 	Attribute string `json:"attribute,omitempty"`
 
-	// With none of those, the entry is a file with holes. Data has the offset and the length of each other part.
+	// If none of the above is set, the entry is a sparse file. Data holds the offset and length of each of its data
+	// extents.
 	Data [][2]int64 `json:"data,omitempty"`
 }
 
-type topDirectory struct {
+type rootMetadata struct {
 	UID         int   `json:"uid"`
 	GID         int   `json:"gid"`
 	Mode        int64 `json:"mode"`
@@ -42,18 +44,18 @@ type topDirectory struct {
 	Attributes [][2][]byte `json:"attributes,omitempty"`
 }
 
-// WriteSupplement writes that of a tree, and notes what a backup will lack even so.
+// WriteSupplement writes a tree's supplement, and notes what a backup will still not preserve.
 func WriteSupplement(ctx context.Context, dir string, w io.Writer, o Options) (t Totals, err error) {
 	lines, firstNames := json.NewEncoder(w), map[fileID]string{}
 	seen := attributeSamples{}
-	err = walk(ctx, dir, o, func(f *found) (err error) {
+	err = walk(ctx, dir, o, func(f *walkEntry) (err error) {
 		line, id := supplementLine{Path: []byte(f.path)}, fileID{f.stat.Dev, f.stat.Ino}
 		if f.kind() == unix.S_IFSOCK {
 			o.note(f.path, "a backup cannot hold a socket, so it is left out")
 			return nil
 		}
 		if t.Entries++; t.Entries == 1 {
-			line.Top, err = describeTop(f)
+			line.Top, err = describeRoot(f)
 			return cmp.Or(err, lines.Encode(line))
 		}
 		if line.FirstName = []byte(firstNames[id]); len(line.FirstName) > 0 {
@@ -77,12 +79,12 @@ func WriteSupplement(ctx context.Context, dir string, w io.Writer, o Options) (t
 	return t, err
 }
 
-// attributeSamples has, by an attribute's name, the path of one entry that has it.
+// attributeSamples maps each attribute's name to the path of one entry that has it.
 type attributeSamples map[string]string
 
-func (s attributeSamples) add(f *found, lines *json.Encoder, o Options) (err error) {
+func (s attributeSamples) add(f *walkEntry, lines *json.Encoder, o Options) (err error) {
 	const most = 100
-	names, _ := f.attributeNames() // restic fails on what cannot be read
+	names, _ := f.attributeNames() // restic itself fails on attributes that cannot be read
 	for _, name := range slices.DeleteFunc(names, belongsToStorage) {
 		if !utf8.ValidString(name) {
 			o.note(f.path, fmt.Sprintf("restic changes the name of its attribute %q, which is not UTF-8", name))
@@ -93,8 +95,8 @@ func (s attributeSamples) add(f *found, lines *json.Encoder, o Options) (err err
 	return err
 }
 
-func describeTop(f *found) (*topDirectory, error) {
-	top := &topDirectory{UID: int(f.stat.Uid), GID: int(f.stat.Gid), Mode: int64(f.stat.Mode & 0o7777), Seconds: f.stat.Mtim.Sec, Nanoseconds: f.stat.Mtim.Nsec}
+func describeRoot(f *walkEntry) (*rootMetadata, error) {
+	top := &rootMetadata{UID: int(f.stat.Uid), GID: int(f.stat.Gid), Mode: int64(f.stat.Mode & 0o7777), Seconds: f.stat.Mtim.Sec, Nanoseconds: f.stat.Mtim.Nsec}
 	names, err := f.attributeNames()
 	for _, name := range slices.DeleteFunc(names, belongsToStorage) {
 		value, readErr := f.attribute(name)

@@ -15,16 +15,17 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// ApplySupplement completes a tree that restic has restored. It changes no file's content, even
-// if the two were taken at different times. changingSince is zero unless that may be so.
+// ApplySupplement completes a tree that restic has restored. It never changes a file's contents, even if the supplement
+// and the files were read at different times. If that is possible, as for a live backup, changingSince is when the
+// backup began; otherwise it is zero.
 func ApplySupplement(ctx context.Context, dir string, r io.Reader, changingSince time.Time, o Options) error {
 	s, err := readSupplement(r)
 	if err != nil {
 		return fmt.Errorf("the list of its holes and links is damaged: %w", err)
 	}
 	u := &unpacker{Options: o}
-	defer u.place.close()
-	if err := u.place.open(dir); err != nil {
+	defer u.dirs.close()
+	if err := u.dirs.open(dir); err != nil {
 		return err
 	}
 	for _, path := range slices.Sorted(maps.Keys(s.links)) {
@@ -32,16 +33,16 @@ func ApplySupplement(ctx context.Context, dir string, r io.Reader, changingSince
 			return at(path, err)
 		}
 	}
-	// All holes are made before any is filled, since the volume may have been nearly full.
+	// Punch all holes before filling any, since the volume may be nearly full.
 	for _, isFilling := range []bool{false, true} {
-		err := walk(ctx, dir, Options{}, func(f *found) error {
+		err := walk(ctx, dir, Options{}, func(f *walkEntry) error {
 			data, hasHoles := s.holes[cmp.Or(s.links[f.path], f.path)]
 			modified := time.Unix(f.stat.Mtim.Unix())
 			switch {
 			case f.kind() != unix.S_IFREG, !isFilling && !hasHoles:
 				return nil
 			case isFilling && !changingSince.IsZero() && modified.After(changingSince.Add(-time.Second)) && modified.Before(time.Now()):
-				return nil // it may have gained a vast hole
+				return nil // it changed during the backup, and may have gained a huge hole
 			case !hasHoles:
 				data = []extent{{0, f.stat.Size}}
 			}
@@ -56,16 +57,17 @@ func ApplySupplement(ctx context.Context, dir string, r io.Reader, changingSince
 	for _, pair := range s.top.Attributes {
 		attributes[string(pair[0])] = string(pair[1])
 	}
-	n := node{dir: u.place.current().fd, name: ".", fd: u.place.current().fd}
+	n := fileRef{dir: u.dirs.current().fd, name: ".", fd: u.dirs.current().fd}
 	if err := u.setMetadata(&tar.Header{Name: "./", Uid: s.top.UID, Gid: s.top.GID, Mode: s.top.Mode}, n, attributes); err != nil {
 		return at("./", err)
 	}
 	return n.setModified(unix.Timespec{Sec: s.top.Seconds, Nsec: s.top.Nanoseconds})
 }
 
-// supplement has each file's data, and each further name's first one, by path.
+// supplement is a parsed supplement. holes has each sparse file's data extents, and links has each hard link's first
+// path.
 type supplement struct {
-	top     *topDirectory
+	top     *rootMetadata
 	holes   map[string][]extent
 	links   map[string]string
 	samples attributeSamples
@@ -98,9 +100,9 @@ func readSupplement(r io.Reader) (supplement, error) {
 
 func (u *unpacker) noteLost(samples attributeSamples) {
 	for _, attribute := range slices.Sorted(maps.Keys(samples)) {
-		path, _ := split(samples[attribute]) // a bad one leads nowhere
-		err := u.place.withParentOf(path, func(dir int, name string) error {
-			_, err := node{dir: dir, name: name, fd: -1}.attribute(attribute)
+		path, _ := split(samples[attribute]) // an invalid path is simply not found
+		err := u.dirs.withParentOf(path, func(dir int, name string) error {
+			_, err := fileRef{dir: dir, name: name, fd: -1}.attribute(attribute)
 			return err
 		})
 		if errors.Is(err, unix.EOPNOTSUPP) || errors.Is(err, unix.ENODATA) {
@@ -109,27 +111,28 @@ func (u *unpacker) noteLost(samples attributeSamples) {
 	}
 }
 
-// relink makes two names one entry. It leaves regular files, which restic has linked, and names that have since gone their own ways.
+// relink makes two paths hard links to one inode. It skips regular files, which restic has linked already, and paths
+// that are no longer the same file.
 func (u *unpacker) relink(firstName, otherName string) error {
 	first, firstErr := split(firstName)
 	other, otherErr := split(otherName)
 	if err := cmp.Or(firstErr, otherErr); err != nil {
 		return err
 	}
-	err := u.place.withParentOf(first, func(firstDir int, firstName string) error {
-		return u.place.withParentOf(other, func(dir int, name string) error {
+	err := u.dirs.withParentOf(first, func(firstDir int, firstName string) error {
+		return u.dirs.withParentOf(other, func(dir int, name string) error {
 			var a, b, parent unix.Stat_t
 			err := cmp.Or(unix.Fstatat(firstDir, firstName, &a, unix.AT_SYMLINK_NOFOLLOW), unix.Fstatat(dir, name, &b, unix.AT_SYMLINK_NOFOLLOW), unix.Fstat(dir, &parent))
 			if kind := a.Mode & unix.S_IFMT; err != nil || kind == unix.S_IFREG || kind == unix.S_IFDIR || a.Ino == b.Ino ||
 				a.Mode != b.Mode || a.Rdev != b.Rdev || a.Mtim != b.Mtim {
 				return err
 			}
-			// Two links that were made in one tick of the clock may still differ.
-			target, _ := readLink(node{dir: firstDir, name: firstName})
-			if otherTarget, _ := readLink(node{dir: dir, name: name}); otherTarget != target {
+			// Two symlinks that were created in the same clock tick may still have different targets.
+			target, _ := readLink(fileRef{dir: firstDir, name: firstName})
+			if otherTarget, _ := readLink(fileRef{dir: dir, name: name}); otherTarget != target {
 				return nil
 			}
-			return cmp.Or(unix.Unlinkat(dir, name, 0), unix.Linkat(firstDir, firstName, dir, name, 0), node{dir: dir, name: "."}.setModified(parent.Mtim))
+			return cmp.Or(unix.Unlinkat(dir, name, 0), unix.Linkat(firstDir, firstName, dir, name, 0), fileRef{dir: dir, name: "."}.setModified(parent.Mtim))
 		})
 	})
 	if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENOTDIR) || errors.Is(err, unix.ELOOP) {

@@ -13,13 +13,13 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// table is a map from checksums. It is filled, then sorted, and only then read. Its
-// rows are outside Go's heap, where growth and the collector's margin would double their size.
+// table is a map keyed by checksums. It must be filled, then sorted, and only then read. Its rows are outside Go's
+// heap, where slice growth and the garbage collector's headroom would double their size.
 type table[Value uint64 | struct{}] struct {
 	memory []byte
 	rows   []row[Value]
 
-	// starts has the first row whose key begins with each value of indexBits.
+	// starts indexes the rows by the first indexBits bits of their keys.
 	starts [1<<indexBits + 1]int
 }
 
@@ -48,7 +48,7 @@ func (t *table[Value]) add(key uint64, value Value) (err error) {
 	return nil
 }
 
-// free leaves the table empty.
+// free releases the table's memory, and leaves it empty.
 func (t *table[Value]) free() {
 	if t.memory != nil {
 		_ = unix.Munmap(t.memory) // it fails only for memory that is not mapped
@@ -77,7 +77,8 @@ func (t *table[Value]) get(key uint64) (value Value, ok bool) {
 	return value, ok
 }
 
-// sumSet is a list of checksums that has come from the other side. The last of the list says something of the whole.
+// sumSet is a list of checksums received from the other side. The list's last number is not a member, but a summary:
+// the tree's checksum, or the number of renames.
 type sumSet struct {
 	table[struct{}]
 	last uint64
@@ -88,7 +89,7 @@ func (s *sumSet) has(sum uint64) bool {
 	return ok
 }
 
-// read replaces the set.
+// read replaces the set with the list in r.
 func (s *sumSet) read(r io.Reader) error {
 	s.free()
 	buffered := bufio.NewReaderSize(r, bufferSize)

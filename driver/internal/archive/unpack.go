@@ -17,15 +17,15 @@ import (
 	"stowage/backends"
 )
 
-// GNU tar's own types of entry.
+// Entry types that only GNU tar writes.
 const (
 	typeVolumeLabel    = 'V'
 	typeIncrementalDir = 'D'
 )
 
-// Unpack fills dir from a tar, which may be compressed. Nothing else may write to
-// dir meanwhile. Owners go by their numbers, and of two entries with one name the
-// later wins. If it fails, dir has part of the tree, and a read of r may still be under way.
+// Unpack extracts a tar, which may be compressed, into dir. Nothing else may write to dir meanwhile. Owners are set by
+// their numeric IDs, and of two entries with the same name the later wins. If it fails, dir holds part of the tree, and
+// a read of r may still be in progress.
 func Unpack(ctx context.Context, r io.Reader, dir string, o Options) (Totals, error) {
 	return (&unpacker{Options: o}).unpack(ctx, r, dir)
 }
@@ -33,19 +33,20 @@ func Unpack(ctx context.Context, r io.Reader, dir string, o Options) (Totals, er
 func (u *unpacker) unpack(ctx context.Context, r io.Reader, dir string) (Totals, error) {
 	u.in = newInput(ctx, r, u.progress)
 	defer u.in.stop()
-	u.place.finish = u.finishDir
-	defer u.place.close()
-	if err := u.place.open(dir); err != nil {
+	u.dirs.finish = u.finishDir
+	defer u.dirs.close()
+	if err := u.dirs.open(dir); err != nil {
 		return u.totals, err
 	}
 	for {
-		// A reader lasts for one entry, because the data is taken past it, straight from the buffers.
+		// Use a new tar.Reader for each entry, because file data bypasses it and is taken straight from the input's
+		// buffers.
 		u.headers.Reset()
 		u.entry = tar.NewReader(headerReader{u})
 		u.isInHeader = true
 		h, err := u.entry.Next()
 		if u.isInHeader = false; errors.Is(err, io.EOF) {
-			return u.totals, cmp.Or(u.in.finish(), u.place.leaveAll())
+			return u.totals, cmp.Or(u.in.finish(), u.dirs.leaveAll())
 		} else if err != nil {
 			return u.totals, damaged(err)
 		}
@@ -62,18 +63,18 @@ func (u *unpacker) unpack(ctx context.Context, r io.Reader, dir string) (Totals,
 type unpacker struct {
 	Options
 	in     *input
-	place  place
+	dirs   dirStack
 	totals Totals
 
-	// isStrict refuses to leave out an attribute.
+	// isStrict makes it an error if an extended attribute cannot be set.
 	isStrict bool
 
 	// patchFile is set if the entries are changes to an earlier copy.
-	patchFile func(*unpacker, *tar.Header, node) error
+	patchFile func(*unpacker, *tar.Header, fileRef) error
 
 	entry *tar.Reader
 
-	// headers is all that entry has read while isInHeader.
+	// headers collects the raw bytes that entry reads while isInHeader is set, for storedExtents.
 	headers    bytes.Buffer
 	isInHeader bool
 }
@@ -83,7 +84,7 @@ type headerReader struct{ *unpacker }
 func (r headerReader) Read(p []byte) (int, error) {
 	n, err := r.in.Read(p)
 	if r.isInHeader {
-		// Records, a long name, a long link and a map of holes, each at its limit.
+		// Allow for pax records, a long name, a long link and a sparse map, each at its limit.
 		if r.headers.Write(p[:n]); r.headers.Len() > 5*maxHeader {
 			return 0, tar.ErrFieldTooLong
 		}
@@ -109,11 +110,11 @@ func (u *unpacker) add(h *tar.Header) error {
 	if len(path) == 0 {
 		return backends.ErrInvalid.Errorf("the top of an archive must be a directory")
 	}
-	parent, err := u.place.enter(path[:len(path)-1], false)
+	parent, err := u.dirs.enter(path[:len(path)-1], false)
 	if err != nil {
 		return err
 	}
-	n := node{dir: parent.fd, name: path[len(path)-1], fd: -1}
+	n := fileRef{dir: parent.fd, name: path[len(path)-1], fd: -1}
 	switch h.Typeflag {
 	case tar.TypeReg, tar.TypeCont, tar.TypeGNUSparse:
 		if u.patchFile != nil && h.PAXRecords[patchRecord] != "" {
@@ -135,7 +136,7 @@ func (u *unpacker) add(h *tar.Header) error {
 	if err != nil {
 		return err
 	}
-	return u.describe(h, n)
+	return u.applyHeader(h, n)
 }
 
 func (u *unpacker) skipData() error {
@@ -143,8 +144,9 @@ func (u *unpacker) skipData() error {
 	return damaged(err)
 }
 
-// create replaces what an earlier entry has put under the name, and so never writes through it.
-func (n node) create(call func() error) error {
+// create runs call, which creates the file. If an earlier entry has the name, it removes that first, and so never
+// writes through a link.
+func (n fileRef) create(call func() error) error {
 	err := call()
 	if !errors.Is(err, unix.EEXIST) {
 		return err
@@ -159,7 +161,7 @@ func (n node) create(call func() error) error {
 }
 
 func (u *unpacker) addDir(h *tar.Header, path []string) error {
-	dir, err := u.place.enter(path, true)
+	dir, err := u.dirs.enter(path, true)
 	if err != nil {
 		return err
 	}
@@ -168,36 +170,37 @@ func (u *unpacker) addDir(h *tar.Header, path []string) error {
 		return err
 	}
 	if u.patchFile != nil {
-		if err := (node{fd: dir.fd}).removeAttributes(); err != nil {
+		if err := (fileRef{fd: dir.fd}).removeAttributes(); err != nil {
 			return err
 		}
 	}
 	dir.modified, dir.defaultACL = timeOf(h), attributes[defaultACL]
 	delete(attributes, defaultACL)
-	if err := u.setMetadata(h, node{fd: dir.fd}, attributes); err != nil {
+	if err := u.setMetadata(h, fileRef{fd: dir.fd}, attributes); err != nil {
 		return err
 	}
 	return u.skipData()
 }
 
-// finishDir gives a directory what its entries would have changed, or inherited.
+// finishDir sets a directory's time and default ACL. They are set last, because creating entries would change the one
+// and inherit the other.
 func (u *unpacker) finishDir(dir *level) error {
-	n := node{dir: dir.fd, name: ".", fd: dir.fd}
+	n := fileRef{dir: dir.fd, name: ".", fd: dir.fd}
 	if dir.defaultACL != "" {
-		if err := u.setAttribute(u.place.path(), n, defaultACL, dir.defaultACL); err != nil {
+		if err := u.setAttribute(u.dirs.path(), n, defaultACL, dir.defaultACL); err != nil {
 			return err
 		}
 	}
 	return n.setModified(dir.modified)
 }
 
-func (u *unpacker) addLink(h *tar.Header, n node, path []string) error {
+func (u *unpacker) addLink(h *tar.Header, n fileRef, path []string) error {
 	target, err := split(h.Linkname)
-	if err != nil || slices.Equal(target, path) { // GNU tar links a file that it is given twice to itself
+	if err != nil || slices.Equal(target, path) { // GNU tar links a file to itself if it was named twice
 		return err
 	}
-	err = u.place.withParentOf(target, func(dir int, name string) error {
-		if u.patchFile != nil && n.isSameFile(node{dir: dir, name: name}) {
+	err = u.dirs.withParentOf(target, func(dir int, name string) error {
+		if u.patchFile != nil && n.isSameFile(fileRef{dir: dir, name: name}) {
 			return nil
 		}
 		return n.create(func() error { return unix.Linkat(dir, name, n.dir, n.name, 0) })
@@ -208,7 +211,7 @@ func (u *unpacker) addLink(h *tar.Header, n node, path []string) error {
 	return err
 }
 
-func (u *unpacker) addFile(h *tar.Header, n node) error {
+func (u *unpacker) addFile(h *tar.Header, n fileRef) error {
 	err := n.create(func() (err error) {
 		n.fd, err = openat(n.dir, n.name, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o600)
 		return err
@@ -219,9 +222,9 @@ func (u *unpacker) addFile(h *tar.Header, n node) error {
 	start := u.in.offset
 	if err = u.fill(h, n.fd); err == nil {
 		u.totals.Bytes += u.in.offset - start
-		err = u.describe(h, n)
+		err = u.applyHeader(h, n)
 	}
-	// A network filesystem reports a failed write only now.
+	// A network filesystem may report a failed write only on close.
 	return cmp.Or(err, os.NewSyscallError("close", unix.Close(n.fd)))
 }
 
@@ -252,7 +255,7 @@ func (u *unpacker) fill(h *tar.Header, fd int) error {
 	return nil
 }
 
-// fillFindingHoles is for GNU's older formats, whose holes archive/tar gives as zeroes.
+// fillFindingHoles extracts a file in one of GNU's older sparse formats, whose holes archive/tar returns as zeroes.
 func (u *unpacker) fillFindingHoles(fd int, size int64) error {
 	buffer := make([]byte, min(size, bufferSize))
 	for offset := int64(0); offset < size; offset += bufferSize {
@@ -264,5 +267,5 @@ func (u *unpacker) fillFindingHoles(fd int, size int64) error {
 			return err
 		}
 	}
-	return u.skipData() // it fails if there is more than the map accounts for
+	return u.skipData() // this fails if there is more data than the map accounts for
 }

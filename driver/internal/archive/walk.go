@@ -12,57 +12,57 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// namesAtOnce is how much of a directory is in memory.
+// namesAtOnce is how many of a directory's entries are in memory at a time.
 const namesAtOnce = 4096
 
-// node is something in a directory.
-type node struct {
+// fileRef refers to a file of any type, by an open directory and a name in it.
+type fileRef struct {
 	dir  int
 	name string
 
-	// fd is -1 unless it is a regular file or a directory, and open.
+	// fd is the open file, or -1. Only regular files and directories are ever opened.
 	fd int
 }
 
-// found is a node that a walk has come to. Its path starts with "./", and a directory's ends with "/".
-type found struct {
-	node
+// walkEntry is a file that a walk has reached. Its path starts with "./", and a directory's ends with "/".
+type walkEntry struct {
+	fileRef
 	path string
 	stat unix.Stat_t
 }
 
-func (f *found) kind() uint32 { return f.stat.Mode & unix.S_IFMT }
+func (f *walkEntry) kind() uint32 { return f.stat.Mode & unix.S_IFMT }
 
-func (f *found) id() fileID { return fileID{f.stat.Dev, f.stat.Ino} }
+func (f *walkEntry) id() fileID { return fileID{f.stat.Dev, f.stat.Ino} }
 
-// isShared is true of a file with several names.
-func (f *found) isShared() bool { return f.stat.Nlink > 1 && f.kind() != unix.S_IFDIR }
+// isHardLinked reports whether the file has several names.
+func (f *walkEntry) isHardLinked() bool { return f.stat.Nlink > 1 && f.kind() != unix.S_IFDIR }
 
-// open is for a regular file that the walk may not have opened. The walk closes it.
-func (f *found) open() (err error) {
+// open opens a regular file, unless the walk has done so already. The walk closes it.
+func (f *walkEntry) open() (err error) {
 	if f.fd < 0 && f.kind() == unix.S_IFREG {
 		f.fd, err = openToRead(f.dir, f.name, unix.O_NOFOLLOW)
 	}
 	return err
 }
 
-// walker visits a tree that may be changing, each directory before its content.
+// walker visits a tree that may be changing. It visits each directory before its contents.
 type walker struct {
 	Options
-	visit func(*found) error
-	files effort
+	visit func(*walkEntry) error
+	files fileAccess
 }
 
-// effort is how much a walk does for a regular file before it visits that.
-type effort int
+// fileAccess says what a walk does with a regular file before visiting it: open and stat it, only stat it, or neither.
+type fileAccess int
 
 const (
-	openFiles effort = iota
+	openFiles fileAccess = iota
 	statFiles
 	nameFiles
 )
 
-func walk(ctx context.Context, dir string, o Options, visit func(*found) error) error {
+func walk(ctx context.Context, dir string, o Options, visit func(*walkEntry) error) error {
 	return walker{o, visit, openFiles}.walk(ctx, dir)
 }
 
@@ -71,7 +71,7 @@ func (w walker) walk(ctx context.Context, dir string) error {
 	if err != nil {
 		return &fs.PathError{Op: "open", Path: dir, Err: err}
 	}
-	top := &found{node: node{dir: fd, name: ".", fd: fd}, path: "."}
+	top := &walkEntry{fileRef: fileRef{dir: fd, name: ".", fd: fd}, path: "."}
 	if err := unix.Fstat(fd, &top.stat); err != nil {
 		unix.Close(fd)
 		return &fs.PathError{Op: "stat", Path: dir, Err: err}
@@ -79,7 +79,8 @@ func (w walker) walk(ctx context.Context, dir string) error {
 	return w.directory(ctx, top, 0)
 }
 
-// openToRead leaves the access time alone where it may, and does not wait if the name has become a FIFO's.
+// openToRead opens a file without updating its access time, if that is permitted. It does not block if the file has
+// been replaced by a FIFO.
 func openToRead(dir int, name string, flags int) (int, error) {
 	flags |= unix.O_RDONLY | unix.O_CLOEXEC | unix.O_NOCTTY | unix.O_NONBLOCK
 	fd, err := openat(dir, name, flags|unix.O_NOATIME, 0)
@@ -89,8 +90,8 @@ func openToRead(dir int, name string, flags int) (int, error) {
 	return fd, err
 }
 
-// directory closes d.
-func (w walker) directory(ctx context.Context, d *found, depth int) error {
+// directory visits d and everything in it, and closes d.
+func (w walker) directory(ctx context.Context, d *walkEntry, depth int) error {
 	d.path += "/"
 	file := os.NewFile(uintptr(d.fd), d.path)
 	defer file.Close()
@@ -106,7 +107,7 @@ func (w walker) directory(ctx context.Context, d *found, depth int) error {
 	}
 	for {
 		entries, err := file.ReadDir(namesAtOnce)
-		if errors.Is(err, io.EOF) || errors.Is(err, unix.ENOENT) { // the latter if it has just been removed
+		if errors.Is(err, io.EOF) || errors.Is(err, unix.ENOENT) { // ENOENT if the directory has just been removed
 			return nil
 		} else if err != nil {
 			return err
@@ -123,8 +124,8 @@ func (w walker) directory(ctx context.Context, d *found, depth int) error {
 	}
 }
 
-func (w walker) entry(ctx context.Context, parent *found, entry fs.DirEntry, depth int) (err error) {
-	f := &found{node: node{dir: parent.fd, name: entry.Name(), fd: -1}, path: parent.path + entry.Name()}
+func (w walker) entry(ctx context.Context, parent *walkEntry, entry fs.DirEntry, depth int) (err error) {
+	f := &walkEntry{fileRef: fileRef{dir: parent.fd, name: entry.Name(), fd: -1}, path: parent.path + entry.Name()}
 	if entry.Type().IsRegular() && w.files == openFiles || entry.IsDir() {
 		if f.fd, err = openToRead(f.dir, f.name, unix.O_NOFOLLOW); err == nil {
 			err = unix.Fstat(f.fd, &f.stat)
@@ -154,8 +155,8 @@ func isMountPoint(fd int) bool {
 	return unix.Statx(fd, "", unix.AT_EMPTY_PATH, 0, &stat) == nil && stat.Attributes&unix.STATX_ATTR_MOUNT_ROOT != 0
 }
 
-// again repeats a system call that a signal has interrupted, as one may on FUSE.
-func again(call func() (int, error)) (int, error) {
+// retryEINTR repeats a system call that a signal has interrupted, as can happen on FUSE.
+func retryEINTR(call func() (int, error)) (int, error) {
 	for {
 		if n, err := call(); !errors.Is(err, unix.EINTR) {
 			return n, err
@@ -164,5 +165,5 @@ func again(call func() (int, error)) (int, error) {
 }
 
 func openat(dir int, name string, flags int, mode uint32) (int, error) {
-	return again(func() (int, error) { return unix.Openat(dir, name, flags, mode) })
+	return retryEINTR(func() (int, error) { return unix.Openat(dir, name, flags, mode) })
 }

@@ -7,10 +7,10 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// HasWriters reports whether the kernel knows of a process that has a file of the tree open or mapped for writing.
+// HasWriters reports whether any file in the tree is known to be open or mapped for writing.
 func HasWriters(ctx context.Context, dir string) (bool, error) {
 	errFound := errors.New("it has a writer")
-	err := walk(ctx, dir, Options{}, func(f *found) error {
+	err := walk(ctx, dir, Options{}, func(f *walkEntry) error {
 		if f.kind() != unix.S_IFREG {
 			return nil
 		}

@@ -1,10 +1,15 @@
-// Package backup keeps the files of volumes in a restic repository, by running restic.
+// Package backup stores the files of volumes in a restic repository, by running restic.
 //
-// A backup is two of restic's snapshots, with the same tags but for the first. One has the
-// volume's files at its top. The other, the record, is written only once restic has read
-// all of them, and holds their supplement (see package archive). restic also saves a
-// snapshot that lacks files, and to mark one afterwards needs the whole repository locked.
-// So files with no record are no backup, whenever a call is killed.
+// A backup is two restic snapshots, whose tags differ only in the first. One holds the volume's files. The other, the
+// record, holds their supplement (see package archive), and is written only after restic has read every file.
+//
+// The record is needed because restic also saves a snapshot when it could not read some files, and tagging a snapshot
+// afterwards needs an exclusive lock on the repository. So files with no record do not count as a backup, and a call
+// may be killed at any point.
+//
+// backup.go defines a backup and its tags. create.go, list.go, restore.go and prune.go are the commands, and table.go
+// prints a list. repository.go and credentials.go find restic and open the repository. restic.go runs restic, and
+// locks.go waits for its locks.
 package backup
 
 import (
@@ -20,15 +25,16 @@ const (
 	filesTag  = "stowage"
 	recordTag = "stowage-record"
 
-	// format changes if an older driver must leave a backup alone.
+	// format is the version of a backup's layout. It changes when older drivers must ignore a backup.
 	format = "1"
 
 	supplementFile = "supplement.json"
 )
 
-// Backup is a whole one.
+// Backup describes one backup.
 type Backup struct {
-	// ID is that of restic's snapshot of the files. A volume with none has only a record, and so that one's.
+	// ID is the ID of the restic snapshot with the files. An empty volume has only a record, and then it is the
+	// record's.
 	ID    string    `json:"id"`
 	Taken time.Time `json:"taken"`
 
@@ -42,13 +48,13 @@ type Backup struct {
 	Size   int64  `json:"size"`
 	FSType string `json:"fsType,omitempty"`
 
-	// Live is set if the files were read from the volume itself, and so are not of one instant.
+	// Live is set if the files were read from the volume itself, and so are not a point-in-time copy.
 	Live bool `json:"live"`
 
-	// run is random, and pairs the two snapshots even in a copy of the repository.
+	// run is a random ID that pairs the two snapshots, even in a copy of the repository, where their IDs differ.
 	run string
 
-	// instance tells the volume from an earlier one with its name.
+	// instance distinguishes the volume from an earlier one with the same name.
 	instance string
 
 	bytesPerInode, entries, bytes int64
@@ -57,26 +63,26 @@ type Backup struct {
 	// hasWriters is set if a process had one of the files open for writing.
 	hasWriters bool
 
-	// recordID is empty for files that have no record.
+	// recordID is the ID of the record's snapshot, or empty if there is none.
 	recordID string
 }
 
-// ShortID is as restic prints it.
+// ShortID returns the ID abbreviated as restic prints it.
 func (b Backup) ShortID() string { return b.ID[:min(len(b.ID), 8)] }
 
-// series is the same for the backups that retention weighs against each other.
+// series identifies the backups of one volume. Retention rules apply to each series separately.
 type series struct{ pool, node, volume, instance, owner, claim string }
 
 func (b Backup) series() series {
 	return series{b.Pool, b.Node, b.Volume, b.instance, b.Owner, b.Claim}
 }
 
-// tag escapes its value, since restic splits tags at commas and trims them.
+// tag returns KEY=VALUE with the value escaped, since restic splits tags at commas and trims them.
 func tag(key, value string) string {
 	return key + "=" + strings.ReplaceAll(url.PathEscape(value), "%2F", "/")
 }
 
-// tags returns the value of restic's --tag. Backups store these names, so they never change.
+// tags returns the argument of restic's --tag. Backups store these names, so they must never change.
 func (b Backup) tags(first string) string {
 	tags := []string{first}
 	number := func(n int64) string { return strconv.FormatInt(n, 10) }
@@ -94,7 +100,7 @@ func (b Backup) tags(first string) string {
 	return strings.Join(tags, ",")
 }
 
-// parseTags returns false for a snapshot that this version of Stowage has not written.
+// parseTags is the inverse of tags. It reports false for a snapshot that is not Stowage's, or has another format.
 func parseTags(tags []string) (b Backup, ok bool) {
 	values := map[string]string{}
 	for _, tag := range tags {
@@ -111,11 +117,11 @@ func parseTags(tags []string) (b Backup, ok bool) {
 		bytesPerInode: number("bytesPerInode"), entries: number("entries"), bytes: number("bytes"), isEmpty: values["empty"] == "true",
 		hasWriters: values["writers"] == "true",
 	}
-	b.FSType, _ = backends.FSTypeOption.Parse(values["fsType"]) // empty for a directory
+	b.FSType, _ = backends.FSTypeOption.Parse(values["fsType"]) // empty if the volume is a directory
 	var err error
 	b.Taken, err = time.Parse(time.RFC3339Nano, values["taken"])
 	return b, err == nil && values["format"] == format && b.run != "" && b.Volume != ""
 }
 
-// IsFuture reports whether a time is further ahead than nodes' clocks differ, and so comes from a wrong one.
+// IsFuture reports whether t is further ahead of now than clock skew explains, and so came from a wrong clock.
 func IsFuture(t, now time.Time) bool { return t.Unix() > now.Add(time.Hour).Unix() }

@@ -21,8 +21,9 @@ import (
 	"stowage/driver/internal/commandline"
 )
 
-// lockPatience outlasts the lock of a prune whose node has died.
-const lockPatience = 35 * time.Minute
+// lockTimeout is how long a backup waits for the repository's lock. It outlasts the lock of a prune whose node has
+// died.
+const lockTimeout = 35 * time.Minute
 
 // Request asks for a backup.
 type Request struct {
@@ -31,10 +32,10 @@ type Request struct {
 	// Claim, if set, is recorded in place of the one in the volume's labels, which may lag behind the cluster.
 	Claim string
 
-	// IsScheduled is set if nobody is there to see where a new repository is made.
+	// IsScheduled is set for an unattended backup. Such a backup never creates a repository at a local path.
 	IsScheduled bool
 
-	// Towards returns the function that shows progress to a total, or nil.
+	// Towards is given the total number of bytes, and returns the function that shows progress, or nil.
 	Towards func(total int64) func(done int64)
 }
 
@@ -43,12 +44,13 @@ type Created struct {
 	Backup
 	archive.Contents
 
-	// FilesRead counts those that were new or had changed. Added is what the repository lacked, before compression.
+	// FilesRead counts the files that were new or had changed. Added is the number of bytes new to the repository,
+	// before compression.
 	FilesRead int64 `json:"filesRead"`
 	Added     int64 `json:"added"`
 }
 
-// Print writes the form for people.
+// Print writes the report as text.
 func (c Created) Print(w io.Writer) {
 	subject, source := "volume "+backends.Quote(c.Volume), "a copy of one instant"
 	if c.Claim != "" {
@@ -66,10 +68,11 @@ func (r *Repository) Create(ctx context.Context, e *engine.Engine, request Reque
 	if namespace, name, _ := strings.Cut(request.Claim, "/"); request.Claim != "" && cmp.Or(engine.CheckName(namespace), engine.CheckName(name)) != nil {
 		return c, backends.ErrInvalid.Errorf("%s is not a claim; write NAMESPACE/NAME", backends.Quote(request.Claim))
 	}
-	// A slip makes no repository, and a repository that is out of reach freezes no volume.
-	brief, cancel := context.WithTimeout(ctx, r.pool.Timeout)
+	// Check the volume first, so that a mistyped name creates no repository. Then check the repository, so that an
+	// unreachable one freezes no volume.
+	shortCtx, cancel := context.WithTimeout(ctx, r.pool.Timeout)
 	defer cancel()
-	if s, err := e.Describe(brief, request.Name, false); s.Key == "" {
+	if s, err := e.Describe(shortCtx, request.Name, false); s.Key == "" {
 		return c, err
 	}
 	node, err := r.node()
@@ -91,33 +94,35 @@ func (r *Repository) Create(ctx context.Context, e *engine.Engine, request Reque
 		c.Node = node
 	}
 	err = e.Read(ctx, request.ReadRequest, func(ctx context.Context, files engine.Files) error {
-		if err := c.survey(ctx, files, supplement); err != nil {
+		if err := c.inspect(ctx, files, supplement); err != nil {
 			return err
 		}
 		if c.Claim = cmp.Or(request.Claim, c.Claim); c.isEmpty {
-			return nil // restic refuses to save nothing
+			return nil // restic refuses to back up an empty directory
 		}
-		summary, err := r.save(ctx, command{dir: files.Dir, args: []string{"--host=" + node, "--tag=" + c.tags(filesTag), c.parentFlag(earlier.whole), "--no-scan", "."}}, request.Towards(c.Bytes))
+		summary, err := r.save(ctx, command{dir: files.Dir, args: []string{"--host=" + node, "--tag=" + c.tags(filesTag), c.parentFlag(earlier.complete), "--no-scan", "."}}, request.Towards(c.Bytes))
 		c.ID, c.Added, c.FilesRead = summary.SnapshotID, summary.DataAdded, summary.FilesNew+summary.FilesChanged
 		return err
 	})
 	if err != nil {
 		return c, err
 	}
-	// The record is dated just before the files, so that restic's "latest" means the files.
+	// Date the record just before the files, so that restic's "latest" selects the files.
 	date := "--time=" + c.Taken.Add(-time.Second).Format(time.DateTime)
 	summary, err := r.save(ctx, command{stdin: supplement, args: []string{"--host=" + node, "--tag=" + c.tags(recordTag), date, "--force", "--stdin", "--stdin-filename=" + supplementFile}}, nil)
 	c.ID = cmp.Or(c.ID, summary.SnapshotID)
 	return c, err
 }
 
-// parentFlag names the backup whose unchanged files restic need not read. It would find none by itself, since the directory differs each time.
+// parentFlag returns the flag that names the parent snapshot, whose unchanged files restic need not read. restic would
+// not find a parent by itself, since the directory's path differs each time.
 func (b Backup) parentFlag(earlier []Backup) string {
 	for _, parent := range slices.Backward(earlier) {
 		if parent.series() != b.series() || parent.isEmpty {
 			continue
 		}
-		// A write through a memory map may have changed a file and not its times, so the first backup after the writers have gone reads all.
+		// A write through a memory map may have changed a file without changing its times. So the first backup after
+		// the writers have gone reads every file.
 		if parent.hasWriters && !b.hasWriters {
 			break
 		}
@@ -126,8 +131,8 @@ func (b Backup) parentFlag(earlier []Backup) string {
 	return "--force"
 }
 
-// survey describes the volume, and writes its supplement.
-func (c *Created) survey(ctx context.Context, files engine.Files, supplement io.Writer) error {
+// inspect fills in the volume's details, and writes its supplement.
+func (c *Created) inspect(ctx context.Context, files engine.Files, supplement io.Writer) error {
 	l := files.Volume.Labels
 	c.Volume, c.Owner, c.Claim, c.Size, c.FSType, c.bytesPerInode, c.Live = l.Name, l.Owner, l.Claim, files.Volume.Size, l.FSType, l.BytesPerInode, files.IsLive
 	if c.instance = cmp.Or(l.Lineage, l.FSID); c.instance == "" {
@@ -150,12 +155,12 @@ func (c *Created) survey(ctx context.Context, files engine.Files, supplement io.
 func (r *Repository) save(ctx context.Context, c command, progress func(done int64)) (summary message, err error) {
 	c.args, c.stdout = append([]string{"backup"}, c.args...), messages(&summary, progress)
 	var lost string
-	c.onComplaint = func(text string) {
-		if strings.HasPrefix(text, "can not obtain extended attribute") { // restic says so, and still succeeds
+	c.onStderr = func(text string) {
+		if strings.HasPrefix(text, "can not obtain extended attribute") { // restic prints this, and still exits 0
 			lost = text
 		}
 	}
-	switch err := r.runLocking(ctx, lockPatience, c); {
+	switch err := r.runLocking(ctx, lockTimeout, c); {
 	case err != nil:
 		return summary, err
 	case lost != "":
@@ -166,7 +171,8 @@ func (r *Repository) save(ctx context.Context, c command, progress func(done int
 	return summary, nil
 }
 
-// memoryFile is not a pipe, whose reader would take a killed writer for one that has finished.
+// memoryFile returns an anonymous file for the supplement. A pipe would not do: if this process were killed, restic
+// would take the truncated input for complete.
 func memoryFile() (*os.File, error) {
 	fd, err := unix.MemfdCreate(supplementFile, unix.MFD_CLOEXEC)
 	if err != nil {

@@ -14,7 +14,7 @@ import (
 	"stowage/backends"
 )
 
-// readCredentials puts them in restic's environment, which unlike its arguments only root can read.
+// readCredentials puts the credentials in restic's environment, which, unlike its arguments, only root can read.
 func (r *Repository) readCredentials() error {
 	settings := r.pool.Backup
 	passwordFile, password, err := r.readCredential("passwordFile", settings.PasswordFile)
@@ -39,7 +39,8 @@ func (r *Repository) readCredentials() error {
 	return r.addEnv(envFile, string(text))
 }
 
-// readCredential does not repeat a name that is no file's, since it may be the secret itself.
+// readCredential reads a credential file. Its error omits a relative name, in case someone has put the secret itself in
+// the setting.
 func (r *Repository) readCredential(key, name string) (path string, content []byte, err error) {
 	dir := filepath.Join(r.pool.Dir(), backends.CredentialsDir)
 	path, shown := filepath.Join(dir, name), "in "+dir
@@ -53,7 +54,7 @@ func (r *Repository) readCredential(key, name string) (path string, content []by
 	return path, content, err
 }
 
-// addEnv reads lines as a shell would, but expands nothing.
+// addEnv adds the assignments in an envFile. It accepts a shell's quotes and comments, but expands nothing.
 func (r *Repository) addEnv(file, text string) error {
 	assignment := regexp.MustCompile(`^(?:export\s+)?([A-Za-z_][A-Za-z0-9_]*)\s*=\s*?(?:"(.*?)"|'(.*?)'|([^"'\s].*?)??)(?:\s+#.*)?$`)
 	isSecret := regexp.MustCompile(`(?i)KEY|SECRET|PASS|TOKEN|SAS`)
@@ -77,21 +78,22 @@ func (r *Repository) addEnv(file, text string) error {
 	return nil
 }
 
-// passwordsIn returns a URL's password and query, in the forms in which a message may have them. The URL need not be valid.
+// passwordsIn returns a URL's password and query, in every form in which a message might contain them. The URL need not
+// be valid.
 func passwordsIn(address string) (forms []string) {
 	_, rest, _ := strings.Cut(address, "://")
 	_, password, _ := strings.Cut(rest[:max(strings.LastIndex(rest, "@"), 0)], ":")
 	_, query, _ := strings.Cut(rest, "?")
 	plain, _ := url.PathUnescape(password)
 	forms = []string{password, plain, strings.TrimPrefix(url.UserPassword("", plain).String(), ":"), query}
-	// A parser that stops at one of these repeats the part before it.
+	// A URL parser that stops at one of these characters quotes the part before it in its error.
 	if i := strings.IndexAny(password, "/?#"); i >= 0 {
 		forms = append(forms, password[:i])
 	}
 	return slices.DeleteFunc(forms, func(form string) bool { return form == "" })
 }
 
-// redact is for all that restic says.
+// redact replaces the secrets in text. All of restic's error output goes through it.
 func (r *Repository) redact(text string) string {
 	for _, secret := range slices.SortedFunc(slices.Values(r.secrets), func(a, b string) int { return len(b) - len(a) }) {
 		text = strings.ReplaceAll(text, secret, "[secret]")

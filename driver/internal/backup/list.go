@@ -13,14 +13,14 @@ import (
 	"stowage/backends"
 )
 
-// listing is what the repository has of Stowage's, oldest first.
+// listing holds Stowage's backups in a repository. complete is sorted oldest first.
 type listing struct {
-	whole []Backup
+	complete []Backup
 
-	// halves are files with no record, or a record whose files are gone. Each has the ID of its one snapshot.
-	halves []Backup
+	// partial holds files that have no record, and records whose files are gone. Each has the ID of its one snapshot.
+	partial []Backup
 
-	// damage is set if some snapshot, of whatever volume, cannot be read.
+	// damage is set if any snapshot, of any volume, cannot be read.
 	damage error
 }
 
@@ -28,14 +28,15 @@ type listing struct {
 // If some cannot be read, it returns the others together with an error.
 func (r *Repository) List(ctx context.Context) ([]Backup, error) {
 	l, err := r.list(ctx, "")
-	return l.whole, cmp.Or(err, l.damage)
+	return l.complete, cmp.Or(err, l.damage)
 }
 
-// list takes no lock, so that it works during a prune, and with keys that can only read. volume may be empty.
+// list lists the backups of a volume, or of all if that is empty. It takes no lock, so that it works during a prune,
+// and with read-only keys.
 func (r *Repository) list(ctx context.Context, volume string) (l listing, err error) {
 	var output bytes.Buffer
-	c := command{args: []string{"snapshots", "--no-lock"}, stdout: &output, isBrief: true, onComplaint: func(text string) {
-		// restic says so, and still succeeds.
+	c := command{args: []string{"snapshots", "--no-lock"}, stdout: &output, isShort: true, onStderr: func(text string) {
+		// restic prints these, and still exits 0.
 		if strings.HasPrefix(text, "Ignoring") || strings.HasPrefix(text, "could not load snapshots") {
 			l.damage = backends.ErrUnavailable.Errorf("some of the repository's snapshots cannot be read; see `restic check`: %s", text)
 		}
@@ -53,17 +54,17 @@ func (r *Repository) list(ctx context.Context, volume string) (l listing, err er
 	if err := json.Unmarshal(output.Bytes(), &snapshots); err != nil {
 		return l, fmt.Errorf("reading restic's list of snapshots: %w", err)
 	}
-	l.whole, l.halves = pair(snapshots)
+	l.complete, l.partial = pair(snapshots)
 	return l, nil
 }
 
-// snapshot is one of restic's.
+// snapshot is one entry of `restic snapshots`.
 type snapshot struct {
 	ID   string   `json:"id"`
 	Tags []string `json:"tags"`
 }
 
-func pair(snapshots []snapshot) (whole, halves []Backup) {
+func pair(snapshots []snapshot) (complete, partial []Backup) {
 	records, hasFiles := map[string]Backup{}, map[string]bool{}
 	var files []Backup
 	for _, s := range snapshots {
@@ -76,23 +77,23 @@ func pair(snapshots []snapshot) (whole, halves []Backup) {
 	}
 	for _, b := range files {
 		if b.recordID = records[b.run].ID; b.recordID != "" {
-			whole = append(whole, b)
+			complete = append(complete, b)
 		} else {
-			halves = append(halves, b)
+			partial = append(partial, b)
 		}
 	}
 	for _, b := range records {
 		if b.recordID = b.ID; b.isEmpty {
-			whole = append(whole, b)
+			complete = append(complete, b)
 		} else if !hasFiles[b.run] {
-			halves = append(halves, b)
+			partial = append(partial, b)
 		}
 	}
-	slices.SortFunc(whole, func(a, b Backup) int { return a.Taken.Compare(b.Taken) })
-	return whole, halves
+	slices.SortFunc(complete, func(a, b Backup) int { return a.Taken.Compare(b.Taken) })
+	return complete, partial
 }
 
-// WithID returns the one backup whose ID starts so. subject says whose the backups are.
+// WithID returns the one backup whose ID starts with id. subject names the backups' owner in errors.
 func WithID(backups []Backup, id, subject string) (Backup, error) {
 	const shortest = 4
 	if len(id) < shortest || strings.Trim(strings.ToLower(id), "0123456789abcdef") != "" {
@@ -108,8 +109,8 @@ func WithID(backups []Backup, id, subject string) (Backup, error) {
 	return Backup{}, backends.ErrInvalid.Errorf("%s has several backups whose ID starts with %s; give more of it", subject, id)
 }
 
-// Newest returns the last of some backups, which are in order. It does not choose between
-// volumes that only have the same name, such as those of a DaemonSet.
+// Newest returns the last of the backups, which must be sorted oldest first. It refuses to choose between different
+// volumes that have the same name, such as those of a DaemonSet's pods.
 func Newest(backups []Backup, subject string) (Backup, error) {
 	if len(backups) == 0 {
 		return Backup{}, backends.ErrNotFound.Errorf("%s has no backup in the repository; `backup ls` lists them", subject)
@@ -134,7 +135,8 @@ func (b Backup) place() string {
 	return "pool " + b.Pool + " on node " + b.Node
 }
 
-// Find returns the backup of a volume that has the ID or, given none, the newest. Of volumes with one name it prefers this pool's on this node.
+// Find returns a volume's backup with the given ID or, if that is empty, its newest. Among volumes of the same name it
+// prefers the one in this pool on this node.
 func (r *Repository) Find(ctx context.Context, volume, id string) (Backup, error) {
 	subject := "volume " + backends.Quote(volume)
 	l, err := r.list(ctx, volume)
@@ -142,7 +144,7 @@ func (r *Repository) Find(ctx context.Context, volume, id string) (Backup, error
 		return Backup{}, err
 	}
 	if id != "" {
-		return WithID(l.whole, id, subject)
+		return WithID(l.complete, id, subject)
 	}
 	if l.damage != nil {
 		return Backup{}, fmt.Errorf("which backup is the newest is not known, so give --id: %w", l.damage)
@@ -151,8 +153,8 @@ func (r *Repository) Find(ctx context.Context, volume, id string) (Backup, error
 	if err != nil {
 		return Backup{}, err
 	}
-	if own := slices.DeleteFunc(slices.Clone(l.whole), func(b Backup) bool { return b.Pool != r.pool.Name || b.Node != "" && b.Node != node }); len(own) > 0 {
+	if own := slices.DeleteFunc(slices.Clone(l.complete), func(b Backup) bool { return b.Pool != r.pool.Name || b.Node != "" && b.Node != node }); len(own) > 0 {
 		return Newest(own, subject)
 	}
-	return Newest(l.whole, subject)
+	return Newest(l.complete, subject)
 }

@@ -11,15 +11,15 @@ import (
 	"time"
 )
 
-// lockLife is how long restic heeds a lock that is not renewed.
+// lockLife is how long a restic lock stays valid without being renewed.
 const lockLife = 30 * time.Minute
 
-// runLocking is for a command that locks the repository, and waits so long for that. restic never
-// removes a lock unasked. `restic unlock` removes only the stale ones: those of this machine's
-// dead processes, and those that nobody has renewed for half an hour.
-func (r *Repository) runLocking(ctx context.Context, patience time.Duration, c command) error {
+// runLocking runs a command that locks the repository, and retries for up to timeout while another holds the lock.
+// restic never removes a lock by itself, so this runs `restic unlock` between attempts. That removes only stale locks:
+// those of dead processes on this machine, and those not renewed for lockLife.
+func (r *Repository) runLocking(ctx context.Context, timeout time.Duration, c command) error {
 	const longestPause = 30 * time.Second
-	deadline := time.Now().Add(patience)
+	deadline := time.Now().Add(timeout)
 	for pause := time.Duration(0); ; pause = min(2*pause+time.Second, longestPause) {
 		err := r.run(ctx, c)
 		if !errors.Is(err, errLocked) || pause > 0 && time.Now().After(deadline) {
@@ -38,15 +38,15 @@ func (r *Repository) runLocking(ctx context.Context, patience time.Duration, c c
 	}
 }
 
-// unlock does nothing while a lock names a process of this machine that is not restic, as one may after
-// a reboot. restic finds out whether that process is alive by sending it SIGHUP, which would end it.
+// unlock runs `restic unlock`, unless a lock names a live process on this machine that is not restic, as can happen
+// after a reboot. restic tests whether that process is alive by sending it SIGHUP, which would kill it.
 func (r *Repository) unlock(ctx context.Context) error {
 	hostname, err := os.Hostname()
 	if err != nil {
 		return err
 	}
 	var ids bytes.Buffer
-	if err := r.run(ctx, command{args: []string{"list", "--no-lock", "locks"}, stdout: &ids, isBrief: true}); err != nil {
+	if err := r.run(ctx, command{args: []string{"list", "--no-lock", "locks"}, stdout: &ids, isShort: true}); err != nil {
 		return err
 	}
 	for id := range strings.FieldsSeq(ids.String()) {
@@ -56,8 +56,9 @@ func (r *Repository) unlock(ctx context.Context) error {
 			Hostname string    `json:"hostname"`
 			PID      int       `json:"pid"`
 		}
-		// A lock that cannot be read has most often just gone, and names no process to restic either.
-		if r.run(ctx, command{args: []string{"cat", "--no-lock", "--", "lock", id}, stdout: &text, isBrief: true}) != nil || json.Unmarshal(text.Bytes(), &lock) != nil {
+		// Skip a lock that cannot be read. It has most likely just been removed, and restic could not get a process ID
+		// from it either.
+		if r.run(ctx, command{args: []string{"cat", "--no-lock", "--", "lock", id}, stdout: &text, isShort: true}) != nil || json.Unmarshal(text.Bytes(), &lock) != nil {
 			continue
 		}
 		name, err := os.ReadFile(fmt.Sprintf("/proc/%d/comm", lock.PID))
@@ -65,5 +66,5 @@ func (r *Repository) unlock(ctx context.Context) error {
 			return nil
 		}
 	}
-	return r.run(ctx, command{args: []string{"unlock"}, isBrief: true})
+	return r.run(ctx, command{args: []string{"unlock"}, isShort: true})
 }

@@ -43,9 +43,9 @@ func FuzzSnapshotList(f *testing.F) {
 				return isOurs && s.ID == id && b.run == run && slices.Contains(s.Tags, recordTag) == isRecord
 			})
 		}
-		whole, halves := pair(listed)
-		require.LessOrEqual(t, len(whole)+len(halves), len(listed))
-		for _, b := range whole {
+		complete, partial := pair(listed)
+		require.LessOrEqual(t, len(complete)+len(partial), len(listed))
+		for _, b := range complete {
 			require.True(t, has(b.recordID, b.run, true) && (b.isEmpty || has(b.ID, b.run, false)), "%+v", b)
 		}
 	})

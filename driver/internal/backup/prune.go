@@ -17,12 +17,12 @@ type Pruned struct {
 	Removed []Backup `json:"removed"`
 	Kept    int      `json:"kept"`
 
-	// Unfinished counts the snapshots that failed backups had left, which go too.
+	// Unfinished counts the snapshots left by failed backups, which are also removed.
 	Unfinished int  `json:"unfinished"`
 	DryRun     bool `json:"dryRun,omitempty"`
 }
 
-// Print writes the form for people.
+// Print writes the report as text.
 func (p Pruned) Print(w io.Writer) {
 	verb := "removed"
 	if p.DryRun {
@@ -34,18 +34,18 @@ func (p Pruned) Print(w io.Writer) {
 	fmt.Fprintf(w, "%s %d backups and %d unfinished ones; %d stay\n", verb, len(p.Removed), p.Unfinished, p.Kept)
 }
 
-// Prune removes those of this pool's backups, from any node, that it does not keep, and frees their space.
-// It names each snapshot to restic, and so touches nobody else's.
+// Prune removes this pool's backups, from any node, that its retention rules do not keep, and frees their space. It
+// passes restic each snapshot's ID, and so never touches anyone else's snapshots.
 func (r *Repository) Prune(ctx context.Context, dryRun bool) (Pruned, error) {
 	l, err := r.list(ctx, "")
-	// A backup whose record cannot be read would pass for an unfinished one.
+	// Refuse a damaged repository: a backup whose record cannot be read would look unfinished, and be removed.
 	if err := cmp.Or(err, l.damage); err != nil {
 		return Pruned{}, err
 	}
 	isOthers := func(b Backup) bool { return b.Pool != r.pool.Name }
-	whole := slices.DeleteFunc(l.whole, isOthers)
-	removed, unfinished := expired(whole, r.pool.Backup.Keep, time.Now()), superseded(slices.DeleteFunc(l.halves, isOthers), whole)
-	result := Pruned{Removed: removed, Kept: len(whole) - len(removed), Unfinished: len(unfinished), DryRun: dryRun}
+	complete := slices.DeleteFunc(l.complete, isOthers)
+	removed, unfinished := expired(complete, r.pool.Backup.Keep, time.Now()), superseded(slices.DeleteFunc(l.partial, isOthers), complete)
+	result := Pruned{Removed: removed, Kept: len(complete) - len(removed), Unfinished: len(unfinished), DryRun: dryRun}
 	var ids []string
 	for _, b := range slices.Concat(removed, unfinished) {
 		if ids = append(ids, b.ID); b.recordID != "" && b.recordID != b.ID {
@@ -58,8 +58,8 @@ func (r *Repository) Prune(ctx context.Context, dryRun bool) (Pruned, error) {
 	const idsAtOnce = 1000
 	for some := range slices.Chunk(ids, idsAtOnce) {
 		var refused error
-		err := r.runLocking(ctx, r.pool.Timeout, command{args: append([]string{"forget"}, some...), onComplaint: func(text string) {
-			if strings.HasPrefix(text, "unable to remove") { // restic 0.18 says so, and still succeeds
+		err := r.runLocking(ctx, r.pool.Timeout, command{args: append([]string{"forget"}, some...), onStderr: func(text string) {
+			if strings.HasPrefix(text, "unable to remove") { // restic 0.18 prints this, and still exits 0
 				refused = fmt.Errorf("restic forget failed, as it does with keys that cannot delete: %s", text)
 			}
 		}})
@@ -70,8 +70,8 @@ func (r *Repository) Prune(ctx context.Context, dryRun bool) (Pruned, error) {
 	return result, r.runLocking(ctx, r.pool.Timeout, command{args: []string{"prune"}})
 }
 
-// expired returns those that no rule keeps. backups are oldest first. The rules count backups
-// and never measure age, so a volume's newest always stays, however long the volume has been gone.
+// expired returns the backups that no rule keeps. backups must be sorted oldest first. The rules count backups and
+// ignore their age, so a volume's newest backup is kept however long the volume has been gone.
 func expired(backups []Backup, keep pool.Keep, now time.Time) []Backup {
 	unkept := []Backup{}
 	if keep == (pool.Keep{}) {
@@ -84,7 +84,7 @@ func expired(backups []Backup, keep pool.Keep, now time.Time) []Backup {
 	}
 	bySeries := map[series][len(counts)]rule{}
 	for _, b := range slices.Backward(backups) {
-		// One from a clock that was wrong must not push out those that have come since.
+		// Keep a backup dated in the future, but do not count it, so that it does not displace those taken since.
 		if b.Taken.After(now) {
 			continue
 		}
@@ -103,13 +103,14 @@ func expired(backups []Backup, keep pool.Keep, now time.Time) []Backup {
 	return unkept
 }
 
-// superseded returns the halves that a whole backup has followed. Any other may be in progress, or all that is left of its volume.
-func superseded(halves, whole []Backup) []Backup {
+// superseded returns the partial backups that are older than a complete one of the same series. Any other may still be
+// in progress, or be all that is left of its volume.
+func superseded(partial, complete []Backup) []Backup {
 	newest := map[series]time.Time{}
-	for _, b := range whole {
+	for _, b := range complete {
 		if b.Taken.Before(time.Now()) {
 			newest[b.series()] = b.Taken
 		}
 	}
-	return slices.DeleteFunc(halves, func(b Backup) bool { return !b.Taken.Before(newest[b.series()]) })
+	return slices.DeleteFunc(partial, func(b Backup) bool { return !b.Taken.Before(newest[b.series()]) })
 }

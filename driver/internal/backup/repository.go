@@ -21,16 +21,18 @@ import (
 )
 
 const (
-	// stateDir, in the pool's directory, has restic's cache, and a file for each repository that this node has written to.
+	// stateDir, in the pool's directory, holds restic's cache, and a marker for each repository that this node has
+	// written to.
 	stateDir = "backup"
 
-	// Without this feature each directory is stored anew whenever the clone gets another device. restic means to make it the rule, and then to refuse the flag.
+	// deviceFeature stops restic from storing every directory again whenever the temporary clone has a different device
+	// number. restic plans to make this the default and then to reject the flag, so findRestic tries both ways.
 	deviceFeature = "RESTIC_FEATURES=device-id-for-hardlinks"
 )
 
-// Repository is a pool's.
+// Repository is a pool's restic repository.
 type Repository struct {
-	// OnLocked, if set, is called whenever a command is about to wait for another's lock.
+	// OnLocked, if set, is called whenever a command is about to wait for another process's lock.
 	OnLocked func()
 
 	pool    pool.Pool
@@ -38,11 +40,11 @@ type Repository struct {
 	env     []string
 	secrets []string
 
-	// dir is empty while the pool's disk is absent. The repository can still be read.
+	// dir is the path of stateDir, or empty while the pool's disk is absent. The repository can be read without it.
 	dir string
 }
 
-// Open checks what restic needs on this node. It does not reach the repository.
+// Open finds restic and reads the credentials. It does not contact the repository.
 func Open(ctx context.Context, p pool.Pool) (*Repository, error) {
 	if p.Backup == nil {
 		return nil, backends.ErrInvalid.Errorf("pool %q has no repository; add backup, with repository and passwordFile, to its pool.yaml", p.Name)
@@ -54,8 +56,8 @@ func Open(ctx context.Context, p pool.Pool) (*Repository, error) {
 	return r, cmp.Or(r.findRestic(ctx), r.readCredentials())
 }
 
-// Examine returns what keeps this node from making backups, if the pool has a repository.
-func Examine(ctx context.Context, p pool.Pool) []backends.Finding {
+// Diagnose returns findings for whatever stops this node from making backups, if the pool has a repository.
+func Diagnose(ctx context.Context, p pool.Pool) []backends.Finding {
 	if p.Backup == nil {
 		return nil
 	}
@@ -65,7 +67,7 @@ func Examine(ctx context.Context, p pool.Pool) []backends.Finding {
 		backends.Trouble("backup", "credentials", r.readCredentials(), "correct the pool's Secret, or the files that `stowage install --credentials DIR` copies"))
 }
 
-// findRestic prefers the one that was installed with the driver.
+// findRestic finds restic and checks its version. It prefers the copy that was installed with the driver.
 func (r *Repository) findRestic(ctx context.Context) (err error) {
 	r.program, _ = filepath.Abs(filepath.Join(filepath.Dir(r.pool.File), pool.ResticFile))
 	if _, err := os.Stat(r.program); err != nil || !strings.HasPrefix(filepath.Base(filepath.Dir(r.program)), pool.Vendor+"~") {
@@ -73,7 +75,7 @@ func (r *Repository) findRestic(ctx context.Context) (err error) {
 			return err
 		}
 	}
-	// What is set for a person's own backups must not steer these.
+	// Drop the caller's RESTIC_ variables, which may be meant for an operator's own backups.
 	r.env = slices.DeleteFunc(os.Environ(), func(entry string) bool { return strings.HasPrefix(entry, "RESTIC_") })
 	r.env = append(r.env, "PATH="+host.SearchPath(), "RESTIC_PROGRESS_FPS=5", "TZ=UTC")
 	ctx, cancel := context.WithTimeout(ctx, r.pool.Timeout)
@@ -100,7 +102,7 @@ func (r *Repository) findRestic(ctx context.Context) (err error) {
 	return nil
 }
 
-// node is this one's name in its cluster, or else the machine's.
+// node returns this node's name in its cluster or, outside one, the hostname.
 func (r *Repository) node() (string, error) {
 	settings, err := managed.Of(r.pool)
 	if settings.Node != "" || err != nil {
@@ -109,10 +111,11 @@ func (r *Repository) node() (string, error) {
 	return os.Hostname()
 }
 
-// IsLocal reports whether a repository is a path, which may lead to other storage on each node.
+// IsLocal reports whether a repository is a local path, which may be different storage on each node.
 func IsLocal(repository string) bool { return filepath.IsAbs(strings.TrimPrefix(repository, "local:")) }
 
-// listOrInit makes the repository only if restic says that there is none, and this node has never used one there.
+// listOrInit lists a volume's backups, and creates the repository if necessary. It does so only if restic says that
+// there is none, and this node has never used one at that address.
 func (r *Repository) listOrInit(ctx context.Context, volume string, isScheduled bool) (listing, error) {
 	if err := host.MakeDir(r.dir); err != nil {
 		return listing{}, err
@@ -122,11 +125,11 @@ func (r *Repository) listOrInit(ctx context.Context, volume string, isScheduled 
 	if _, err := os.Stat(used); err == nil {
 		l, err := r.list(ctx, volume)
 		if errors.Is(err, errNoRepository) {
-			err = backends.ErrUnavailable.Errorf("the repository that this node has used is gone; mount or mend it or, to start a new one there, remove %s", used)
+			err = backends.ErrUnavailable.Errorf("the repository that this node has used is gone; mount or repair it or, to start a new one there, remove %s", used)
 		}
 		return l, err
 	}
-	// Two calls that made it at once would each give it a key of their own.
+	// Lock the directory: two calls that initialised the repository at once would each give it a different master key.
 	lock, err := host.LockDir(ctx, r.dir)
 	if err != nil {
 		return listing{}, err
@@ -134,12 +137,13 @@ func (r *Repository) listOrInit(ctx context.Context, volume string, isScheduled 
 	defer lock.Close()
 	l, err := r.list(ctx, volume)
 	if errors.Is(err, errNoRepository) && isScheduled && IsLocal(r.pool.Backup.Repository) {
-		// Below a share that is not mounted, it would be on the very disk whose loss the backups are for.
+		// If the path is under a share that is not mounted, the repository would be created on the very disk that it
+		// should protect.
 		return l, backends.ErrUnavailable.Errorf("this node has no repository at %s; mount it or, if there is to be a new one, take the first backup by hand", r.pool.Backup.Repository)
 	}
 	if errors.Is(err, errNoRepository) {
-		if err = r.run(ctx, command{args: []string{"init"}, isBrief: true}); err != nil {
-			if made, listErr := r.list(ctx, volume); listErr == nil { // by another node
+		if err = r.run(ctx, command{args: []string{"init"}, isShort: true}); err != nil {
+			if made, listErr := r.list(ctx, volume); listErr == nil { // another node has just created it
 				l, err = made, nil
 			}
 		}

@@ -22,10 +22,10 @@ import (
 	"stowage/driver/host"
 )
 
-// stopTime is for an interrupted restic to remove its lock.
+// stopTime is how long an interrupted restic gets to remove its lock.
 const stopTime = 2 * time.Second
 
-// These are told by restic's exit status.
+// The errors for restic's specific exit statuses.
 var (
 	errIncomplete   = errors.New("restic could not read every file, so this is no backup")
 	errNoRepository = backends.ErrNotFound.Errorf("there is no repository at the pool's backup.repository; the first backup makes it")
@@ -38,16 +38,16 @@ type command struct {
 	dir   string
 	stdin *os.File
 
-	// stdout and onComplaint may be nil. The second gets each line of standard error, with no secret in it.
-	stdout      io.Writer
-	onComplaint func(string)
+	// stdout and onStderr may be nil. onStderr gets each line of standard error, with secrets redacted.
+	stdout   io.Writer
+	onStderr func(string)
 
-	// isBrief is for a command that moves no volume's data. restic would retry it for a quarter
-	// of an hour, and is stopped once it has been complaining for the pool's timeout.
-	isBrief bool
+	// isShort marks a command that transfers no volume data. restic would retry a failure for a quarter of an hour, so
+	// it is stopped once the pool's timeout has passed since its first error.
+	isShort bool
 }
 
-// message is one of restic's lines of JSON.
+// message is one line of restic's JSON output.
 type message struct {
 	Type    string `json:"message_type"`
 	Message string `json:"message"`
@@ -64,7 +64,7 @@ type message struct {
 	FilesChanged  int64  `json:"files_changed"`
 }
 
-// lines is a writer that passes on each whole line.
+// lines is a writer that calls each for every complete line.
 type lines struct {
 	each func([]byte)
 	rest []byte
@@ -79,11 +79,12 @@ func (l *lines) Write(output []byte) (int, error) {
 	return len(output), nil
 }
 
-// messages returns a writer that keeps the last summary, and tells progress, which may be nil, of each status.
+// messages returns a writer that parses restic's output. It stores the last summary, and passes each status to
+// progress, unless that is nil.
 func messages(summary *message, progress func(done int64)) io.Writer {
 	return &lines{each: func(line []byte) {
 		var m message
-		_ = json.Unmarshal(line, &m) // any other line has no type
+		_ = json.Unmarshal(line, &m) // a line that is not JSON has no type, and is ignored
 		if m.Type == "summary" {
 			*summary = m
 		} else if m.Type == "status" && progress != nil {
@@ -92,10 +93,10 @@ func messages(summary *message, progress func(done int64)) io.Writer {
 	}}
 }
 
-// complaints keeps the first thing that restic has said, which is often the cause, and the last.
-type complaints struct{ first, last string }
+// errorOutput keeps restic's first error line, which is often the cause, and its last.
+type errorOutput struct{ first, last string }
 
-func (c *complaints) add(text string) {
+func (c *errorOutput) add(text string) {
 	const longest = 400
 	if len(text) > longest {
 		text = text[:longest/2] + "..." + text[len(text)-longest/2:]
@@ -107,7 +108,7 @@ func (c *complaints) add(text string) {
 	}
 }
 
-func (c complaints) String() string { return c.first + c.last }
+func (c errorOutput) String() string { return c.first + c.last }
 
 func plainText(line []byte) string {
 	var m message
@@ -134,7 +135,7 @@ func (r *Repository) run(ctx context.Context, c command) error {
 		}
 		cmd.Stdin = c.stdin
 	}
-	var said complaints
+	var stderr errorOutput
 	var isFull, hasNoBucket bool
 	startClock := sync.OnceFunc(func() { time.AfterFunc(r.pool.Timeout, stop) })
 	cmd.Stderr = &lines{each: func(line []byte) {
@@ -142,24 +143,25 @@ func (r *Repository) run(ctx context.Context, c command) error {
 		if text == "" || running.Err() != nil {
 			return
 		}
-		said.add(text)
+		stderr.add(text)
 		isFull = isFull || strings.Contains(text, unix.ENOSPC.Error()) || strings.Contains(text, unix.EDQUOT.Error())
-		if c.onComplaint != nil {
-			c.onComplaint(text)
+		if c.onStderr != nil {
+			c.onStderr(text)
 		}
-		// restic takes S3's word for this as a passing fault, though its init makes the bucket.
+		// restic retries this S3 error as transient, although it means that there is no repository: `restic init`
+		// creates the bucket.
 		if strings.HasPrefix(text, "Stat(<config/>)") && strings.Contains(text, "The specified bucket does not exist") {
 			hasNoBucket = true
 			stop()
 		}
-		if c.isBrief {
+		if c.isShort {
 			startClock()
 		}
 	}}
-	// In a session of its own, neither restic nor its ssh can ask for a password.
+	// With no controlling terminal, neither restic nor its ssh can prompt for a password.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Pdeathsig: unix.SIGKILL}
 	cmd.Cancel, cmd.WaitDelay = func() error { return cmd.Process.Signal(unix.SIGINT) }, stopTime
-	runtime.LockOSThread() // Pdeathsig goes by the thread that has started the child
+	runtime.LockOSThread() // Pdeathsig fires when the parent thread ends, not the process
 	defer runtime.UnlockOSThread()
 
 	const incomplete, noRepository, locked, wrongPassword = 3, 10, 11, 12
@@ -172,15 +174,15 @@ func (r *Repository) run(ctx context.Context, c command) error {
 	case status == noRepository, hasNoBucket:
 		return errNoRepository
 	case running.Err() != nil:
-		return backends.ErrUnavailable.Errorf("the repository has kept failing for %s: %s", r.pool.Timeout, said)
+		return backends.ErrUnavailable.Errorf("the repository has kept failing for %s: %s", r.pool.Timeout, stderr)
 	case status == incomplete && c.args[0] == "backup":
-		return fmt.Errorf("%w: %s", errIncomplete, said)
+		return fmt.Errorf("%w: %s", errIncomplete, stderr)
 	case status == locked:
-		return fmt.Errorf("%w: %s", errLocked, said)
+		return fmt.Errorf("%w: %s", errLocked, stderr)
 	case status == wrongPassword:
 		return backends.ErrDenied.Errorf("the password in the pool's backup.passwordFile does not open the repository")
 	case isFull:
-		return backends.ErrNoSpace.Errorf("restic %s failed: %s", c.args[0], said)
+		return backends.ErrNoSpace.Errorf("restic %s failed: %s", c.args[0], stderr)
 	}
-	return fmt.Errorf("restic %s failed (%w): %s", c.args[0], err, said)
+	return fmt.Errorf("restic %s failed (%w): %s", c.args[0], err, stderr)
 }

@@ -27,19 +27,20 @@ type Restored struct {
 	archive.Contents
 }
 
-// Print writes the form for people.
+// Print writes the report as text.
 func (r Restored) Print(w io.Writer) {
 	commandline.Printf(w, "made volume %q of %s from backup %s of %q, taken at %s: %s\n",
 		r.Volume, backends.FormatSize(r.Size), r.From.ShortID(), r.From.Volume, r.From.Taken.Format(time.RFC3339), r.Summary())
 	r.PrintNotes(w)
 }
 
-// Restore makes a new volume from a backup, which gives it whatever the request leaves open.
+// Restore creates a new volume from a backup. Whatever the request leaves unset is taken from the backup.
 func (r *Repository) Restore(ctx context.Context, e *engine.Engine, b Backup, request engine.Request, towards func(total int64) func(done int64)) (Restored, error) {
-	request = b.complete(request, r.pool.Kind.Block)
+	request = b.withDefaults(request, r.pool.Kind.Block)
 	result := Restored{Volume: request.Name, From: b, Contents: archive.NewContents()}
 	result.Entries, result.Bytes = b.entries, b.bytes
-	// Like a listing, a restore takes no lock. restic checks all that it reads, so a prune can make it fail but not go wrong.
+	// Like a listing, a restore takes no lock. restic verifies everything that it reads, so a concurrent prune can make
+	// it fail, but cannot corrupt it.
 	v, err := e.Fill(ctx, request, func(ctx context.Context, dir string) error {
 		var supplement bytes.Buffer
 		err := r.run(ctx, command{args: []string{"dump", "--no-lock", b.recordID, "/" + supplementFile}, stdout: &supplement})
@@ -70,8 +71,8 @@ func (b Backup) changingSince() time.Time {
 	return time.Time{}
 }
 
-// complete keeps a volume in its namespace, unless the request names another.
-func (b Backup) complete(r engine.Request, isBlock bool) engine.Request {
+// withDefaults fills in a request from the backup. The volume stays in its namespace, unless the request names another.
+func (b Backup) withDefaults(r engine.Request, isBlock bool) engine.Request {
 	r.Size = cmp.Or(r.Size, b.Size)
 	if isInline := strings.Contains(r.Name, "/"); !isInline && r.Namespace == "" && r.Claim == "" {
 		if r.Namespace = b.Owner; r.Name == b.Volume {
@@ -84,7 +85,7 @@ func (b Backup) complete(r engine.Request, isBlock bool) engine.Request {
 	if r.FSType = cmp.Or(r.FSType, b.FSType); r.FSType == "xfs" {
 		return r
 	}
-	// Other filesystems make inodes as they need them, and ext4 must have enough from the start.
+	// ext4 must be created with enough inodes for the backup, whose own filesystem may have allocated them on demand.
 	const usual, least = 16 << 10, 1 << 10
 	ratio := b.bytesPerInode
 	if needed := r.Size / max(b.entries+b.entries/4, 1); needed < cmp.Or(ratio, usual) {

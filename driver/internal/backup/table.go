@@ -10,10 +10,10 @@ import (
 	"stowage/driver/internal/commandline"
 )
 
-// Table is the report of a listing.
+// Table is the report of backup ls.
 type Table []Backup
 
-// Print writes a row for each.
+// Print writes one row for each backup.
 func (t Table) Print(w io.Writer) {
 	fmt.Fprintln(w, "ID\tTAKEN\tCLAIM\tVOLUME\tPOOL\tNODE\tSIZE\tREAD FROM")
 	for _, b := range t {

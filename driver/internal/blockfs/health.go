@@ -1,5 +1,5 @@
-// Package blockfs asks the kernel and the device about a volume's filesystem:
-// whether it works, and whether it has ever been used.
+// Package blockfs inspects a volume's filesystem through the kernel and the raw device: whether it is working, and
+// whether it has ever been used.
 package blockfs
 
 import (
@@ -15,30 +15,30 @@ import (
 	"stowage/driver/host"
 )
 
-// frozenPatience is how long a write may wait before the filesystem counts as frozen.
-const frozenPatience = 2 * time.Second
+// frozenTimeout is how long a write may block before the filesystem counts as frozen.
+const frozenTimeout = 2 * time.Second
 
 // CheckRunning fails if the kernel has shut down the filesystem at dir, as it does after an I/O error.
 func CheckRunning(dir string) error {
-	// On ext4, stat and statfs would still succeed.
+	// Read an attribute, because stat and statfs still succeed on an ext4 that is shut down.
 	if _, err := unix.Getxattr(dir, "trusted.stowage", nil); errors.Is(err, unix.EIO) {
 		return fmt.Errorf("the kernel has shut its filesystem down: %w", err)
 	}
 	return nil
 }
 
-// IsFrozen reports whether writes to the filesystem mounted at dir have to wait.
-// It writes nothing. If they do, it leaves a thread waiting until the thaw.
+// IsFrozen reports whether writes to the filesystem mounted at dir block. It writes nothing. If the filesystem is
+// frozen, one thread stays blocked until it is thawed.
 func IsFrozen(ctx context.Context, dir string) (bool, error) {
-	// A private copy of the mount, so that the waiting thread does not keep the real one busy.
+	// Use a private copy of the mount, so that a blocked thread does not keep the real one busy.
 	tree, err := unix.OpenTree(unix.AT_FDCWD, dir, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
 	if err != nil {
 		return false, &os.PathError{Op: "open_tree", Path: dir, Err: err}
 	}
-	brief, cancel := context.WithTimeout(ctx, frozenPatience)
+	shortCtx, cancel := context.WithTimeout(ctx, frozenTimeout)
 	defer cancel()
-	err = host.Within(brief, func() error {
-		// The kernel waits for the thaw before it finds that no file can have this name.
+	err = host.Within(shortCtx, func() error {
+		// The kernel waits for write access before it rejects this name as too long.
 		_ = unix.Unlinkat(tree, strings.Repeat("x", unix.NAME_MAX+1), unix.AT_REMOVEDIR)
 		_ = unix.Close(tree)
 		return nil

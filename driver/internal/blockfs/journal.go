@@ -15,26 +15,26 @@ import (
 const (
 	sectorSize = 512
 
-	// These start the blocks of an ext4 journal, and the records of an xfs log.
+	// The magic numbers that start the blocks of an ext4 journal, and the records of an xfs log.
 	journalMagic, logMagic = 0xc03b3998, 0xfeedbabe
 )
 
-// Traces is what a device shows of an earlier filesystem, even one whose superblock is gone.
+// Traces is the evidence on a device of an earlier filesystem, even one whose superblock is gone.
 type Traces struct {
-	// HasUsedJournal is set for the journal of an ext4, or the log of an xfs, that has
-	// been written to since mkfs. mkfs writes one header, and the first mount more.
+	// HasUsedJournal is set if an ext4 journal or an xfs log has been written to since mkfs. mkfs writes one header,
+	// and the first mount writes more.
 	HasUsedJournal bool
 
-	// Written is how many bytes are in sectors that are not zero, where a journal may be.
+	// Written counts the bytes in non-zero sectors, within the regions where a journal may be.
 	Written int64
 }
 
-// FindTraces reads the places where a journal may be, which are at most 200 MiB.
+// FindTraces reads the regions where a journal may be, which add up to at most 200 MiB.
 func FindTraces(ctx context.Context, device io.ReaderAt, size int64) (Traces, error) {
 	var traces Traces
 	headers, seen, buffer := 0, map[int64]bool{}, make([]byte, backends.MiB)
-	for _, place := range journalPlaces(size) {
-		for at := max(place.Start, 0); at+backends.MiB <= min(place.End, size); at += backends.MiB {
+	for _, region := range journalRegions(size) {
+		for at := max(region.Start, 0); at+backends.MiB <= min(region.End, size); at += backends.MiB {
 			if seen[at] {
 				continue
 			}
@@ -61,20 +61,19 @@ func isHeader(sector []byte) bool {
 	return magic == journalMagic || magic == logMagic && cycle != 0
 }
 
-// journalPlaces are where mkfs starts a journal: near the start of a small
-// device, in the middle, or else at the start of an ext4 block group up to one
-// flexible group before that.
-func journalPlaces(size int64) []backends.Extent {
+// journalRegions returns the regions where mkfs may start a journal: near the start of a small device, in the middle,
+// and at the start of each ext4 block group up to one flexible group before the middle.
+func journalRegions(size int64) []backends.Extent {
 	const (
 		group     = 128 * backends.MiB
 		flexGroup = 16 * group
 		near      = 16 * backends.MiB
-		tables    = 6 * backends.MiB // the most that comes first in a group
+		tables    = 6 * backends.MiB // the most metadata that precedes the journal in a group
 	)
 	middle := size / 2 / backends.MiB * backends.MiB
-	places := []backends.Extent{{End: 2 * near}, {Start: middle - near, End: middle + near}}
+	regions := []backends.Extent{{End: 2 * near}, {Start: middle - near, End: middle + near}}
 	for at := max(middle-flexGroup, 0) / group * group; at <= middle+2*group; at += group {
-		places = append(places, backends.Extent{Start: at, End: at + tables})
+		regions = append(regions, backends.Extent{Start: at, End: at + tables})
 	}
-	return places
+	return regions
 }

@@ -8,8 +8,8 @@ import (
 	"stowage/backends"
 )
 
-// EndsAreNoise reports whether a device's first and last MiB look as they do when it is
-// encrypted and has never been written to. A filesystem, a partition table or text does not.
+// EndsAreNoise reports whether a device's first and last MiB look random, as they do on an encrypted device that has
+// never been written to. A filesystem, a partition table or text does not look random.
 func EndsAreNoise(device io.ReaderAt, size int64) (bool, error) {
 	end := make([]byte, backends.MiB)
 	for _, offset := range []int64{0, size - backends.MiB} {
@@ -26,7 +26,7 @@ func EndsAreNoise(device io.ReaderAt, size int64) (bool, error) {
 }
 
 func isNoise(sector []byte) bool {
-	// A random sector has about 221 of the 256 values, give or take 5.
+	// A random sector contains about 221 of the 256 byte values, with a standard deviation of about 5.
 	const fewest = 160
 	var has [256]bool
 	values := 0

@@ -1,4 +1,5 @@
-// Package commandline is what Stowage's programs add to urfave/cli.
+// Package commandline is what Stowage's programs add to urfave/cli: flags after operands, reports as text or JSON, and
+// output that is safe for a terminal.
 package commandline
 
 import (
@@ -14,13 +15,13 @@ import (
 // Version is set by the linker.
 var Version = "dev"
 
-// Report is what a command found or did. Its JSON form is its value.
+// Report is what a command found or did. With -o json, the value itself is encoded.
 type Report interface {
-	// Print writes the form for people. Tabs separate columns, and other people's text goes through Printf.
+	// Print writes the report as text. Tabs separate columns. Text from untrusted sources must go through Printf.
 	Print(w io.Writer)
 }
 
-// OutputFlag is -o, which Write obeys.
+// OutputFlag returns the flag -o, which Write reads.
 func OutputFlag() cli.Flag {
 	return &cli.StringFlag{Name: "output", Aliases: []string{"o"}, Value: "text", Usage: "the `FORMAT`: text or json"}
 }
@@ -33,7 +34,7 @@ func CheckOutput(c *cli.Context) error {
 	return nil
 }
 
-// WantsJSON reports whether -o asks for it.
+// WantsJSON reports whether -o asks for JSON.
 func WantsJSON(c *cli.Context) bool { return c.String("output") == "json" }
 
 // Write prints a report in the format that -o names.
@@ -46,16 +47,15 @@ func Write(c *cli.Context, r Report) error {
 	return columns.Flush()
 }
 
-// level is the program or a command, with the words that are to follow its name.
+// level is the program or one command: its flags, and the words that FlagsFirst has assigned to it.
 type level struct {
 	flags []cli.Flag
 	words []string
 }
 
-// FlagsFirst moves each flag to just after the command that it belongs to. So
-// people can type `describe data -o json`, though the library stops looking for
-// flags at the first operand. What follows an unknown command, or one that
-// parses no flags, is left as it is.
+// FlagsFirst reorders args so that each flag directly follows the command that defines it. Users can then type
+// `describe data -o json`, although urfave/cli stops parsing flags at the first operand. Whatever follows an unknown
+// command, or one that parses no flags, is left as it is.
 func FlagsFirst(app *cli.App, args []string) []string {
 	levels := []level{{app.Flags, args[:1:1]}}
 	commands := app.Commands
@@ -86,10 +86,10 @@ func FlagsFirst(app *cli.App, args []string) []string {
 	return slices.Concat(arranged, operands, rest)
 }
 
-// placeFlag moves the first of words, with its value, and returns the others.
+// placeFlag assigns the flag in words[0], with its value, to its level, and returns the remaining words.
 func placeFlag(levels []level, words []string) []string {
 	word, width, owner := words[0], 1, len(levels)-1
-	if word == "-ojson" || word == "-oyaml" { // as kubectl has it
+	if word == "-ojson" || word == "-oyaml" { // kubectl accepts these spellings
 		word = "-o=" + word[2:]
 	}
 	name, _, hasValue := strings.Cut(strings.TrimLeft(word, "-"), "=")

@@ -15,7 +15,7 @@ import (
 	"stowage/backends"
 )
 
-// Printable spells out, as Go would, each character that a terminal would obey or not show.
+// Printable escapes, in Go's syntax, each character that a terminal would interpret or not display.
 func Printable(text string) string {
 	var safe strings.Builder
 	for len(text) > 0 {
@@ -30,7 +30,8 @@ func Printable(text string) string {
 	return safe.String()
 }
 
-// Printf is fmt.Fprintf for text that others have chosen. Only the format can hold a tab, a newline or an escape.
+// Printf is fmt.Fprintf with Printable applied to every string argument. Only the format can then contribute a tab, a
+// newline or an escape code.
 func Printf(w io.Writer, format string, args ...any) {
 	for i, arg := range args {
 		if value := reflect.ValueOf(arg); value.Kind() == reflect.String {
@@ -40,10 +41,10 @@ func Printf(w io.Writer, format string, args ...any) {
 	fmt.Fprintf(w, format, args...)
 }
 
-// OneLine returns an error's message for a terminal.
+// OneLine returns an error's message as one line that is safe for a terminal.
 func OneLine(message string) string { return Printable(strings.ReplaceAll(message, "\n", "; ")) }
 
-// WriteJSON writes a value so that it is safe for a terminal too. An empty indent gives one line.
+// WriteJSON writes a value as JSON that is also safe for a terminal. An empty indent gives one line.
 func WriteJSON(w io.Writer, value any, indent string) error {
 	var text, safe bytes.Buffer
 	encoder := json.NewEncoder(&text)
@@ -52,7 +53,7 @@ func WriteJSON(w io.Writer, value any, indent string) error {
 	if err := encoder.Encode(value); err != nil {
 		return err
 	}
-	// The encoder has escaped only the characters below a space.
+	// The encoder escapes only the control characters below a space, so escape the other unprintable ones here.
 	for _, r := range text.String() {
 		if r < ' ' || unicode.IsGraphic(r) {
 			safe.WriteRune(r)
@@ -71,13 +72,13 @@ func PrintRemedy(w io.Writer, f backends.Finding, fixable bool) {
 	switch {
 	case f.Severity == backends.Fixed:
 	case fixable:
-		Printf(w, "  To mend it, %s, or use --fix.\n", f.Remedy)
+		Printf(w, "  To repair it, %s, or use --fix.\n", f.Remedy)
 	default:
-		Printf(w, "  To mend it, %s.\n", f.Remedy)
+		Printf(w, "  To repair it, %s.\n", f.Remedy)
 	}
 }
 
-// SizeIfKnown is for a column of sizes.
+// SizeIfKnown formats a size for a table, and nil as "-".
 func SizeIfKnown(bytes *int64) string {
 	if bytes == nil {
 		return "-"

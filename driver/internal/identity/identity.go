@@ -1,11 +1,11 @@
-// Package identity tells an installed pool's own disk from an absent, empty or
-// foreign one. The identity is a random ID, kept in two halves:
+// Package identity distinguishes an installed pool's own disk from an absent, empty or foreign one. The identity is a
+// random ID, stored in two places that must agree:
 //
-//	PLUGINS/stowage~NAME/.identity.json   with where the data is meant to be
+//	PLUGINS/stowage~NAME/.identity.json   with the driver; it also records where the data should be
 //	ROOT/NAME/identity.json               with the data
 //
-// The first starts with a dot so that the kubelet takes no notice when it is
-// written. A pool that is not installed has neither, and is not checked.
+// The first name starts with a dot so that the kubelet's plugin watcher ignores it. A pool that is not installed has
+// neither file, and is not checked.
 package identity
 
 import (
@@ -25,7 +25,7 @@ import (
 	"stowage/driver/pool"
 )
 
-// Installed is the half in the plugin directory.
+// Installed is the identity file in the plugin directory.
 type Installed struct {
 	host.Versioned
 	ID      string `json:"id"`
@@ -33,21 +33,21 @@ type Installed struct {
 	Backend string `json:"backend"`
 	Root    string `json:"root"`
 
-	// Location has the settings that say where the data is.
+	// Location holds the settings that say where the data is.
 	Location backends.Values `json:"location,omitempty"`
 
-	// StorageID is what a [backends.Identifier] has, once this node has seen it.
+	// StorageID is the ID that a [backends.Identifier] reported, once this node has seen it.
 	StorageID string `json:"storageID,omitempty"`
 }
 
-// Data is the half on the pool's disk. Its ID is empty if it is missing.
+// Data is the identity file on the pool's disk. Its ID is empty if the file is missing.
 type Data struct {
 	host.Versioned
 	ID   string `json:"id"`
 	Name string `json:"name"`
 }
 
-// Of describes a pool, with no ID yet.
+// Of returns the Installed identity for a pool's current settings, without an ID.
 func Of(p pool.Pool) Installed {
 	i := Installed{Name: p.Name, Backend: p.Kind.Name, Root: p.Root, Location: backends.Values{}}
 	for _, option := range p.Kind.Options {
@@ -58,12 +58,12 @@ func Of(p pool.Pool) Installed {
 	return i
 }
 
-// Read returns the installed half in a driver's directory. Its ID is empty if it is missing.
+// Read returns the identity in a driver's directory. Its ID is empty if the file is missing.
 func Read(driverDir string) (i Installed, err error) {
-	return i, explain(host.ReadDocument(filepath.Join(driverDir, pool.IdentityFile), &i))
+	return i, readError(host.ReadDocument(filepath.Join(driverDir, pool.IdentityFile), &i))
 }
 
-// Write stores the installed half.
+// Write stores the identity in a driver's directory.
 func (i Installed) Write(driverDir string) error {
 	if err := host.WriteDocument(filepath.Join(driverDir, pool.IdentityFile), &i); err != nil {
 		return err
@@ -71,7 +71,8 @@ func (i Installed) Write(driverDir string) error {
 	return host.Sync(driverDir)
 }
 
-func explain(err error) error {
+// readError turns an error from reading an identity file into one with a remedy. A missing file is not an error.
+func readError(err error) error {
 	if host.IgnoreMissing(err) == nil || errors.As(err, new(backends.Failure)) {
 		return host.IgnoreMissing(err)
 	}
@@ -83,7 +84,8 @@ func explain(err error) error {
 
 func volumesDir(p pool.Pool) string { return filepath.Join(p.Dir(), "volumes") }
 
-// dataFile stays with the volumes even where they have a disk to themselves.
+// dataFile returns the path of the identity on the pool's disk. If volumes/ is a mount point the file is in there, so
+// that it is always on the same disk as the volumes.
 func dataFile(p pool.Pool) string {
 	if mounted, _ := host.IsMountPoint(volumesDir(p)); mounted {
 		return filepath.Join(volumesDir(p), "identity.json")
@@ -91,10 +93,10 @@ func dataFile(p pool.Pool) string {
 	return filepath.Join(p.Dir(), "identity.json")
 }
 
-// ReadData returns the data's half. It refuses one that is of a pool with
-// another name, since a volume's key depends on that.
+// ReadData returns the identity on the pool's disk. It refuses one written for a pool with another name, since volumes'
+// keys depend on the pool's name.
 func ReadData(p pool.Pool) (d Data, err error) {
-	if err := explain(host.ReadDocument(dataFile(p), &d)); err != nil {
+	if err := readError(host.ReadDocument(dataFile(p), &d)); err != nil {
 		return Data{}, err
 	}
 	if d.ID != "" && d.Name != p.Name {
@@ -103,12 +105,12 @@ func ReadData(p pool.Pool) (d Data, err error) {
 	return d, nil
 }
 
-// Renamed is the refusal of a pool that once had another name.
+// Renamed returns the error for a pool that was created under another name.
 func Renamed(p pool.Pool, was string) error {
 	return backends.ErrUnavailable.Errorf("pool %q was made as %s, and its volumes cannot be found under another name; give it and its directory the old name back", p.Name, backends.Quote(was))
 }
 
-// Establish returns the ID that the pool's disk has, and gives it one if it has none that can be read.
+// Establish returns the ID on the pool's disk, and first writes a new one if there is none that can be read.
 func Establish(ctx context.Context, p pool.Pool) (string, error) {
 	if d, _ := ReadData(p); d.ID != "" {
 		return d.ID, nil
@@ -132,8 +134,8 @@ func Establish(ctx context.Context, p pool.Pool) (string, error) {
 	return d.ID, cmp.Or(host.Sync(filepath.Dir(dataFile(p))), host.Sync(p.Root))
 }
 
-// Relocation says how a pool's backend or settings lead to other storage than
-// this identity's, or is empty. A list of servers is the same while one of them stays.
+// Relocation describes how a pool's backend or settings now point at different storage from this identity's. It returns
+// "" if they do not. A list of servers counts as unchanged if any one of them remains.
 func (i Installed) Relocation(p pool.Pool) string {
 	if p.Kind.Name != i.Backend {
 		return fmt.Sprintf("its backend was %s, and is now %s", i.Backend, p.Kind.Name)
@@ -148,7 +150,7 @@ func (i Installed) Relocation(p pool.Pool) string {
 	return ""
 }
 
-// CheckDisk fails unless the data's half is this identity's.
+// CheckDisk fails unless the identity on the pool's disk matches this one.
 func (i Installed) CheckDisk(p pool.Pool, d Data) error {
 	const accept = "if its volumes are gone for good, run `stowage --pool %[1]s install --new-storage`"
 	switch {
@@ -164,10 +166,10 @@ func (i Installed) CheckDisk(p pool.Pool, d Data) error {
 
 // State is what Check found.
 type State struct {
-	// DriverDir is where the pool is installed, if it is.
+	// DriverDir is the directory in which the pool is installed, or empty if it is not.
 	DriverDir string
 
-	// Installed has no ID for a pool that was installed before there were identities.
+	// Installed has no ID if the pool was installed by a release that had no identities.
 	Installed
 }
 
@@ -198,9 +200,9 @@ func Check(p pool.Pool) (s State, err error) {
 	return s, s.CheckDisk(p, data)
 }
 
-// search finds the installation of a pool that was given as a file, or is the built-in one.
+// search finds the installation of a pool that was given as a file, or is the built-in pool.
 func search(p pool.Pool, data Data) State {
-	// To find the plugin directory is slow, so a pool that has long been used without an identity is spared it.
+	// Finding the plugin directory is slow, so skip it for a pool that has been used and has no identity.
 	if p.PluginDir == nil || data.ID == "" && host.CheckDir(filepath.Join(p.Dir(), "records")) == nil {
 		return State{}
 	}
@@ -215,8 +217,8 @@ func search(p pool.Pool, data Data) State {
 	return s
 }
 
-// IsInUse reports whether a pool's directory shows that it is the real one, and
-// not one that an older driver made for its log while the disk was absent.
+// IsInUse reports whether a pool's directory has really been used. An older driver may have created it only for its
+// log, while the pool's disk was absent.
 func IsInUse(p pool.Pool) bool {
 	if p.Kind.Reach != backends.OwnNode {
 		return !errors.Is(host.CheckDir(filepath.Join(p.Dir(), "records")), fs.ErrNotExist)

@@ -12,10 +12,9 @@ import (
 	"stowage/driver/pool"
 )
 
-// CheckMounted is for a pool with no identity to go by. It fails if the pool is
-// below a mount point in fstab that is not mounted. For a pool that has been
-// installed before, it also fails if all that there is of its path is an empty
-// directory, which is how a mount point looks without its disk.
+// CheckMounted checks that the disk of a pool with no identity is mounted. It fails if the pool is under a mount point
+// in fstab that is not mounted. For a pool that has been installed before, it also fails if the deepest existing
+// directory on its path is empty, as a mount point is without its disk.
 func CheckMounted(p pool.Pool, wasInstalled bool) error {
 	if point := unmountedInFstab(p); point != "" {
 		return backends.ErrUnavailable.Errorf("pool %q is below %s, which is in /etc/fstab but is not mounted; mount it, or remove its line if that disk is gone for good", p.Name, point)
@@ -40,7 +39,7 @@ func isEmpty(dir string) bool {
 	return errors.Is(err, io.EOF)
 }
 
-// unmountedInFstab returns the first mount point on the way to the pool's volumes that should be mounted and is not.
+// unmountedInFstab returns the first mount point in fstab that is on the path to the pool's volumes and is not mounted.
 func unmountedInFstab(p pool.Pool) string {
 	fstab, _ := os.ReadFile("/etc/fstab") // not every node has one
 	unescape := strings.NewReplacer(`\040`, " ", `\011`, "\t", `\134`, `\`)
@@ -51,7 +50,8 @@ func unmountedInFstab(p pool.Pool) string {
 			continue
 		}
 		point := filepath.Clean(unescape.Replace(fields[1]))
-		// Only its parents are looked at unless it is on the way, since it may be a dead server's.
+		// Resolve only the parents of a mount point until it is known to be on the path. It may belong to a dead
+		// server, and block.
 		if !host.Contains(point, volumesDir(p)) && !host.Contains(filepath.Join(host.FollowLinks(filepath.Dir(point)), filepath.Base(point)), volumes) {
 			continue
 		}

@@ -1,5 +1,5 @@
-// Package managed is what the driver knows of the agent that installed it: the
-// node's name in the cluster, and whether the node is to take new volumes.
+// Package managed holds what the driver knows about the agent that installed it: the node's name in the cluster, and
+// whether the node accepts new volumes.
 package managed
 
 import (
@@ -10,18 +10,19 @@ import (
 	"stowage/driver/pool"
 )
 
-// The agent's container has the node's root at the path in RootVariable, and the pools' files in PoolDir.
+// In the agent's container, the environment variable RootVariable says where the node's root is mounted, and PoolDir
+// holds the pools' files.
 const (
 	RootVariable = "STOWAGE_HOST_ROOT"
 	PoolDir      = "/etc/stowage/pools"
 )
 
-// Settings are kept beside the installed driver. A driver that no agent has installed has none.
+// Settings are stored beside the installed driver. They are empty for a driver that no agent installed.
 type Settings struct {
 	host.Versioned
 	Node string `json:"node"`
 
-	// NoNewVolumes is set on a node that has lost the pool's labels.
+	// NoNewVolumes is set on a node that no longer has the pool's labels.
 	NoNewVolumes bool `json:"noNewVolumes,omitempty"`
 }
 
@@ -44,8 +45,8 @@ func (s Settings) Write(driverDir string) error {
 	return host.WriteDocument(filepath.Join(driverDir, pool.AgentFile), &s)
 }
 
-// ForKubectl rewrites the commands in a message so that they work from kubectl,
-// since the agent puts no stowage on the node's PATH.
+// ForKubectl rewrites the stowage commands that a message suggests as `kubectl stowage exec` commands, because the
+// agent does not put stowage on the node's PATH.
 func ForKubectl(message, node, poolName string) string {
 	if node == "" {
 		return message

@@ -1,4 +1,4 @@
-// Package resident shrinks a process that runs for long.
+// Package resident reduces the resident memory of a long-running process.
 package resident
 
 import (
@@ -9,8 +9,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// ReleaseStartUpPages gives back the pages of the executable, by an advice of madvise. Most
-// were read once, to register every type in some API; the rest come back as needed.
+// ReleaseStartUpPages applies a madvise advice, such as MADV_PAGEOUT, to the executable's read-only mappings. Most of
+// their pages were read only once, to register API types at start-up. The others are faulted back in when needed.
 func ReleaseStartUpPages(advice uintptr) {
 	self, _ := os.Executable()
 	maps, _ := os.ReadFile("/proc/self/maps")
@@ -18,7 +18,7 @@ func ReleaseStartUpPages(advice uintptr) {
 		var start, end uintptr
 		var access string
 		if _, err := fmt.Sscanf(line, "%x-%x %s", &start, &end, &access); err == nil && !strings.Contains(access, "w") && strings.HasSuffix(line, " "+self+"\n") {
-			_, _, _ = unix.Syscall(unix.SYS_MADVISE, start, end-start, advice) // only advice
+			_, _, _ = unix.Syscall(unix.SYS_MADVISE, start, end-start, advice) // a failure only costs memory
 		}
 	}
 }

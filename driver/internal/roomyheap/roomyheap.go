@@ -1,8 +1,8 @@
-// Package roomyheap spares each call of the full build a garbage collection,
-// which the vendors' SDKs would set off while they initialise.
+// Package roomyheap saves each call of the full build a garbage collection, which the vendors' SDKs would otherwise
+// trigger while they initialise.
 //
-// It is a package of its own so that it runs before them: Go initialises packages
-// in the order of their paths, and the SDKs wait for net/http's under "vendor/".
+// It is a separate package so that its init runs before theirs. Go initialises packages in the order of their import
+// paths, and the SDKs wait for net/http's dependencies under "vendor/".
 package roomyheap
 
 import "runtime/debug"

@@ -2,5 +2,5 @@
 
 package supervisor
 
-// entry is the supervisor's whole life. Only the kernel calls it.
+// entry is the whole of the supervisor, and the program's entry point. No Go code calls it.
 func entry() //nolint:unused // the Makefile gives it to the linker

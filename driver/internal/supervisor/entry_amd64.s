@@ -5,7 +5,7 @@
 GLOBL signals<>(SB), NOPTR, $8
 GLOBL callersMask<>(SB), NOPTR, $8
 GLOBL defaultAction<>(SB), NOPTR, $32
-GLOBL patience<>(SB), NOPTR, $16
+GLOBL timeout<>(SB), NOPTR, $16
 GLOBL waitStatus<>(SB), NOPTR, $4
 
 // entry is the supervisor. R12 holds the worker's pid, R13 the time limit of
@@ -50,8 +50,8 @@ work:
 	JMP  _rt0_amd64_linux(SB)
 
 reported:
-	MOVQ $const_exitPatience, patience<>+8(SB)
-	LEAQ patience<>(SB), R13
+	MOVQ $const_exitTimeout, timeout<>+8(SB)
+	LEAQ timeout<>(SB), R13
 
 wait:
 	LEAQ signals<>(SB), DI

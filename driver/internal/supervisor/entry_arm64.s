@@ -5,7 +5,7 @@
 GLOBL signals<>(SB), NOPTR, $8
 GLOBL callersMask<>(SB), NOPTR, $8
 GLOBL defaultAction<>(SB), NOPTR, $32
-GLOBL patience<>(SB), NOPTR, $16
+GLOBL timeout<>(SB), NOPTR, $16
 GLOBL waitStatus<>(SB), NOPTR, $4
 
 // entry is the supervisor, step for step as in entry_amd64.s. R19 holds the worker's
@@ -50,8 +50,8 @@ work:
 	JMP  _rt0_arm64_linux(SB)
 
 reported:
-	MOVD $patience<>(SB), R20
-	MOVD $const_exitPatience, R0
+	MOVD $timeout<>(SB), R20
+	MOVD $const_exitTimeout, R0
 	MOVD R0, 8(R20)
 
 wait:

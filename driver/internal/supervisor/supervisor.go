@@ -1,19 +1,17 @@
-// Package supervisor lets a call end though one of its system calls never returns.
+// Package supervisor lets a call end even if one of its system calls never returns.
 //
-// A process cannot exit while one of its threads waits for a frozen filesystem
-// or a dead disk, and its caller would wait with it. So the process that the
-// caller starts, the supervisor, forks a worker that runs the program. It then
-// does only this:
+// A process cannot exit while one of its threads waits for a frozen filesystem or a dead disk, and its caller would
+// wait too. So the process that the caller starts, the supervisor, forks a worker that runs the program. The supervisor
+// then does only this:
 //
-//   - It passes SIGINT and SIGTERM on to the worker.
+//   - It forwards SIGINT and SIGTERM to the worker.
 //   - When the worker exits or is killed, so does the supervisor.
-//   - If the worker has called [Report] and is still there a moment later, the
-//     supervisor exits with the reported status, and leaves the worker behind.
+//   - If the worker has called [Report] and has not exited a moment later, the supervisor exits with the reported
+//     status, and leaves the worker behind.
 //
-// The supervisor is written in assembly, because a process can fork only before
-// Go's runtime has started, and running the program a second time would make a
-// mount half as slow again. The Makefile makes it the program's entry point. In
-// a program that is linked without it, this package does nothing.
+// The supervisor is written in assembly, because a process can fork only before Go's runtime has started, and executing
+// the program a second time would make a mount 50% slower. The Makefile makes it the program's entry point. In a
+// program that is linked without that, this package does nothing.
 package supervisor
 
 import (
@@ -32,11 +30,11 @@ const (
 	exited    = unix.SIGCHLD
 	killed    = unix.SIGKILL
 
-	// awaited is the set of signals that the supervisor blocks, and takes one by one.
+	// awaited is the set of signals that the supervisor blocks, and receives one at a time with sigtimedwait.
 	awaited = 1<<(unix.SIGINT-1) | 1<<(unix.SIGTERM-1) | 1<<(succeeded-1) | 1<<(failed-1) | 1<<(exited-1)
 
-	// exitPatience is how long a worker that has reported may take to exit, in nanoseconds.
-	exitPatience = 100_000_000
+	// exitTimeout is how long a worker may take to exit after Report, in nanoseconds.
+	exitTimeout = 100_000_000
 
 	block, setMask = unix.SIG_BLOCK, unix.SIG_SETMASK
 	noHang         = unix.WNOHANG
@@ -47,7 +45,7 @@ const (
 	sysWait4, sysExit                             = unix.SYS_WAIT4, unix.SYS_EXIT_GROUP
 )
 
-// pid is the supervisor's, or zero if there is none. The assembly sets it.
+// pid is the supervisor's process ID, or zero if there is no supervisor. The assembly sets it.
 var pid int
 
 // DieTogether makes the worker end when its supervisor is killed, as if the two were one process.
@@ -61,8 +59,8 @@ func DieTogether() {
 	}
 }
 
-// Report tells the supervisor the status, 0 or 1, with which the worker is about
-// to exit. It closes the standard streams, which the caller reads to their end.
+// Report tells the supervisor the status, 0 or 1, with which the worker is about to exit. It closes the standard
+// streams, because the caller waits for their end.
 func Report(status int) {
 	if pid == 0 || os.Getppid() != pid {
 		return

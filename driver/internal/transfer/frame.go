@@ -10,7 +10,8 @@ import (
 	"stowage/backends"
 )
 
-// A frame has its kind, its payload's length, the CRC of the payload and the CRC of those three. The payload follows.
+// frame is the unit of a Link. Its header has the kind, the payload's length, the payload's CRC, and a CRC of those
+// three. The payload follows.
 type frame struct {
 	kind    kind
 	payload []byte
@@ -29,8 +30,9 @@ const (
 )
 
 var (
-	// ErrCutOff means that the other side, or the command that started this one, has gone.
-	ErrCutOff = fmt.Errorf("%w", backends.ErrUnavailable.Errorf("the copy was cut off; try again"))
+	// ErrDisconnected means that the connection to the other side, or to the command that started this one, has been
+	// lost.
+	ErrDisconnected = fmt.Errorf("%w", backends.ErrUnavailable.Errorf("the copy was cut off; try again"))
 
 	errDamaged = backends.ErrUnavailable.Errorf("the data was damaged on its way from one node to the other; try again")
 )
@@ -43,13 +45,13 @@ func (f frame) header() []byte {
 
 func (f frame) bytes() []byte { return append(f.header(), f.payload...) }
 
-// frameBuffer has room for the largest.
+// frameBuffer has room for the largest frame.
 type frameBuffer [headerLength + maxPayload]byte
 
 func readFrame(r io.Reader, buffer *frameBuffer) (frame, error) {
 	header := buffer[:headerLength]
 	if _, err := io.ReadFull(r, header); err != nil {
-		return frame{}, ErrCutOff
+		return frame{}, ErrDisconnected
 	}
 	length := binary.LittleEndian.Uint32(header[1:])
 	if crc32.ChecksumIEEE(header[:9]) != binary.LittleEndian.Uint32(header[9:]) || length > maxPayload {
@@ -57,7 +59,7 @@ func readFrame(r io.Reader, buffer *frameBuffer) (frame, error) {
 	}
 	f := frame{kind(header[0]), buffer[headerLength:][:length]}
 	if _, err := io.ReadFull(r, f.payload); err != nil {
-		return f, ErrCutOff
+		return f, ErrDisconnected
 	}
 	if crc32.ChecksumIEEE(f.payload) != binary.LittleEndian.Uint32(header[5:]) {
 		return f, errDamaged
@@ -67,14 +69,15 @@ func readFrame(r io.Reader, buffer *frameBuffer) (frame, error) {
 
 func (m Message) frame() frame {
 	m.Version = version
-	text, _ := json.Marshal(m) // it has only strings and numbers
+	text, _ := json.Marshal(m) // it has only strings and numbers, which always marshal
 	return frame{message, text}
 }
 
 // Encode returns the message as a Link would send it.
 func (m Message) Encode() []byte { return m.frame().bytes() }
 
-// Forward copies frames until it fails. Each is one write, so that a message can be put between two of them.
+// Forward copies frames until either side fails. It writes each frame with one call, so that another goroutine can
+// insert a message between two frames.
 func Forward(to io.Writer, from io.Reader) error {
 	buffer := new(frameBuffer)
 	for {
@@ -83,7 +86,7 @@ func Forward(to io.Writer, from io.Reader) error {
 			return err
 		}
 		if _, err := to.Write(buffer[:headerLength+len(f.payload)]); err != nil {
-			return ErrCutOff
+			return ErrDisconnected
 		}
 	}
 }

@@ -21,7 +21,7 @@ func FuzzFrames(f *testing.F) {
 
 		var passed bytes.Buffer
 		err := Forward(&passed, bytes.NewReader(arrived))
-		require.Contains(t, []error{ErrCutOff, errDamaged}, err)
+		require.Contains(t, []error{ErrDisconnected, errDamaged}, err)
 		require.True(t, bytes.HasPrefix(arrived, passed.Bytes()))
 		undamaged := 0
 		for _, whole := range frames {

@@ -16,7 +16,7 @@ import (
 const (
 	heartbeatPeriod = 5 * time.Second
 
-	// maxSilence is for a peer whose machine has gone without closing its connections.
+	// maxSilence detects a peer whose machine has died without closing its connections.
 	maxSilence = time.Minute
 
 	framesAhead = 2
@@ -24,8 +24,8 @@ const (
 
 var errSilent = backends.ErrUnavailable.Errorf("nothing has come from the other end of the copy for %s; see whether its machine is up, and try again", maxSilence)
 
-// Link carries messages and streams both ways, in order. It reads and writes in the
-// background, so it notices at once that its peer has gone, and no call outlasts its context.
+// Link carries messages and streams in both directions, in order. It reads and writes in goroutines, so it notices at
+// once when its peer has gone, and no call blocks beyond its context.
 type Link struct {
 	ctx  context.Context
 	fail context.CancelCauseFunc
@@ -34,7 +34,8 @@ type Link struct {
 	written            chan struct{}
 }
 
-// NewLink also returns a context that ends when the link fails, with that as its cause. The link ends with ctx.
+// NewLink returns a link that lasts until ctx ends. It also returns a context that ends when the link fails, with that
+// failure as its cause.
 func NewLink(ctx context.Context, in io.Reader, out io.Writer) (*Link, context.Context) {
 	l := &Link{incoming: make(chan frame, framesAhead), outgoing: make(chan frame), written: make(chan struct{}, 1)}
 	l.ctx, l.fail = context.WithCancelCause(ctx)
@@ -43,15 +44,15 @@ func NewLink(ctx context.Context, in io.Reader, out io.Writer) (*Link, context.C
 	return l, l.ctx
 }
 
-// Widen lets a pipe hold several frames, so that its two ends need not take turns.
-func Widen(pipe *os.File) {
+// GrowPipe enlarges a pipe's buffer to hold several frames, so that its reader and writer can run concurrently.
+func GrowPipe(pipe *os.File) {
 	if raw, err := pipe.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) { _, _ = unix.FcntlInt(fd, unix.F_SETPIPE_SZ, 4*maxPayload) }) // without it, it is only slower
+		_ = raw.Control(func(fd uintptr) { _, _ = unix.FcntlInt(fd, unix.F_SETPIPE_SZ, 4*maxPayload) }) // a failure only makes the copy slower
 	}
 }
 
 func (l *Link) readAll(in io.Reader) error {
-	// One is being filled, and one is with the caller.
+	// Besides those in the channel, one buffer is being filled, and one is in use by the caller.
 	buffers := make([]frameBuffer, framesAhead+2)
 	silence := time.AfterFunc(maxSilence, func() { l.fail(errSilent) })
 	for count := 0; ; silence.Reset(maxSilence) {
@@ -85,7 +86,7 @@ func (l *Link) writeAll(out io.Writer) error {
 				continue
 			}
 			if _, err := out.Write(part); err != nil {
-				return ErrCutOff
+				return ErrDisconnected
 			}
 		}
 		if f.kind != heartbeat {
@@ -117,10 +118,10 @@ func (l *Link) read() (frame, error) {
 	}
 }
 
-// Send returns once the message is written.
+// Send sends a message, and returns once it has been written.
 func (l *Link) Send(m Message) error { return l.write(m.frame()) }
 
-// Expect returns the next message, and fails unless it is of this step.
+// Expect returns the next message, and fails unless it has the given step.
 func (l *Link) Expect(step Step) (m Message, err error) {
 	f, err := l.read()
 	switch {
@@ -136,7 +137,8 @@ func (l *Link) Expect(step Step) (m Message, err error) {
 	return m, nil
 }
 
-// sendStream ends the stream only if write succeeds.
+// sendStream sends what write writes as one stream. It sends the end marker only if write succeeds, so that the peer
+// cannot take a partial stream for complete.
 func (l *Link) sendStream(write func(io.Writer) error) error {
 	if err := write(streamWriter{l}); err != nil {
 		return err
@@ -155,7 +157,7 @@ func (w streamWriter) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// stream returns the next one, which must be read to its end.
+// stream returns a reader for the next stream, which must be read to its end.
 func (l *Link) stream() io.Reader { return &streamReader{link: l} }
 
 type streamReader struct {

@@ -1,8 +1,12 @@
-// Package transfer copies a volume that is in use to a new one, between two runs of the driver.
+// Package transfer copies a volume that is in use to a new volume, between two runs of the driver: its hidden commands
+// send and receive.
 //
-// Each has the other at the far end of its standard input and output, which carry
-// frames: see [Link]. Whoever starts them puts a Job before those on each one's input,
-// later tells the sender that the workload has stopped, and reads [Event]s from their standard error.
+// Each side's standard input and output are connected to the other's, and carry frames: see [Link]. The program that
+// starts them, `kubectl stowage move`, first writes a Job to each one's input. It later tells the sender that the
+// workload has stopped, and it reads [Event]s from their standard error.
+//
+// send.go and receive.go have the two sides of the protocol, which drive an [archive.Source] and an [archive.Replica].
+// messages.go has what they say, and link.go and frame.go how it is carried.
 package transfer
 
 import (
@@ -16,13 +20,13 @@ import (
 	"stowage/driver/internal/commandline"
 )
 
-// version changes with anything that the two sides must agree on, checksums included.
+// version is the protocol's version. It changes with anything that the two sides must agree on, checksums included.
 const version = 1
 
-// Step is what a Message or an Event is about.
+// Step is the type of a Message or an Event.
 type Step string
 
-// The steps that concern whoever starts the two.
+// The steps that the starting program sends or receives.
 const (
 	Start   Step = "start"
 	Stopped Step = "stopped"
@@ -44,7 +48,7 @@ const (
 	accepted Step = "accepted"
 )
 
-// Message is all on a Link that is not a stream.
+// Message is anything on a Link that is not part of a stream.
 type Message struct {
 	Version int  `json:"version"`
 	Step    Step `json:"step"`
@@ -54,61 +58,63 @@ type Message struct {
 	BlockLength int64 `json:"blockLength,omitempty"`
 }
 
-// Job is what to copy.
+// Job says what to copy.
 type Job struct {
-	// Volume or else Dir is the source. A receiver is told of Dir if that is on its own node.
+	// Either Volume or Dir is the source. A receiver is given Dir only if that is on its own node, so that it can check
+	// it.
 	Volume string `json:"volume,omitempty"`
 	Dir    string `json:"dir,omitempty"`
 
-	// Options are provision's, for the receiver.
+	// Options are the provision options with which the receiver creates the new volume.
 	Options map[string]string `json:"options,omitempty"`
 
 	// Progress asks the sender for Copying events.
 	Progress bool `json:"progress,omitempty"`
 }
 
-// Peer is for the program that connects a driver to the other's node. It never reaches a driver.
+// Peer configures the tunnel that connects a driver to the other node. It is never passed to a driver.
 type Peer struct {
 	// Address is where the receiver listens.
 	Address string `json:"address"`
 
-	// OwnKey is private, and PeerKey is public.
+	// OwnKey is this end's private key, and PeerKey the other end's public key.
 	OwnKey  []byte `json:"ownKey"`
 	PeerKey []byte `json:"peerKey"`
 }
 
-// Event is a line of JSON on standard error.
+// Event reports progress or the outcome, as one line of JSON on standard error.
 type Event struct {
 	Step Step `json:"step"`
 
-	// Address is for Listening.
+	// Address is set for Listening.
 	Address string `json:"address,omitempty"`
 
-	// Bytes have been sent in the first pass, of about Total if that is known, and ChangedBytes in the last.
+	// Bytes counts what the first pass has sent, out of about Total if that is known. ChangedBytes counts what the last
+	// pass sent.
 	Bytes        int64 `json:"bytes,omitempty"`
 	Total        int64 `json:"total,omitempty"`
 	ChangedBytes int64 `json:"changedBytes,omitempty"`
 
-	// Notes, and the receiver's Volume, are for Done.
+	// Notes, and the receiver's Volume, are set for Done.
 	Notes  []string     `json:"notes,omitempty"`
 	Volume *flex.Volume `json:"volume,omitempty"`
 
-	// These are for Failed. IsCutOff is set if the cause lies elsewhere.
+	// These are set for Failed. IsCutOff means that this side only lost its connection, so the cause lies elsewhere.
 	Code     flex.Code `json:"code,omitempty"`
 	Message  string    `json:"message,omitempty"`
 	IsCutOff bool      `json:"isCutOff,omitempty"`
 }
 
-// Report writes the event. If nobody reads it, the link fails too.
+// Report writes the event. It ignores an error, because if the reader has gone the link fails too.
 func (e Event) Report(w io.Writer) { _ = json.NewEncoder(w).Encode(e) }
 
 // Failure returns the event for an error.
 func Failure(err error) Event {
 	reply := flex.FailureOf(err)
-	return Event{Step: Failed, Code: reply.Code, Message: reply.Message, IsCutOff: errors.Is(err, ErrCutOff) || errors.Is(err, context.Canceled)}
+	return Event{Step: Failed, Code: reply.Code, Message: reply.Message, IsCutOff: errors.Is(err, ErrDisconnected) || errors.Is(err, context.Canceled)}
 }
 
-// notes has the first of the things that were not kept as they were.
+// notes collects the first of the things that could not be preserved exactly, and counts the rest.
 type notes struct {
 	first []string
 	more  int

@@ -16,7 +16,7 @@ import (
 	"stowage/driver/internal/archive"
 )
 
-// Receive does the receiver's job, and returns its Done event.
+// Receive runs the receiver's side of a copy, and returns its Done event.
 func (s Side) Receive(ctx context.Context) (Event, error) {
 	link, linked := NewLink(ctx, s.In, s.Out)
 	start, err := link.Expect(Start)
@@ -35,12 +35,14 @@ func (s Side) Receive(ctx context.Context) (Event, error) {
 	if err != nil {
 		return Event{}, err
 	}
-	// An earlier try that is still ending has the volume, for as long as it may take to notice and to clean up.
+	// An earlier attempt may still have the volume. Retry for as long as that can take to notice its lost link and
+	// clean up.
 	const pause = 200 * time.Millisecond
 	for deadline := time.Now().Add(maxSilence + s.Pool.Timeout); ; time.Sleep(pause) {
 		var notes notes
 		hasBegun := false
-		// Not with the link's context: once the copy is verified, the sender goes.
+		// Use ctx and not the link's context: the sender disconnects once the copy is verified, and the volume must
+		// still be committed.
 		volume, err := flex.Fill(ctx, s.Pool, string(options), func(_ context.Context, dir string) error {
 			hasBegun = true
 			return explainFull(receiver{link, dir, archive.NewReplica(dir, archive.Options{Note: notes.add})}.receive(linked))
@@ -100,11 +102,11 @@ func (r receiver) receive(ctx context.Context) error {
 	if _, err := r.Expect(verified); err != nil {
 		return err
 	}
-	_ = r.Send(Message{Step: accepted}) // the sender has no more to do
+	_ = r.Send(Message{Step: accepted}) // the copy is verified, so a failure here does not matter
 	return nil
 }
 
-// flushAndSendSums does both at once.
+// flushAndSendSums syncs the filesystem and sends the checksums, concurrently.
 func (r receiver) flushAndSendSums(ctx context.Context) error {
 	flushErr := make(chan error, 1)
 	go func() { flushErr <- host.Flush(r.dir) }()

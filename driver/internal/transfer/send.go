@@ -16,16 +16,16 @@ import (
 	"stowage/driver/pool"
 )
 
-// Side is one of the two runs of the driver.
+// Side is the sender or the receiver.
 type Side struct {
 	Pool pool.Pool
 	In   io.Reader
 
-	// Events is written from the goroutine that calls Send or Receive.
+	// Events is written only from the goroutine that calls Send or Receive.
 	Out, Events io.Writer
 }
 
-// cause prefers the link's failure to the many ways in which that shows.
+// cause returns the link's failure in place of an error that was only its consequence.
 func cause(linked context.Context, err error) error {
 	if linked.Err() != nil && (errors.Is(err, context.Canceled) || errors.Is(err, context.Cause(linked))) {
 		return context.Cause(linked)
@@ -33,7 +33,7 @@ func cause(linked context.Context, err error) error {
 	return err
 }
 
-// Send does the sender's job, and returns its Done event.
+// Send runs the sender's side of a copy, and returns its Done event.
 func (s Side) Send(ctx context.Context, e *engine.Engine) (Event, error) {
 	link, ctx := NewLink(ctx, s.In, s.Out)
 	start, err := link.Expect(Start)
@@ -50,7 +50,7 @@ func (s Side) Send(ctx context.Context, e *engine.Engine) (Event, error) {
 	sender.awaitUnmounted = func(ctx context.Context) error { return e.AwaitUnmounted(ctx, sender.Volume) }
 	err = e.Read(ctx, engine.ReadRequest{Name: sender.Volume, Live: true}, func(ctx context.Context, files engine.Files) error {
 		if s.Pool.Kind.Block {
-			_, sender.total, _ = host.FilesystemSpace(files.Dir) // the progress does without
+			_, sender.total, _ = host.FilesystemSpace(files.Dir) // without it, progress has no total
 		}
 		return sender.send(ctx, files.Dir)
 	})
@@ -94,9 +94,9 @@ func (s *sender) send(ctx context.Context, dir string) error {
 		return err
 	}
 	var notes notes
-	original := archive.NewOriginal(dir, archive.Options{Progress: s.progress, Note: notes.add})
-	defer original.Close()
-	if err := s.firstPass(ctx, original); err != nil {
+	source := archive.NewSource(dir, archive.Options{Progress: s.progress, Note: notes.add})
+	defer source.Close()
+	if err := s.firstPass(ctx, source); err != nil {
 		return err
 	}
 	s.Progress = false
@@ -104,14 +104,14 @@ func (s *sender) send(ctx context.Context, dir string) error {
 	if _, err := s.Expect(Stopped); err != nil {
 		return err
 	}
-	if err := s.lastPass(ctx, original); err != nil {
+	if err := s.lastPass(ctx, source); err != nil {
 		return err
 	}
 	host.Checkpoint("verified")
 	if err := s.Send(Message{Step: verified}); err != nil {
 		return err
 	}
-	_, _ = s.Expect(accepted) // ending sooner could lose that message; the receiver reports the outcome
+	_, _ = s.Expect(accepted) // exiting sooner could lose the verified message; the receiver reports the outcome
 	s.done.Notes = notes.list()
 	return nil
 }
@@ -124,9 +124,9 @@ func (s *sender) progress(done int64) {
 	}
 }
 
-func (s *sender) firstPass(ctx context.Context, original *archive.Original) error {
+func (s *sender) firstPass(ctx context.Context, source *archive.Source) error {
 	if err := s.sendStream(func(w io.Writer) error {
-		totals, err := original.WriteAll(ctx, w)
+		totals, err := source.WriteAll(ctx, w)
 		s.done.Bytes = totals.Bytes
 		return err
 	}); err != nil {
@@ -137,31 +137,31 @@ func (s *sender) firstPass(ctx context.Context, original *archive.Original) erro
 	if err != nil {
 		return err
 	}
-	if err := original.ReadSums(s.stream(), m.BlockLength); err != nil {
+	if err := source.ReadSums(s.stream(), m.BlockLength); err != nil {
 		return err
 	}
 	_, err = s.Expect(flushed)
 	return err
 }
 
-func (s *sender) lastPass(ctx context.Context, original *archive.Original) error {
+func (s *sender) lastPass(ctx context.Context, source *archive.Source) error {
 	if err := s.awaitUnmounted(ctx); err != nil {
 		return err
 	}
-	if err := s.sendStream(func(w io.Writer) error { return original.WriteNames(ctx, w) }); err != nil {
+	if err := s.sendStream(func(w io.Writer) error { return source.WriteNames(ctx, w) }); err != nil {
 		return err
 	}
 	host.Checkpoint("sent-names")
 	if err := s.sendStream(func(w io.Writer) error {
-		totals, err := original.WriteChanges(ctx, w)
+		totals, err := source.WriteChanges(ctx, w)
 		s.done.ChangedBytes = totals.Bytes
 		return err
 	}); err != nil {
 		return err
 	}
 	host.Checkpoint("sent-changes")
-	if err := original.CheckUnchanged(ctx); err != nil {
+	if err := source.CheckUnchanged(ctx); err != nil {
 		return err
 	}
-	return original.Verify(ctx, s.stream())
+	return source.Verify(ctx, s.stream())
 }

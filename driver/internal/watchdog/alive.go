@@ -7,7 +7,8 @@ import (
 	"time"
 )
 
-// RunWhileAlive is Run for work that may take any time. Its context ends once op has not called alive for timeout.
+// RunWhileAlive is like Run, for work that may take any length of time. It cancels op's context once op has not called
+// alive for timeout.
 func RunWhileAlive[Result any](ctx context.Context, timeout time.Duration, what string, op func(ctx context.Context, alive func()) (Result, error)) (Result, error) {
 	stalled := fmt.Errorf("%s made no progress for %s, perhaps for a failing disk, a dead server or another call's lock: %w", what, timeout, context.DeadlineExceeded)
 	ctx, cancel := context.WithCancelCause(ctx)

@@ -1,4 +1,4 @@
-// Package watchdog ends a call in time, whatever it is waiting for.
+// Package watchdog makes a call end by its deadline, whatever it is blocked on.
 package watchdog
 
 import (
@@ -10,12 +10,12 @@ import (
 	"stowage/driver/host"
 )
 
-// Margin is the part of [engine.RollbackTime] that is kept for answering, logging and exiting.
+// Margin is the part of [engine.RollbackTime] that is reserved for replying, logging and exiting.
 const Margin = 500 * time.Millisecond
 
-// Run gives op a context that ends after timeout, and then some time to roll
-// back. If op is still stuck then, Run fails. The process is to exit under op,
-// which the engine takes as it takes any kill.
+// Run runs op with a context that ends after timeout, and then allows it some time to roll back. If op is still blocked
+// after that, Run fails. The caller must then exit with op still running, which the engine tolerates like any other
+// kill.
 func Run[Result any](ctx context.Context, timeout time.Duration, what string, op func(context.Context) (Result, error)) (Result, error) {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
@@ -23,13 +23,13 @@ func Run[Result any](ctx context.Context, timeout time.Duration, what string, op
 }
 
 func untilDone[Result any](ctx context.Context, what string, op func(context.Context) (Result, error)) (Result, error) {
-	patience, giveUp := context.WithCancel(context.WithoutCancel(ctx))
+	graceCtx, giveUp := context.WithCancel(context.WithoutCancel(ctx))
 	defer giveUp()
 	defer context.AfterFunc(ctx, func() { time.AfterFunc(engine.RollbackTime-Margin, giveUp) })()
 
 	var result, none Result
 	var err error
-	stuck := host.Within(patience, func() error {
+	stuck := host.Within(graceCtx, func() error {
 		result, err = op(ctx)
 		return nil
 	})

@@ -76,7 +76,7 @@ func copyVolume(ctx context.Context, c *cluster.Cluster, r copyRequest, awaitSto
 	}
 	for _, e := range ends {
 		<-e.ended
-		if errors.Is(err, transfer.ErrCutOff) && e.err != nil && !e.last.IsCutOff {
+		if errors.Is(err, transfer.ErrDisconnected) && e.err != nil && !e.last.IsCutOff {
 			err = e.err // report the cause, not the other end's lost connection
 		}
 	}
@@ -125,7 +125,7 @@ func (v *volumeCopy) run(ctx context.Context, awaitStop func(context.Context) er
 	}
 	v.draw("sending the changes, and verifying")
 	if err := v.tellSender(transfer.Message{Step: transfer.Stopped}); err != nil {
-		return transfer.ErrCutOff
+		return transfer.ErrDisconnected
 	}
 	for _, e := range []*copyEnd{v.sender, v.receiver} {
 		select {
@@ -169,7 +169,7 @@ func (v *volumeCopy) startRelayed(send, receive transfer.Job) {
 	receiver := v.start(to.Node, to.Pool, transfer.Message{Job: receive}, "/stowage", "--pool="+to.Pool, "receive")
 	for from, to := range map[*copyEnd]*copyEnd{sender: receiver, receiver: sender} {
 		go func() {
-			if err := transfer.Forward(to.stdin, from.stdout); !errors.Is(err, transfer.ErrCutOff) {
+			if err := transfer.Forward(to.stdin, from.stdout); !errors.Is(err, transfer.ErrDisconnected) {
 				v.fail(fmt.Errorf("the agent on node %s is too old to copy a volume, or else %w", from.node, err))
 			}
 			_ = to.stdin.Close() // closing a pipe never fails
@@ -211,7 +211,7 @@ func (v *volumeCopy) startDirect(ctx context.Context, send, receive transfer.Job
 func (v *volumeCopy) watch(e *copyEnd) *transfer.Link {
 	link, linked := transfer.NewLink(v.cleanupCtx, e.stdout, e.stdin)
 	context.AfterFunc(linked, func() {
-		if err := context.Cause(linked); !errors.Is(err, transfer.ErrCutOff) { // after ErrCutOff, the end itself reports the cause
+		if err := context.Cause(linked); !errors.Is(err, transfer.ErrDisconnected) { // after ErrDisconnected, the end itself reports the cause
 			v.fail(fmt.Errorf("node %s: %w", e.node, err))
 		}
 		_, _ = io.Copy(io.Discard, e.stdout)

@@ -88,7 +88,7 @@ func (e *copyEnd) outcome(runErr error) error {
 	case e.last.Step == transfer.Done:
 		return nil
 	case e.last.IsCutOff:
-		return fmt.Errorf("node %s: %w", e.node, transfer.ErrCutOff)
+		return fmt.Errorf("node %s: %w", e.node, transfer.ErrDisconnected)
 	case e.last.Step == transfer.Failed:
 		return fmt.Errorf("node %s: %w", e.node, cluster.NewDriverError(e.last.Code, e.last.Message, e.node, e.pool))
 	case strings.Contains(errorOutput, "No help topic"):

@@ -14,16 +14,16 @@ import (
 
 const dirFlags = unix.O_DIRECTORY | unix.O_NOFOLLOW | unix.O_CLOEXEC
 
-// place is the chain of open directories from the top to where Unpack is. Entries
-// may come in any order: a directory that is entered again is finished again.
-type place struct {
+// dirStack is the chain of open directories from the root to the one that Unpack is in. Entries may come in any order:
+// a directory that is entered again is also finished again.
+type dirStack struct {
 	levels []*level
 
 	// finish is called on each directory as it is left.
 	finish func(*level) error
 }
 
-// level is an open directory, with what it is to have once it is left.
+// level is one open directory, with the time and default ACL to give it when it is left.
 type level struct {
 	name       string
 	fd         int
@@ -31,7 +31,7 @@ type level struct {
 	defaultACL string
 }
 
-// split returns the names in an entry's path. As tar does, it takes an absolute one to start at the top.
+// split returns the components of an entry's path. Like tar, it treats an absolute path as relative to the root.
 func split(path string) ([]string, error) {
 	names := slices.DeleteFunc(strings.Split(path, "/"), func(name string) bool { return name == "" || name == "." })
 	if slices.Contains(names, "..") {
@@ -40,7 +40,7 @@ func split(path string) ([]string, error) {
 	return names, nil
 }
 
-func (p *place) open(dir string) error {
+func (p *dirStack) open(dir string) error {
 	fd, err := openat(unix.AT_FDCWD, dir, dirFlags, 0)
 	if err != nil {
 		return &fs.PathError{Op: "open", Path: dir, Err: err}
@@ -48,17 +48,18 @@ func (p *place) open(dir string) error {
 	return p.push(".", fd)
 }
 
-func (p *place) current() *level { return p.levels[len(p.levels)-1] }
+func (p *dirStack) current() *level { return p.levels[len(p.levels)-1] }
 
-func (p *place) path() (path string) {
+func (p *dirStack) path() (path string) {
 	for _, l := range p.levels {
 		path += l.name + "/"
 	}
 	return path
 }
 
-// push takes away the directory's default ACL for now, or new entries would inherit it.
-func (p *place) push(name string, fd int) (err error) {
+// push adds a directory to the stack. It removes the directory's default ACL until it is left, or new entries would
+// inherit that.
+func (p *dirStack) push(name string, fd int) (err error) {
 	l := &level{name: name, fd: fd}
 	p.levels = append(p.levels, l)
 	var stat unix.Stat_t
@@ -66,7 +67,7 @@ func (p *place) push(name string, fd int) (err error) {
 		return os.NewSyscallError("fstat", err)
 	}
 	l.modified = stat.Mtim
-	if l.defaultACL, err = (node{fd: fd}).attribute(defaultACL); l.defaultACL != "" {
+	if l.defaultACL, err = (fileRef{fd: fd}).attribute(defaultACL); l.defaultACL != "" {
 		err = unix.Fremovexattr(fd, defaultACL)
 	}
 	if errors.Is(err, unix.ENODATA) || errors.Is(err, unix.EOPNOTSUPP) {
@@ -75,9 +76,9 @@ func (p *place) push(name string, fd int) (err error) {
 	return err
 }
 
-// enter moves to a directory, and makes those on the way that are missing.
-// With replace, the last takes the place of anything else that has its name.
-func (p *place) enter(path []string, replace bool) (*level, error) {
+// enter changes to a directory, and creates any missing ones on the way. With replace, the last directory replaces a
+// file of the same name.
+func (p *dirStack) enter(path []string, replace bool) (*level, error) {
 	if len(path) > MaxDepth {
 		return nil, errTooDeep
 	}
@@ -105,7 +106,7 @@ func (p *place) enter(path []string, replace bool) (*level, error) {
 func openDir(parent int, name string, replace bool) (int, error) {
 	fd, err := openat(parent, name, dirFlags, 0)
 	if errors.Is(err, unix.ENOENT) || replace && errors.Is(err, unix.ENOTDIR) {
-		if err := (node{dir: parent, name: name}).create(func() error { return unix.Mkdirat(parent, name, 0o755) }); err != nil {
+		if err := (fileRef{dir: parent, name: name}).create(func() error { return unix.Mkdirat(parent, name, 0o755) }); err != nil {
 			return -1, err
 		}
 		return openat(parent, name, dirFlags, 0)
@@ -113,7 +114,7 @@ func openDir(parent int, name string, replace bool) (int, error) {
 	return fd, err
 }
 
-func (p *place) leaveBelow(depth int) error {
+func (p *dirStack) leaveBelow(depth int) error {
 	for len(p.levels) > depth {
 		if err := p.finish(p.current()); err != nil {
 			return at(p.path(), err)
@@ -124,16 +125,16 @@ func (p *place) leaveBelow(depth int) error {
 	return nil
 }
 
-func (p *place) leaveAll() error { return p.leaveBelow(0) }
+func (p *dirStack) leaveAll() error { return p.leaveBelow(0) }
 
-func (p *place) close() {
+func (p *dirStack) close() {
 	for _, l := range p.levels {
 		unix.Close(l.fd)
 	}
 }
 
-// withParentOf gives op the directory that holds a path, without moving there.
-func (p *place) withParentOf(path []string, op func(dir int, name string) error) error {
+// withParentOf calls op with the parent directory and the last name of a path, without changing the stack.
+func (p *dirStack) withParentOf(path []string, op func(dir int, name string) error) error {
 	if len(path) == 0 || len(path) > MaxDepth+1 {
 		return unix.ENOENT
 	}
