@@ -60,7 +60,7 @@ groups:
         annotations:
           summary: Volumes of class {{ $labels.class }} cannot be deleted on {{ or $labels.node $labels.instance }}.
           description: The cause is in the events of the Released volumes. Run `kubectl describe pv`.
-      # A volume with no backup has the time 0. It gets its first within the hour, and `for` gives that another to finish.
+      # A volume with no backup has the time 0. Its first backup starts within an hour, and `for` allows another hour for it to finish.
       - alert: StowageBackupOverdue
         expr: time() - stowage_backup_last_success_timestamp_seconds > ignoring (volume, claim) group_left () 2 * stowage_backup_interval_seconds
         for: 2h

@@ -2,13 +2,13 @@
 
 image: stowage:dev
 
-# The names of Secrets in Stowage's namespace.
+# The names of image pull Secrets in Stowage's namespace.
 imagePullSecrets: []
 
-# If empty, the release's namespace, or stowage where that is default.
+# The agents' namespace. If empty, it is the release's namespace, or "stowage" if that is "default".
 namespace: ""
 
-# Each is a pool.yaml.
+# The pools. Each entry is the content of a pool.yaml.
 pools:
   - name: local
     backend: image
@@ -16,7 +16,7 @@ pools:
 # The name of the pool whose class is the cluster's default. POOL-csi means its CSI class.
 defaultClass: ""
 
-# Delete or Retain.
+# The StorageClasses' reclaim policy: Delete or Retain.
 reclaimPolicy: Delete
 
 resources:
@@ -28,7 +28,7 @@ tolerations:
 nodeSelector:
   kubernetes.io/os: linux
 
-# Serves the metrics.
+# The port on which the agents serve metrics.
 port: 29808
 
 # The kubelets' plugin directory. If empty, each node finds its own.

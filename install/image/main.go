@@ -62,7 +62,7 @@ func run(bin, restic, archive, reference string) error {
 	return tarball.WriteToFile(archive, name.MustParseReference(manifests.DefaultImage), image)
 }
 
-// build records no times, so the same programs give the same digest.
+// build returns the image. It records no timestamps, so the same programs always give the same digest.
 func build(bin, restic string) (v1.Image, error) {
 	architecture, err := architectureOf(filepath.Join(bin, programs[0]))
 	if err != nil {
@@ -123,7 +123,8 @@ func architectureOf(program string) (string, error) {
 	return "", errors.New(program + " does not say what it was built for")
 }
 
-// checkSameMachine goes by the ELF header, since a packaged restic may have lost Go's build information.
+// checkSameMachine checks that restic is built for the image's architecture. It reads the ELF header, since a packaged
+// restic may have been stripped of Go's build information.
 func checkSameMachine(restic, program string) error {
 	theirs, err := elf.Open(restic)
 	if err != nil {

@@ -20,10 +20,11 @@ const (
 	// DefaultImage is the tag of the archive that `make image` writes.
 	DefaultImage = "stowage:dev"
 
-	// DefaultNamespace holds the agents.
+	// DefaultNamespace is the namespace of the agents.
 	DefaultNamespace = "stowage"
 
-	// DefaultPort is clear of the CSI sidecars' ports, the node ports and Linux's ephemeral ports.
+	// DefaultPort is the metrics port. It avoids the CSI sidecars' ports, the NodePort range and Linux's ephemeral
+	// ports.
 	DefaultPort = 29808
 
 	// csiSuffix ends the name of a pool's CSI class.
@@ -33,15 +34,15 @@ const (
 	nameLabel = "app.kubernetes.io/name"
 )
 
-// Config is what varies. All but Pools and Image may be left at zero, for the default.
+// Config holds an installation's settings. Every field but Pools and Image may be left at zero, for its default.
 type Config struct {
 	Pools []pool.Pool
 	Image string
 
-	// PluginDir is empty for each node to find its own.
+	// PluginDir is the kubelets' plugin directory. If it is empty, each node detects its own.
 	PluginDir string
 
-	// KubeletDir is the kubelets' root directory, for CSI. It too is found if it is empty.
+	// KubeletDir is the kubelets' root directory, for CSI. If it is empty, each node detects its own.
 	KubeletDir string
 
 	// SnapshotClasses adds a VolumeSnapshotClass for each pool with CSI. The cluster must have that CRD.
@@ -49,19 +50,19 @@ type Config struct {
 
 	Namespace string
 
-	// PullSecrets names Secrets in the namespace.
+	// PullSecrets names image pull Secrets in the namespace.
 	PullSecrets []string
 
-	// Requests and Limits hold quantities by resource. Requests add to the default ones.
+	// Requests and Limits hold quantities by resource name. Requests are merged over the default ones.
 	Requests, Limits map[string]string
 
 	// Tolerations is nil to tolerate every taint, and empty to tolerate none.
 	Tolerations []Toleration
 
-	// NodeSelector adds to the label of Linux nodes.
+	// NodeSelector is merged over the default, which selects Linux nodes.
 	NodeSelector map[string]string
 
-	// Port serves the metrics.
+	// Port is the port of the metrics.
 	Port int
 
 	// DefaultClass names the pool whose class is the cluster's default or, as POOL-csi, its CSI class.
@@ -73,7 +74,7 @@ type Config struct {
 	PodMonitor, PrometheusRule Monitoring
 }
 
-// Toleration is that of a pod.
+// Toleration is a toleration of the agents' pods.
 type Toleration struct {
 	Key      string `json:"key,omitempty"`
 	Operator string `json:"operator,omitempty"`
@@ -81,7 +82,7 @@ type Toleration struct {
 	Effect   string `json:"effect,omitempty"`
 }
 
-// Monitoring is an object for the Prometheus operator, with the labels by which a Prometheus selects it.
+// Monitoring configures an object for the Prometheus operator. Labels are those by which a Prometheus selects it.
 type Monitoring struct {
 	Enabled bool
 	Labels  map[string]string
@@ -104,7 +105,8 @@ func merged(defaults, given map[string]string) map[string]string {
 	return defaults
 }
 
-// check finds what the API server would refuse only after kubectl had applied the other objects.
+// check validates the configuration. The API server would refuse the same mistakes, but only after kubectl had applied
+// the other objects.
 func (c Config) check() error {
 	switch {
 	case c.Image == "" || strings.ContainsAny(c.Image, " \t\r\n"):
@@ -161,7 +163,7 @@ func (c Config) checkPools() error {
 }
 
 func (c Config) checkResources() error {
-	// Kubernetes would take 48m of memory for 48 thousandths of a byte.
+	// Allow no "m" suffix for bytes: Kubernetes would read 48m as 48 thousandths of a byte.
 	bytes := regexp.MustCompile(`^[0-9]*\.?[0-9]+([kMGT]|[KMGT]i)?$`)
 	forms := map[string]*regexp.Regexp{"cpu": regexp.MustCompile(`^[0-9]*\.?[0-9]+m?$`), "memory": bytes, "ephemeral-storage": bytes}
 	for _, amounts := range []map[string]string{c.Requests, c.Limits} {

@@ -1,5 +1,5 @@
-// Package manifests writes the objects that install Stowage in a cluster. The
-// Helm chart makes the same ones, and tests/e2e/chart holds the two equal.
+// Package manifests writes the objects that install Stowage in a cluster. The Helm chart produces the same objects, and
+// tests/e2e/chart checks that the two agree.
 package manifests
 
 import (
@@ -19,18 +19,18 @@ import (
 //go:embed manifests.yaml.tmpl
 var source string
 
-// view is what the template sees.
+// view is the template's data.
 type view struct {
 	Config
 	Pools []poolView
 
-	// Digest changes with any pool, and so restarts the DaemonSet's pods.
+	// Digest is a hash of all pools. It is on the pod template, so that changing a pool restarts the agents.
 	Digest string
 
-	// Shared has the provisioners of the pools that are not node-local.
+	// Shared lists the provisioners of the pools that are not node-local.
 	Shared []string
 
-	// Attaching has the drivers that pods may not use inline.
+	// Attaching lists the drivers of the pools with `attach: controller`, which pods may not use inline.
 	Attaching []string
 
 	// HasCSI is set if any pool has a CSI driver, and HasCSIAttaching if any of those attaches.
@@ -48,7 +48,7 @@ type poolView struct {
 	CSIDriver, CSIClass string
 }
 
-// Write writes nothing unless the whole is valid.
+// Write writes the manifests as YAML. It writes nothing if the configuration is invalid.
 func Write(w io.Writer, c Config) error {
 	c = c.withDefaults()
 	if err := c.check(); err != nil {
@@ -84,7 +84,8 @@ func Write(w io.Writer, c Config) error {
 	return template.Must(template.New("").Funcs(functions).Parse(source)).Execute(w, v)
 }
 
-// quote keeps a user's text one YAML string, whatever it holds, also within a list or a map.
+// quote encodes a value as JSON, so that a user's text stays one YAML string whatever it contains, even within a list
+// or a map.
 func quote(value any) (string, error) {
 	quoted, err := json.Marshal(value)
 	return string(quoted), err

@@ -23,9 +23,8 @@ func Run[Result any](ctx context.Context, timeout time.Duration, what string, op
 }
 
 func untilDone[Result any](ctx context.Context, what string, op func(context.Context) (Result, error)) (Result, error) {
-	graceCtx, giveUp := context.WithCancel(context.WithoutCancel(ctx))
-	defer giveUp()
-	defer context.AfterFunc(ctx, func() { time.AfterFunc(engine.RollbackTime-Margin, giveUp) })()
+	graceCtx, cancel := host.WithGracePeriod(ctx, engine.RollbackTime-Margin)
+	defer cancel()
 
 	var result, none Result
 	var err error

@@ -10,7 +10,7 @@ metadata:
   labels: {{ merge (dict "app.kubernetes.io/name" "stowage") (.labels | default dict) | toJson }}
 {{- end }}
 
-{{/* What follows from the pools and their backends, as JSON. */}}
+{{/* The facts that the templates derive from the pools and their backends, as JSON. */}}
 {{- define "stowage.pools" }}
 {{- $backends := .Files.Get "backends.yaml" | fromYaml }}
 {{- $pools := list }}
@@ -38,7 +38,7 @@ metadata:
 {{- dict "all" $pools "shared" $shared "attaching" $attaching "hasCSI" $hasCSI "hasCSIAttaching" $hasCSIAttaching | toJson }}
 {{- end }}
 
-{{/* A string or a number as text. Printed as it is, Helm's 1073741824 would be 1.073741824e+09. */}}
+{{/* Formats a string or a number as text. Helm would otherwise print 1073741824 as 1.073741824e+09. */}}
 {{- define "stowage.text" }}{{ toJson . | trimAll "\"" }}{{ end }}
 
 {{/* An amount of a resource as a plain number, for comparing. */}}

@@ -1,5 +1,5 @@
 {{- with (include "stowage.pools" . | fromJson).attaching }}
-# A volume is attached before the driver learns which pod wants it.
+# Forbid inline volumes of pools with controller attach: the disk would be attached before the driver could check the pod's namespace.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:

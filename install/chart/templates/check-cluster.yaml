@@ -1,11 +1,11 @@
 {{- /*
-Stops, before anything has changed, what would leave the cluster half upgraded. This makes no object.
+Fails, before anything has changed, an upgrade that would leave the cluster half upgraded. This creates no object.
 With no cluster to ask, as in `helm template`, lookup finds nothing.
 */}}
 {{- $namespace := include "stowage.namespace" . }}
 {{- $pools := (include "stowage.pools" . | fromJson).all }}
 
-{{- /* Helm removes only what it wrote itself. So what kubectl wrote, and the chart leaves out, would stay. */}}
+{{- /* Helm removes only what it wrote itself, so anything that kubectl wrote and the chart omits would remain. */}}
 {{- range $namespace := list $namespace "stowage" | uniq }}
   {{- $configMap := lookup "v1" "ConfigMap" $namespace "stowage-pools" }}
   {{- if not (dig "metadata" "annotations" "meta.helm.sh/release-name" "" $configMap) }}

@@ -1,4 +1,4 @@
-{{- /* What values.schema.json cannot check, or cannot say clearly. This makes no object. */}}
+{{- /* Checks what values.schema.json cannot check, or cannot explain clearly. This creates no object. */}}
 {{- $backends := .Files.Get "backends.yaml" | fromYaml }}
 {{- $names := list }}
 {{- range $pool := .Values.pools }}

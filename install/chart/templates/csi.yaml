@@ -6,7 +6,7 @@ kind: CSIDriver
 metadata:
   name: {{ .name }}.stowage
   labels: {app.kubernetes.io/name: stowage, stowage/pool: {{ toJson .name }}}
-# The driver's rules of access need the pod's namespace.
+# podInfoOnMount gives the driver the pod's namespace, which its access rules need.
 spec: {attachRequired: {{ .attaches }}, storageCapacity: {{ .nodeLocal }}, podInfoOnMount: true, fsGroupPolicy: File}
 ---
 apiVersion: storage.k8s.io/v1
@@ -28,7 +28,7 @@ kind: VolumeSnapshotClass
 metadata:
   name: {{ .class }}-csi
   labels: {app.kubernetes.io/name: stowage, stowage/pool: {{ toJson .name }}}
-  # Each driver has its own default.
+  # Kubernetes allows one default VolumeSnapshotClass for each driver.
   annotations: {snapshot.storage.kubernetes.io/is-default-class: "true"}
 driver: {{ .name }}.stowage
 deletionPolicy: {{ $.Values.reclaimPolicy }}

@@ -31,7 +31,7 @@ spec:
       # If the container is killed during a clone, the process that thaws the source must outlive it.
       hostPID: true
       {{- if $pools.shared }}
-      # The driver reaches storage servers as it does when the kubelet calls it.
+      # Use the node's network, so that the driver reaches storage servers as it does when the kubelet calls it.
       hostNetwork: true
       {{- end }}
       containers:
@@ -56,10 +56,10 @@ spec:
             - {name: STOWAGE_PLUGIN_DIR, value: {{ toJson . }}}
             {{- end }}
           {{- if not $pools.shared }}
-          # On the node's network this would be a host port, for which the agent would preempt other pods.
+          # Declare no port on the node's network. It would be a host port, for which the agent would preempt other pods.
           ports: [{name: metrics, containerPort: {{ $port }}}]
           {{- end }}
-          # No probe uses the port, which another process may have taken.
+          # The probe runs a command and does not use HTTP, since another process may have taken the port.
           startupProbe: {exec: {command: [/stowage-kube, ready]}, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 900}
           resources:
             {{- range $kind, $amounts := .Values.resources }}
@@ -73,7 +73,7 @@ spec:
           securityContext: {privileged: true, readOnlyRootFilesystem: true}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
-            # Both ways: gc must see the kubelet's mounts, and the node must see gc's unmounts.
+            # Mounts propagate in both directions: gc must see the kubelet's mounts, and the node must see gc's unmounts.
             - {name: host, mountPath: /host, mountPropagation: Bidirectional}
             - {name: pools, mountPath: /etc/stowage/pools, readOnly: true}
             - {name: run, mountPath: /run/stowage}

@@ -5,6 +5,6 @@ kind: Namespace
 metadata:
   name: {{ toJson $namespace }}
   labels: {app.kubernetes.io/name: stowage, pod-security.kubernetes.io/enforce: privileged}
-  # It may hold Secrets, and other people's objects.
+  # Keep the namespace on uninstall: it may hold Secrets, and objects that are not Stowage's.
   annotations: {helm.sh/resource-policy: keep}
 {{- end }}

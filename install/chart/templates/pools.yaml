@@ -8,7 +8,7 @@ data:
 {{- range (include "stowage.pools" . | fromJson).all }}
 {{- if .nodeLocal }}
 ---
-# There is no CSI driver. This makes the scheduler heed each node's free space.
+# No CSI driver has this name. The object only makes the scheduler use each node's published capacity.
 apiVersion: storage.k8s.io/v1
 kind: CSIDriver
 metadata:

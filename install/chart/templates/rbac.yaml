@@ -21,9 +21,9 @@ rules:
   - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
   # To find the pods that set nodeName, and the claims that belong to one pod.
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
-  # To mark a claim Bound before its pod starts, and to withdraw a growth that cannot be met.
+  # To mark a claim Bound before its pod starts, and to correct its size after a failed expansion.
   - {apiGroups: [""], resources: [persistentvolumeclaims/status], verbs: [update]}
-  # To spare the controller manager a request for each claim.
+  # To mark a new PV Bound, which saves the controller manager a request for each claim.
   - {apiGroups: [""], resources: [persistentvolumes/status], verbs: [patch]}
   {{- if $pools.hasCSI }}
   # To take and remove snapshots, and to restore one to a claim.
