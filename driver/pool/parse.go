@@ -68,6 +68,8 @@ func onlyDocument(text []byte) (*yaml.Node, error) {
 			return found, nil
 		case err != nil && bytes.Contains(text, []byte("\n\t")):
 			return nil, fmt.Errorf("%w; indent with spaces, not tabs", err)
+		case err != nil && bytes.Contains(text, []byte("\u00a0")):
+			return nil, fmt.Errorf("%w; the file has a non-breaking space, as text copied from a web page may; replace it with a plain one", err)
 		case err != nil:
 			return nil, err
 		case isNull(document.Content[0]):

@@ -91,6 +91,7 @@ func TestABrokenPoolNamesTheCause(t *testing.T) {
 		start + "name: b":                                      "already set on line 1",
 		start + "timeout: 30":                                  "unit",
 		start + "settings:\n\tthin: true":                      "tabs",
+		start + "root:\u00a0/srv\ncsi: true":                   "non-breaking space",
 		start + "settings: {keepFre: 1%}":                      `"keepFree"`,
 		start + "settings: {keepFree: 10}":                     "percentage",
 		start + "settings: {fsType: xfs}":                      "StorageClass",
