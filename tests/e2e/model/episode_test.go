@@ -115,7 +115,7 @@ func (e *episode) perform(batch []*operation) {
 		writes.Go(func() { time.Sleep(o.delay); o.node.enter(func() { o.write(isCopied, callsEnded) }) })
 	}
 	// Nothing can end a write to a filesystem that has been left frozen, so that must end the whole test.
-	const patience = 10 * time.Minute
+	const patience = 30 * time.Minute
 	stuck := time.AfterFunc(patience, func() { panic("a batch is stuck:\n" + describe(batch)) })
 	defer stuck.Stop()
 	calls.Wait()

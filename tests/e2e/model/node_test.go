@@ -37,7 +37,8 @@ type node struct {
 }
 
 func newNode(t *testing.T, number int, s storage, repository string) *node {
-	poolText := fmt.Sprintf("backend: %s\nbackup: {repository: %s, passwordFile: %[2]s/password}\n", s.backend, repository)
+	// The timeout is long, so that a loaded machine does not cause a refusal that the model cannot explain.
+	poolText := fmt.Sprintf("backend: %s\ntimeout: 20m\nbackup: {repository: %s, passwordFile: %[2]s/password}\n", s.backend, repository)
 	if s.backend == "image" {
 		poolText += "settings: {keepFree: 0}\n"
 	}
