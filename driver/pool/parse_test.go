@@ -72,7 +72,7 @@ func TestABrokenPoolNamesTheCause(t *testing.T) {
 		"name: a":                     "backend is missing",
 		"name: My_Pool\nbackend: dir": "line 1: name",
 		"name: ../a\nbackend: dir":    "line 1: name",
-		"name: a\nbackend: lvm":       "one of image, dir",
+		"name: a\nbackend: zfs":       "one of image, dir",
 		"name: a\nbackend: dir\nattach: controller":            "no devices",
 		"name: a\nbackend: rbd":                                "needs monitors",
 		"name: a\nbackend: rbd\nsettings: {monitors: [a, -b]}": "line 3: monitors",
