@@ -107,8 +107,8 @@ demo: export GOFLAGS += -gcflags=all=-dwarf=false
 demo: $(BIN)/stowage-lite
 	$(SUDO) unshare --mount tests/demo.sh $(BIN)/stowage-lite
 
-# What needs no root comes first. The tests that try every step of every call are left to `make test`.
-check: KERNELFLAGS = -skip 'AtEveryStep|AtAnyWrite'
+# What needs no root comes first. The tests that repeat calls by the hundred, or at every step, are left to `make test`.
+check: KERNELFLAGS = -skip 'AtEveryStep|AtAnyWrite|NoDevice|FitTheModel|AnyTree|AnyFactor'
 check test: test-programs api
 	RAPID_SEED=$(SEED) RAPID_CHECKS=2000 go test -vet=off $(UNIT_TESTS)
 	go test $(AS_ROOT) -timeout 30m -parallel 4 $(KERNELFLAGS) $(ROOT_TESTS)

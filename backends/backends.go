@@ -141,7 +141,8 @@ type Fencer interface {
 	Unstick(ctx context.Context, key string) error
 }
 
-// UsageReporter is a backend that can measure its pool and its volumes.
+// UsageReporter is a backend that can measure its pool and its volumes. Its Create
+// must return ErrNoSpace for a volume that the pool has no room for.
 type UsageReporter interface {
 	// Space returns the pool's size and free space.
 	Space(ctx context.Context) (Space, error)

@@ -7,7 +7,9 @@ type Kind struct {
 	Name    string
 	Summary string
 	Options Options
-	Reach   AccessScope
+
+	// Reach says which nodes can use a volume. The field is current: only the type of that name is deprecated.
+	Reach AccessScope
 
 	// Block is true if volumes are devices, which carry a filesystem or are raw block volumes.
 	Block bool
@@ -38,7 +40,8 @@ type Kind struct {
 	// neither give to a pod's fsGroup nor relabel for SELinux.
 	KeepsOwnership bool
 
-	// KeepsLabels is true if the kubelet applies a pod's fsGroup, but must not have files relabelled for SELinux.
+	// KeepsLabels is about SELinux labels, not [Labels]. It is true if the kubelet applies
+	// a pod's fsGroup, but must not have files relabelled.
 	KeepsLabels bool
 
 	// New constructs the backend for a pool. It must do no I/O, because the verb init calls it. It is nil in a build

@@ -214,5 +214,5 @@ func space(f *fixture) {
 	tooLarge := f.spec("huge")
 	tooLarge.Size = 2 * space.Total
 	_, err = f.backend.Create(f.Context(), tooLarge)
-	require.ErrorIs(f, err, backends.ErrNoSpace)
+	require.ErrorIs(f, err, backends.ErrNoSpace, "a UsageReporter's Create must refuse a volume that is twice the size of the pool")
 }

@@ -22,9 +22,9 @@ var errLocked = errors.New("another call, or a tool that it started, holds its l
 func (e *Engine) withLockAndRelease(ctx context.Context, key string, op func(context.Context, *lockedVolume) error) error {
 	return e.withLock(ctx, key, func(ctx context.Context, lv *lockedVolume) error {
 		defer func() {
-			rollback, cancel := withRollbackTime(ctx)
+			cleanupCtx, cancel := withCleanupTime(ctx)
 			defer cancel()
-			if _, err := lv.release(rollback); err != nil {
+			if _, err := lv.release(cleanupCtx); err != nil {
 				log.Printf("left for gc: %s: %v", key, err)
 			}
 		}()
@@ -36,8 +36,8 @@ func (e *Engine) withLockAndRelease(ctx context.Context, key string, op func(con
 	})
 }
 
-// withRollbackTime returns a context for cleaning up, which has RollbackTime more if ctx has already ended.
-func withRollbackTime(ctx context.Context) (context.Context, context.CancelFunc) {
+// withCleanupTime returns a context for cleaning up, which has RollbackTime more if ctx has already ended.
+func withCleanupTime(ctx context.Context) (context.Context, context.CancelFunc) {
 	if ctx.Err() == nil {
 		return context.WithCancel(ctx)
 	}

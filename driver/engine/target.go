@@ -81,23 +81,23 @@ func (lv *lockedVolume) recordTarget(r record) error {
 
 // publish bind-mounts the work mount at dir, unless the volume is already mounted there. This is the step that commits
 // a mount.
-func publish(staging, dir string, flags uintptr) error {
+func publish(workDir, dir string, flags uintptr) error {
 	mounted, err := host.IsMountPoint(dir)
 	if err != nil {
 		return err
 	}
 	if mounted {
-		return checkExistingMount(staging, dir, flags)
+		return checkExistingMount(workDir, dir, flags)
 	}
 	if err := os.MkdirAll(dir, 0o750); err != nil {
 		return err
 	}
-	return host.PublishWith(staging, dir, flags)
+	return host.PublishWith(workDir, dir, flags)
 }
 
 // checkExistingMount makes a repeated mount succeed, if dir already has this volume with the same flags.
-func checkExistingMount(staging, dir string, flags uintptr) error {
-	ours, err := os.Stat(staging)
+func checkExistingMount(workDir, dir string, flags uintptr) error {
+	ours, err := os.Stat(workDir)
 	if err != nil {
 		return err
 	}
