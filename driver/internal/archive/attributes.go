@@ -47,7 +47,7 @@ func belongsToStorage(name string) bool {
 
 // StoragePrefixes returns the name prefixes of the attributes that filesystems use internally.
 func StoragePrefixes() []string {
-	return []string{"trusted.SGI_", "trusted.glusterfs.", "trusted.gfid", "trusted.afr.", "trusted.ec.", "glusterfs.", "ceph.", "quobyte."}
+	return []string{"trusted.SGI_", "trusted.glusterfs.", "trusted.gfid", "trusted.afr.", "trusted.ec.", "glusterfs.", "ceph.", "quobyte.", "system.nfs4_"}
 }
 
 // procPath returns a path for a file that cannot be opened, such as a symlink. Before Linux 6.13, no xattr system call
