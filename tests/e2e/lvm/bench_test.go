@@ -40,7 +40,10 @@ const benchScript = `mount -t tmpfs tmpfs /etc/lvm; export DM_DISABLE_UDEV=1; ec
 // machine meets all three contenders alike. Their order turns from one round to the next.
 func BenchmarkThickVolumeAgainstAPartition(b *testing.B) {
 	sandbox.Need(b, "fio", "lvm")
-	const rounds = 21
+	rounds := 21
+	if testing.Short() {
+		rounds = 3
+	}
 	places := []string{"partition", "lvm", "image"}
 	jobs := map[string]string{
 		"sequential-write": "rw=write\nbs=1M\nio_size=32M\nend_fsync=1",
