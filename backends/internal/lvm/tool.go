@@ -3,6 +3,7 @@ package lvm
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -94,8 +95,9 @@ func runReport(ctx context.Context, settings, verb string, args ...string) (map[
 	output, err := host.Command{Name: "lvm", Args: args, Env: quietly}.Run(ctx)
 	if err != nil {
 		// A command that fails still prints an empty report, which would bury its complaint.
-		if end := strings.LastIndex(err.Error(), "} "); end >= 0 {
-			return nil, fmt.Errorf("lvm says: %s", err.Error()[end+len("} "):])
+		said := err.Error()
+		if end := strings.LastIndex(said, "}"); end >= 0 && end < len(said)-1 {
+			return nil, errors.New("lvm says:" + said[end+1:])
 		}
 		return nil, err
 	}
