@@ -32,7 +32,7 @@ const benchScript = `mount -t tmpfs tmpfs /etc/lvm; export DM_DISABLE_UDEV=1; ec
 	for pool in lvm image; do stowage-lite --pool $pool.yaml mount $pool "$volume"; done
 	mount -o remount,noinit_itable lvm; mount -o "$(findmnt -no OPTIONS /run/bench/lvm)" /dev/vda1 partition
 	for place in partition lvm image; do dd if=/dev/zero of=$place/file bs=4M count=32 oflag=direct conv=fsync; done
-	fio --output-format=terse --output=results %s
+	fio --eta=never --output-format=terse --output=results %s
 	# A job's name, and its rates of reading and of writing.
 	cut -d';' -f3,7,48 results | sed 's/^/result;/'`
 
@@ -51,12 +51,12 @@ func BenchmarkThickVolumeAgainstAPartition(b *testing.B) {
 		"fsync":            "rw=randwrite\nbs=4k\nfsync=1\nruntime=400ms",
 	}
 	var jobFile strings.Builder
-	jobFile.WriteString("[global]\nthread\nstonewall\nsize=128M\nfilename=file\ngtod_reduce=1\ndisk_util=0\n")
+	jobFile.WriteString("[global]\nthread\nstonewall\nsize=128M\nallow_file_create=0\ngtod_reduce=1\ndisk_util=0\n")
 	for job, settings := range jobs {
 		for round := range rounds {
 			for i := range places {
 				place := places[(round+i)%len(places)]
-				fmt.Fprintf(&jobFile, "[%s/%s]\ndirectory=/run/bench/%[2]s\n%s\n", job, place, settings)
+				fmt.Fprintf(&jobFile, "[%s/%s]\nfilename=/run/bench/%[2]s/file\n%s\n", job, place, settings)
 			}
 		}
 	}
