@@ -29,22 +29,27 @@ func describeBuild(ctx context.Context, program string) (b build, err error) {
 	return b, err
 }
 
-// SmallestBuild returns the path of the lite build in dir, if that has the given version and
-// the backend, and otherwise that of the full build. Every call of the lite build starts sooner.
-func SmallestBuild(ctx context.Context, dir, version, backend string) (string, error) {
+// SmallestBuild returns the path of the lite build in dir if that has the backend, and
+// otherwise that of the full build. The lite build starts sooner, on every call.
+func SmallestBuild(ctx context.Context, dir, backend string) (string, error) {
+	path, _, err := smallestBuild(ctx, dir, backend)
+	return path, err
+}
+
+func smallestBuild(ctx context.Context, dir, backend string) (path, liteVersion string, err error) {
 	lite := filepath.Join(dir, liteBuild)
 	b, err := describeBuild(ctx, lite)
 	if err != nil {
-		return "", fmt.Errorf("asking %s for its backends: %w", lite, err)
+		return "", "", fmt.Errorf("asking %s for its backends: %w", lite, err)
 	}
-	if b.Version == version && slices.Contains(b.Backends, backend) {
-		return lite, nil
+	if slices.Contains(b.Backends, backend) {
+		return lite, b.Version, nil
 	}
-	return filepath.Join(dir, fullBuild), nil
+	return filepath.Join(dir, fullBuild), b.Version, nil
 }
 
 // OwnBuild returns the program that the running one, which has the given version, should install
-// for a backend. That is itself, unless it is the full build and [SmallestBuild] finds a lite one beside it.
+// for a backend. That is itself, unless it is the full build and [SmallestBuild] finds a lite one of that version beside it.
 func OwnBuild(ctx context.Context, version, backend string) string {
 	const self = "/proc/self/exe"
 	full, err := os.Executable()
@@ -52,7 +57,7 @@ func OwnBuild(ctx context.Context, version, backend string) string {
 	if err != nil || filepath.Base(full) != fullBuild || !isAsTrusted(filepath.Join(dir, liteBuild), self) {
 		return self
 	}
-	if smallest, err := SmallestBuild(ctx, dir, version, backend); err == nil && smallest != full {
+	if smallest, liteVersion, err := smallestBuild(ctx, dir, backend); err == nil && smallest != full && liteVersion == version {
 		return smallest
 	}
 	return self

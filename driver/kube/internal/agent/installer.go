@@ -6,7 +6,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
 	"strconv"
 
 	"golang.org/x/sys/unix"
@@ -143,19 +142,11 @@ func (i *installer) run(ctx context.Context, c selection) (executable string, er
 }
 
 // chooseProgram selects the smallest build that includes the pool's backend.
-func (i *installer) chooseProgram(ctx context.Context) error {
-	if i.program != "" {
-		return nil
+func (i *installer) chooseProgram(ctx context.Context) (err error) {
+	if i.program == "" {
+		i.program, err = install.SmallestBuild(ctx, i.Programs, i.kind.Name)
 	}
-	lite := filepath.Join(i.Programs, "stowage-lite")
-	build, err := RunJSON[struct{ Backends []string }](Command(ctx, "", lite, "version", "-o=json"))
-	if err != nil {
-		return err
-	}
-	if i.program = lite; !slices.Contains(build.Backends, i.kind.Name) {
-		i.program = filepath.Join(i.Programs, "stowage")
-	}
-	return nil
+	return err
 }
 
 func isDir(path string) bool {
