@@ -30,7 +30,7 @@ func runUntilInterrupted(cmd *exec.Cmd) error {
 	return cmd.Wait()
 }
 
-// LoopDevices returns the loop devices whose files are, or were, below dir. It leaves out [Spares].
+// LoopDevices returns the loop devices whose backing files are, or were, below dir. It leaves out [Spares].
 func LoopDevices(dir string) (devices []string) {
 	files, _ := filepath.Glob("/sys/block/loop*/loop/backing_file")
 	for _, file := range files {
@@ -41,7 +41,7 @@ func LoopDevices(dir string) (devices []string) {
 	return devices
 }
 
-// LoopsOnTop returns the loop devices whose files are some of these, as a raw block volume's holder is.
+// LoopsOnTop returns the loop devices that are backed by one of the given devices, as a raw block volume's holder is.
 func LoopsOnTop(devices []string) (loops []string) {
 	files, _ := filepath.Glob("/sys/block/loop*/loop/backing_file")
 	for _, file := range files {
@@ -91,7 +91,7 @@ func freeLoopDevices(scratch string) (err error) {
 	return err
 }
 
-// Mounts returns the mount points at or below dir, once for each layer.
+// Mounts returns the mount points at or below dir. A point with stacked mounts appears once for each.
 func Mounts(t testing.TB, dir string) (points []string) {
 	t.Helper()
 	mounts, err := mountinfo.GetMounts(mountinfo.PrefixFilter(dir))
@@ -119,8 +119,8 @@ func Leftovers(t testing.TB, poolDir string) []string {
 	return leftovers
 }
 
-// Dir returns a new directory with a short path that any user may enter. Unlike
-// t.TempDir it is removed only after the sandbox, and so never through a mount.
+// Dir returns a new directory with a short path, which any user may enter. Unlike t.TempDir it is removed only after
+// the sandbox has ended, so its removal never descends into a mount.
 func Dir(t testing.TB) string {
 	t.Helper()
 	dir, err := os.MkdirTemp("", "t")

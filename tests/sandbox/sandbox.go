@@ -1,5 +1,5 @@
-// Package sandbox runs a package's tests as root in private namespaces, with no
-// network. When they end, the kernel ends their processes and their mounts.
+// Package sandbox runs a package's tests as root in private namespaces, with no network. When the tests end, the kernel
+// kills their processes and removes their mounts.
 package sandbox
 
 import (
@@ -64,7 +64,9 @@ func enter(o Options) (status int, err error) {
 	if err != nil {
 		return 0, err
 	}
-	defer func() { err = errors.Join(err, freeLoopDevices(scratch), os.RemoveAll(scratch), removeOrphanedSpares()) }()
+	defer func() {
+		err = errors.Join(err, freeLoopDevices(scratch), os.RemoveAll(scratch), removeOrphanedSpares())
+	}()
 	if err := os.Chmod(scratch, 0o755); err != nil {
 		return 0, err
 	}

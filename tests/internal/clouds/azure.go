@@ -136,13 +136,13 @@ func NewAzure(t testing.TB, machines *Machines) *Azure {
 	return a
 }
 
-// Inspect returns the disk whose name starts so.
+// Inspect returns the disk whose name starts with prefix.
 func (a *Azure) Inspect(prefix string) (found AzureDisk) {
 	each(a.Cloud, a.disks, azureNamed(prefix), func(d *AzureDisk) { found = *d })
 	return found
 }
 
-// LoseMachine deletes a machine, and leaves its disks naming it. The CSI driver's DetachDisk allows for that.
+// LoseMachine deletes a machine, but leaves its disks referring to it. The CSI driver's DetachDisk handles that case.
 func (a *Azure) LoseMachine(name string) {
 	a.mutex.Lock()
 	defer a.mutex.Unlock()

@@ -98,7 +98,7 @@ type CinderVolume struct {
 	Attachments            []struct{}
 }
 
-// NewOpenStack starts the one that a sandbox can have at a time.
+// NewOpenStack starts an OpenStack. A sandbox can run only one at a time.
 func NewOpenStack(t testing.TB, machines *Machines) *OpenStack {
 	sandbox.Need(t, "/usr/bin/python3")
 	c, server := listen(t, machines)
@@ -221,7 +221,7 @@ func (o *OpenStack) add(name string) (existing, file string) {
 	return result.Volume.ID, o.size(result.Volume.ID, gibibyte)
 }
 
-// Volume returns the one whose name starts so.
+// Volume returns the volume whose name starts with prefix.
 func (o *OpenStack) Volume(prefix string) CinderVolume {
 	found := slices.DeleteFunc(o.volumes(), func(v CinderVolume) bool { return !strings.HasPrefix(v.Name, prefix) })
 	if !assert.Len(o.t, found, 1) {

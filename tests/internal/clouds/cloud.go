@@ -1,6 +1,5 @@
-// Package clouds stands in for storage services that are reached over HTTPS. They
-// are real Cinder, govmomi's simulator, and simulators of our own; the machines'
-// side is always real, with a loop device or a mount for each volume in use.
+// Package clouds stands in for storage services that are reached over HTTPS: real Cinder, govmomi's simulator, and
+// simulators written here. The machines' side is always real, with a loop device or a mount for each volume in use.
 package clouds
 
 import (
@@ -91,7 +90,7 @@ type Cloud struct {
 	impatient int
 }
 
-// Faults are what the service does wrong next. Each is cleared once it has struck.
+// Faults are the failures that the service will simulate next. Each is cleared once it has happened.
 type Faults struct {
 	// Throttle turns this many creations away, and ThrottleAny this many requests for anything but an OAuth token.
 	Throttle, ThrottleAny int
@@ -125,7 +124,7 @@ func (c *Cloud) Inject(f Faults) {
 	c.faults = f
 }
 
-// RequireStruck fails if a fault is still to come, or if a client came back before Retry-After.
+// RequireStruck fails if an injected fault has not happened yet, or if a client retried before Retry-After.
 func (c *Cloud) RequireStruck(t testing.TB) {
 	t.Helper()
 	c.mutex.Lock()

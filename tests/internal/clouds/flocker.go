@@ -104,7 +104,7 @@ func NewFlocker(t testing.TB, machines *Machines) *Flocker {
 	return f
 }
 
-// EraFile has what a machine's kernel would give as its boot_id.
+// EraFile returns the file that stands in for a machine's boot_id.
 func (f *Flocker) EraFile(machine string) string {
 	return filepath.Join(filepath.Dir(f.caFile), machine+".era")
 }
@@ -118,12 +118,12 @@ func (f *Flocker) Issue(commonName string) string {
 	return filepath.Join(dir, commonName)
 }
 
-// PoolFor is Pool with the certificate of a stem.
+// PoolFor is like Pool, with the certificate that Issue made for stem.
 func (f *Flocker) PoolFor(stem string) string {
 	return fmt.Sprintf("backend: flocker\nsettings: {endpoint: '%s', caFile: %s, certFile: %[3]s.crt, keyFile: %[3]s.key}\n", f.url, f.caFile, stem)
 }
 
-// Present has the service show the certificate of a stem as its own.
+// Present makes the service present the certificate that Issue made for stem as its own.
 func (f *Flocker) Present(stem string) {
 	certificate, err := tls.LoadX509KeyPair(stem+".crt", stem+".key")
 	require.NoError(f.t, err)
@@ -305,10 +305,10 @@ func (f *Flocker) nodeByEra(w http.ResponseWriter, r *http.Request) {
 	complain(w, http.StatusNotFound, "No node found with given era.")
 }
 
-// Leases counts them.
+// Leases returns the number of leases.
 func (f *Flocker) Leases() int { return count(f.Cloud, f.leases, func(string) bool { return true }) }
 
-// Home is the machine that the dataset with a name is meant to be on.
+// Home returns the machine that is the primary of the named dataset.
 func (f *Flocker) Home(name string) string {
 	f.mutex.Lock()
 	defer f.mutex.Unlock()

@@ -165,7 +165,7 @@ type GCEDisk struct {
 	GiB, IOPS, Throughput int64
 }
 
-// Inspect returns the disk whose name starts so.
+// Inspect returns the disk whose name starts with prefix.
 func (g *GCE) Inspect(prefix string) (found GCEDisk) {
 	each(g.Cloud, g.disks, gceNamed(prefix), func(d *gceDisk) {
 		found = GCEDisk{path.Base(d.Zone), path.Base(d.Type), d.Size, d.IOPS, d.Throughput}
@@ -173,21 +173,22 @@ func (g *GCE) Inspect(prefix string) (found GCEDisk) {
 	return found
 }
 
-// SetMachineType changes an instance's.
+// SetMachineType changes an instance's machine type.
 func (g *GCE) SetMachineType(instance, machineType string) {
 	g.mutex.Lock()
 	defer g.mutex.Unlock()
 	g.machineTypes[instance] = machineType
 }
 
-// CutOff makes a zone unreachable to lists or, given none, ends that.
+// CutOff makes a zone unreachable for list calls. An empty zone undoes that.
 func (g *GCE) CutOff(zone string) {
 	g.mutex.Lock()
 	defer g.mutex.Unlock()
 	g.unreachable = zone
 }
 
-// ThrottleLate accepts the next operation, which then fails with a code for rates from the CSI driver's codeForGCEOpError.
+// ThrottleLate makes the next operation be accepted and then fail with a rate-limit code, taken from the CSI driver's
+// codeForGCEOpError.
 func (g *GCE) ThrottleLate() {
 	g.mutex.Lock()
 	defer g.mutex.Unlock()

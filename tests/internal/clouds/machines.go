@@ -43,7 +43,7 @@ func NewMachines(t testing.TB, zones map[string]string) *Machines {
 	return m
 }
 
-// Sysfs is a machine's tree.
+// Sysfs returns the path of a machine's sysfs tree.
 func (m *Machines) Sysfs(machine string) string { return filepath.Join(m.dir, machine) }
 
 // Plugged counts the disks that are attached.
@@ -53,7 +53,7 @@ func (m *Machines) Plugged() int {
 	return len(m.plugged)
 }
 
-// Attachments counts all that there have ever been.
+// Attachments counts all attachments so far, including those that have ended.
 func (m *Machines) Attachments() int {
 	m.mutex.Lock()
 	defer m.mutex.Unlock()

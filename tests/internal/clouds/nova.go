@@ -28,7 +28,7 @@ const (
 	shelved = "shelved_offloaded"
 )
 
-// Server is the condition of one. The zero value is a healthy one on KVM.
+// Server is the state of a Nova server. The zero value is a healthy server on KVM.
 type Server struct {
 	// VMState is "active" if empty.
 	VMState string
@@ -77,7 +77,7 @@ func (o *OpenStack) Shelve(name string) {
 	}
 }
 
-// AttachToNamesake attaches a volume as somebody else would.
+// AttachToNamesake attaches a volume without going through Stowage.
 func (o *OpenStack) AttachToNamesake(prefix string) {
 	o.mutex.Lock()
 	defer o.mutex.Unlock()

@@ -329,8 +329,8 @@ func (q *Quobyte) setQuota(p struct {
 	return object{}, nil
 }
 
-// AddVolume makes one as somebody else would, and returns its directory. The
-// client shows it by each of the aliases too.
+// AddVolume creates a volume without going through Stowage, and returns its directory. The client also shows it under
+// each of the aliases.
 func (q *Quobyte) AddVolume(name, tenant string, aliases ...string) string {
 	q.mutex.Lock()
 	defer q.mutex.Unlock()

@@ -54,12 +54,12 @@ func (v *VSphere) AddDiskAt(file string) string {
 	return v.file(v.disk(file).id())
 }
 
-// RemoveFile removes one that is not a disk.
+// RemoveFile removes a file that is not a disk.
 func (v *VSphere) RemoveFile(file string) {
 	v.finish(vim.NewFileManager(v.client).DeleteDatastoreFile(v.t.Context(), file, v.datacenter))
 }
 
-// RemoveDisk destroys one.
+// RemoveDisk destroys a disk.
 func (v *VSphere) RemoveDisk(file string) {
 	v.finish(vim.NewVirtualDiskManager(v.client).DeleteVirtualDisk(v.t.Context(), file, v.datacenter))
 }
@@ -170,8 +170,8 @@ func (v *VSphere) MakeInaccessible(name string) (undo func()) {
 	}
 }
 
-// FailListings fails the next listings of machines, as when one is being deleted (govmomi,
-// issue 1908). It returns how many of those that it was last asked for did not happen.
+// FailListings makes the next n listings of machines fail, as when a machine is being deleted (govmomi, issue 1908). It
+// returns how many of the failures from its previous call did not happen.
 func (v *VSphere) FailListings(n int) (left int) {
 	v.state.Lock()
 	defer v.state.Unlock()

@@ -20,7 +20,7 @@ import (
 	"stowage/tests/internal/harness"
 )
 
-// Image is on every node. It has a shell, and waits until it is stopped.
+// Image is a container image that every node has. It contains a shell, and by default waits until it is stopped.
 const Image = "busybox:local"
 
 func writeBusybox(t testing.TB, archive string) {

@@ -125,7 +125,7 @@ func (ns Namespace) KubeconfigOf(account string) string {
 	return ns.write(ns.T, account+".conf", fmt.Sprintf(kubeconfig, harness.HostIP, ns.path("api.crt"), ns.Kubectl("create", "token", account)))
 }
 
-// WithoutControlPlane runs during while the API server and its controllers are down.
+// WithoutControlPlane stops the API server and the controllers, calls during, and starts them again.
 func (c *Cluster) WithoutControlPlane(t testing.TB, during func()) {
 	t.Helper()
 	for _, d := range c.controlPlane {

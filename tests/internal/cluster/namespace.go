@@ -20,7 +20,7 @@ type Namespace struct {
 	Name string
 }
 
-// Namespace creates one. If the test fails, its objects and events are logged.
+// Namespace creates a namespace. If the test fails, its objects and events are logged.
 func (c *Cluster) Namespace(t testing.TB, name string) Namespace {
 	t.Helper()
 	ns := Namespace{Cluster: c, T: t, Name: name}

@@ -16,8 +16,8 @@ import (
 	"stowage/tests/internal/harness"
 )
 
-// Node has its own processes, network, mounts, /run, /var/lib and /var/log. It
-// shares the kernel, and the programs that are installed.
+// Node is a simulated node, with its own processes, network, mounts, /run, /var/lib and /var/log. It shares the host's
+// kernel and installed programs.
 type Node struct {
 	Name    string
 	IP      string
@@ -147,12 +147,12 @@ func (n *Node) AwaitReady(t testing.TB) {
 	})
 }
 
-// Enter is the start of a command line that runs on the node.
+// Enter returns the command prefix that runs a program on the node.
 func (n *Node) Enter() []string {
 	return []string{"nsenter", "--target=" + n.pid, "--mount", "--uts", "--net", "--pid", "--"}
 }
 
-// Path is where the test sees a file of the node's.
+// Path returns the path at which the test can reach a file on the node.
 func (n *Node) Path(path string) string { return filepath.Join("/proc", n.pid, "root", path) }
 
 // Daemon starts a server on the node.
@@ -194,7 +194,7 @@ func (n *Node) Install(t testing.TB, name, poolText string) harness.Driver {
 	return n.Driver(t, name)
 }
 
-// AwaitReleased returns once the node has no mount or record of the pool's.
+// AwaitReleased waits until the pool has no mount or record left on the node.
 func (n *Node) AwaitReleased(t testing.TB, pool string) {
 	t.Helper()
 	harness.Await(t, func() error {

@@ -8,7 +8,7 @@ import (
 	"stowage/tests/internal/harness"
 )
 
-// StartSnapshotController gives the cluster VolumeSnapshots, which it lacks until then. It may be called any number of times.
+// StartSnapshotController adds VolumeSnapshots to the cluster, which lacks them until then. It is idempotent.
 func (c *Cluster) StartSnapshotController(t testing.TB) {
 	t.Helper()
 	c.startingSnapshots.Do(func() {

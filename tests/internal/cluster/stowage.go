@@ -10,10 +10,10 @@ import (
 	"stowage/install/manifests"
 )
 
-// PrefersFirst is the part of a pod's spec with which it would rather run on the first node.
+// PrefersFirst is the part of a pod's spec that makes it prefer the first node.
 const PrefersFirst = "affinity: {nodeAffinity: {preferredDuringSchedulingIgnoredDuringExecution: [{weight: 100, preference: {matchFields: [{key: metadata.name, operator: In, values: [node1]}]}}]}}"
 
-// System is the agents' namespace.
+// System returns the agents' namespace.
 func (ns Namespace) System() Namespace {
 	return Namespace{Cluster: ns.Cluster, T: ns.T, Name: manifests.DefaultNamespace}
 }
@@ -36,7 +36,7 @@ func (ns Namespace) MetricsOf(node *Node) []string {
 	return []string{"get", fmt.Sprintf("--raw=/api/v1/namespaces/stowage/pods/%s:%d/proxy/metrics", ns.AgentOn(node), manifests.DefaultPort)}
 }
 
-// LogAgents puts the end of each agent's log into the test's.
+// LogAgents copies the end of each agent's log to the test's log.
 func (ns Namespace) LogAgents() {
 	log, _ := ns.System().Try("", "logs", "--selector=app.kubernetes.io/name=stowage", "--prefix", "--tail=30")
 	ns.T.Log(log)
@@ -57,7 +57,7 @@ func (ns Namespace) Class(name, provisioner, fields string) string {
 	return name
 }
 
-// OnlyOn is the field that keeps a class to one node.
+// OnlyOn returns the field that restricts a StorageClass to one node.
 func OnlyOn(hostname string) string {
 	return "allowedTopologies: [{matchLabelExpressions: [{key: kubernetes.io/hostname, values: [" + hostname + "]}]}]"
 }
@@ -69,7 +69,7 @@ func (ns Namespace) Bound(claim string) string {
 	return ns.Get("pvc/"+claim, "{.spec.volumeName}")
 }
 
-// MebibytesIn is the size of the filesystem that a pod sees.
+// MebibytesIn returns the size, in MiB, of the filesystem that a pod sees.
 func (ns Namespace) MebibytesIn(pod string) int {
 	ns.T.Helper()
 	size, err := strconv.Atoi(ns.Exec(pod, "echo $(($(stat -fc '%b * %S' /data) >> 20))"))

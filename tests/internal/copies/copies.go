@@ -1,5 +1,5 @@
-// Package copies does the part of `kubectl stowage move` that starts the driver's send and receive, and joins them.
-// The protocol is spelled out here, so that a change to it without a new version fails a test.
+// Package copies stands in for the part of `kubectl stowage move` that starts the driver's send and receive, and
+// connects them. It implements the protocol independently, so that a change to it without a new version fails a test.
 package copies
 
 import (
@@ -18,7 +18,7 @@ import (
 
 const headerLength = 13
 
-// Job is what an end is to do.
+// Job tells the sender or the receiver what to copy.
 type Job struct {
 	Volume  string            `json:"volume"`
 	Dir     string            `json:"dir"`
@@ -31,7 +31,7 @@ type peer struct {
 	PeerKey []byte `json:"peerKey"`
 }
 
-// Message is from whoever has started an end.
+// Message is what the starting program sends to an End.
 type Message struct {
 	Version int    `json:"version"`
 	Step    string `json:"step"`
@@ -39,7 +39,7 @@ type Message struct {
 	Peer    peer   `json:"peer"`
 }
 
-// Encode returns a frame.
+// Encode returns the message as a frame.
 func (m Message) Encode() []byte {
 	payload, _ := json.Marshal(m)
 	return frame('m', payload)
@@ -51,7 +51,7 @@ func frame(kind byte, payload []byte) []byte {
 	return append(binary.LittleEndian.AppendUint32(header, crc32.ChecksumIEEE(header)), payload...)
 }
 
-// Event is what an end reports. Its Step is empty if the end has died without a word.
+// Event is what an End reports. Its Step is empty if the End died without reporting anything.
 type Event struct {
 	Step, Code, Message, Address string
 	Bytes, ChangedBytes          int64
@@ -102,13 +102,14 @@ func (e *End) Finish() (last Event) {
 	return last
 }
 
-// Copy is under way.
+// Copy is a copy in progress.
 type Copy struct {
 	t                testing.TB
 	Sender, Receiver *End
 }
 
-// Piped joins a send and a receive directly. meddle, if set, may change each frame on its way to the receiver, or return nil to drop it.
+// Piped connects a send and a receive directly. meddle, if set, may change each frame on its way to the receiver, or
+// return nil to drop it.
 func Piped(t testing.TB, send, receive *exec.Cmd, from, to Job, meddle func(frame []byte) []byte) Copy {
 	c := Copy{t, start(t, send, from, peer{}), start(t, receive, to, peer{})}
 	go forward(c.Receiver, c.Sender, meddle)
@@ -137,7 +138,7 @@ func forward(to, from *End, meddle func([]byte) []byte) {
 	}
 }
 
-// Tunnelled takes two commands of `stowage-kube tunnel`, and the receiver's IP address.
+// Tunnelled starts a copy through two `stowage-kube tunnel` commands. ip is the receiver's address.
 func Tunnelled(t testing.TB, send, receive *exec.Cmd, from, to Job, ip string) Copy {
 	sendersPublic, senders, _ := ed25519.GenerateKey(nil)
 	receiversPublic, receivers, _ := ed25519.GenerateKey(nil)
@@ -157,7 +158,7 @@ func Tunnelled(t testing.TB, send, receive *exec.Cmd, from, to Job, ip string) C
 	return c
 }
 
-// AwaitFirstPass requires that to succeed.
+// AwaitFirstPass waits for the first pass, and requires it to succeed.
 func (c Copy) AwaitFirstPass() {
 	c.t.Helper()
 	if event := <-c.Sender.events; event.Step != "copied" {
@@ -165,10 +166,10 @@ func (c Copy) AwaitFirstPass() {
 	}
 }
 
-// Stop says that the workload has stopped.
+// Stop tells the sender that the workload has stopped.
 func (c Copy) Stop() { _, _ = c.Sender.In.Write(Message{Version: 1, Step: "stopped"}.Encode()) }
 
-// Finish goes on to the end, whatever that is, and returns each side's last event.
+// Finish runs the copy until it succeeds or fails, and returns each side's last event.
 func (c Copy) Finish() (sent, received Event) {
 	for sent = range c.Sender.events {
 		if sent.Step == "copied" {

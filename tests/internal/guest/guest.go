@@ -1,6 +1,5 @@
-// Package guest boots Debian's kernel under qemu, for what the host's kernel
-// lacks or forbids. Every guest reaches harness.HostIP. Run's has the host's
-// files, read-only, and a [Node] has disks of its own and systemd.
+// Package guest boots Debian's kernel under qemu, to test what the host's kernel lacks or forbids. Every guest can
+// reach harness.HostIP. A guest from [Run] sees the host's files, read-only. A [Node] has its own disks, and systemd.
 package guest
 
 import (

@@ -13,7 +13,7 @@ import (
 	"stowage/tests/sandbox"
 )
 
-// NetworkDown is on a node's console once it has lost its address.
+// NetworkDown is printed on a node's console once it has lost its address.
 const NetworkDown = "the network is down"
 
 // startSystemd takes a directory of the host's, whose files it first copies to the root disk.
@@ -51,7 +51,7 @@ WorkingDirectory=/root
 `,
 }
 
-// Node is a Debian whose first process is systemd. Its disks last from one boot to the next.
+// Node is a Debian guest that boots systemd. Its disks persist from one boot to the next.
 type Node struct {
 	// RootDisk and DataDisk are files. The second is mounted at /srv.
 	RootDisk, DataDisk string
@@ -61,7 +61,7 @@ type Node struct {
 	boots int
 }
 
-// NewNode returns one that has the lite build as /usr/local/bin/stowage.
+// NewNode returns a node that has the lite build as /usr/local/bin/stowage.
 func NewNode(t testing.TB) *Node {
 	t.Helper()
 	sandbox.Need(t, harness.Tool("node/usr/bin/systemctl"))

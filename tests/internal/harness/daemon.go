@@ -32,7 +32,7 @@ func Await(t testing.TB, try func() error) {
 	}
 }
 
-// AwaitStopped returns once a process has had a SIGSTOP.
+// AwaitStopped waits until a process has been stopped by SIGSTOP.
 func AwaitStopped(t testing.TB, pid int) {
 	t.Helper()
 	Await(t, func() error {
@@ -45,13 +45,13 @@ func AwaitStopped(t testing.TB, pid int) {
 // It is that of the Service "kubernetes", so pods find the API with no kube-proxy.
 const HostIP = "10.96.0.1"
 
-// AddHostIP may be called any number of times.
+// AddHostIP gives the sandbox the address HostIP. It is idempotent.
 func AddHostIP(t testing.TB) {
 	t.Helper()
 	Run(t, "ip", "address", "replace", HostIP+"/32", "dev", "lo")
 }
 
-// LogFile is in STOWAGE_TEST_LOGS if that is set, where it outlasts the run.
+// LogFile returns the path of a log. It is in STOWAGE_TEST_LOGS if that is set, so that it outlasts the run.
 func LogFile(name string) string {
 	return filepath.Join(cmp.Or(os.Getenv("STOWAGE_TEST_LOGS"), os.TempDir()), name+".log")
 }
@@ -88,7 +88,7 @@ func (d *Daemon) Start(t testing.TB) *Daemon {
 	return d
 }
 
-// Pid is the server's own.
+// Pid returns the process ID of the server itself.
 func (d *Daemon) Pid(t testing.TB) int {
 	t.Helper()
 	if !d.Wrapped {
@@ -125,7 +125,7 @@ func Run(t testing.TB, argv ...string) string {
 	return output
 }
 
-// Try returns a command's standard output, trimmed. Its error has all that the command said.
+// Try returns a command's standard output, trimmed. Its error includes all of the command's output.
 func Try(cmd *exec.Cmd) (string, error) {
 	var stderr strings.Builder
 	cmd.Stderr = &stderr

@@ -16,8 +16,8 @@ import (
 	"stowage/tests/sandbox"
 )
 
-// Reply is the driver's answer. It is spelled out here, not imported, so that
-// a change to the public interface fails a test.
+// Reply is the driver's reply. It is declared here and not imported, so that a change to the public interface fails a
+// test.
 type Reply struct {
 	Status       string          `json:"status"`
 	Code         string          `json:"code"`
@@ -58,7 +58,7 @@ type Volume struct {
 // Options is a call's JSON argument.
 type Options map[string]string
 
-// JSON returns the options, with more in pairs of key and value.
+// JSON encodes the options, together with more, which alternates keys and values.
 func (o Options) JSON(more ...string) string {
 	all := Options{}
 	maps.Copy(all, o)
@@ -69,7 +69,7 @@ func (o Options) JSON(more ...string) string {
 	return string(text)
 }
 
-// Named returns the JSON that a person would type.
+// Named returns the options that an operator would type for a volume, as JSON.
 func Named(name string, more ...string) string { return Options{"name": name}.JSON(more...) }
 
 // FromPod returns the JSON with which a kubelet mounts a volume.
@@ -97,8 +97,8 @@ type Driver struct {
 	Argv, Env []string
 }
 
-// NewDriver returns a driver whose pool, "local", has the rest of its pool.yaml
-// in poolText. The test fails if it leaves a mount, a device or a record.
+// NewDriver returns a driver with a pool named "local". poolText is the rest of its pool.yaml. The test fails if it
+// leaves a mount, a device or a record.
 func NewDriver(t testing.TB, poolText string) Driver {
 	return NewNamedDriver(t, "local", poolText)
 }
@@ -126,12 +126,12 @@ func (d Driver) RequireNoLeftovers() {
 	require.Empty(d.T, sandbox.Leftovers(d.T, d.PoolPath()))
 }
 
-// Path is below the test's directory.
+// Path returns a path below the test's directory.
 func (d Driver) Path(elements ...string) string {
 	return filepath.Join(d.Dir, filepath.Join(elements...))
 }
 
-// PoolPath is below the pool's directory.
+// PoolPath returns a path below the pool's directory.
 func (d Driver) PoolPath(elements ...string) string {
 	return filepath.Join(d.Root, d.Pool, filepath.Join(elements...))
 }
@@ -148,25 +148,26 @@ func (d Driver) WriteFile(name, text string) string {
 	return path
 }
 
-// With returns the driver with more in its environment.
+// With returns a copy of the driver with more environment variables.
 func (d Driver) With(env ...string) Driver {
 	d.Env = slices.Concat(d.Env, env)
 	return d
 }
 
-// Under returns the driver as another command runs it.
+// Under returns a copy of the driver that is run through a wrapper command.
 func (d Driver) Under(wrapper ...string) Driver {
 	d.Argv = slices.Concat(wrapper, d.Argv)
 	return d
 }
 
-// WithFault returns the build that has fault hooks, with ACTION:STEP armed.
+// WithFault returns a copy of the driver that runs the build with fault hooks, with the fault ACTION:STEP armed.
 func (d Driver) WithFault(fault string) Driver {
 	d.Argv = append(slices.Clone(d.Argv[:len(d.Argv)-1]), Program("stowage-faults"))
 	return d.With("STOWAGE_FAULT=" + fault)
 }
 
-// WithTool puts a shell script in the place of a tool. In it, $REAL is the tool.
+// WithTool returns a copy of the driver for which a shell script replaces a tool. In the script, $REAL is the real
+// tool.
 func (d Driver) WithTool(name, script string) Driver {
 	d.T.Helper()
 	tool, err := exec.LookPath(name)
@@ -181,9 +182,8 @@ func (d Driver) Command(args ...string) *exec.Cmd {
 	return cmd
 }
 
-// Call runs a verb and holds it to the protocol: both streams together are one
-// JSON object, a Failure has a code and a message, and the exit status agrees.
-// It may be used from any goroutine.
+// Call runs a verb and checks that it follows the protocol: both output streams together are one JSON object, a Failure
+// has a code and a message, and the exit status matches. It may be used from any goroutine.
 func (d Driver) Call(args ...string) (reply Reply) {
 	d.T.Helper()
 	cmd := d.Command(args...)
@@ -224,7 +224,7 @@ func (d Driver) Fails(code string, args ...string) string {
 	return reply.Message
 }
 
-// Text requires a command for people to succeed, and returns what it printed.
+// Text requires an operator's command to succeed, and returns what it printed.
 func (d Driver) Text(args ...string) string {
 	d.T.Helper()
 	output, err := d.Command(args...).CombinedOutput()

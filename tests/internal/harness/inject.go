@@ -8,7 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Fault is what becomes of one system call.
+// Fault is a failure to inject into one system call.
 type Fault string
 
 // The faults. Reads get only the first and the last two.
@@ -66,7 +66,7 @@ type Injection struct {
 	Output    string
 }
 
-// Inject traces a call, and gives a fault to the step-th of the system calls that can have it.
+// Inject runs a call under ptrace, and injects a fault into the step-th system call that the fault applies to.
 func (d Driver) Inject(f Fault, step int, args ...string) (result Injection) {
 	d.T.Helper()
 	isRunning, victim := false, 0

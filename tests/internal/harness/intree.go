@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// Class is the parameters of a StorageClass for an in-tree plugin, and what must come of them.
+// Class holds the parameters of a StorageClass for an in-tree plugin, and their expected result.
 type Class struct {
 	Parameters Options
 

@@ -1,4 +1,4 @@
-// Package harness drives the built programs, as their callers do.
+// Package harness runs the built programs as their real callers do.
 package harness
 
 import (
@@ -22,8 +22,8 @@ func Tool(name string) string {
 	return filepath.Join(cmp.Or(os.Getenv("STOWAGE_TEST_TOOLS"), "/opt/stowage-test"), name)
 }
 
-// Build returns a sandbox's Prepare that makes targets in the directory top,
-// unless the Makefile has. The programs are copied to where any user can run them.
+// Build returns a sandbox's Prepare function. It builds the make targets in the directory top, unless the Makefile has
+// done so already, and copies the programs to where any user can run them.
 func Build(top string, targets ...string) func(scratch string) error {
 	return func(scratch string) error {
 		bin := filepath.Join(scratch, "bin")
@@ -38,7 +38,7 @@ func Build(top string, targets ...string) func(scratch string) error {
 	}
 }
 
-// Soaking is true under `make soak`, in which the tests of faults take as long as they need.
+// Soaking reports whether the tests run under `make soak`, where fault tests run in full however long they take.
 func Soaking() bool { return os.Getenv("STOWAGE_TEST_SOAK") != "" }
 
 // RandomSeed is the Makefile's SEED.

@@ -40,9 +40,9 @@ func (c systemCall) changesSomething() bool {
 	return false
 }
 
-// KillAfter traces a call, and kills it as soon as it has made so many changes:
-// to a file, a mount or a device, or by starting a tool, which then runs on.
-// It reports false if the call ended first. It may be used from any goroutine.
+// KillAfter runs a call under ptrace, and kills it as soon as it has made the given number of changes. A change is one
+// to a file, a mount or a device, or the start of a tool, which then keeps running. It reports false if the call ended
+// first. It may be used from any goroutine.
 func (d Driver) KillAfter(changes int, args ...string) (killed bool) {
 	d.T.Helper()
 	return d.InjectKill(changes, args...).At != ""

@@ -15,14 +15,14 @@ import (
 	"stowage/tests/sandbox"
 )
 
-// Mount returns the directory.
+// Mount mounts a volume, and returns the directory.
 func (d Driver) Mount(dir, options string) string {
 	d.T.Helper()
 	d.OK("mount", d.Path(dir), options)
 	return d.Path(dir)
 }
 
-// Unmount requires each to succeed.
+// Unmount unmounts each directory, and requires that to succeed.
 func (d Driver) Unmount(dirs ...string) {
 	d.T.Helper()
 	for _, dir := range dirs {
@@ -38,7 +38,7 @@ func (d Driver) Seed(more ...string) {
 	d.Unmount(dir)
 }
 
-// RequireSeed mounts the volume "data" to see that it still has its file.
+// RequireSeed mounts the volume "data", and checks that it still has the file from Seed.
 func (d Driver) RequireSeed() {
 	d.T.Helper()
 	dir := d.Mount("seed", Named("data"))
@@ -60,7 +60,7 @@ func (d Driver) Write(dir, text string) {
 	require.NoError(d.T, os.WriteFile(filepath.Join(dir, "file"), []byte(text), 0o644))
 }
 
-// Read is empty if Write was never called.
+// Read returns the text that Write stored, or "" if there is none.
 func (d Driver) Read(dir string) string {
 	d.T.Helper()
 	require.Len(d.T, sandbox.Mounts(d.T, dir), 1)
@@ -83,14 +83,14 @@ func (d Driver) WriteDevice(path, text string) {
 	require.NoError(d.T, os.WriteFile(path, []byte(text+strings.Repeat("\x00", deviceText-len(text))), 0))
 }
 
-// ReadDevice is empty if WriteDevice was never called.
+// ReadDevice returns the text that WriteDevice stored, or "" if there is none.
 func (d Driver) ReadDevice(path string) string {
 	d.T.Helper()
 	require.Len(d.T, sandbox.Mounts(d.T, path), 1)
 	return strings.TrimRight(Run(d.T, "head", "-c", strconv.Itoa(deviceText), path), "\x00")
 }
 
-// DeviceSize asks the kernel.
+// DeviceSize returns a device's size as the kernel reports it.
 func (d Driver) DeviceSize(path string) int64 {
 	d.T.Helper()
 	size, err := strconv.ParseInt(Run(d.T, "blockdev", "--getsize64", path), 10, 64)
@@ -107,7 +107,7 @@ func (d Driver) KillAt(step string, args ...string) {
 	require.Equal(d.T, unix.SIGKILL, status.Signal(), "%q never reached %s: %s", args, step, output)
 }
 
-// AtOnce starts the calls together, and counts their codes. Success counts as "".
+// AtOnce runs the calls concurrently, and counts their error codes. A success counts under "".
 func (d Driver) AtOnce(calls ...[]string) map[string]int {
 	codes := map[string]int{}
 	var mutex sync.Mutex
@@ -127,8 +127,8 @@ func (d Driver) AtOnce(calls ...[]string) map[string]int {
 	return codes
 }
 
-// Doctor returns each finding as "SEVERITY CHECK", followed by " fixable" if it
-// is. It holds the exit status to them.
+// Doctor runs doctor, and returns each finding as "SEVERITY CHECK", followed by " fixable" if it is. It checks that the
+// exit status matches the findings.
 func (d Driver) Doctor(flags ...string) (findings []string) {
 	d.T.Helper()
 	output, exit := d.Command(append([]string{"doctor", "-o", "json"}, flags...)...).Output()

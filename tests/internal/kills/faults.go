@@ -25,9 +25,9 @@ var toolFaults = map[string]string{
 	"does nothing": "exit 0",
 }
 
-// Inject is Run for faults. Each kind of system call and each tool fails, hangs or
-// stops short, at each step of each call. The call must end, a success must be
-// true, a repeat must succeed, and after gc nothing may be lost or left.
+// Inject is like Run, but injects faults instead of kills. At each step of each call, each kind of system call and each
+// tool is made to fail, hang or stop short. The call must end, a reported success must be true, a retry must succeed,
+// and after gc no data may be lost and nothing left over.
 func Inject(t *testing.T, s Subject) {
 	var cases atomic.Int64
 	t.Cleanup(func() { t.Logf("%d cases", cases.Load()) })

@@ -1,5 +1,5 @@
-// Package kills has the tests that a backend survives SIGKILL, or a fault of the
-// kernel or of a tool, at every step of every call that changes something.
+// Package kills tests that a backend survives SIGKILL, or a failure of the kernel or of a tool, at every step of every
+// call that changes something.
 package kills
 
 import (
@@ -38,7 +38,7 @@ type Subject struct {
 	RequireTidy func(harness.Driver)
 }
 
-// Ability is something that not every backend can do.
+// Ability is a feature that not every backend has.
 type Ability string
 
 // The abilities.
@@ -84,7 +84,7 @@ func (s Subject) newDriver(t *testing.T, pool string) harness.Driver {
 	return d
 }
 
-// Run gives each call a pool of its own.
+// Run kills each kind of call at each of its steps. Every kind of call gets its own pool.
 func Run(t *testing.T, s Subject) {
 	chosen, stride := s.choose()
 	for _, c := range chosen {

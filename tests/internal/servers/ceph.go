@@ -114,8 +114,8 @@ func (c *Ceph) Admin(t testing.TB, script string) string {
 	return harness.Run(t, "timeout", "120", "env", "-C", c.dir, "CEPH_CONF="+filepath.Join(c.dir, "ceph.conf"), "sh", "-ec", script)
 }
 
-// Pool returns a pool.yaml without its name. In GetCeph's, nothing answers at the first monitor.
-// settings has further ones, in flow style.
+// Pool returns a pool.yaml without its name. For GetCeph's cluster, the first monitor in it is unreachable. settings
+// holds further settings, in YAML's flow style.
 func (c *Ceph) Pool(settings string) string { return c.poolFor("kube", settings) }
 
 func (c *Ceph) poolFor(user, settings string) string {
@@ -157,7 +157,7 @@ with rados.Rados(conffile="ceph.conf") as cluster, cluster.open_ioctx(sys.argv[1
         pool.execute(header, "rbd", "snapshot_add", struct.pack("<I", len(name)) + name + struct.pack("<Q", id))
 `
 
-// AddSnapshots gives so many to an image that nobody has open.
+// AddSnapshots takes count snapshots of an image that no client has open.
 func (c *Ceph) AddSnapshots(t testing.TB, pool, image string, count int) {
 	t.Helper()
 	c.Admin(t, fmt.Sprintf("/usr/bin/python3 -c '%s' %s %s %d", addSnapshots, pool, image, count))

@@ -79,10 +79,10 @@ func (g *Gluster) Set(t testing.TB, volume, option, value string) {
 	g.admin(t, "volume", "set", volume, option, value)
 }
 
-// Brick is where the server keeps a volume's files.
+// Brick returns the directory in which the server keeps a volume's files.
 func (g *Gluster) Brick(volume string) string { return filepath.Join(g.dir, volume) }
 
-// Pool returns a pool.yaml without its name. settings has further ones, in flow style.
+// Pool returns a pool.yaml without its name. settings holds further settings, in YAML's flow style.
 func (g *Gluster) Pool(settings string) string {
 	return fmt.Sprintf("backend: glusterfs\nsettings: {servers: [%s], %s}\n", harness.HostIP, settings)
 }

@@ -22,8 +22,8 @@ import (
 
 const tokenSecret = "a-secret-of-the-tests"
 
-// Openstorage is the open server of the API that Portworx has. It serves only
-// the node that it runs on, at the default endpoint, and requires a token.
+// Openstorage is the open-source server of Portworx's API. It serves only the node that it runs on, at the default
+// endpoint, and requires a token.
 type Openstorage struct {
 	Daemon           *harness.Daemon
 	Token, TokenFile string
@@ -32,7 +32,7 @@ type Openstorage struct {
 	enter []string
 }
 
-// NewOpenstorage starts one. enter, if any, starts a command line that runs on a node.
+// NewOpenstorage starts a server. enter, if given, is the command prefix that runs it on a node.
 func NewOpenstorage(t testing.TB, enter ...string) *Openstorage {
 	t.Helper()
 	o := &Openstorage{dir: sandbox.Dir(t), enter: enter, Token: Token(tokenSecret)}
@@ -66,7 +66,7 @@ func (o *Openstorage) try(path string, flags ...string) (string, error) {
 	return harness.Try(exec.Command(argv[0], argv[1:]...))
 }
 
-// Volumes returns the server's own account of its volumes, as JSON.
+// Volumes returns the server's own description of its volumes, as JSON.
 func (o *Openstorage) Volumes(t testing.TB) string {
 	t.Helper()
 	answer, err := o.try("/v1/osd-volumes")
@@ -74,7 +74,7 @@ func (o *Openstorage) Volumes(t testing.TB) string {
 	return answer
 }
 
-// Volume returns the server's own account of one.
+// Volume returns the server's own description of one volume.
 func (o *Openstorage) Volume(t testing.TB, name string) *api.Volume {
 	t.Helper()
 	answer, err := o.try("/v1/osd-volumes/" + name)
@@ -93,7 +93,7 @@ func (o *Openstorage) AddSecret(t testing.TB, name string) string {
 	return file
 }
 
-// Create makes an ext4 volume of 1 GiB, as somebody else would.
+// Create creates an ext4 volume of 1 GiB without going through Stowage.
 func (o *Openstorage) Create(t testing.TB, name string) {
 	t.Helper()
 	answer, err := o.try("/v1/osd-volumes", `--post-data={"locator": {"name": "`+name+`"}, "spec": {"size": 1073741824, "format": 2, "ha_level": 1}}`)

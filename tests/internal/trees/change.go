@@ -24,7 +24,8 @@ type changer struct {
 	files, large []string
 }
 
-// Change makes so many changes, of every kind, to a tree that Grow has made. Half of them leave modification times as they were.
+// Change makes the given number of changes, of every kind, to a tree from Grow. Half of them leave modification times
+// unchanged.
 func Change(t testing.TB, dir string, seed, changes int) {
 	defer withoutForks()()
 	c := changer{grower: grower{TB: t, Rand: rand.New(rand.NewPCG(uint64(seed), 1))}, top: dir}

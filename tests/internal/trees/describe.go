@@ -16,7 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Entry is all that is to be kept of something in a tree.
+// Entry is everything that a copy must preserve of one entry in a tree.
 type Entry struct {
 	Mode, UID, GID       uint32
 	Seconds, Nanoseconds int64
@@ -30,10 +30,10 @@ type Entry struct {
 	Extents, Attributes string
 }
 
-// Tree has entries by their paths.
+// Tree maps paths to their entries.
 type Tree map[string]Entry
 
-// Describe leaves out sockets.
+// Describe reads the tree at dir. It leaves out sockets.
 func Describe(t testing.TB, dir string) Tree {
 	defer withoutForks()()
 	tree, firstNames := Tree{}, map[uint64]string{}
@@ -95,7 +95,8 @@ func content(t testing.TB, path string) (digest, extents string) {
 	}
 }
 
-// RequireSame names the first entry that differs. forget, if set, clears what need not have been kept.
+// RequireSame compares the tree with dir, and fails at the first entry that differs. forget, if set, clears the fields
+// that need not have been preserved.
 func (want Tree) RequireSame(t testing.TB, dir string, forget func(*Entry)) {
 	t.Helper()
 	got := Describe(t, dir)

@@ -1,4 +1,4 @@
-// Package trees makes awkward trees of files from a seed, and describes trees so that they can be compared.
+// Package trees generates awkward trees of files from a seed, and describes trees so that they can be compared.
 package trees
 
 import (
@@ -31,7 +31,7 @@ type grower struct {
 	dirs, others []string
 }
 
-// Grow fills dir with so many entries, of every kind.
+// Grow fills dir with the given number of entries, of every kind.
 func Grow(t testing.TB, dir string, seed, entries int) {
 	defer withoutForks()()
 	g := grower{TB: t, Rand: rand.New(rand.NewPCG(uint64(seed), 0)), dirs: []string{dir}}

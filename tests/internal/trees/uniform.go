@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// UniformFile is the path of one of Uniform's.
+// UniformFile returns the path of the nth file that Uniform writes.
 func UniformFile(dir string, n int) string {
 	return filepath.Join(dir, strconv.Itoa(n/1000), strconv.Itoa(n))
 }
