@@ -80,7 +80,7 @@ func resolveMonitors(ctx context.Context, list string, usesMsgr2 bool) (string, 
 		if err != nil {
 			hostname, port = strings.Trim(monitor, "[]"), defaultPort
 		}
-		found, err := net.DefaultResolver.LookupHost(ctx, hostname)
+		found, err := sharedfs.Resolve(ctx, hostname)
 		failure = cmp.Or(failure, err)
 		for _, address := range found {
 			addresses = append(addresses, net.JoinHostPort(address, port))

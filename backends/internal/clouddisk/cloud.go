@@ -154,7 +154,7 @@ type Connect func(context.Context, Config) (Cloud, error)
 
 // Kind returns the backend's description.
 func (s Service) Kind() backends.Kind {
-	kind := backends.Kind{
+	return backends.Kind{
 		Name: s.Name, Summary: s.Summary, Reach: backends.OneNode, Zoned: s.Zoned,
 		Block: true, EnforcesSize: true, AttachesRemotely: true,
 		Options: slices.Concat(s.Options, backends.Options{
@@ -163,14 +163,6 @@ func (s Service) Kind() backends.Kind {
 			backends.BytesPerInodeOption,
 			backends.ModeOption,
 		}),
+		New: s.constructor(),
 	}
-	if s.Connect != nil {
-		kind.New = func(c backends.Config) (backends.Backend, error) {
-			if s.Immutable {
-				return immutableBackend{backend{s, newConfig(c)}}, nil
-			}
-			return editableBackend{backend{s, newConfig(c)}}, nil
-		}
-	}
-	return kind
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/netip"
 	"slices"
 	"strings"
 	"unicode"
@@ -56,32 +55,18 @@ func (s share) Mount(ctx context.Context, c sharedfs.Client) error {
 	return explain(err, c.Title, who)
 }
 
-// addresses resolves the server's name, which the kernel does not do. getent uses
-// all of the node's sources of names, as mount.cifs does, and Go's resolver is large.
+// addresses returns those to try for the server. The mount option ip overrides its name.
 func (s share) addresses(ctx context.Context, options []string) ([]string, error) {
 	for _, option := range options {
 		if address, given := strings.CutPrefix(option, "ip="); given {
 			return []string{address}, nil
 		}
 	}
-	server := s.Settings["server"]
-	if isAddress(server) {
-		return []string{server}, nil
-	}
-	output, err := host.Command{Name: "getent", Args: []string{"ahosts", server}}.Run(ctx)
-	addresses := slices.DeleteFunc(strings.Fields(string(output)), func(word string) bool { return !isAddress(word) })
-	if err == nil && len(addresses) == 0 {
-		err = errors.New("getent printed none")
-	}
+	addresses, err := sharedfs.Resolve(ctx, s.Settings["server"])
 	if err != nil {
-		return nil, fmt.Errorf("this node finds no address for %s (%w); correct the setting server, or give an address there", server, err)
+		return nil, fmt.Errorf("%w; correct the setting server, or give an address there", err)
 	}
-	return slices.Compact(addresses), nil
-}
-
-func isAddress(text string) bool {
-	_, err := netip.ParseAddr(text)
-	return err == nil
+	return addresses, nil
 }
 
 func isOneOf(err error, numbers ...unix.Errno) bool {
