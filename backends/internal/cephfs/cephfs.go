@@ -6,6 +6,7 @@
 //	POOL/subvolumes/KEY.ID/                 has the quota, and is what a client mounts
 //	POOL/subvolumes/KEY.ID/KEY/             has the attribute ceph.dir.subvolume, and the snapshots in .snap/
 //	POOL/subvolumes/KEY.ID/KEY/data/        is what pods see
+//	POOL/subvolumes/KEY.ID/KEY/deleted/     is what remains of that while only the snapshots are needed
 //
 // The subvolumes are outside the catalogue because Ceph keeps a directory for as long as
 // it has snapshots, which may be after its volume has been deleted and made again.

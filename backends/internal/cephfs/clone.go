@@ -1,7 +1,6 @@
 package cephfs
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -69,13 +68,14 @@ func (b backend) Clone(ctx context.Context, from backends.CloneSource, spec back
 		if err := from.Hold(snap.take); err != nil {
 			return err
 		}
-		if host.Checkpoint("captured"); isOnlyRead {
+		host.Checkpoint("captured")
+		if isOnlyRead {
 			return nil
 		}
 		if err := snap.copyTo(ctx, s, draft, e.Size, from.Progress); err != nil {
 			return err
 		}
-		return removeSnapshot(s, draft)
+		return removeSnapshot(ctx, s, draft)
 	})
 }
 
@@ -130,20 +130,4 @@ func (s snapshot) copyTo(ctx context.Context, store sharedfs.Store, draft string
 		return err
 	}
 	return v.setQuota(size)
-}
-
-// removeSnapshot removes the snapshot of a volume or of a draft, if it has one, and then the link to it.
-func removeSnapshot(s sharedfs.Store, volumeDir string) error {
-	snap, err := readSnapshot(s, volumeDir)
-	if err != nil {
-		return host.IgnoreMissing(err)
-	}
-	// A user who may not take snapshots is refused the removal even of one that does not exist.
-	if _, err = os.Lstat(snap.dir()); err == nil {
-		err = os.NewSyscallError("removing the snapshot "+snap.name, unix.Rmdir(snap.dir()))
-	}
-	if err := cmp.Or(host.IgnoreMissing(err), snap.of.removeIfEmpty()); err != nil {
-		return err
-	}
-	return os.Remove(filepath.Join(volumeDir, snapshotLink))
 }

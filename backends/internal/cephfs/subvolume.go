@@ -1,11 +1,8 @@
 package cephfs
 
 import (
-	"cmp"
-	"context"
 	"crypto/rand"
 	"errors"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -14,7 +11,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"stowage/backends"
-	"stowage/backends/internal/catalog"
 	"stowage/backends/internal/sharedfs"
 	"stowage/driver/host"
 )
@@ -111,36 +107,4 @@ func setAttribute(dir, name, value string) error {
 
 func errLacksRight(action, flag string) error {
 	return backends.ErrDenied.Errorf("the pool's Ceph user may not %s; add the flag %s to its rights on the metadata servers, as in `allow rwps`", action, flag)
-}
-
-// removeIfEmpty removes a subvolume once its data and all of its snapshots have gone. Whoever
-// removes one of those calls it, and Ceph refuses for all but the last, so no lock is needed.
-func (v subvolume) removeIfEmpty() error {
-	for _, dir := range []string{v.dir(), v.top} {
-		if err := unix.Rmdir(dir); errors.Is(err, unix.ENOTEMPTY) {
-			return nil
-		} else if host.IgnoreMissing(err) != nil {
-			return &fs.PathError{Op: "rmdir", Path: dir, Err: err}
-		}
-	}
-	return nil
-}
-
-// RemoveDebris removes what the links of a deleted volume, or of a draft, lead to, and then the links.
-func (filesystem) RemoveDebris(ctx context.Context, s sharedfs.Store, dir string) error {
-	if err := removeSnapshot(s, dir); err != nil {
-		return err
-	}
-	v, err := readSubvolume(s, dir)
-	if err == nil && v.key != catalog.KeyOf(dir) {
-		return backends.ErrConflict.Errorf("the pool's catalogue is damaged: %s leads to the subvolume of another volume, %s", catalog.KeyOf(dir), v.name)
-	}
-	if err == nil {
-		err = host.IgnoreMissing(catalog.RemoveTree(ctx, v.data()))
-		err = cmp.Or(err, v.removeIfEmpty())
-	}
-	if host.IgnoreMissing(err) != nil {
-		return err
-	}
-	return catalog.RemoveTree(ctx, dir)
 }

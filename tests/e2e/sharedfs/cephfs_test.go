@@ -126,8 +126,8 @@ func (c cephCases) snapshots(t *testing.T) {
 	d.Text("snapshot", "create", "source", "monday")
 	d.Write(source, "later")
 	shares.Remove(d, "source", source)
-	require.Regexp(t, `^subvolumes/source-\S+/.snap/snapshot-monday-\w+$`, c.inPool(d, "find subvolumes/*/*/.snap subvolumes/*/* -mindepth 1 -maxdepth 1"),
-		"the snapshot is Ceph's own, and is all that is left of its volume")
+	require.Regexp(t, `^subvolumes/source-\S+/.snap/snapshot-monday-\w+$`, c.inPool(d, "echo subvolumes/*/*/.snap/*; find subvolumes ! -type d"),
+		"the snapshot is Ceph's own, and its volume's files are gone")
 
 	d.OK("provision", harness.Named("source", "fromSnapshot", "monday"))
 	d.Text("snapshot", "rm", "monday")

@@ -26,7 +26,9 @@ func GetCephFS(t testing.TB) *CephFS {
 	cluster := GetCeph(t)
 	return cephFS.get(t, func(t testing.TB) *CephFS {
 		c := &CephFS{Ceph: cluster}
-		c.Admin(t, `ceph <<-END
+		// A lone OSD that is paused for longer than its read lease, 16 seconds by default, never serves again.
+		c.Admin(t, `ceph daemon ./ceph-osd.0.asok config set osd_pool_default_read_lease_ratio 100
+			ceph <<-END
 			osd pool create files.meta 1
 			osd pool create files.data 1
 			fs new files files.meta files.data
