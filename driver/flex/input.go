@@ -9,7 +9,7 @@ import (
 	"stowage/backends"
 )
 
-// StandardInput, given in place of a verb's JSON, makes the driver read the JSON from standard input. That keeps
+// StandardInput takes the place of a verb's JSON, and makes the driver read the JSON from standard input. That keeps
 // secrets out of the arguments, which any process on the node can read.
 const StandardInput = "-"
 

@@ -23,10 +23,10 @@ import (
 
 const (
 	// standardPath is appended to PATH, which callers may leave unset or without the sbin directories.
-	standardPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-	maxOutput    = 16 << 20
+	standardPath    = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+	maxOutput       = 16 << 20
 	maxErrorSummary = 400
-	killWait    = 200 * time.Millisecond
+	killWait        = 200 * time.Millisecond
 )
 
 var packageOf = map[string]string{

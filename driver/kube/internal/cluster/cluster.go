@@ -23,6 +23,7 @@ import (
 	"stowage/driver/pool"
 )
 
+// PoolsConfigMap names the ConfigMap that holds each pool's file.
 const PoolsConfigMap = pool.Vendor + "-pools"
 
 // ErrNoAgents means that the cluster has no Stowage DaemonSet.
