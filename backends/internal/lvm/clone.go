@@ -58,18 +58,33 @@ func (b *backend) share(ctx context.Context, g *group, from backends.CloneSource
 // The first Hold flushes the source, and refuses one that somebody else has frozen.
 // The second fails if the source's labels have changed since they were copied.
 func snapshot(from backends.CloneSource, lvcreate func() error) error {
-	hold := func() error {
-		if err := from.Hold(func() error { return nil }); !errors.Is(err, backends.ErrWritten) {
-			return err
-		}
-		return nil
+	nothing := func() error { return nil }
+	if err := hold(from, nothing); err != nil {
+		return err
 	}
-	for _, step := range []func() error{hold, lvcreate, hold} {
-		if err := step(); err != nil {
-			return err
-		}
+	if err := lvcreate(); err != nil {
+		return err
+	}
+	return hold(from, nothing)
+}
+
+// hold is for a capture that no write can spoil. The engine may suspect one all the
+// same, since not every kernel counts the writes to a logical volume.
+func hold(from backends.CloneSource, capture func() error) error {
+	if err := from.Hold(capture); !errors.Is(err, backends.ErrWritten) {
+		return err
 	}
 	return nil
+}
+
+// isIdle reports whether nobody has been given the source to write to.
+func (b *backend) isIdle(ctx context.Context, from backends.CloneSource, device string) bool {
+	if isRaw := from.Check != nil; !isRaw {
+		return from.HoldLimit == 0
+	}
+	isBusy, busyErr := host.IsDeviceBusy(device)
+	node, attachedErr := b.AttachedTo(ctx, from.Volume)
+	return !isBusy && node == "" && from.Existing == "" && busyErr == nil && attachedErr == nil
 }
 
 // copyTo copies an idle source directly, and one that may be written through a thick snapshot that lasts as long as the copy.
@@ -78,8 +93,8 @@ func (b *backend) copyTo(ctx context.Context, device string, from backends.Clone
 	if err != nil {
 		return err
 	}
-	if isIdle := from.HoldLimit == 0 && from.Check == nil; isIdle {
-		return from.Hold(func() error { return copyDevice(ctx, device, original, source.size, from.Progress) })
+	if b.isIdle(ctx, from, original) {
+		return hold(from, func() error { return copyDevice(ctx, device, original, source.size, from.Progress) })
 	}
 	g, err := b.readGroup(ctx)
 	if err != nil {

@@ -95,7 +95,7 @@ func othersVolumes(t *testing.T) {
 func fullThinPool(t *testing.T) {
 	d := newDriver(t, "backend: lvm\nsettings: {volumeGroup: node-vg, thinPool: small}\n")
 	require.Contains(t, d.Fails("Unavailable", "provision", named("data", "size", "8Mi")), `no thin pool "small"`)
-	shell(d, "lvcreate -qq --type thin-pool --name small --size 40m --errorwhenfull y node-vg; lvchange --activate n node-vg/small")
+	shell(d, "lvcreate -qq --type thin-pool --name small --size 40m node-vg; lvchange --errorwhenfull y node-vg/small; lvchange --activate n node-vg/small")
 	empty := measure(d)
 	require.Equal(t, space{Total: 40 << 20, Free: 36 << 20, Largest: 36 << 20, Device: "lvm:node-vg/small", ThinMetadata: empty.ThinMetadata}, empty)
 	require.Positive(t, empty.ThinMetadata)
@@ -192,7 +192,7 @@ func overflow(t *testing.T) {
 func nestedGroup(t *testing.T) {
 	d, raw := newDriver(t, thick), named("raw", "volumeMode", "Block", "size", "256Mi")
 	// The machine in the pod has never heard of the node's group.
-	shell(d, "vgcreate -qq --devices /dev/vdc node-vg /dev/vdc; dd if=/dev/vdc of=head bs=1M count=1; wipefs -qa /dev/vdc")
+	shell(d, "rm -rf /dev/node-vg; vgcreate -qq --devices /dev/vdc node-vg /dev/vdc; dd if=/dev/vdc of=head bs=1M count=1; wipefs -qa /dev/vdc")
 	d.Mount("dev", raw)
 	shell(d, "dd if=head of=dev conv=fsync")
 	d.Unmount(d.Path("dev"))
@@ -234,7 +234,7 @@ func xfs(t *testing.T) {
 }
 
 func moveFromImage(t *testing.T) {
-	from, to := newDriver(t, "backend: image\n"), newDriver(t, thick)
+	from, to := harness.NewDriver(t, "backend: image\n"), harness.NewDriver(t, thick) // the lite build does not move volumes
 	dir := from.Mount("pod", named("data", "size", "96Mi"))
 	trees.Grow(t, dir, 1, 40)
 	move := copies.Piped(t, from.Command("send"), to.Command("receive"), copies.Job{Volume: "data"}, copies.Job{Options: map[string]string{"name": "data", "size": "96Mi"}}, nil)
