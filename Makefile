@@ -116,8 +116,9 @@ check test: test-programs api
 api:
 	tests/api/check.sh
 
+# Packages start in the order given. The slowest come first, so that none is left to run alone at the end.
 e2e: e2e-programs e2e-packages
-	go test $(AS_ROOT) -tags e2e -timeout 40m -parallel 4 $(TESTFLAGS) ./tests/e2e/...
+	go test $(AS_ROOT) -tags e2e -timeout 40m -parallel 4 $(TESTFLAGS) $(addprefix ./tests/e2e/,storage . operating clouds csi sharedfs ...)
 
 # Without optimisation, Kubernetes' suite compiles in a fraction of the time.
 k8s-e2e-programs: e2e-programs
