@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io/fs"
 	"path"
+	"strconv"
 	"strings"
 	"time"
 
@@ -36,7 +37,7 @@ func (f filesystem) usesFUSE() bool { return f.Settings["mounter"] == "fuse" }
 
 // export mounts exactly dir, since the user may have no right to its parent.
 func export(client, volumeKey, dir string) sharedfs.Export {
-	return sharedfs.Export{Name: client, Title: "the CephFS directory " + backends.Quote(dir), Subdir: dir, Key: volumeKey}
+	return sharedfs.Export{Name: client, Title: "the CephFS directory " + strconv.QuoteToASCII(dir), Subdir: dir, Key: volumeKey}
 }
 
 func (f filesystem) Home(key string) (sharedfs.Place, error) {
