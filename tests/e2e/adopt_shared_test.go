@@ -23,7 +23,7 @@ import (
 )
 
 const (
-	fstabOptions = "uid=www-data,gid=2000,dir_mode=0750,file_mode=640,noperm,nolock,cache=loose"
+	fstabOptions = "uid=www-data,gid=2000,dir_mode=0750,file_mode=640,noperm,nobrl,cache=loose"
 	nfsOptions   = "nfsvers=4.1,soft,noatime"
 )
 
