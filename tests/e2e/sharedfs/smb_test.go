@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -104,23 +103,24 @@ func smbSecrets(t *testing.T) {
 	require.Empty(t, kept)
 }
 
-// smbOpenLabels has another client keep a volume's labels open, as a backup or a virus scanner does, while they change.
+// smbOpenLabels fails a rename over a volume's labels, which are open. Windows refuses that whichever client has
+// them open, but Samba only for the same connection. So the test makes the rename that the driver would.
 func smbOpenLabels(t *testing.T) {
 	d := shares.NewDriver(t, smbPool("share: kube, mountOptions: [nolease, actimeo=0], "+smbAccount))
-	data := harness.Named("data")
-	d.Seed()
-	whole := d.Mount("whole", harness.Named("whole.pv", "existing", "kube/"+d.Pool))
-	labels, err := os.Open(filepath.Join(whole, "volumes", backends.Key(d.Pool, "data"), "volume.json"))
+	d.OK("provision", harness.Named("data", "size", "16Mi"))
+	dir := d.Mount("m", harness.Named("old.pv", "existing", filepath.Join("kube", d.Pool, "volumes", backends.Key(d.Pool, "data"))))
+	current, next := filepath.Join(dir, "volume.json"), filepath.Join(dir, "volume.next.json")
+	harness.Run(t, "cp", current, next)
+	labels, err := os.Open(current)
 	require.NoError(t, err)
 	defer labels.Close()
-
-	// Whether this succeeds depends on the server. The volume must outlive it in any case.
-	t.Log(d.Call("expandvolume", data, "", "32Mi", "16Mi").Output)
+	require.Error(t, os.Rename(next, current))
 	require.Equal(t, []string{"data"}, d.Names())
 	require.NoError(t, labels.Close())
-	t.Log(harness.Try(exec.Command("ls", "-A", filepath.Dir(labels.Name()))))
-	d.OK("expandvolume", data, "", "64Mi", "16Mi")
+	require.NoFileExists(t, current, "the failed rename has removed it")
+
+	d.OK("expandvolume", harness.Named("data"), "", "64Mi", "16Mi")
 	require.EqualValues(t, 64*backends.MiB, d.Describe("data").Size)
-	d.RequireSeed()
-	shares.Remove(d, "data", whole)
+	require.NoFileExists(t, next)
+	shares.Remove(d, "data", dir)
 }
