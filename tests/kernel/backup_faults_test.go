@@ -38,6 +38,16 @@ func TestABackupThatLacksAFileIsNone(t *testing.T) {
 	require.Contains(t, d.Fails("Unavailable", "backup", "prune", "-o", "json"), "cannot be read")
 }
 
+func TestAListThatResticHasNotFinishedPrintingIsNotTrusted(t *testing.T) {
+	t.Parallel()
+	d := newVault(t).driver(t, "local", dirPool, "")
+	d.Seed()
+	d.backUp("data")
+	// What arrives in time is valid JSON, and says that there are no backups.
+	late := d.withRestic(`[ $1 = snapshots ] || exec $REAL "$@"; echo '[]'; /bin/sleep 10 &`)
+	require.Contains(t, late.Fails("Unavailable", "backup", "ls", "-o", "json"), "not all of its output")
+}
+
 func TestResticEndsWithItsCallerAndItsLockBlocksNobody(t *testing.T) {
 	t.Parallel()
 	v := newVault(t)

@@ -167,6 +167,8 @@ func (r *Repository) run(ctx context.Context, c command) error {
 	const incomplete, noRepository, locked, wrongPassword = 3, 10, 11, 12
 	err := cmd.Run()
 	switch status := host.ExitStatus(err); {
+	case errors.Is(err, exec.ErrWaitDelay):
+		return backends.ErrUnavailable.Errorf("restic %s ended, but not all of its output could be read in the next %s; try again when the node is less busy", c.args[0], stopTime)
 	case cmd.ProcessState != nil && cmd.ProcessState.Success():
 		return nil
 	case ctx.Err() != nil:

@@ -35,12 +35,13 @@ func IsFrozen(ctx context.Context, dir string) (bool, error) {
 	if err != nil {
 		return false, &os.PathError{Op: "open_tree", Path: dir, Err: err}
 	}
+	// Closing waits for the kernel, and on a busy node for long enough to pass for a freeze, so it is not timed.
+	defer unix.Close(tree)
 	shortCtx, cancel := context.WithTimeout(ctx, frozenTimeout)
 	defer cancel()
 	err = host.Within(shortCtx, func() error {
 		// The kernel waits for write access before it rejects this name as too long.
 		_ = unix.Unlinkat(tree, strings.Repeat("x", unix.NAME_MAX+1), unix.AT_REMOVEDIR)
-		_ = unix.Close(tree)
 		return nil
 	})
 	return err != nil && ctx.Err() == nil, ctx.Err()
