@@ -13,7 +13,7 @@ import (
 func adoptCommand() *cli.Command {
 	return &cli.Command{
 		Name: "adopt", ArgsUsage: "[PV...]",
-		Usage: "Turn the PVs of in-tree plugins, and of the FlexVolume drivers for CIFS, into Stowage's, over the same storage",
+		Usage: "Turn the PVs of in-tree plugins, and of the FlexVolume drivers for CIFS, into Stowage's, over the same storage. It takes nfs and CIFS volumes only by name",
 		Flags: []cli.Flag{
 			&cli.BoolFlag{Name: "apply", Usage: "do it, rather than only show the plan"},
 			&cli.BoolFlag{Name: "undo", Usage: "restore the saved objects"},

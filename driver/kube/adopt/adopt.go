@@ -33,7 +33,7 @@ type Cluster struct {
 }
 
 // Adopt plans, and with apply carries out, the adoption of the named volumes,
-// or of all that it can take. It finishes those that an earlier run began, and
+// or of all but those of nfs and CIFS. It finishes those that an earlier run began, and
 // leaves as it is any volume that it can tell it would not finish.
 func (c Cluster) Adopt(ctx context.Context, names []string, apply bool) (*Report, error) {
 	identity, err := c.identity(ctx)
@@ -79,7 +79,7 @@ func (c Cluster) candidates(ctx context.Context, begun map[string]*saved) ([]str
 	}
 	names := slices.Collect(maps.Keys(begun))
 	for i := range all.Items {
-		if isAdoptable(&all.Items[i]) {
+		if isAdoptedUnnamed(&all.Items[i]) {
 			names = append(names, all.Items[i].Name)
 		}
 	}

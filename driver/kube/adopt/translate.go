@@ -44,9 +44,13 @@ type source struct {
 }
 
 func isAdoptable(pv *corev1.PersistentVolume) bool {
+	return isAdoptedUnnamed(pv) || pv.Spec.NFS != nil || isCIFS(pv.Spec.FlexVolume)
+}
+
+// isAdoptedUnnamed leaves out nfs and CIFS volumes. They still work as they are, so only the operator can say that they should change.
+func isAdoptedUnnamed(pv *corev1.PersistentVolume) bool {
 	s := pv.Spec
-	return s.RBD != nil || s.Glusterfs != nil || s.PortworxVolume != nil || s.Quobyte != nil || s.PhotonPersistentDisk != nil || s.Flocker != nil ||
-		s.CephFS != nil || s.NFS != nil || isCIFS(s.FlexVolume)
+	return s.RBD != nil || s.Glusterfs != nil || s.PortworxVolume != nil || s.Quobyte != nil || s.PhotonPersistentDisk != nil || s.Flocker != nil || s.CephFS != nil
 }
 
 func (c Cluster) sourceOf(ctx context.Context, pv *corev1.PersistentVolume) (source, error) {
