@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"runtime"
 	"strings"
 	"syscall"
@@ -23,6 +24,10 @@ const (
 	asInit        = "init"
 	asTests       = "tests"
 )
+
+// scratchPrefix starts the path of each sandbox's files. It is not in /tmp, which
+// is often in memory, where direct I/O and reservations differ.
+const scratchPrefix = "/var/tmp/stowage-test-"
 
 // Options adds to what Main sets up.
 type Options struct {
@@ -59,13 +64,12 @@ func Main(m *testing.M, o Options) {
 }
 
 func enter(o Options) (status int, err error) {
-	// Not /tmp, which is often in memory, where direct I/O and reservations differ.
-	scratch, err := os.MkdirTemp("/var/tmp", "stowage-test-")
+	scratch, err := os.MkdirTemp(filepath.Dir(scratchPrefix), filepath.Base(scratchPrefix))
 	if err != nil {
 		return 0, err
 	}
 	defer func() {
-		err = errors.Join(err, freeLoopDevices(scratch), os.RemoveAll(scratch), removeOrphanedSpares())
+		err = errors.Join(err, freeLoopDevices(scratch), os.RemoveAll(scratch), removeOrphanedSpares(scratch))
 	}()
 	if err := os.Chmod(scratch, 0o755); err != nil {
 		return 0, err

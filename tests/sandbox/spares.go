@@ -41,10 +41,13 @@ func straySpares(poolDir string) (strays []string) {
 			strays = append(strays, "the spare "+device+", which has no file")
 		}
 	}
+	// A pool outside the scratch directory, such as the built-in one, has the same path as those of other tests.
+	isUnique := strings.HasPrefix(poolDir, scratchPrefix)
 	for device, link := range Spares(poolDir) {
-		if target, _ := os.Readlink(link); target != device {
+		target, _ := os.Readlink(link)
+		if target != device && isUnique {
 			strays = append(strays, "the spare "+device+", which has no link")
-		} else if !host.MayExist(filepath.Join(poolDir, "volumes", filepath.Base(link))) {
+		} else if target == device && !host.MayExist(filepath.Join(poolDir, "volumes", filepath.Base(link))) {
 			strays = append(strays, "the spare "+device+", which has no volume")
 		}
 	}
@@ -53,9 +56,11 @@ func straySpares(poolDir string) (strays []string) {
 
 // removeOrphanedSpares removes the spares of pools that have gone with a sandbox. A pool
 // on a test's node has no path that shows whose it was, so this goes by the missing link.
-func removeOrphanedSpares() (err error) {
+// It leaves those of other sandboxes' scratch directories, whose links may be on mounts that it cannot see.
+func removeOrphanedSpares(scratch string) (err error) {
 	for device, link := range Spares("") {
-		if !host.MayExist(link) {
+		isAnothers := strings.HasPrefix(link, scratchPrefix) && !strings.HasPrefix(link, scratch+"/")
+		if !isAnothers && !host.MayExist(link) {
 			err = errors.Join(err, removeSpare(device))
 		}
 	}
