@@ -74,6 +74,11 @@ func TestVolumesOfSharedFilesystemsAreAdoptedWithTheirSecrets(t *testing.T) {
 
 	plan, err := a.try()
 	require.NoError(t, err)
+	require.Contains(t, plan, "shared-cephfs")
+	require.NotRegexp(t, "shared-(nfs|fstab|azure)", plan, "these still work, and were not named")
+
+	plan, err = a.try(pvs...)
+	require.NoError(t, err)
 	require.Regexp(t, `shared-nfs .* loses the mount options soft`, plan)
 	require.Regexp(t, `shared-fstab .* loses the mount options cache=loose`, plan)
 	require.NotContains(t, plan, servers.SambaPasswords["daemon"])
