@@ -148,6 +148,8 @@ func (c cloud) List(ctx context.Context) ([]clouddisk.Disk, error) {
 func (c cloud) Find(ctx context.Context, name string) (clouddisk.Disk, error) {
 	disks, unreachable, err := c.list(ctx, fmt.Sprintf("name = %q", name))
 	disks = slices.DeleteFunc(disks, func(d clouddisk.Disk) bool { return d.Name != name }) // formatting and deletion depend on this, so do not trust the filter
+	// A list that changes between its pages may show one disk twice.
+	disks = slices.CompactFunc(disks, func(a, b clouddisk.Disk) bool { return a.ID == b.ID })
 	switch {
 	case err != nil:
 		return clouddisk.Disk{}, err

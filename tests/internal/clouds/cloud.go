@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"crypto/rand"
 	"crypto/tls"
+	"encoding/hex"
 	"encoding/json"
 	"io"
 	"log"
@@ -17,7 +18,6 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
-	"strconv"
 	"strings"
 	"sync"
 	"testing"
@@ -287,11 +287,13 @@ func each[Item any](c *Cloud, items map[string]Item, matches func(Item) bool, op
 }
 
 // page returns the names on the page that a token stands for, and the next token, if there is one.
+// A token holds the page's first name, not a position, so a creation or a deletion between two requests shifts nothing.
 func page[Item any](items map[string]Item, token string) (names []string, next string) {
 	all := slices.Sorted(maps.Keys(items))
-	start, _ := strconv.Atoi(token)
+	first, _ := hex.DecodeString(token)
+	start, _ := slices.BinarySearch(all, string(first))
 	if start+pageSize < len(all) {
-		next = strconv.Itoa(start + pageSize)
+		next = hex.EncodeToString([]byte(all[start+pageSize]))
 	}
-	return all[min(start, len(all)):min(start+pageSize, len(all))], next
+	return all[start:min(start+pageSize, len(all))], next
 }
