@@ -76,15 +76,19 @@ func BenchmarkThickVolumeAgainstAPartition(b *testing.B) {
 		}
 	}
 	for job := range jobs {
-		medians := map[string]float64{}
 		for _, place := range places {
-			sorted := slices.Sorted(slices.Values(rates[job+"/"+place]))
-			require.Len(b, sorted, rounds, console)
-			require.Positive(b, sorted[0], console)
-			medians[place] = float64(sorted[rounds/2])
-			b.Logf("%s on %s: %d KiB/s, with the middle half of the rounds from %d to %d", job, place, sorted[rounds/2], sorted[rounds/4], sorted[3*rounds/4])
+			require.Len(b, rates[job+"/"+place], rounds, console)
+			require.Positive(b, slices.Min(rates[job+"/"+place]), console)
 		}
-		b.ReportMetric(medians["lvm"]/medians["partition"], job+"-lvm")
-		b.ReportMetric(medians["image"]/medians["partition"], job+"-image")
+		// The machine's speed drifts by more than the contenders differ, so each is compared with the partition in its own round.
+		for _, place := range places[1:] {
+			ratios := make([]float64, rounds)
+			for round, rate := range rates[job+"/"+place] {
+				ratios[round] = float64(rate) / float64(rates[job+"/partition"][round])
+			}
+			slices.Sort(ratios)
+			b.Logf("%s on %s: %.3f, with the middle half of the rounds from %.2f to %.2f", job, place, ratios[rounds/2], ratios[rounds/4], ratios[3*rounds/4])
+			b.ReportMetric(ratios[rounds/2], job+"-"+place)
+		}
 	}
 }
