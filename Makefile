@@ -118,7 +118,7 @@ api:
 
 # Packages start in the order given. The slowest come first, so that none is left to run alone at the end.
 e2e: e2e-programs e2e-packages
-	go test $(AS_ROOT) -tags e2e -timeout 40m -parallel 4 $(TESTFLAGS) $(addprefix ./tests/e2e/,storage . operating clouds csi sharedfs ...)
+	go test $(AS_ROOT) -tags e2e -timeout 40m -parallel 4 $(TESTFLAGS) $(addprefix ./tests/e2e/,storage . operating clouds csi sharedfs backup moving lvm ...)
 
 # Without optimisation, Kubernetes' suite compiles in a fraction of the time.
 k8s-e2e-programs: e2e-programs
@@ -130,7 +130,7 @@ k8s-e2e: k8s-e2e-programs
 
 soak: SOAK = 1
 soak: e2e-programs soak-nodes soak-model
-	go test $(AS_ROOT) -tags e2e,soak -timeout 3h -parallel 4 -run 'Model|AtEveryStep|PowerLoss|AnyTree|AtItsLimits|NBDInAGuest' $(TESTFLAGS) ./tests/kernel ./tests/e2e/storage
+	go test $(AS_ROOT) -tags e2e,soak -timeout 3h -parallel 4 -run 'Model|AtEveryStep|PowerLoss|AnyTree|AtItsLimits|NBDInAGuest|RBDConformance' $(TESTFLAGS) ./tests/kernel ./tests/e2e/storage
 	go test $(AS_ROOT) -tags e2e,soak -timeout 1h -parallel 4 $(TESTFLAGS) ./tests/e2e/moving
 	go test $(AS_ROOT) -tags e2e,soak -timeout 12h -parallel 4 $(TESTFLAGS) ./tests/e2e/sharedfs
 	go test $(AS_ROOT) -tags e2e,soak -timeout 12h -parallel 4 $(TESTFLAGS) ./tests/e2e/lvm

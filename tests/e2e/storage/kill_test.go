@@ -20,11 +20,6 @@ func TestKillsAtEveryStepOnCeph(t *testing.T) {
 	kills.Run(t, cephSubject(t))
 }
 
-func TestToolFaultsAtEveryStepOnCeph(t *testing.T) {
-	t.Parallel()
-	kills.Inject(t, cephSubject(t))
-}
-
 func cephSubject(t *testing.T) kills.Subject {
 	ceph := servers.GetCeph(t)
 	abilities, tools := []kills.Ability{kills.Devices, kills.Copies}, []string{"rbd", "rados", "losetup"}

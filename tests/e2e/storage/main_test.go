@@ -32,9 +32,6 @@ func TestMain(m *testing.M) {
 func TestConformance(t *testing.T) {
 	t.Parallel()
 	for name, subject := range map[string]func(*testing.T) backendtest.Subject{
-		"rbd": func(t *testing.T) backendtest.Subject {
-			return backendtest.Subject{Pool: cephPool(t), Size: 16 * backends.MiB}
-		},
 		"glusterfs": func(t *testing.T) backendtest.Subject {
 			return backendtest.Subject{Pool: servers.GetGluster(t).Pool("volume: gv0"), Size: 16 * backends.MiB}
 		},

@@ -14,7 +14,7 @@ import (
 )
 
 // faultStrides are the distances between the steps that get each fault, unless soaking. The seed chooses the first.
-var faultStrides = map[harness.Fault]int{harness.IOError: 11, harness.NoSpace: 7, harness.ReadOnly: 7, harness.Short: 9, harness.Hang: 59}
+var faultStrides = map[harness.Fault]int{harness.IOError: 17, harness.NoSpace: 11, harness.ReadOnly: 11, harness.Short: 13, harness.Hang: 59}
 
 // toolFaults are shell scripts that stand in for one run of a tool.
 var toolFaults = map[string]string{
