@@ -40,7 +40,7 @@ const benchScript = `mount -t tmpfs tmpfs /etc/lvm; export DM_DISABLE_UDEV=1; ec
 // machine meets all three contenders alike. Their order turns from one round to the next.
 func BenchmarkThickVolumeAgainstAPartition(b *testing.B) {
 	sandbox.Need(b, "fio", "lvm")
-	rounds := 21
+	rounds := 61
 	if testing.Short() {
 		rounds = 3
 	}
