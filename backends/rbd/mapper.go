@@ -166,13 +166,16 @@ func (m fuseMapper) server() host.Server {
 }
 
 func (m fuseMapper) find() (string, error) {
-	// The kernel gives the path with its links resolved, and as seen from our root.
+	// The kernel gives the path with its links resolved. If the device was set up in another
+	// container, such as an earlier agent's, the path starts with that container's mount of the node.
 	parent, err := filepath.EvalSymlinks(filepath.Dir(m.dir()))
 	if err != nil {
 		return "", err
 	}
 	file := filepath.Join(parent, filepath.Base(m.dir()), m.name)
-	name, err := findIn("/sys/block/loop*", func(dir string) bool { return readAttribute(dir, "loop/backing_file") == file })
+	name, err := findIn("/sys/block/loop*", func(dir string) bool {
+		return strings.HasSuffix(readAttribute(dir, "loop/backing_file"), file)
+	})
 	return devicePath("", name), err
 }
 

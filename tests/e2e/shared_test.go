@@ -103,7 +103,15 @@ func TestPodsKeepTheirFUSEClientsWhenTheAgentsAndKubeletsRestart(t *testing.T) {
 	for _, p := range pods {
 		i.AwaitOutput("^alive$", "exec", p.Name, "--", "sh", "-ec", "echo alive >/data/file; sync /data/file; cat /data/file")
 	}
+	// An image's name has its claim's UID in it.
+	mapped := []string{i.Get("pvc/ceph", "{.metadata.uid}"), i.Get("pvc/ceph-csi", "{.metadata.uid}")}
+	for _, uid := range mapped {
+		require.Contains(t, harness.Run(t, "losetup", "--list"), uid)
+	}
 	i.Delete("pods,pvc", "--all")
 	i.awaitNoVolumes("gluster")
 	i.awaitNoVolumes("ceph")
+	for _, uid := range mapped {
+		require.NotContains(t, harness.Run(t, "losetup", "--list"), uid, "the new agent finds the loop device that the old one set up")
+	}
 }

@@ -114,12 +114,21 @@ func loopsOnDevices() (loops []string) {
 	attributes, _ := filepath.Glob("/sys/block/loop*/loop/backing_file")
 	for _, attribute := range attributes {
 		text, _ := os.ReadFile(attribute) // the device may be going
-		file := string(text)
-		if strings.HasPrefix(file, "/dev/") && !strings.HasPrefix(file, "/dev/shm/") || strings.Contains(file, "/volumeDevices/") {
+		if namesDevice(strings.TrimSpace(string(text))) {
 			loops = append(loops, "/dev/"+filepath.Base(filepath.Dir(filepath.Dir(attribute))))
 		}
 	}
 	return loops
+}
+
+// namesDevice reports whether a loop device's file is a block device. If the loop device was set up
+// in another container, such as the agent's, the path starts with that container's mount of the node.
+func namesDevice(file string) bool {
+	dir, name := filepath.Split(file)
+	return strings.HasPrefix(dir, "/dev/") && !strings.HasPrefix(dir, "/dev/shm/") ||
+		strings.HasSuffix(dir, "/dev/") && host.MayExist("/sys/class/block/"+name) ||
+		strings.HasSuffix(dir, "/dev/mapper/") ||
+		strings.Contains(dir, "/volumeDevices/")
 }
 
 // nestedFilter returns a setting that hides those loop devices from lvm, which skips
