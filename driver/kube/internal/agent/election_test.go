@@ -26,7 +26,6 @@ func (f fixture) elect() {
 }
 
 func TestANodeThatCannotReachASharedPoolLeavesItToAnother(t *testing.T) {
-	t.Parallel()
 	cutOff, sound := newFixture(t, backends.OneNode, failing(flex.Unavailable)), newFixture(t, backends.OneNode, failing(flex.NotFound))
 	sound.Client = cutOff.Client
 	cutOff.elect()
@@ -36,7 +35,6 @@ func TestANodeThatCannotReachASharedPoolLeavesItToAnother(t *testing.T) {
 }
 
 func TestALeaderResignsOnlyIfItsStorageFailsIt(t *testing.T) {
-	t.Parallel()
 	for _, c := range []struct {
 		code            flex.Code
 		hasFailed, does bool
@@ -53,7 +51,6 @@ func TestALeaderResignsOnlyIfItsStorageFailsIt(t *testing.T) {
 }
 
 func TestALeaderResignsWhenAClaimShowsThatItsServerHasGone(t *testing.T) {
-	t.Parallel()
 	f := newFixture(t, backends.OneNode, `if [ -e "$0.gone" ]; then `+failing(flex.Unavailable)+"; fi; "+failing(flex.NotFound))
 	f.elect()
 	require.NoError(t, os.WriteFile(f.Executable+".gone", nil, 0o600))

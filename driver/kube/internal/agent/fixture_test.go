@@ -34,6 +34,7 @@ type fixture struct {
 }
 
 // newFixture gives the driver a script, which ends by printing its reply.
+// It calls newController, so tests that use it cannot run in parallel.
 func newFixture(t *testing.T, reach backends.AccessScope, script string, objects ...runtime.Object) fixture {
 	program := filepath.Join(t.TempDir(), "driver")
 	require.NoError(t, os.WriteFile(program, []byte("#!/bin/sh\necho \"$*\" >>\"$0.calls\"\n"+script), 0o755))

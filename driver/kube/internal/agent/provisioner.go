@@ -167,6 +167,8 @@ func (p *provisioner) SupportsBlock(context.Context) bool { return p.csi }
 
 var errStarting = errors.New("the agent has not yet installed the pool")
 
+// newController must be called before the first informer or request starts, because the
+// library writes to client-go's global scheme, which has no lock.
 func (p *provisioner) newController(ctx context.Context) *controller.ProvisionController {
 	var otherNames []string
 	if p.installer != nil {
