@@ -36,6 +36,13 @@ type fixture struct {
 // newFixture gives the driver a script, which ends by printing its reply.
 // It calls newController, so tests that use it cannot run in parallel.
 func newFixture(t *testing.T, reach backends.AccessScope, script string, objects ...runtime.Object) fixture {
+	f := newStoppedFixture(t, reach, script, objects...)
+	f.startInformers()
+	return f
+}
+
+// newStoppedFixture is for a test that adds pools, which the informers read without a lock.
+func newStoppedFixture(t *testing.T, reach backends.AccessScope, script string, objects ...runtime.Object) fixture {
 	program := filepath.Join(t.TempDir(), "driver")
 	require.NoError(t, os.WriteFile(program, []byte("#!/bin/sh\necho \"$*\" >>\"$0.calls\"\n"+script), 0o755))
 	f := fixture{t: t, events: record.NewFakeRecorder(100)}
@@ -49,9 +56,12 @@ func newFixture(t *testing.T, reach backends.AccessScope, script string, objects
 	f.state.checked, f.state.space = true, poolSpace{Free: 100 * backends.MiB, Largest: 100 * backends.MiB, Device: "8:0"}
 	a.recorder, a.caches = f.events, a.newCaches()
 	f.newController(t.Context())
-	a.caches.start(t.Context())
-	require.True(t, cache.WaitForCacheSync(t.Context().Done(), a.caches.synced))
 	return f
+}
+
+func (f fixture) startInformers() {
+	f.caches.start(f.t.Context())
+	require.True(f.t, cache.WaitForCacheSync(f.t.Context().Done(), f.caches.synced))
 }
 
 func failing(code flex.Code) string {

@@ -65,9 +65,10 @@ func TestAPoolThatIsNotOpenHereMakesNothingAndOffersNothing(t *testing.T) {
 }
 
 func TestPoolsOnOneFilesystemShareItsSpace(t *testing.T) {
-	f := newFixture(t, backends.OwnNode, succeeding)
+	f := newStoppedFixture(t, backends.OwnNode, succeeding)
 	other := f.addPool(Driver{Provisioner: "stowage-q"})
 	other.pool, other.state = &flex.Pool{Name: "q", Reach: backends.OwnNode}, f.state
+	f.startInformers()
 	require.NoError(t, f.publish(t.Context(), false))
 	require.Equal(t, map[string]string{"class": "50Mi 100Mi"}, f.published())
 }
