@@ -181,10 +181,10 @@ lint:
 	cd tests/osdserver/losetup && golangci-lint run
 	shellcheck .ci/run $(shell git ls-files '*.sh')
 
-# go test fuzzes one target at a time.
+# go test fuzzes one target at a time. By default it may spend a minute on shrinking each new input, and so try almost none.
 fuzz:
 	set -e; git grep --untracked -o '^func Fuzz\w*' -- '*_test.go' | while IFS=': ' read -r file _ target; do \
-		go test -vet=off -run '^$$' -fuzz "^$$target\$$" -fuzztime $(FUZZTIME) "./$$(dirname $$file)" </dev/null; \
+		go test -vet=off -run '^$$' -fuzz "^$$target\$$" -fuzztime $(FUZZTIME) -fuzzminimizetime 100x "./$$(dirname $$file)" </dev/null; \
 	done
 
 clean:
