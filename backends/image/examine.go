@@ -27,14 +27,11 @@ type loopFile struct {
 // image that name is the volume's key, in whichever mount namespace the device was set up.
 func scanLoops() map[string][]loopFile {
 	loops := map[string][]loopFile{}
-	attributes, _ := filepath.Glob("/sys/block/loop*/loop/backing_file")
-	for _, attribute := range attributes {
-		if text, err := os.ReadFile(attribute); err == nil {
-			l := loopFile{path: "/dev/" + filepath.Base(filepath.Dir(filepath.Dir(attribute)))}
-			l.file, l.isDeleted = strings.CutSuffix(strings.TrimSpace(string(text)), " (deleted)")
-			key := filepath.Base(filepath.Dir(l.file))
-			loops[key] = append(loops[key], l)
-		}
+	for device, file := range host.LoopFiles {
+		l := loopFile{path: device}
+		l.file, l.isDeleted = strings.CutSuffix(file, " (deleted)")
+		key := filepath.Base(filepath.Dir(l.file))
+		loops[key] = append(loops[key], l)
 	}
 	return loops
 }

@@ -166,17 +166,18 @@ func (m fuseMapper) server() host.Server {
 }
 
 func (m fuseMapper) find() (string, error) {
-	// The kernel gives the path with its links resolved. If the device was set up in another
-	// container, such as an earlier agent's, the path starts with that container's mount of the node.
+	// The kernel gives the path with its links resolved, and with more at its start if an earlier agent set the device up.
 	parent, err := filepath.EvalSymlinks(filepath.Dir(m.dir()))
 	if err != nil {
 		return "", err
 	}
 	file := filepath.Join(parent, filepath.Base(m.dir()), m.name)
-	name, err := findIn("/sys/block/loop*", func(dir string) bool {
-		return strings.HasSuffix(readAttribute(dir, "loop/backing_file"), file)
-	})
-	return devicePath("", name), err
+	for device, backing := range host.LoopFiles {
+		if strings.HasSuffix(backing, file) {
+			return device, nil
+		}
+	}
+	return "", nil
 }
 
 func losetup(ctx context.Context, args ...string) (string, error) {

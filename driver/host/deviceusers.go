@@ -76,10 +76,7 @@ func (nodes deviceNodes) stackedLoops(mounts []*mountinfo.Info) (loops []string)
 		isOurs[n.path] = true
 	}
 	// Compare names only. A stat of another loop device's backing file would hang if that file's server is dead.
-	attributes, _ := filepath.Glob("/sys/block/loop*/loop/backing_file")
-	for _, attribute := range attributes {
-		text, _ := os.ReadFile(attribute) // the device may have just been detached
-		loop, file := "/dev/"+filepath.Base(filepath.Dir(filepath.Dir(attribute))), strings.TrimSuffix(string(text), "\n")
+	for loop, file := range LoopFiles {
 		isBind := slices.ContainsFunc(mounts, func(m *mountinfo.Info) bool { return m.Mountpoint == file && nodes.isBoundBy(m) })
 		if !isOurs[loop] && (isOurs[file] || isBind) {
 			loops = append(loops, loop)

@@ -8,7 +8,9 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"strconv"
+	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -65,6 +67,22 @@ func OpenLoop(path string) (Loop, *unix.LoopInfo64, error) {
 		err = ErrNoLoop
 	}
 	return Loop{}, nil, err
+}
+
+// LoopFiles yields each loop device that is set up, and the path of its file. It opens neither, so a dead server cannot
+// hang it. If a device was set up in another container, such as the agent's, the path starts with that container's
+// mount of the node.
+func LoopFiles(yield func(device, file string) bool) {
+	attributes, _ := filepath.Glob("/sys/block/loop*/loop/backing_file")
+	for _, attribute := range attributes {
+		text, err := os.ReadFile(attribute)
+		if err != nil {
+			continue // the device has just been detached
+		}
+		if !yield("/dev/"+filepath.Base(filepath.Dir(filepath.Dir(attribute))), strings.TrimSuffix(string(text), "\n")) {
+			return
+		}
+	}
 }
 
 func isDeviceGone(err error) bool {

@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -111,18 +110,15 @@ func runReport(ctx context.Context, settings, verb string, args ...string) (map[
 // loopsOnDevices returns the loop devices that show another device: those that the
 // engine and the kubelet put on top of raw block volumes. It goes by names, so as to open nothing.
 func loopsOnDevices() (loops []string) {
-	attributes, _ := filepath.Glob("/sys/block/loop*/loop/backing_file")
-	for _, attribute := range attributes {
-		text, _ := os.ReadFile(attribute) // the device may be going
-		if namesDevice(strings.TrimSpace(string(text))) {
-			loops = append(loops, "/dev/"+filepath.Base(filepath.Dir(filepath.Dir(attribute))))
+	for device, file := range host.LoopFiles {
+		if namesDevice(file) {
+			loops = append(loops, device)
 		}
 	}
 	return loops
 }
 
-// namesDevice reports whether a loop device's file is a block device. If the loop device was set up
-// in another container, such as the agent's, the path starts with that container's mount of the node.
+// namesDevice reports whether a path from [host.LoopFiles] is a block device's, whichever container's mount it starts with.
 func namesDevice(file string) bool {
 	dir, name := filepath.Split(file)
 	return strings.HasPrefix(dir, "/dev/") && !strings.HasPrefix(dir, "/dev/shm/") ||
