@@ -47,7 +47,7 @@ func TestAdoptRefusesWhatItCannotFinish(t *testing.T) {
 		"controller": {func(a *adoption) { a.ownClaims(true) }, "controlled by ConfigMap owner"},
 		"owner-going": {func(a *adoption) {
 			a.ownClaims(false)
-			a.Kubectl("delete", "configmap/owner", "--wait=false")
+			a.StartDeleting("configmap/owner")
 		}, "ConfigMap owner, which is gone or going"},
 		"template": {func(a *adoption) { a.statefulSet("2Gi") }, "StatefulSet db could make its claim again .* 2Gi"},
 		"ephemeral": {func(a *adoption) {
@@ -117,7 +117,7 @@ func TestAdoptFinishesWhereItCan(t *testing.T) {
 
 		// The saved claim still names the owner. Restored with that, it would be collected, and its volume deleted.
 		a.patchClaims(`"ownerReferences": null, "labels": {"added": "since"}`)
-		a.Kubectl("delete", "configmap/owner", "--wait=false")
+		a.StartDeleting("configmap/owner")
 		a.adopt("--undo")
 		require.Equal(t, "adopt-owned-0 since", a.Get("pvc/data-db-0", "{.spec.volumeName} {.metadata.labels.added}{.metadata.ownerReferences}"))
 	})
@@ -156,7 +156,7 @@ func TestAdoptRefusesAnUndoOrAResumedRun(t *testing.T) {
 		a.killAt("retained", "--apply", a.volume(0))
 		a.Apply(cluster.Claim("held", "none", "1Gi", ""))
 		a.Kubectl("patch", "pvc/held", `--patch={"metadata": {"labels": {"test": "adopt-going"}, "finalizers": ["example.com/hold"]}}`)
-		a.Kubectl("delete", "namespace", a.Name, "--wait=false")
+		a.StartDeleting("namespace", a.Name)
 		a.awaitRefusal("create", "configmap", "probe")
 		_, err = a.try("--apply", a.volume(0))
 		require.ErrorContains(t, err, "because it is being terminated")

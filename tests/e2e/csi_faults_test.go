@@ -131,12 +131,12 @@ func TestKillingTheAgentInAnRPCLosesAndLeaksNothing(t *testing.T) {
 		})
 		i.AwaitRunning("copy")
 		require.Equal(t, "precious", i.Exec("copy", "cat /data/*"))
-		i.killing(l.forget, func() { i.Delete("volumesnapshot/monday", "--wait=false") })
+		i.killing(l.forget, func() { i.StartDeleting("volumesnapshot/monday") })
 		i.AwaitGone("volumesnapshot/monday")
 		require.Empty(t, i.snapshotsOn(node, "fenced"))
 
 		volumes := []string{i.Bound("data"), i.Bound("copy")}
-		i.killing(l.stop, func() { i.Delete("pod/app", "pod/copy", "--wait=false") })
+		i.killing(l.stop, func() { i.StartDeleting("pod/app", "pod/copy") })
 		i.Delete("pod/app", "pod/copy", "--ignore-not-found")
 		i.killing(l.remove, func() { i.Delete("pvc/data", "pvc/copy") })
 		for _, pv := range volumes {

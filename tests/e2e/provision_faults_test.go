@@ -116,7 +116,7 @@ func TestFiftyClaimsAndTwoProvisionersMakeFiftyVolumes(t *testing.T) {
 	names := strings.Fields(i.Get("pvc", "{.items[*].spec.volumeName}"))
 	require.ElementsMatch(t, names, append(i.stored(node, "local"), i.stored(i.Nodes[1], "local")...))
 
-	i.Delete("pvc", "--all", "--wait=false")
+	i.StartDeleting("pvc", "--all")
 	i.AwaitOutput("^$", "get", "pv", `-o=jsonpath={.items[?(@.spec.claimRef.namespace=="crowd")].metadata.name}`)
 	require.Empty(t, append(i.stored(node, "local"), i.stored(i.Nodes[1], "local")...))
 }

@@ -57,7 +57,7 @@ func TestDataIsTheSameThroughEitherFrontEnd(t *testing.T) {
 	before, flex := identity(), r.Get("pv/"+r.Bound("pages"), "{.spec} {.metadata.annotations}")
 	r.requireRefusal("pod pages uses it", "convert", "pages", "--to", "csi")
 
-	r.Kubectl("delete", "pod/pages", "--wait=false")
+	r.StartDeleting("pod/pages")
 	require.Contains(t, r.stowage("convert", "pages", "--to", "csi", "--dry-run"), "would convert")
 	r.requireSettled("pages", "flex")
 	require.Contains(t, r.example("kubectl stowage convert pages"), "converted claim wiki/pages")
@@ -172,7 +172,7 @@ func TestAConversionSurvivesAKillAtEveryStep(t *testing.T) {
 	r.requireRefusal("is retained", "convert", "deleted", "--to", "flex")
 	r.Await("pv/"+volumes["deleted"], "{.status.phase} {.spec.persistentVolumeReclaimPolicy}", "Released Retain")
 	require.Equal(t, "deleted", shell("deleted", "cat file"))
-	r.Kubectl("delete", "pvc", "--all", "--wait=false")
+	r.StartDeleting("pvc", "--all")
 	r.stowage("volumes", "destroy", volumes["deleted"])
 }
 
@@ -210,7 +210,7 @@ func TestTheCommandsOnAClaimWorkThroughCSI(t *testing.T) {
 	r.requireWhole("app", "app")
 	r.requireOnly("app", to)
 	r.requireSettled("app", "csi")
-	r.Kubectl("delete", "deployments,pvc", "--all", "--wait=false")
+	r.StartDeleting("deployments,pvc", "--all")
 }
 
 func TestARawBlockClaimIsRestoredButNeverConverted(t *testing.T) {

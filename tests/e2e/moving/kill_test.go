@@ -47,7 +47,7 @@ func TestAMoveSurvivesAKillAtEveryStep(t *testing.T) {
 			return
 		}
 	}
-	r.Kubectl("delete", "deployments,pvc", "--all", "--wait=false")
+	r.StartDeleting("deployments,pvc", "--all")
 }
 
 func (r rig) killDuringMoves(victim string, claims []string, from, to *cluster.Node) {

@@ -92,10 +92,19 @@ func (ns Namespace) AwaitGone(object string) {
 	ns.AwaitOutput("^$", "get", object, "--ignore-not-found")
 }
 
-// Delete returns once the objects are gone.
+// Delete returns once the objects are gone, even if others have taken their names. It does not let kubectl
+// wait: that watches a name, and so can wait for ever on the pod with which a StatefulSet replaced the deleted one.
 func (ns Namespace) Delete(objects ...string) {
 	ns.T.Helper()
-	ns.Kubectl(append([]string{"delete", "--timeout=2m"}, objects...)...)
+	if names := ns.StartDeleting(objects...); len(names) > 0 {
+		ns.AwaitOutput("^$", append([]string{"get", "--ignore-not-found", "-o=jsonpath={..metadata.deletionTimestamp}"}, names...)...)
+	}
+}
+
+// StartDeleting asks for objects to be deleted, and returns their kinds and names at once.
+func (ns Namespace) StartDeleting(objects ...string) []string {
+	ns.T.Helper()
+	return strings.Fields(ns.Kubectl(append([]string{"delete", "--wait=false", "-o=name"}, objects...)...))
 }
 
 // Pod has one container, with one volume at /data.
