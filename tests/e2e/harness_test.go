@@ -34,4 +34,5 @@ func TestDeleteWaitsForTheObjectsAndNotForTheirSuccessors(t *testing.T) {
 		ns.Apply(fmt.Sprintf(configMap, name))
 	}
 	<-deleted
+	require.Empty(t, ns.StartDeleting("pods", "--all"))
 }

@@ -104,7 +104,8 @@ func (ns Namespace) Delete(objects ...string) {
 // StartDeleting asks for objects to be deleted, and returns their kinds and names at once.
 func (ns Namespace) StartDeleting(objects ...string) []string {
 	ns.T.Helper()
-	return strings.Fields(ns.Kubectl(append([]string{"delete", "--wait=false", "-o=name"}, objects...)...))
+	output := ns.Kubectl(append([]string{"delete", "--wait=false", "-o=name"}, objects...)...)
+	return strings.Fields(strings.TrimPrefix(output, "No resources found"))
 }
 
 // Pod has one container, with one volume at /data.
