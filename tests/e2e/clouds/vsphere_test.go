@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+	"github.com/vmware/govmomi/simulator"
 
 	"stowage/tests/internal/clouds"
 	"stowage/tests/internal/harness"
@@ -31,6 +32,19 @@ func locationOf(d harness.Driver, name string) string {
 // oldDisk makes a disk as the in-tree plugin left it, with a file that says "old".
 func oldDisk(d harness.Driver, v *clouds.VSphere, path string) {
 	harness.Run(d.T, "mkfs.ext4", "-q", "-d", filepath.Dir(d.WriteFile("content/file", "old")), v.AddDiskAt(path))
+}
+
+// A simulated task is usually over before the driver asks about it, and a real one is not.
+// The delay holds for every simulator in this process, so this test runs alone.
+func TestVSphereCallsWaitForSlowTasksAtOnce(t *testing.T) {
+	d := site{t, startVSphere(t, clouds.NewMachines(t, map[string]string{"node1": "1"}))}.on("node1", "attach: node")
+	simulator.TaskDelay.Delay = 100 // milliseconds
+	t.Cleanup(func() { simulator.TaskDelay.Delay = 0 })
+	var provisions [][]string
+	for _, name := range []string{"a", "b", "c"} {
+		provisions = append(provisions, []string{"provision", named(name, "size", "16Mi")})
+	}
+	require.Equal(t, map[string]int{"": 3}, d.AtOnce(provisions...))
 }
 
 func TestVSphereFollowsADiskThroughStorageVMotion(t *testing.T) {

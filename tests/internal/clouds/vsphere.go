@@ -161,6 +161,7 @@ func (v *VSphere) intercept(ctx *simulator.Context, m *simulator.Method) (mo.Ref
 	} else if v.expired && m.Name != "RetrieveServiceContent" {
 		return nil, &types.NotAuthenticated{}
 	}
+	updateEverySession(ctx, m)
 	switch request := m.Body.(type) {
 	case *types.CreateVirtualDisk_Task:
 		if take(&v.faults.FailLate) {
