@@ -24,7 +24,7 @@ import (
 const finishTimeout = 15 * time.Minute
 
 // finishOrRollBack ends a move from whatever step it has reached, even after Ctrl-C. It decides from the cluster's
-// state alone, and reports whether the claim was switched.
+// state and from whether the copy still exists, and reports whether the claim was switched.
 func (m *move) finishOrRollBack(ctx context.Context) (switched bool, err error) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), finishTimeout)
 	defer cancel()
