@@ -152,6 +152,10 @@ func (b backend) DropCaches(ctx context.Context) error {
 	}
 	defer lock.Close()
 	for _, link := range links {
+		// A removal that is cut short leaves the device free for any program, still refusing discards.
+		if ctx.Err() != nil {
+			return errors.Join(err, fmt.Errorf("no time is left to remove the spare loop devices: %w", ctx.Err()))
+		}
 		if backends.IsKey(link.Name()) {
 			err = errors.Join(err, b.spares.remove(ctx, link.Name()))
 		}

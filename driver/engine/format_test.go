@@ -37,10 +37,15 @@ type disk struct {
 	dir     string
 }
 
-func newDisk(t *testing.T, setup backends.InitState, content []byte) disk {
+func newImagePool(t *testing.T) pool.Pool {
 	p, err := pool.Parse([]byte("name: raw\nbackend: image\nsettings: {keepFree: 0}\nroot: " + sandbox.Dir(t)))
 	require.NoError(t, err)
-	d := disk{T: t, dir: sandbox.Dir(t)}
+	return p
+}
+
+func newDisk(t *testing.T, setup backends.InitState, content []byte) disk {
+	p, d := newImagePool(t), disk{T: t, dir: sandbox.Dir(t)}
+	var err error
 	d.engine, err = engine.New(p, nil)
 	require.NoError(t, err)
 	d.backend, err = p.Backend(nil)

@@ -42,11 +42,20 @@ func (e *Engine) GC(ctx context.Context) (cleaned []string, err error) {
 		}
 	}
 	// This comes last, because releasing a volume can add to the backend's caches.
-	if dropper, ok := e.backend.(backends.CacheDropper); ok {
-		errs = append(errs, host.Within(ctx, func() error { return dropper.DropCaches(ctx) }))
-	}
+	errs = append(errs, e.dropCaches(ctx))
 	slices.Sort(cleaned)
 	return slices.Compact(cleaned), errors.Join(errs...)
+}
+
+// dropCaches waits a little beyond ctx, because the process exits soon after GC returns, and would cut a removal short.
+func (e *Engine) dropCaches(ctx context.Context) error {
+	dropper, ok := e.backend.(backends.CacheDropper)
+	if !ok {
+		return nil
+	}
+	waitCtx, cancel := host.WithGracePeriod(ctx, gracePeriod)
+	defer cancel()
+	return host.Within(waitCtx, func() error { return dropper.DropCaches(ctx) })
 }
 
 // findLeftovers asks the backend for the keys of which a killed call has left something in the storage.
