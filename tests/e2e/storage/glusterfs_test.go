@@ -183,7 +183,11 @@ func TestUnmountSucceedsThoughTheFUSEDaemonIsDeadOrStopped(t *testing.T) {
 	for _, signal := range []unix.Signal{unix.SIGKILL, unix.SIGSTOP} {
 		dir := d.Mount("m", named("data"))
 		require.NoError(t, os.WriteFile(dir+"/unsynced", []byte("kept"), 0o600))
-		require.NoError(t, unix.Kill(fuseDaemon(d, "rbd-fuse"), signal))
+		if daemon := fuseDaemon(d, "rbd-fuse"); signal == unix.SIGSTOP {
+			stopDaemon(t, daemon)
+		} else {
+			require.NoError(t, unix.Kill(daemon, signal))
+		}
 		d.Unmount(dir)
 		d.RequireNoLeftovers()
 		requireNoDaemon(d)

@@ -8,7 +8,6 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
-	"golang.org/x/sys/unix"
 
 	"stowage/tests/internal/harness"
 	"stowage/tests/internal/servers"
@@ -33,6 +32,9 @@ func TestAMirroredImageMountsAndATakeoverSparesItsMirror(t *testing.T) {
 	old := fromPod("shop", "static.pv", "existing", "old")
 	onA := a.Mount("m", old)
 	require.Equal(t, "old", a.Read(onA))
+	// The read has changed the file's atime. If ext4 committed that after the takeover, it would abort its journal,
+	// and the flush below would fail rather than hang.
+	harness.Run(t, "sync", "--file-system", onA)
 
 	// The first release registered every watcher as the node's own.
 	ceph.Admin(t, `rados -p mirrored setxattr stowage_fence.old stowage.clients "$(rados -p mirrored getxattr stowage_fence.old stowage.clients) `+mirror+`"`)
@@ -42,7 +44,7 @@ func TestAMirroredImageMountsAndATakeoverSparesItsMirror(t *testing.T) {
 	require.NotContains(t, blocklist, mirror)
 
 	// A client that is cut off may hang. A flush then holds the filesystem's lock, and even a thaw waits for that.
-	require.NoError(t, unix.Kill(fuseDaemon(a, "rbd-fuse"), unix.SIGSTOP))
+	stopDaemon(t, fuseDaemon(a, "rbd-fuse"))
 	flush := exec.Command("sync", "--file-system", onA)
 	require.NoError(t, flush.Start())
 	harness.Await(t, func() error {

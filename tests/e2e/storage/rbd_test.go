@@ -4,6 +4,7 @@ package storage
 
 import (
 	"encoding/base64"
+	"os"
 	"os/exec"
 	"strconv"
 	"strings"
@@ -30,6 +31,17 @@ func fuseDaemon(d harness.Driver, tool string) int {
 	pid, err := strconv.Atoi(harness.Run(d.T, "pgrep", "-f", "^[^ ]*/"+tool+" .* "+d.Root+"/[^.]*$"))
 	require.NoError(d.T, err)
 	return pid
+}
+
+// stopDaemon stops an rbd-fuse, and kills it when the test ends. While it does not answer, every tool on the machine
+// that scans the loop devices hangs, so a failed test would otherwise take all the others with it.
+func stopDaemon(t *testing.T, pid int) {
+	t.Helper()
+	daemon, err := os.FindProcess(pid)
+	require.NoError(t, err)
+	require.NoError(t, daemon.Signal(unix.SIGSTOP))
+	t.Cleanup(func() { _ = daemon.Kill() }) // it has exited, unless the test failed
+	harness.AwaitStopped(t, pid)
 }
 
 func requireNoDaemon(d harness.Driver) {
@@ -60,7 +72,7 @@ func TestASecondNodeIsRefusedUntilATakeoverHasCutOffTheFirst(t *testing.T) {
 	daemon := fuseDaemon(a, "rbd-fuse")
 	status := "rbd status " + backends.Key("fence", "data")
 	address := ceph.Admin(t, status+` | sed -n 's/.*watcher=\([^ ]*\).*/\1/p'`)
-	require.NoError(t, unix.Kill(daemon, unix.SIGSTOP))
+	stopDaemon(t, daemon)
 	harness.Await(t, func() error {
 		_, err := harness.Try(exec.Command("test", ceph.Admin(t, status), "=", "Watchers: none"))
 		return err
