@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"runtime"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -33,7 +32,7 @@ func (f filesystem) mountKernel(ctx context.Context, c sharedfs.Client, login ce
 	if more := f.Settings["mountOptions"]; more != "" {
 		options += "," + more
 	}
-	err = host.Within(ctx, func() error { return mountUninterrupted(monitors+":"+c.Subdir, c.MountPoint, options) })
+	err = sharedfs.MountInKernel(ctx, monitors+":"+c.Subdir, c.MountPoint, "ceph", options)
 	switch {
 	case err == nil:
 		return nil
@@ -48,22 +47,6 @@ func (f filesystem) mountKernel(ctx context.Context, c sharedfs.Client, login ce
 	}
 	// The kernel also says "no route to host" when it has had no map of the metadata servers, whatever the reason.
 	return f.errSilent(fmt.Errorf("%w; dmesg says more, since a refused key, a wrong fsName, or msgr2 without ms_mode in mountOptions, can look the same", err))
-}
-
-// mountUninterrupted blocks signals in its thread. Any signal, even one of Go's own, would end
-// the kernel's wait for the monitors, and the mount would then fail as if Ceph were down.
-func mountUninterrupted(source, dir, options string) error {
-	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
-	var all, before unix.Sigset_t
-	for i := range all.Val {
-		all.Val[i] = ^all.Val[i]
-	}
-	if err := unix.PthreadSigmask(unix.SIG_BLOCK, &all, &before); err != nil {
-		return err
-	}
-	err := unix.Mount(source, dir, "ceph", unix.MS_NODEV|unix.MS_NOSUID, options)
-	return cmp.Or(err, unix.PthreadSigmask(unix.SIG_SETMASK, &before, nil))
 }
 
 // resolveMonitors returns the monitors as the kernel takes them: addresses

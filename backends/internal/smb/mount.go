@@ -12,7 +12,6 @@ import (
 
 	"stowage/backends"
 	"stowage/backends/internal/sharedfs"
-	"stowage/driver/host"
 )
 
 // Mount calls the kernel itself, so the password is in no argument, environment or file, and nodes need no mount.cifs.
@@ -42,9 +41,7 @@ func (s share) Mount(ctx context.Context, c sharedfs.Client) error {
 		return err
 	}
 	for _, address := range addresses {
-		err = host.Within(ctx, func() error {
-			return unix.Mount(s.unc(c.Share), c.MountPoint, "cifs", unix.MS_NODEV|unix.MS_NOSUID, "ip="+address+","+data)
-		})
+		err = sharedfs.MountInKernel(ctx, s.unc(c.Share), c.MountPoint, "cifs", "ip="+address+","+data)
 		if !isUnreachable(err) {
 			break
 		}

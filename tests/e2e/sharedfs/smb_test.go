@@ -6,12 +6,16 @@ import (
 	"encoding/base64"
 	"errors"
 	"fmt"
+	"net"
 	"os"
+	"os/exec"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"stowage/backends"
 	"stowage/tests/internal/guest"
@@ -55,6 +59,7 @@ func TestSMB(t *testing.T) {
 	shares.Run(t, smbSubject())
 	t.Run("secrets", smbSecrets)
 	t.Run("open-labels", smbOpenLabels)
+	t.Run("signals", smbSignals)
 }
 
 func withSecret(options string, pairs ...string) string {
@@ -123,4 +128,40 @@ func smbOpenLabels(t *testing.T) {
 	require.EqualValues(t, 64*backends.MiB, d.Describe("data").Size)
 	require.NoFileExists(t, next)
 	shares.Remove(d, "data", dir)
+}
+
+// smbSignals sends the signal with which Go preempts a goroutine, while the kernel waits for a connection.
+func smbSignals(t *testing.T) {
+	// A listener whose backlog is full keeps the next connection waiting, and refuses it once it is closed.
+	const port = 4450
+	socket, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	require.NoError(t, err)
+	listener := os.NewFile(uintptr(socket), "listener")
+	defer listener.Close()
+	require.NoError(t, unix.Bind(socket, &unix.SockaddrInet4{Addr: [4]byte{127, 0, 0, 1}, Port: port}))
+	require.NoError(t, unix.Listen(socket, 0))
+	first, err := net.Dial("tcp", fmt.Sprint("127.0.0.1:", port))
+	require.NoError(t, err)
+	defer first.Close()
+
+	d := shares.NewDriver(t, smbPool(fmt.Sprintf("share: kube, mountOptions: [ip=127.0.0.1, port=%d], %s", port, smbAccount)))
+	call := d.WithFault("").Command("provision", harness.Named("data", "size", "16Mi")) // it has no supervisor
+	var reply strings.Builder
+	call.Stdout = &reply
+	require.NoError(t, call.Start())
+	harness.Await(t, func() error {
+		const synSent = "02"
+		_, err := harness.Try(exec.Command("grep", fmt.Sprintf(":%04X %s ", port, synSent), "/proc/net/tcp"))
+		return err
+	})
+	threads, err := os.ReadDir(fmt.Sprintf("/proc/%d/task", call.Process.Pid))
+	require.NoError(t, err)
+	for _, thread := range threads {
+		id, _ := strconv.Atoi(thread.Name())
+		_ = unix.Tgkill(call.Process.Pid, id, unix.SIGURG) // the thread may have ended
+	}
+	require.NoError(t, listener.Close())
+	require.Error(t, call.Wait())
+	require.NotContains(t, reply.String(), "interrupted")
+	require.Contains(t, reply.String(), "check the server")
 }
