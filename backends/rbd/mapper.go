@@ -192,7 +192,11 @@ func (m fuseMapper) create(ctx context.Context) (string, error) {
 	if err := host.MakeDir(m.dir()); err != nil {
 		return "", err
 	}
-	cmd, err := m.command("rbd-fuse", "-f", "-p", m.Settings["pool"], "-r", m.name, m.dir())
+	// Programs that scan the loop devices, such as mount and e2fsck, ask for the attributes of each one's file. rbd-fuse
+	// lists its images anew for each such request, and tells any other request meanwhile that the image does not exist.
+	// So the kernel answers them from its cache.
+	const cacheForYears = "attr_timeout=1000000000,entry_timeout=1000000000"
+	cmd, err := m.command("rbd-fuse", "-f", "-o", cacheForYears, "-p", m.Settings["pool"], "-r", m.name, m.dir())
 	if err != nil {
 		return "", err
 	}

@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
@@ -33,8 +34,8 @@ func fuseDaemon(d harness.Driver, tool string) int {
 	return pid
 }
 
-// stopDaemon stops an rbd-fuse, and kills it when the test ends. While it does not answer, every tool on the machine
-// that scans the loop devices hangs, so a failed test would otherwise take all the others with it.
+// stopDaemon stops an rbd-fuse, and kills it when the test ends, so that a failed test leaves no device that hangs
+// whoever reads it.
 func stopDaemon(t *testing.T, pid int) {
 	t.Helper()
 	daemon, err := os.FindProcess(pid)
@@ -140,6 +141,20 @@ func TestARepeatedDetachRemovesWhatTheFirstLeft(t *testing.T) {
 	require.NotEmpty(t, sandbox.Leftovers(t, d.PoolPath()))
 	d.OK("detach", "data", "node")
 	d.RequireNoLeftovers()
+}
+
+// With the daemon stopped, any question that reached it would hang.
+func TestAScanOfTheLoopDevicesDoesNotReachRBDFuse(t *testing.T) {
+	t.Parallel()
+	d := harness.NewNamedDriver(t, "scanned", cephPool(t))
+	dir := d.Mount("m", named("data", "size", "16Mi"))
+	d.Write(dir, "precious")
+	harness.Run(t, "sync", "--file-system", dir)
+	stopDaemon(t, fuseDaemon(d, "rbd-fuse"))
+	time.Sleep(1100 * time.Millisecond) // by default the kernel keeps a FUSE file's attributes for a second
+	require.NotEmpty(t, harness.Run(t, "timeout", "--signal=KILL", "60", "losetup", "--noheadings", "--output=BACK-INO", sandbox.LoopDevices(d.Root)[0]))
+	d.Unmount(dir)
+	requireNoDaemon(d)
 }
 
 func TestARepeatedGrowthReachesTheLoopDevice(t *testing.T) {
