@@ -142,7 +142,7 @@ func smbSignals(t *testing.T) {
 	require.NoError(t, unix.Listen(socket, 0))
 	first, err := net.Dial("tcp", fmt.Sprint("127.0.0.1:", port))
 	require.NoError(t, err)
-	defer first.Close()
+	defer func() { require.NoError(t, first.Close()) }()
 
 	d := shares.NewDriver(t, smbPool(fmt.Sprintf("share: kube, mountOptions: [ip=127.0.0.1, port=%d], %s", port, smbAccount)))
 	call := d.WithFault("").Command("provision", harness.Named("data", "size", "16Mi")) // it has no supervisor
