@@ -1,12 +1,16 @@
 package glusterfs
 
 import (
+	"context"
 	"encoding/binary"
+	"errors"
 	"math"
+	"time"
 
 	"golang.org/x/sys/unix"
 
 	"stowage/backends"
+	"stowage/driver/host"
 )
 
 // The gluster command sets a quota only on a member of the trusted pool, which
@@ -31,11 +35,22 @@ func (f filesystem) Limit(dir string, size int64) error {
 	limit := binary.BigEndian.AppendUint64(binary.BigEndian.AppendUint64(nil, uint64(size)), defaultSoftLimit)
 	err := unix.Setxattr(dir, limitAttribute, limit, 0)
 	if err == nil {
-		// The limit is accepted even where nothing counts, but then there is no usage.
-		_, err = unix.Getxattr(dir, usageAttribute, make([]byte, 64))
+		err = awaitUsage(dir) // the limit is accepted even where nothing counts, but then there is no usage
 	}
 	if err != nil {
 		return backends.ErrUnavailable.Errorf("cannot set a quota (%w); run `gluster volume quota %s enable` on a server, or set quota: false in the pool", err, f.Settings["volume"])
 	}
 	return nil
+}
+
+// awaitUsage waits for a directory's usage attribute, which a brick writes only after it has answered the mkdir.
+func awaitUsage(dir string) (err error) {
+	const timeout = 5 * time.Second
+	ctx, cancel := context.WithTimeout(context.Background(), timeout)
+	defer cancel()
+	_ = host.Poll(ctx, func() (bool, error) { // the last attempt's error says more than a timeout
+		_, err = unix.Getxattr(dir, usageAttribute, make([]byte, 64))
+		return !errors.Is(err, unix.ENODATA), nil
+	})
+	return err
 }
